@@ -1,0 +1,53 @@
+"""What the user reads: notes, progress bars and errors without a traceback."""
+
+import os
+import re
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+class Failure(Exception):
+    """The run cannot go on, and the message says why."""
+
+    exit_code = 1
+
+
+class UserError(Failure):
+    """A mistake in a flag or a file."""
+
+    exit_code = 2
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from a file or a model cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+
+
+def _is_main() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str) -> None:
+    """Print once, however many ranks call it."""
+    if _is_main():
+        tqdm.write(printable(text))
+        sys.stdout.flush()
+
+
+def progress(**options: Any) -> tqdm:
+    """A progress bar on the first rank. In a log file it is redrawn seldom."""
+    interval = 0.2 if sys.stderr.isatty() else 30
+    return tqdm(disable=not _is_main(), dynamic_ncols=True, mininterval=interval, maxinterval=60, **options)

@@ -1,0 +1,94 @@
+"""The process group: who we are, and the few collectives that recipes need."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from common.messages import Failure, require
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    store: dist.Store
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def on_gpu(self, index: int | None) -> "World":
+        """Move a world of one to another GPU. With more ranks, each has its own already."""
+        if index is None or self.size > 1 or self.device.type != "cuda":
+            return self
+        require(0 <= index < torch.cuda.device_count(), f"--gpu-id {index}: this machine has no such GPU")
+        torch.cuda.set_device(index)
+        os.environ["LOCAL_RANK"] = str(index)  # DeepSpeed picks its device from this
+        return replace(self, device=torch.device("cuda", index))
+
+    def sum(self, *values: float | torch.Tensor) -> list[float]:
+        """Each value summed over the ranks, in double precision."""
+        total = torch.tensor([float(value) for value in values], dtype=torch.float64, device=self.device)
+        if self.size > 1:
+            dist.all_reduce(total)
+        return total.tolist()
+
+    def any(self, flag: bool) -> bool:
+        return self.sum(flag)[0] > 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` on every rank and gather the results. If it fails on one rank, it fails on all."""
+        result: T | Failure
+        try:
+            result = work()
+        except Failure as failure:
+            result = failure
+        results = []
+        for item in self.gather(result):
+            if isinstance(item, Failure):
+                raise item
+            results.append(item)
+        return results
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Run `work` on the first rank alone. Every rank gets its result, or its failure."""
+        results: list[Any] = self.each(work if self.is_main else lambda: None)
+        return results[0]
+
+
+@cache
+def join() -> World:
+    """Join the ranks that torchrun or accelerate started. Plain `python` is a world of one."""
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if torch.cuda.is_available():
+        index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+        require(index < count, f"--nproc-per-node is more than the {count} GPU(s) of this machine")
+        device, backend = torch.device("cuda", index), "cpu:gloo,cuda:nccl"
+        torch.cuda.set_device(device)
+    else:
+        device, backend = torch.device("cpu"), "gloo"
+        # Threaded scatter-adds would otherwise sum in any order, and a resumed run would drift.
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    patience = timedelta(hours=2)  # the others wait while the first rank loads, encodes or saves
+    if size > 1:
+        dist.init_process_group(backend, timeout=patience)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    return World(rank, size, device, dist.distributed_c10d._get_default_store())

@@ -1,0 +1,1 @@
+"""Tools that prepare a recipe's input or read its output."""

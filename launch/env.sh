@@ -1,0 +1,15 @@
+# Sourced by the presets. `train RECIPE FLAGS...` runs a recipe under torchrun and `tool NAME FLAGS...` a data tool.
+# NPROC sets the number of ranks (one per GPU, or one), and TORCHRUN_FLAGS replaces --standalone on a cluster.
+set -euo pipefail
+root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
+if [[ -z "${VIRTUAL_ENV:-}${CONDA_PREFIX:-}" && -f "$root/.venv/bin/activate" ]]; then
+  source "$root/.venv/bin/activate"
+fi
+gpus="$(nvidia-smi --list-gpus 2>/dev/null | wc -l)" || gpus=0
+if [[ -n "${CUDA_VISIBLE_DEVICES+set}" ]]; then
+  gpus="$(awk -F, '{print NF}' <<< "$CUDA_VISIBLE_DEVICES")"
+fi
+NPROC="${NPROC:-$((gpus > 0 ? gpus : 1))}"
+
+train() { torchrun ${TORCHRUN_FLAGS:---standalone} --nproc-per-node "$NPROC" "$root/recipes/$1.py" "${@:2}"; }
+tool() { python "$root/data_tools/$1.py" "${@:2}"; }
