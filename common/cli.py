@@ -2,10 +2,11 @@
 
 import dataclasses
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, get_origin
 
 import tyro
 
@@ -18,13 +19,19 @@ _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no"
 def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[str, str] | None = None) -> C:
     """Fill a dataclass from flags. `aliases` maps a published script's flag names to ours, with underscores."""
     aliases = aliases or {}
-    switches = {field.name for field in dataclasses.fields(config) if field.type is bool}  # type: ignore[arg-type]
+    types = {field.name: field.type for field in dataclasses.fields(config)}  # type: ignore[arg-type]
+    switches = {name for name, kind in types.items() if kind is bool}
+    optional = {name for name, kind in types.items() if kind == bool | None}
+    tuples = {name for name, kind in types.items() if get_origin(kind) is tuple}
     words: list[str] = []
     name = ""
     for word in sys.argv[1:] if argv is None else argv:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             name = aliases.get(name.replace("-", "_"), name.replace("-", "_"))
+            if name.removeprefix("no_") in optional and not equals:  # on, off, or left to the model
+                words.append(f"--{name.removeprefix('no_')}={not name.startswith('no_')}")
+                continue
             words.append(f"--{name}{equals}{value}" if name not in switches else f"--{name}")
             if not (equals and name in switches):
                 continue
@@ -32,6 +39,8 @@ def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[s
         if name in switches:  # published scripts write `--use_lora True`
             require(word.lower() in _TRUTH, f"{flag(name)} takes no value, or true or false; got {word!r}")
             words[-1] = f"--{name}" if _TRUTH[word.lower()] else f"--no_{name}"
+        elif name in tuples:  # and `--betas "(0.9, 0.95)"`
+            words += re.findall(r"[^\s,()\[\]]+", word)
         else:
             words.append(word)
     description = sys.modules[config.__module__].__doc__ or ""

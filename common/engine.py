@@ -6,7 +6,7 @@ Gradients are summed over micro-batches and ranks, never averaged, so a recipe d
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -26,15 +26,18 @@ MAX_SKIPS = 5  # updates in a row without a finite gradient
 SCALE_PATIENCE = 1000  # good fp16 updates before the loss scale doubles
 
 
-def start(model: nn.Module, cfg: Flags, world: World) -> "Engine":
-    """Put a model under `--engine`. One with nothing to train has no optimizer, and is sharded if the engine shards."""
+def start(model: nn.Module, cfg: Flags, world: World, lr_scales: Mapping[str, float] | None = None) -> "Engine":
+    """Put a model under `--engine`. One with nothing to train has no optimizer, and is sharded if the engine shards.
+
+    `lr_scales` multiplies the learning rate of the parameters whose names start with a prefix.
+    """
     from common.torch_engines import DDPEngine, FSDPEngine
 
     if cfg.engine.startswith("zero") and any(parameter.requires_grad for parameter in model.parameters()):
         from common.zero_engine import ZeroEngine  # DeepSpeed is slow to import
 
-        return ZeroEngine(model, cfg, world)
-    return (FSDPEngine if cfg.engine in ("fsdp", "zero3") else DDPEngine)(model, cfg, world)
+        return ZeroEngine(model, cfg, world, lr_scales or {})
+    return (FSDPEngine if cfg.engine in ("fsdp", "zero3") else DDPEngine)(model, cfg, world, lr_scales or {})
 
 
 def receive(module: nn.Module, world: World, parameters: Sequence[nn.Parameter]) -> None:
@@ -47,10 +50,11 @@ def receive(module: nn.Module, world: World, parameters: Sequence[nn.Parameter])
 
 class Engine(ABC):
     sharded = False  # whether a rank holds only part of the weights
+    optimizer: Any
 
-    def __init__(self, model: nn.Module, cfg: Flags, world: World) -> None:
+    def __init__(self, model: nn.Module, cfg: Flags, world: World, lr_scales: Mapping[str, float]) -> None:
         self.model: Any = model
-        self.cfg, self.world = cfg, world
+        self.cfg, self.world, self._lr_scales = cfg, world, lr_scales
         self.micro_tokens = cfg.micro_tokens
         self.dtype = compute_dtype(cfg.dtype, world.device)
         self.updates = 0  # those applied; Adam's step count
@@ -70,12 +74,16 @@ class Engine(ABC):
         self.parameters: dict[str, Any] = dict(model.named_parameters())
 
     def _adamw(self, model: nn.Module) -> torch.optim.AdamW:
-        groups: dict[float, list[nn.Parameter]] = {}
+        groups: dict[tuple[float, float], list[nn.Parameter]] = {}
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 exempt = len(self.shapes[name]) < 2 or name.endswith("bias") or "norm" in name.lower()
-                groups.setdefault(0.0 if exempt else self.cfg.weight_decay, []).append(parameter)
-        options = [{"params": parameters, "weight_decay": decay} for decay, parameters in groups.items()]
+                scale = next((s for prefix, s in self._lr_scales.items() if name.startswith(prefix)), 1.0)
+                groups.setdefault((0.0 if exempt else self.cfg.weight_decay, scale), []).append(parameter)
+        options = [
+            {"params": parameters, "weight_decay": decay, "scale": scale}
+            for (decay, scale), parameters in groups.items()
+        ]
         return torch.optim.AdamW(options, self.cfg.lr, self.cfg.betas, self.cfg.eps, fused=True)
 
     def autocast(self) -> torch.autocast:
@@ -105,7 +113,9 @@ class Engine(ABC):
 
     def step(self, lr: float) -> float:
         """Clip and apply the gradient; return its norm before clipping. If it is not finite, all ranks skip."""
-        norm = self._step(lr)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr * group["scale"]
+        norm = self._step()
         if math.isfinite(norm):
             self.updates, self.skips = self.updates + 1, 0
             if self.dtype == torch.float16 and self.updates % SCALE_PATIENCE == 0:
@@ -148,7 +158,7 @@ class Engine(ABC):
     def backward(self, loss: Tensor) -> None: ...
 
     @abstractmethod
-    def _step(self, lr: float) -> float: ...
+    def _step(self) -> float: ...
 
     @abstractmethod
     def read(self, name: str, moment: str | None = None) -> Tensor:

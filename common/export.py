@@ -1,37 +1,15 @@
 """Writing the trained model so that stock transformers, PEFT, older readers and llama.cpp all load it."""
 
 import json
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from transformers import GenerationConfig
 
 from common import files
 from common.engine import Engine
-from common.messages import Failure, first_line
 from common.models import DTYPES
-
-
-@contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """A scratch folder whose files move into `folder` once all of them are written."""
-    partial = folder / ".export.partial"
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        partial.mkdir(parents=True)
-        yield partial
-        for path in partial.iterdir():
-            files.sync(path)
-        for path in partial.iterdir():
-            path.replace(folder / path.name)
-    except (OSError, SafetensorError) as error:
-        raise Failure(f"cannot export to {folder}: {first_line(error)}") from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def _add_old_spellings(folder: Path) -> None:
@@ -56,17 +34,22 @@ def _add_old_spellings(folder: Path) -> None:
         files.write_json(path, config)
 
 
+def _save_model(lm: Any, folder: Path) -> None:
+    base = lm.get_base_model() if hasattr(lm, "peft_config") else lm
+    base.config.get_text_config().use_cache = True
+    # transformers refuses to save sampling settings without do_sample, which many checkpoints ship.
+    generation, base.generation_config = base.generation_config, GenerationConfig()
+    lm.save_pretrained(folder, **({} if base is lm else {"save_embedding_layers": False}))
+    base.generation_config = generation
+    generation.to_json_file(folder / "generation_config.json")
+    (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card would replace the user's notes
+
+
 def save_pretrained(lm: Any, tokenizer: Any, folder: Path) -> None:
-    """Write a whole stock model, or a PEFT model's adapter, from one process."""
-    with staged(folder) as partial:
-        lm.config.get_text_config().use_cache = True
-        # transformers refuses to save sampling settings without do_sample, which many checkpoints ship.
-        generation = lm.generation_config
-        lm.generation_config = type(generation)()
-        lm.save_pretrained(partial, **({"save_embedding_layers": False} if hasattr(lm, "peft_config") else {}))
-        generation.to_json_file(partial / "generation_config.json")
-        lm.generation_config = generation
-        (partial / "README.md").unlink(missing_ok=True)  # PEFT's blank model card would replace the user's notes
+    """Write a whole stock model, a PEFT model's adapter, or the tokenizer alone, from one process."""
+    with files.staged(folder) as partial:
+        if lm is not None:
+            _save_model(lm, partial)
         tokenizer.save_pretrained(partial)
         _add_old_spellings(partial)
 

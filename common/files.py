@@ -2,8 +2,15 @@
 
 import json
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
+
+from common.messages import Failure, UserError, first_line, require
 
 
 def sync(path: Path) -> None:
@@ -15,15 +22,54 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content)
         sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def new_file(name: str) -> Path:
+    """Check, before the work is done, that --out can be written and would replace nothing."""
+    path = Path(name)
+    require(not path.exists(), f"--out {name} already exists")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"--out {name} cannot be written: {error.strerror}") from None
+    return path
+
+
+def new_folder(name: str) -> Path:
+    path = Path(name)
+    empty = path.is_dir() and all(child.name.startswith(".") for child in path.iterdir())
+    return path if empty else new_file(name)
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A scratch folder whose files move into `folder` once all of them are written."""
+    partial = folder / ".export.partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        for path in partial.iterdir():
+            sync(path)
+        for path in partial.iterdir():
+            path.replace(folder / path.name)
+    except (OSError, SafetensorError) as error:
+        raise Failure(f"cannot write to {folder}: {first_line(error)}") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

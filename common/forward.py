@@ -73,7 +73,8 @@ class TreeLM(nn.Module):
             states = output.logits
         return states.flatten(0, 1).index_select(0, sources), output
 
-    def _score(self, states: Tensor, score: head.Score, summed: bool) -> Tensor:
+    def through_head(self, states: Tensor, score: head.Score, summed: bool) -> Tensor:
+        """`score` of the states' logits, as [states, columns] or summed to [1, columns]."""
         if not self.tree:
             with torch.autocast(states.device.type, enabled=False):
                 values = head.columns(score(states.float(), slice(0, len(states))))
@@ -92,7 +93,9 @@ class TreeLM(nn.Module):
         layout, device = batch.layout(self.tree), batch.targets.device
         routed = {"output_router_logits": True} if self.top_k and self.training else {}
         states, output = self._run(layout, device, **routed)
-        values = self._score(states, score or (lambda logits, at: head.log_prob(logits, batch.targets[at])), summed)
+        values = self.through_head(
+            states, score or (lambda logits, at: head.log_prob(logits, batch.targets[at])), summed
+        )
         values = values[0] if summed else values
         routers = getattr(output, "router_logits", None) or ()
         balance, load = experts.balance(routers, self.top_k, batch, layout)

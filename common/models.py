@@ -51,6 +51,7 @@ class Source:
     cache_dir: str | None = None
     flag: str = "--model"
     new_tokens: list[str] = field(default_factory=list)  # added to the tokenizer, and still without embeddings
+    seed: int | None = None  # if set, the weights are drawn afresh instead of read
 
     @classmethod
     def of(cls, cfg: Flags) -> "Source":
@@ -121,17 +122,24 @@ class Source:
                     digest.update(stream.read(2**16))
         return digest.hexdigest()[:16]
 
+    def _read(self, dtype: torch.dtype) -> Any:
+        if self.seed is not None:
+            torch.manual_seed(self.seed)
+            return AutoModelForCausalLM.from_config(self.config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+        with self._loading("weights") as options:
+            lm, report = AutoModelForCausalLM.from_pretrained(
+                self.base, config=self.config, dtype=dtype, output_loading_info=True, **options
+            )
+        missing = sorted(report["missing_keys"])
+        require(not missing, f"{self.flag} {self.name} lacks {len(missing)} weights, such as {missing[:2]}")
+        return lm
+
     def weights(self, world: World, dtype: torch.dtype) -> Any:
         """The stock model without any adapter: real on the first rank, hollow on the others."""
         loaded = []
 
         def read() -> dict[str, tuple[torch.dtype, bool]]:
-            with self._loading("weights") as options:
-                lm, report = AutoModelForCausalLM.from_pretrained(
-                    self.base, config=self.config, dtype=dtype, output_loading_info=True, **options
-                )
-            missing = sorted(report["missing_keys"])
-            require(not missing, f"{self.flag} {self.name} lacks {len(missing)} weights, such as {missing[:2]}")
+            lm = self._read(dtype)
             loaded.append(lm)
             return {name: (parameter.dtype, parameter.requires_grad) for name, parameter in lm.named_parameters()}
 
@@ -197,6 +205,20 @@ def without_dropout(model: nn.Module) -> None:
         for name, value in list(vars(module).items()):
             if isinstance(value, float) and ("dropout" in name or "jitter" in name):
                 setattr(module, name, 0.0)
+
+
+@contextmanager
+def adapter_off(model: nn.Module) -> Iterator[None]:
+    """The base model alone. PEFT's own switch also flips requires_grad, which the engines do not expect."""
+    layers: list[Any] = [module for module in model.modules() if isinstance(getattr(module, "scaling", None), dict)]
+    scales = [layer.scaling for layer in layers]
+    try:
+        for layer in layers:
+            layer.scaling = dict.fromkeys(layer.scaling, 0.0)
+        yield
+    finally:
+        for layer, scale in zip(layers, scales):
+            layer.scaling = scale
 
 
 def _checked(lm: Any, source: Source, world: World) -> TreeLM:

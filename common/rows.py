@@ -21,6 +21,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class Row(NamedTuple):
     where: str
     value: Any  # a dict with lower-case keys, a list, or a line of text
+    original: Any = None  # the same with its keys as they were written
 
     def error(self, message: str) -> UserError:
         return UserError(f"{self.where}: {message}")
@@ -130,6 +131,7 @@ def _csv(text: sources.Text, columns: Collection[str]) -> Iterator[tuple[int, An
     twice = sorted({name for name in names if name in columns and names.count(name) > 1})
     require(not twice, f"{text.path}, line {skip + 1}: two columns are called {', '.join(twice)}")
     padded = f"{delimiter} " in start[skip]  # "a, b, c"
+    header = next(csv.reader([start[skip]], delimiter=delimiter, skipinitialspace=True), [])
     body = itertools.chain(start[skip + 1 :], lines)
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=padded, strict=True)
     line_number = skip + 2
@@ -140,7 +142,7 @@ def _csv(text: sources.Text, columns: Collection[str]) -> Iterator[tuple[int, An
                     f"{len(cells)} cells under a header of {len(names)}; quote text that holds {delimiter!r}"
                 )
             if [key(cell) for cell in cells] != names:  # joined files repeat their header
-                yield line_number, {name: cell for name, cell in zip(names, cells) if name}
+                yield line_number, {name.strip(): cell for name, cell in zip(header, cells) if name.strip()}
             line_number = skip + 2 + reader.line_num
     except csv.Error as error:
         raise UserError(f"{text.path}, line {line_number}: not valid CSV ({error})") from None
@@ -190,7 +192,7 @@ def read_one(item: Path | str, columns: Collection[str] = ()) -> Iterator[Row]:
     """The rows of one file or hub dataset, without the wholly empty ones. `columns` helps to find a CSV's header."""
     for where, value in _values(item, columns):
         if not is_blank(value):
-            yield Row(where, {key(k): v for k, v in value.items()} if isinstance(value, dict) else value)
+            yield Row(where, {key(k): v for k, v in value.items()} if isinstance(value, dict) else value, value)
 
 
 def items(specs: Sequence[str]) -> list[Path | str]:

@@ -23,13 +23,11 @@ def _local(tensor: Tensor) -> Tensor:
 class _TorchEngine(Engine):
     """The part that DDP and FSDP have in common: an ordinary optimizer over the module's parameters."""
 
-    optimizer: torch.optim.AdamW
-
     def backward(self, loss: Tensor) -> None:
         (loss * (self.world.size * self.loss_scale)).backward()  # both engines average over the ranks
 
     @torch.no_grad()
-    def _step(self, lr: float) -> float:
+    def _step(self) -> float:
         parameters = [self.parameters[name] for name in self.trained]
         for parameter in parameters:
             if parameter.grad is None:  # an idle expert decays and coasts, as it does under ZeRO
@@ -43,8 +41,6 @@ class _TorchEngine(Engine):
             factor = min(1.0, (self.cfg.max_grad_norm or math.inf) / (norm + 1e-6)) / self.loss_scale
             if factor != 1:
                 torch._foreach_mul_(gradients, factor)
-            for group in self.optimizer.param_groups:
-                group["lr"] = lr
             self.optimizer.step()
         self.optimizer.zero_grad()
         return norm

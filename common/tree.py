@@ -28,6 +28,7 @@ class Example:
     """Branches that stay in one micro-batch: a block's documents, a chat's turns, the two sides of a pair."""
 
     branches: Sequence[Branch]
+    split: int = 0  # in a pair, how many of the branches are the first side's
 
     @cached_property
     def n_targets(self) -> int:

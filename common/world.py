@@ -42,6 +42,10 @@ class World:
             dist.all_reduce(total)
         return total.tolist()
 
+    def share(self, count: int) -> slice:
+        """This rank's part of a list."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
     def any(self, flag: bool) -> bool:
         return self.sum(flag)[0] > 0
 

@@ -71,9 +71,7 @@ class ZeroEngine(Engine):
             self.optimizer.loss_scaler.cur_scale = self.loss_scale
         self.wrapped.backward(loss * self.world.size, scale_wrt_gas=False)  # ZeRO averages over the ranks
 
-    def _step(self, lr: float) -> float:
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
+    def _step(self) -> float:
         self.wrapped.step()
         if not self.wrapped.was_step_applied():
             return math.inf

@@ -42,6 +42,8 @@ class Config(Flags):
     """Let attention and positions run across the documents of a block."""
     eval_max_batches: int = 0
     """Evaluate on at most this many x --batch-size blocks, evenly spaced (0: all)."""
+    eval_only: bool = False
+    """Log the held-out figures of --model, and train nothing."""
     num_workers: int = 2
     """Threads that read an update's blocks (0: none)."""
     embeddings_only_steps: int = 0
@@ -166,6 +168,8 @@ def train(cfg: Config, embeddings_only: bool = False) -> None:
 
     if not run.resume(engine):
         run.log_eval("initial_eval", evaluate())
+    if cfg.eval_only:
+        return run.close()
     for step in run.steps():
         examples = examples_at([corpus.place(row) for row in plan.rows(step)])
         n_targets = max(1, sum(example.n_targets for example in examples))
@@ -188,7 +192,7 @@ def train(cfg: Config, embeddings_only: bool = False) -> None:
 
 
 def main(cfg: Config) -> None:
-    if cfg.embeddings_only_steps:
+    if cfg.embeddings_only_steps and not cfg.eval_only:
         first = replace(cfg, out=f"{cfg.out}/embeddings", max_steps=cfg.embeddings_only_steps, epochs=None)
         with suppress(Finished):
             train(replace(first, lr=cfg.embeddings_lr, seed=cfg.seed + 1), embeddings_only=True)

@@ -38,10 +38,26 @@ def packed(tmp_path_factory, saved):
     """22 blocks of 32 tokens to train on and 3 held out, from documents of many lengths."""
     folder = tmp_path_factory.mktemp("packed")
     start = 0
-    for n in range(24):
+    for n in range(21):
         length = 5 + n * 37 % 130
         (folder / f"{n:02d}.txt").write_text(tiny.TEXT[start : start + length])
         start += length
     out = folder / "out"
     harness.run("data_tools.pack", data=folder, tokenizer=saved(), seq_len=32, out=out, eval_fraction=0.125)
     return out
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    """Seven rows that every chat recipe can read, with answers of 1 to 40 words or so."""
+    words = tiny.TEXT.split()
+    rows = [
+        {
+            "prompt": f"Say {n}:",
+            "completion": " ".join(words[n : n + length]),
+            "chosen": " ".join(words[n : n + length]),
+            "rejected": " ".join(words[n + 50 : n + 55]),
+        }
+        for n, length in enumerate([1, 3, 12, 2, 7, 1, 20])
+    ]
+    return harness.jsonl(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", rows)

@@ -1,6 +1,7 @@
 """Running recipes from tests: in this process, on two long-lived ranks, or under a torchrun of their own."""
 
 import contextlib
+import gc
 import importlib
 import io
 import json
@@ -70,7 +71,16 @@ def column(out, name, event="train"):
 
 
 def weights(out):
-    return load_file(next(Path(out).glob("*model.safetensors")))
+    return {name: tensor for path in Path(out).glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def samples(out):
+    return [json.loads(line) for line in (Path(out) / "samples.jsonl").read_text().splitlines()]
 
 
 def assert_same_log(a, b, names=("loss", "grad_norm", "lr"), rel=1e-4):
@@ -182,8 +192,11 @@ def _serve(address):
 
     link = Client(address)
     link.send(join().rank)
+    importlib.import_module("recipes.cpt_packed")
+    gc.freeze()
     while True:
         function, args, options = link.recv()
+        gc.collect()  # a run that failed still holds its folder's lock, as long as its frames live
         try:
             link.send(("result", function(*args, **options)))
         except Failure as failure:

@@ -122,8 +122,8 @@ def test_bf16_stays_near_fp32(ranks, flags, alone, saved, engine, case, tmp_path
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2"])
-def test_fp16_lowers_its_loss_scale_and_then_trains(ranks, flags, alone, engine, tmp_path):
-    changes = dict(max_steps=8, lr=0.0)
+def test_fp16_lowers_its_loss_scale_and_then_trains(ranks, flags, alone, saved, engine, tmp_path):
+    changes = dict(max_steps=10, lr=0.0, model=saved(sharp=50.0))
     try:
         printed = ranks.run("cpt_packed", **flags | changes, engine=engine, dtype="fp16", out=tmp_path)
     except Failure as failure:
@@ -199,7 +199,7 @@ def live_logits_and_exports(model, name, folder):
     engine.step(0.05)
     export(engine, tiny.tokenizer(), folder / "adapter")
     export(engine, tiny.tokenizer(), folder / "merged", merge=True)
-    return [engine(batch).score.tolist() for batch in engine.evaluate(examples)][0][:19]
+    return [value for batch in engine.evaluate(examples) for value in engine(batch).score.tolist()][:19]
 
 
 STOCK_READER = """

@@ -1,0 +1,229 @@
+"""Chats to token ids and targets, on any chat template.
+
+A turn's targets are what the template adds when that turn is appended to its generation prompt, up to the
+end-of-turn token. No mask comes from comparing ids or searching for the answer.
+"""
+
+import json
+import os
+import re
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from jinja2 import TemplateError
+from torch import Tensor
+
+from common import sources, vocab
+from common.forward import TreeLM
+from common.messages import first_line, require, say
+from common.models import Source
+from common.shapes import Chat, Message
+from common.tree import Branch, Example
+from common.world import World
+
+
+def template_of(header: str, ending: str, opening: str) -> str:
+    """A chat template with tool calls, from what stands before and after a message and what opens an answer."""
+    return (
+        "{% if tools %}{% set messages = [{'role': 'system', 'content': 'Tools: ' ~ (tools | tojson)}] + messages %}"
+        "{% endif %}{% for m in messages %}" + header + "{{ m.content }}{% for call in m.tool_calls or [] %}"
+        "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}" + ending + "{% endfor %}"
+        "{% if add_generation_prompt %}" + opening + "{% endif %}"
+    )
+
+
+TEMPLATES = {
+    "chatml": template_of("<|im_start|>{{ m.role }}\n", "<|im_end|>\n", "<|im_start|>assistant\n"),
+    "plain": template_of("{{ m.role | capitalize }}:\n", "{{ eos_token }}\n", "Assistant:\n"),
+}
+_MARKER = re.compile(r"<\|[\w-]+\|>|<(?:start|end)_of_turn>")
+CHARACTERS_PER_TOKEN = 64  # text beyond this many a token cannot fit, so it is not even tokenized
+
+
+def set_template(source: Source, choice: str | None) -> None:
+    """Apply --chat-template: chatml, plain, none, a Jinja file, or a model to borrow from. Adds missing markers."""
+    if choice is None:
+        return
+    tokenizer = source.tokenizer
+    if choice == "none":
+        tokenizer.chat_template = None
+        return
+    if choice in TEMPLATES:
+        template = "{{ bos_token }}" * len(vocab.leading_ids(tokenizer)) + TEMPLATES[choice]
+    elif Path(choice).is_file():
+        with sources.open_text(Path(choice)) as file:
+            template = file.read(2**20)
+    else:
+        lender = Source(choice, source.trust_remote_code, source.cache_dir, "--chat-template").tokenizer
+        require(lender.chat_template, f"--chat-template {choice} has no chat template")
+        template = lender.get_chat_template()
+    tokenizer.chat_template = template
+    source.new_tokens = sorted(set(_MARKER.findall(template)) - set(tokenizer.get_vocab()))
+    tokenizer.add_tokens(source.new_tokens, special_tokens=True)
+
+
+class Encoder:
+    """`notes` counts the rows that were dropped or cut, by reason."""
+
+    def __init__(self, tokenizer: Any, max_length: int | None = None, last_turn_only: bool = False) -> None:
+        self.tokenizer, self.last_turn_only = tokenizer, last_turn_only
+        self.max_length = max_length or 2**24
+        self.notes: Counter[str] = Counter()
+        self._template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+        self._special = vocab.special_ids(tokenizer)
+        self._leading = vocab.leading_ids(tokenizer)
+        self._openers = tuple(tokenizer.convert_ids_to_tokens(list(self._special)))
+
+    def _adapted(self, message: Message, arguments_as_text: bool) -> Message:
+        """Templates differ in where they look for reasoning, and some never do."""
+        message = dict(message)
+        if "reasoning_content" in message and "reasoning_content" not in self._template:
+            thought = message.pop("reasoning_content")
+            if re.search(r"\.thinking\b|\[.thinking.\]", self._template):
+                message["thinking"] = thought
+            else:
+                message["content"] = f"<think>{thought}</think>{message['content']}"
+        if arguments_as_text and "tool_calls" in message:
+            message["tool_calls"] = [
+                call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+                for call in message["tool_calls"]
+            ]
+        return message
+
+    def _render(self, chat: Chat, count: int, generation_prompt: bool) -> str:
+        if not self._template:
+            raise chat.row.error("is a chat, but the model has no chat template; add --chat-template chatml or plain")
+        for arguments_as_text in (False, True):
+            messages = [self._adapted(message, arguments_as_text) for message in chat.messages[:count]]
+            try:
+                options = {"tools": chat.tools, "add_generation_prompt": generation_prompt, "tokenize": False}
+                return str(self.tokenizer.apply_chat_template(messages, **options))
+            except (TemplateError, TypeError, ValueError) as error:
+                problem = first_line(error)
+        raise chat.row.error(f"the chat template refuses this chat: {problem}")
+
+    def _tokenize(self, text: str) -> Any:
+        clipped = text[: CHARACTERS_PER_TOKEN * self.max_length]
+        return self.tokenizer(
+            clipped, add_special_tokens=False, return_offsets_mapping=True, return_attention_mask=False
+        )
+
+    @cached_property
+    def end_of_turn(self) -> int:
+        """The first special token that the template puts after an answer; without one, the end-of-text token."""
+        if self._template:
+            probe = Chat([{"role": "user", "content": "?"}, {"role": "assistant", "content": "onepan"}])
+            after = self._render(probe, 2, False).rpartition("onepan")[2]
+            for token in self._tokenize(after)["input_ids"]:
+                if token in self._special or _MARKER.fullmatch(self.tokenizer.convert_ids_to_tokens(token)):
+                    return int(token)
+        require(self.tokenizer.eos_token_id is not None, "the tokenizer has no end-of-text token to end an answer with")
+        return int(self.tokenizer.eos_token_id)
+
+    def stop_ids(self, generation_config: Any = None) -> list[int]:
+        declared = getattr(generation_config, "eos_token_id", None)
+        ids = [self.end_of_turn, self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+        return [n for n in dict.fromkeys(ids) if n is not None]
+
+    def _is_raw(self, chat: Chat) -> bool:
+        """Bare strings go without a template if there is none, or if the prompt has been through one already."""
+        return chat.text or (
+            chat.plain and (not self._template or chat.messages[0]["content"].startswith(self._openers))
+        )
+
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        return ids if ids[:1] == self._leading else self._leading + ids
+
+    def prompt(self, chat: Chat, template: bool = True) -> list[int]:
+        """The ids to sample from."""
+        if template and self._template and not self._is_raw(chat):
+            return list(self._tokenize(self._render(chat, len(chat.messages), True))["input_ids"])
+        text = "\n\n".join(message["content"] for message in chat.messages)
+        return self._with_bos(self._tokenize(text)["input_ids"])
+
+    def _turn(self, chat: Chat, index: int) -> tuple[list[int], int]:
+        """The chat up to the end of one answer, as at inference, and where that answer starts."""
+        raw = self._is_raw(chat)
+        if raw:
+            before = "".join(message["content"] for message in chat.messages[:index])
+            whole = before + chat.messages[index]["content"]
+        else:
+            before, whole = self._render(chat, index, True), self._render(chat, index + 1, False)
+        shared = len(before) if whole.startswith(before) else len(os.path.commonprefix([before, whole]))  # noqa: RUF071
+        for call in chat.messages[index].get("tool_calls", ()):
+            if call["function"]["name"] not in whole[shared:]:
+                raise chat.row.error("has tool calls, which this chat template leaves out; try --chat-template chatml")
+        encoded = self._tokenize(whole)
+        ids, ends = encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]
+        start = next((n for n, end in enumerate(ends) if end > shared), len(ids))
+        if len(whole) > CHARACTERS_PER_TOKEN * self.max_length:
+            return ids + [0] * self.max_length * (len(ids) >= self.max_length), start  # cut; so no end token
+        if raw:
+            eos, full = self.tokenizer.eos_token_id, self._with_bos(ids)
+            return full + [eos] * (ids[-1:] != [eos]), start + len(full) - len(ids)
+        # A tool call may end with another special token than an answer does.
+        stops = [n for n in range(start, len(ids)) if ids[n] == self.end_of_turn]
+        if not stops and chat.messages[index].get("tool_calls") and ids[-1] in self._special:
+            stops = [len(ids) - 1]
+        return (ids[: stops[-1] + 1] if stops else [*ids, self.end_of_turn]), start
+
+    def example(self, chat: Chat) -> Example | None:
+        """One branch, unless the template rewrites history; then a new one wherever it does. None if dropped."""
+        answers = [
+            index
+            for index, message in enumerate(chat.messages)
+            if message["role"] == "assistant" and index >= max(chat.first_trained, not chat.text)
+            if message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"}
+        ]
+        branches: list[Branch] = []
+        cut = False
+        for index in answers[-1:] if self.last_turn_only else answers:
+            tokens, start = self._turn(chat, index)
+            start, cut = max(1, start), len(tokens) > self.max_length
+            if start >= min(self.max_length, len(tokens)):
+                break
+            ids = np.array(tokens[: self.max_length])
+            is_target = np.arange(len(ids)) >= start
+            last = branches[-1] if branches else None
+            if last and len(last.ids) <= start and np.array_equal(last.ids, ids[: len(last.ids)]):
+                is_target[: len(last.ids)] = branches.pop().is_target
+            branches.append(Branch(ids, is_target))
+        if not branches:
+            self.notes["dropped: prompt longer than --max-length" if answers else "dropped: no answer"] += 1
+            return None
+        self.notes["cut at --max-length"] += cut
+        return Example(branches)
+
+    def show(self, example: Example, limit: int = 2000) -> str:
+        """The example as text, with its targets between double brackets."""
+        lines = []
+        for ids, is_target in example.branches:
+            edges = np.flatnonzero(np.diff(is_target)) + 1
+            texts = [self.tokenizer.decode(part.tolist()) for part in np.split(ids, edges)]
+            text = "".join(f"[[{text}]]" if n % 2 else text for n, text in enumerate(texts))
+            lines.append(text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}")
+        return "\n---\n".join(lines)
+
+
+def _never_trained(weight: Tensor, token: int) -> bool:
+    """Rows that pretraining never saw as targets end up almost parallel, which trained rows do not."""
+    row = weight[token].float()
+    twins = sum(int((F.cosine_similarity(part.float(), row[None]) > 0.999).sum()) for part in weight.split(4096))
+    return twins > 3 or not row.any()
+
+
+def teach_stopping(model: TreeLM, encoder: Encoder, world: World) -> list[int]:
+    """Make the export's `generate` stop at the end of a turn, warn if it cannot learn to, and return the stop ids."""
+    weight, end = model.base.get_output_embeddings().weight, encoder.end_of_turn
+    if world.is_main and not weight.requires_grad and _never_trained(weight, end):
+        say(
+            f"warning: this model never learned {encoder.tokenizer.decode([end])}, and LoRA leaves its row frozen, so "
+            "it may not learn to stop. Train all weights, start from a chat model, or use --chat-template plain"
+        )
+    stop = world.on_main(lambda: encoder.stop_ids(model.base.generation_config))
+    model.base.generation_config.eos_token_id = stop
+    return stop

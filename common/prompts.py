@@ -1,0 +1,104 @@
+"""Prompts to sample from, each with its row's other columns and its right answer."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common import answers, cli, rows, shapes
+from common.chat import Encoder
+from common.flags import Flags
+from common.messages import progress, require, say
+from common.schedule import hold_out
+
+
+@dataclass(kw_only=True)
+class PromptFlags(Flags):
+    eval_rows: int = 100
+    """Evaluate on at most this many prompts (0: hold nothing out, and use all of --eval-data)."""
+    prompt_column: str | None = None
+    """By default messages, problem, prompt, question or instruction."""
+    system_prompt: str | None = None
+    """For rows that have none."""
+    chat_template: str | None = None
+    """chatml, plain, none, a Jinja file, or a model to borrow the template from."""
+    max_prompt_length: int | None = None
+    """Longer prompts are dropped. By default, those that fill the context."""
+    max_new_tokens: int = 256
+    sample_batch: int = 128
+    """Samples decoded together on a rank. Changes memory and speed, never the samples."""
+    sample_sharded: bool = False
+    """Under fsdp or zero3, sample without gathering the weights: slower, for a model too large for one device."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        cli.at_least(self, 0, "eval_rows")
+        cli.at_least(self, 1, "max_prompt_length", "max_new_tokens", "sample_batch")
+
+
+class Problem(NamedTuple):
+    ids: np.ndarray
+    prompt: str | list[shapes.Message]  # text if the row had text, as TRL's reward functions expect
+    columns: dict[str, Any]
+    answer: str | None
+    where: str
+
+
+def read(
+    specs: Sequence[str],
+    encoder: Encoder,
+    longest: int | None,
+    column: str | None = None,
+    system: str | None = None,
+    limit: int = 0,
+    template: bool = True,
+) -> list[Problem]:
+    problems, dropped = [], 0
+    columns = [*shapes.COLUMNS, rows.key(column)]
+    with progress(iterable=rows.read(specs, columns), desc="encoding", unit=" rows", delay=1, leave=False) as bar:
+        for row in bar:
+            chat = shapes.prompt(row, column)
+            prompt = list(chat.messages) if shapes.has_messages(row) else chat.messages[-1]["content"]
+            if system and chat.messages[0]["role"] != "system":
+                chat.messages.insert(0, {"role": "system", "content": system})
+            ids = np.array(encoder.prompt(chat, template), np.int32)
+            if longest and len(ids) > longest:
+                dropped += 1
+                continue
+            others = row.original if isinstance(row.original, dict) else {}
+            problems.append(Problem(ids, prompt, others, answers.reference(row.value), row.where))
+            if len(problems) == limit:
+                break
+    too_long = f"; {dropped:,} dropped for being longer than {longest} tokens" if dropped else ""
+    require(problems, f"{' '.join(specs)} has no usable prompt{too_long}")
+    say(f"{' '.join(specs)}: {len(problems):,} prompts{too_long}")
+    return problems
+
+
+def split(cfg: PromptFlags, encoder: Encoder, context: int | None) -> tuple[list[Problem], list[Problem]]:
+    """Prompts to train on, and held-out ones."""
+    longest = min((n for n in (cfg.max_prompt_length, context and context - 1) if n), default=None)
+    options = encoder, longest, cfg.prompt_column, cfg.system_prompt
+    rows.items(cfg.data + cfg.eval_data)
+    problems = read(cfg.data, *options)
+    if cfg.eval_data:
+        return problems, read(cfg.eval_data, *options, limit=cfg.eval_rows)
+    train, held = hold_out(np.array([zlib.crc32(problem.ids.tobytes()) for problem in problems]), cfg.eval_rows)
+    return [problems[n] for n in train], [problems[n] for n in held]
+
+
+def fingerprint(problems: Sequence[Problem]) -> str:
+    digest = hashlib.sha256()
+    for problem in problems:
+        digest.update(problem.ids.tobytes() + json.dumps(problem.columns, default=str, sort_keys=True).encode())
+    return digest.hexdigest()[:16]
+
+
+def require_answers(problems: Sequence[Problem]) -> None:
+    for problem in problems:
+        found = ", ".join(problem.columns) or "only a prompt"
+        require(problem.answer, f"{problem.where}: no answer, ground_truth or reward_model.ground_truth; found {found}")

@@ -1,0 +1,201 @@
+"""From the rows that people have to one shape: a list of messages, or a plain prompt and completion."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from common.rows import Row, is_blank, key
+
+Message = dict[str, Any]
+
+CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialog")
+PROMPT_COLUMNS = ("instruction", "problem", "prompt", "question", "query", "input")
+ANSWER_COLUMNS = ("completion", "output", "response", "solution", "answer", "target")
+COLUMNS = (*CHAT_COLUMNS, *PROMPT_COLUMNS, *ANSWER_COLUMNS, "system", "text", "chosen", "rejected")
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "human": "user"}
+_ROLES |= dict.fromkeys(("gpt", "bot", "model", "chatgpt", "function_call"), "assistant")
+_ROLES |= dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool")
+_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant):[ ]?")
+
+
+@dataclass
+class Chat:
+    messages: list[Message]
+    tools: list[Any] | None = None
+    first_trained: int = 0  # assistant turns before this one belong to the prompt
+    plain: bool = False  # a prompt and a completion that were bare strings, and can do without a template
+    text: bool = False  # one text with no speakers, all of which is trained
+    row: Row = field(default=Row("the prompt", None), compare=False)
+
+
+def _decoded(value: Any) -> Any:
+    """A table's cell often holds its list or object as JSON text."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def text_of(value: Any, row: Row) -> str:
+    """A string, a number, nothing, or a list of text parts."""
+    if isinstance(value, list):
+        return "".join(text_of(part, row) for part in value)
+    if isinstance(value, dict):
+        if value.get("type", "text") not in ("text", "input_text", "output_text"):
+            raise row.error(f"has a part of type {value['type']!r}; only text can be trained")
+        if "text" not in value:
+            raise row.error(f"expected text, found an object with the keys {', '.join(value)}")
+        return text_of(value["text"], row)
+    return "" if value is None else row.check_text(value) if isinstance(value, str) else json.dumps(value)
+
+
+def _tool_call(call: Any, row: Row) -> dict[str, Any]:
+    function = _decoded(call.get("function") or call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise row.error("has a tool call without a name")
+    arguments = _decoded(function.get("arguments") or {})
+    identity = {"id": call["id"]} if call.get("id") else {}
+    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _message(value: Any, row: Row) -> Message:
+    given = {key(k): v for k, v in value.items() if v is not None} if isinstance(value, dict) else {}
+    speaker = key(given.get("role", given.get("from")))
+    if speaker not in _ROLES:
+        found = f"the role {speaker!r}" if speaker != "none" else f"no role (keys: {', '.join(given)})"
+        raise row.error(f"a message has {found}; expected system, user, assistant or tool")
+    message = {"role": _ROLES[speaker], "content": text_of(given.get("content", given.get("value")), row)}
+    calls = given.get("tool_calls") or given.get("function_call")
+    if speaker == "function_call":
+        calls, message["content"] = message["content"], ""
+    if calls := _decoded(calls):
+        message["tool_calls"] = [_tool_call(call, row) for call in (calls if isinstance(calls, list) else [calls])]
+    if thought := given.get("reasoning_content") or given.get("think") or given.get("thinking"):
+        message["reasoning_content"] = text_of(thought, row)
+    return message | {name: given[name] for name in ("name", "tool_call_id") if name in given}
+
+
+def _is_messages(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and bool({"role", "from"} & set(map(key, first)))
+
+
+def has_messages(row: Row) -> bool:
+    return any(_is_messages(_decoded(v)) for v in (row.value.values() if isinstance(row.value, dict) else [row.value]))
+
+
+def turns(value: Any, role: str, row: Row) -> list[Message]:
+    """Messages as they are, or text as one turn of `role`."""
+    if _is_messages(decoded := _decoded(value)):
+        return [_message(message, row) for message in (decoded if isinstance(decoded, list) else [decoded])]
+    return [{"role": role, "content": text_of(value, row)}]
+
+
+def _column(row: Row, names: tuple[str, ...], chosen: str | None = None) -> str | None:
+    if chosen and key(chosen) not in row.value:
+        raise row.error(f"has no column {chosen!r}; found {', '.join(row.value)}")
+    present = [key(chosen)] if chosen else [name for name in names if name in row.value]
+    return next((name for name in present if not is_blank(row.value[name])), present[0] if present else None)
+
+
+def _unknown(row: Row, expected: str) -> Exception:
+    found = ", ".join(row.value) if isinstance(row.value, dict) else f"a {type(row.value).__name__}"
+    return row.error(f"expected {expected}; found {found}")
+
+
+def _context(row: Row, prompt_column: str | None) -> Chat | None:
+    """The row's conversation column or its prompt, after any system text and history."""
+    value = row.value
+    name = None if prompt_column else _column(row, CHAT_COLUMNS)
+    if name and (not is_blank(value[name]) or not _column(row, PROMPT_COLUMNS)):
+        listed = _decoded(value[name]) or []
+        if not isinstance(listed, list):
+            raise row.error(f"{name} is not a list of messages")
+        chat = Chat([_message(message, row) for message in listed], row=row)
+    elif name := _column(row, PROMPT_COLUMNS, prompt_column):
+        messages = turns(value[name], "user", row)
+        extra = value.get("input", value.get("context"))
+        if name == "instruction" and not is_blank(extra):
+            messages[-1]["content"] += "\n\n" + text_of(extra, row)
+        history = [pair for pair in value.get("history") or [] if isinstance(pair, list) and len(pair) == 2]
+        earlier = [turns(text, role, row)[0] for pair in history for role, text in zip(("user", "assistant"), pair)]
+        plain = name in ("prompt", key(prompt_column)) and not _is_messages(_decoded(value[name])) and not earlier
+        chat = Chat(earlier + messages, first_trained=0 if earlier else len(messages), plain=plain, row=row)
+    else:
+        return None
+    system = value.get("system") or value.get("system_prompt")
+    if not is_blank(system) and chat.messages and chat.messages[0]["role"] != "system":
+        chat.messages.insert(0, {"role": "system", "content": text_of(system, row)})
+        chat.first_trained, chat.plain = chat.first_trained + 1, False
+    chat.tools = _decoded(value.get("tools")) or None
+    return chat
+
+
+def conversation(row: Row, prompt_column: str | None = None, completion_column: str | None = None) -> Chat:
+    """A row to fine-tune on."""
+    if isinstance(row.value, list):
+        return Chat([_message(message, row) for message in row.value], row=row)
+    if isinstance(row.value, str):
+        return Chat(turns(row.value, "assistant", row), text=True, row=row)
+    if isinstance(row.value, dict):
+        chat = _context(row, prompt_column)
+        whole = not prompt_column and any(not is_blank(row.value.get(name)) for name in CHAT_COLUMNS)
+        answer = _column(row, ANSWER_COLUMNS, completion_column)
+        if chat and answer and (completion_column or not whole):
+            chat.messages += turns(row.value[answer], "assistant", row)
+            return chat
+        if chat and (whole or not chat.messages):
+            return chat
+        if "text" in row.value:
+            return Chat([{"role": "assistant", "content": text_of(row.value["text"], row)}], text=True, row=row)
+    shapes = "messages, conversations, instruction/output, prompt/completion, question/answer or text"
+    raise _unknown(row, f"{shapes} (or name columns with --prompt-column and --completion-column)")
+
+
+def prompt(row: Row, prompt_column: str | None = None) -> Chat:
+    """A row to sample from. A conversation's final answer is left out."""
+    if isinstance(row.value, str):
+        return Chat(turns(row.value, "user", row), plain=True, row=row)
+    chat = conversation(row) if isinstance(row.value, list) else None
+    chat = _context(row, prompt_column) if isinstance(row.value, dict) else chat
+    if chat is None:
+        raise _unknown(row, f"one of {', '.join(PROMPT_COLUMNS)} or messages (or name it with --prompt-column)")
+    while chat.messages and chat.messages[-1]["role"] == "assistant":
+        chat.messages.pop()
+    if all(is_blank(message["content"]) for message in chat.messages):
+        raise row.error("the prompt is empty")
+    return chat
+
+
+def _transcript(value: Any, row: Row) -> list[Message]:
+    """Messages, a "Human: ... Assistant: ..." transcript, or one answer."""
+    if isinstance(value, str) and (parts := _SPEAKER.split(value))[0].strip() == "" and parts[1:2] == ["Human"]:
+        return [turns(text, _ROLES[speaker.lower()], row)[0] for speaker, text in zip(parts[1::2], parts[2::2])]
+    return turns(value, "assistant", row)
+
+
+def pair(row: Row, prompt_column: str | None = None) -> tuple[Chat, Chat]:
+    """The chosen and the rejected conversation. What the two have in common, in whole turns, is the prompt."""
+    if isinstance(row.value, dict) and {"output_1", "output_2", "label"} <= set(row.value):
+        if (label := key(row.value["label"])) not in ("1", "2"):
+            raise row.error(f"label must be 1 or 2, the better output, not {label!r}")
+        better, worse = (row.value[f"output_{n}"] for n in (label, 3 - int(label)))
+        row = row._replace(value=row.value | {"chosen": better, "rejected": worse})
+    if not isinstance(row.value, dict) or not {"chosen", "rejected"} <= set(row.value):
+        raise _unknown(row, "chosen and rejected")
+    sides = [_transcript(row.value[name], row) for name in ("chosen", "rejected")]
+    start = Chat([], tools=_decoded(row.value.get("tools")) or None)
+    if sides[0][0]["role"] in ("assistant", "tool"):  # answers alone; whole conversations bring their own prompt
+        context = _context(row, prompt_column)
+        if context is None:
+            raise _unknown(row, "a prompt beside chosen and rejected")
+        start = context
+        if start.plain and len(transcript := _transcript(start.messages[0]["content"], row)) > 1:
+            start = Chat([message for message in transcript if message["content"]], start.tools)
+    chosen, rejected = (start.messages + side for side in sides)
+    same = next((n for n, (a, b) in enumerate(zip(chosen, rejected)) if a != b), min(len(chosen), len(rejected)))
+    return Chat(chosen, start.tools, same, start.plain, row=row), Chat(
+        rejected, start.tools, same, start.plain, row=row
+    )

@@ -1,0 +1,95 @@
+"""Accuracy on questions with checkable answers, for several models in one table, on one rank or many.
+
+A gain can be one of format alone, so each model runs with and without its chat template, and the table shows how
+many answers could be parsed and how many were cut off.
+
+    python data_tools/evaluate.py --models Qwen/Qwen2.5-Math-7B runs/em/step-* --data math500.jsonl
+"""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from common import answers, cli, files, prompts
+from common.inference import Sampler, SamplingFlags
+from common.messages import require, say
+from common.table import table
+
+ALIASES = {"model": "models"}
+
+
+@dataclass(kw_only=True)
+class Config(SamplingFlags):
+    models: list[str]
+    """Hub names, folders or adapters."""
+    data: list[str]
+    k: int = 1
+    """Samples per question, for avg@k and pass@k. Above 1 it needs a --temperature."""
+    template: Literal["both", "chat", "none"] = "both"
+    check: Literal["math", "exact"] = "math"
+    out: str | None = None
+    """Write every sample and its mark to this new JSONL file."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        cli.at_least(self, 1, "k")
+        require(
+            self.k == 1 or self.temperature > 0, "--k above 1 needs a --temperature, or the samples are all the same"
+        )
+
+
+def wilson(share: float, count: int, z: float = 1.96) -> tuple[float, float]:
+    """The 95% interval. It counts questions, not samples, so with k above 1 it errs on the wide side."""
+    centre, spread = share + z * z / (2 * count), z * math.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2)
+    return max(0.0, (centre - spread) / (1 + z * z / count)), (centre + spread) / (1 + z * z / count)
+
+
+def summary(records: Sequence[dict[str, Any]], k: int) -> dict[str, Any]:
+    right = np.array([record["right"] for record in records]).reshape(-1, k)
+    return {
+        "questions": len(right),
+        "accuracy" if k == 1 else f"avg@{k}": float(right.mean()),
+        "95% interval": "{:.3f} to {:.3f}".format(*wilson(right.mean(), len(right))),
+        **({f"pass@{k}": float(right.any(1).mean())} if k > 1 else {}),
+        "parsable": float(np.mean([record["parsable"] for record in records])),
+        "cut off": float(np.mean([record["cut_off"] for record in records])),
+    }
+
+
+def main(cfg: Config) -> None:
+    out = files.new_file(cfg.out) if cfg.out else None
+    names = sorted(cfg.models, key=lambda name: _order(name, cfg.models))
+    samplers = [Sampler(name, cfg) for name in names]  # a wrong name fails now, not after an hour
+    rows, lines = [], []
+    for name in names:
+        sampler = samplers.pop(0)  # so that its weights are freed before the next model's load
+        has_template = bool(sampler.tokenizer.chat_template)
+        require(has_template or cfg.template != "chat", f"{name} has no chat template")
+        for template in ["chat"] * (has_template and cfg.template != "none") + ["none"] * (cfg.template != "chat"):
+            problems = sampler.read(cfg.data, template == "chat")
+            prompts.require_answers(problems)
+            records = sampler.graded(problems, cfg.k, answers.is_right if cfg.check == "math" else answers.is_exact)
+            rows.append({"model": name, "template": template, **summary(records, cfg.k)})
+            lines += [json.dumps({"model": name, "template": template, **record}) + "\n" for record in records]
+    if out:
+        sampler.world.on_main(lambda: files.write_text(out, "".join(lines)))
+    say(table(rows))
+
+
+def _order(name: str, names: Sequence[str]) -> tuple[int, int]:
+    """As given, except that step-5 comes before step-10, which a shell's glob gets wrong."""
+    match = re.fullmatch(r"(.*step-)(\d+)/?", name)
+    return (
+        (next(n for n, other in enumerate(names) if other.startswith(match[1])), int(match[2]))
+        if match
+        else (names.index(name), 0)
+    )
+
+
+if __name__ == "__main__":
+    cli.launch(main, Config, ALIASES)

@@ -1,0 +1,96 @@
+"""A model with fresh weights, in a stock architecture: Ernie4_5_Moe with experts, and Llama without.
+
+python data_tools/init_model.py --preset moe --tokenizer tokenizer --out fresh
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from common import chat, cli, export, files
+from common.messages import require, say
+from common.models import Source
+
+SIZES = ("layers", "width", "heads", "kv_heads", "mlp", "experts", "expert_mlp", "context")
+PRESETS = {
+    "moe": (24, 768, 12, 4, 2048, 8, 1024, 512),
+    "student": (4, 512, 8, 2, 1024, 0, 1024, 2048),
+    "tiny-moe": (3, 96, 4, 2, 256, 8, 64, 64),
+    "tiny-student": (3, 64, 4, 2, 192, 0, 64, 256),
+}
+
+
+@dataclass(kw_only=True)
+class Config:
+    tokenizer: str
+    out: str
+    preset: Literal["moe", "student", "tiny-moe", "tiny-student"] = "moe"
+    """The sizes that the flags below leave open. moe has 0.6B weights."""
+    layers: int | None = None
+    width: int | None = None
+    heads: int | None = None
+    kv_heads: int | None = None
+    mlp: int | None = None
+    """Width of a dense layer's MLP."""
+    experts: int | None = None
+    """Routed experts in each layer but the first (0: a dense model)."""
+    expert_mlp: int | None = None
+    context: int | None = None
+    shared_experts: int = 1
+    experts_per_token: int = 2
+    rope_theta: float = 1e6
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, value in zip(SIZES, PRESETS[self.preset]):
+            if getattr(self, name) is None:
+                setattr(self, name, value)
+        cli.at_least(self, 1, *(name for name in SIZES if name != "experts"), "experts_per_token", "rope_theta")
+        cli.at_least(self, 0, "experts", "shared_experts", "seed")
+
+
+def model_config(cfg: Any, tokenizer: Any) -> Any:
+    require(cfg.width % (2 * cfg.heads) == 0, "--width must be an even multiple of --heads")
+    require(cfg.heads % cfg.kv_heads == 0, "--heads must be a multiple of --kv-heads")
+    shared = {
+        "vocab_size": len(tokenizer),
+        "num_hidden_layers": cfg.layers,
+        "hidden_size": cfg.width,
+        "num_attention_heads": cfg.heads,
+        "num_key_value_heads": cfg.kv_heads,
+        "intermediate_size": cfg.mlp,
+        "max_position_embeddings": cfg.context,
+        "rope_parameters": {"rope_type": "default", "rope_theta": cfg.rope_theta},
+        "tie_word_embeddings": False,
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": None,  # its embedding would be frozen at zero, and it is often the end token too
+    }
+    if not cfg.experts:
+        return AutoConfig.for_model("llama", **shared)
+    require(cfg.experts_per_token <= cfg.experts, "--experts-per-token is more than --experts")
+    require(cfg.layers > 1, "a mixture of experts needs --layers 2 or more: its first layer is dense")
+    return AutoConfig.for_model(
+        "ernie4_5_moe",
+        moe_num_experts=cfg.experts,
+        moe_k=cfg.experts_per_token,
+        moe_intermediate_size=cfg.expert_mlp,
+        moe_num_shared_experts=cfg.shared_experts,
+        moe_layer_start_index=1,
+        **shared,
+    )
+
+
+def main(cfg: Config) -> None:
+    out, tokenizer = files.new_folder(cfg.out), Source(cfg.tokenizer, flag="--tokenizer").tokenizer
+    torch.manual_seed(cfg.seed)
+    lm = AutoModelForCausalLM.from_config(model_config(cfg, tokenizer))
+    lm.generation_config.eos_token_id = chat.Encoder(tokenizer).stop_ids()
+    export.save_pretrained(lm, tokenizer, out)
+    say(f"{type(lm).__name__} with {lm.num_parameters():,} fresh weights, in {out}")
+
+
+if __name__ == "__main__":
+    cli.tool(lambda: main(cli.parse(Config)))

@@ -1,0 +1,55 @@
+"""Choose prompts for one-shot entropy minimisation: those whose right and wrong marks vary the most.
+
+python data_tools/select_prompts.py --model Qwen/Qwen2.5-Math-7B --data pool.parquet --k 8 --out one.jsonl
+"""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+
+from common import answers, cli, files, prompts
+from common.inference import Sampler, SamplingFlags
+from common.messages import require, say
+
+
+@dataclass(kw_only=True)
+class Config(SamplingFlags):
+    model: str
+    data: list[str]
+    out: str
+    """A new JSONL file for the chosen rows."""
+    k: int = 8
+    """Samples per candidate."""
+    count: int = 1
+    """How many prompts to keep."""
+    temperature: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        cli.at_least(self, 2, "k")
+        cli.at_least(self, 1, "count")
+        require(self.temperature > 0, "--temperature must be above 0, or no marks would vary")
+
+
+def main(cfg: Config) -> None:
+    out, sampler = files.new_file(cfg.out), Sampler(cfg.model, cfg)
+    problems = sampler.read(cfg.data)
+    prompts.require_answers(problems)
+    marks = np.array([record["right"] for record in sampler.graded(problems, cfg.k, answers.is_right)]).reshape(
+        -1, cfg.k
+    )
+    variance = marks.sum(1) * (~marks).sum(1) / cfg.k**2
+    chosen = [n for n in np.argsort(-variance, kind="stable")[: cfg.count] if variance[n] > 0]
+    require(chosen, f"each prompt was always right or always wrong (accuracy {marks.mean():.3f}); try other prompts")
+    lines = [{**problems[n].columns, "accuracy": marks[n].mean(), "variance": variance[n]} for n in chosen]
+    sampler.world.on_main(
+        lambda: files.write_text(out, "".join(json.dumps(line, default=str) + "\n" for line in lines))
+    )
+    for n in chosen:
+        say(f"{problems[n].where}: {marks[n].sum()} of {cfg.k} right, variance {variance[n]:.3f}")
+    say(f"wrote {len(chosen)} of {len(problems):,} prompts to {out}")
+
+
+if __name__ == "__main__":
+    cli.launch(main, Config)

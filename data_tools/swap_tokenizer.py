@@ -1,0 +1,195 @@
+"""Give a model another tokenizer. Tokens with the same bytes keep their rows, and the others get new ones.
+
+mean    a new token's row is the mean of the rows of its pieces in the old tokenizer
+omp     it is the combination of shared tokens that rebuilds it in a donor model (arXiv 2506.06607)
+
+python data_tools/swap_tokenizer.py --model HuggingFaceTB/SmolLM2-135M --tokenizer openai-community/gpt2 --out swapped
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common import cli, export, files, models, vocab
+from common.messages import progress, require, say
+from common.world import join
+
+ROLES = ("eos", "bos", "unk", "pad")
+
+
+@dataclass(kw_only=True)
+class Config:
+    model: str
+    tokenizer: str
+    out: str
+    method: Literal["mean", "omp", "random"] = "mean"
+    """random is a baseline: new rows drawn with the old rows' mean and spread."""
+    donor: str | None = None
+    """For omp, a model that uses the new tokenizer; by default --tokenizer itself."""
+    k: int = 64
+    """Shared tokens in each combination."""
+    search_dtype: Literal["fp32", "bf16"] = "fp32"
+    """Precision in which omp picks tokens. It always fits their weights in fp32."""
+    seed: int = 0
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        cli.at_least(self, 1, "k")
+        require(not self.donor or self.method == "omp", "--donor is for --method omp")
+
+
+def match_special(old: Any, new: Any) -> dict[int, int]:
+    """New id -> old id. What the old template or BOS needs, and nothing stands for, is added to the new tokenizer."""
+    old_ids = {old.convert_ids_to_tokens(n): n for n in sorted(vocab.special_ids(old))}
+    by_role = [(getattr(new, f"{role}_token_id"), getattr(old, f"{role}_token_id")) for role in ROLES]
+    by_name = [(n, old_ids.get(new.convert_ids_to_tokens(n))) for n in sorted(vocab.special_ids(new))]
+    matched: dict[int, int] = {}
+    for ours, theirs in [by_role[0], *by_name, *by_role[1:]]:
+        if ours is not None and theirs is not None and ours not in matched and theirs not in matched.values():
+            matched[ours] = theirs
+    template, bos = old.get_chat_template() if old.chat_template else "", vocab.leading_ids(old)
+    for text, n in old_ids.items():
+        if n not in matched.values() and (text in template or n in bos):
+            while text in new.get_vocab():  # the name has another role there
+                text = f"<{text}>"
+            new.add_tokens([text], special_tokens=True)
+            matched[new.convert_tokens_to_ids(text)] = n
+    names = {old.convert_ids_to_tokens(theirs): new.convert_ids_to_tokens(ours) for ours, theirs in matched.items()}
+    if template:  # the model knows its own template, not the new tokenizer's
+        pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+        new.chat_template = re.sub(pattern, lambda match: names[match[0]], template) if names else template
+    if bos:
+        new.bos_token = names[old.bos_token]
+    if bos or vocab.leading_ids(new):
+        new.add_bos_token = bool(bos)
+    return matched
+
+
+def match_text(old: Any, new: Any) -> tuple[dict[int, int], dict[int, list[int]]]:
+    """New id -> the old id with the same bytes; and, for the other new ids, their pieces."""
+    old_bytes, new_bytes, old_ids = vocab.token_bytes(old), vocab.token_bytes(new), old.get_vocab()
+    # SentencePiece has some bytes twice: as text, and as a fallback that it hardly uses.
+    ranked = sorted(old_ids.items(), key=lambda item: (not item[0].startswith("<0x"), -item[1]))
+    by_bytes = {old_bytes[n]: n for _, n in ranked if old_bytes[n]}
+
+    def pieces(text: bytes) -> list[int]:
+        for before in ("", "\n"):  # the second hides the space that some tokenizers put before a text
+            options = {"add_special_tokens": False, "split_special_tokens": True}
+            ids = old.encode(before + text.decode(errors="ignore"), **options)[len(old.encode(before, **options)) :]
+            if b"".join(old_bytes[n] for n in ids) == text:
+                return list(ids)
+        ids = []
+        while text:  # part of a character: take the longest token that fits, and skip a byte that has none
+            size = next((size for size in range(len(text), 0, -1) if text[:size] in by_bytes), 1)
+            if text[:size] in by_bytes:
+                ids.append(by_bytes[text[:size]])
+            text = text[size:]
+        return ids
+
+    shared, split = {}, {}
+    for token, n in new.get_vocab().items():
+        if token in old_ids and old_bytes[old_ids[token]] == new_bytes[n] != b"":
+            shared[n] = old_ids[token]
+        elif new_bytes[n] in by_bytes:
+            shared[n] = by_bytes[new_bytes[n]]
+        elif new_bytes[n] and (ids := pieces(new_bytes[n])):
+            split[n] = ids
+    return shared, split
+
+
+def matching_pursuit(targets: Tensor, atoms: Tensor, k: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """[targets, k] atoms and weights whose sum is near each target. Each pick best explains what the others leave."""
+    k = min(k, *atoms.shape)
+    directions, all_picks, all_weights = F.normalize(atoms, dim=1).to(dtype), [], []
+    for target in progress(iterable=targets.split(128), desc="matching pursuit", unit="batch", delay=1):
+        residual, picks = target.clone(), target.new_zeros(len(target), k, dtype=torch.long)
+        basis = target.new_zeros(len(target), k, target.shape[1])  # orthonormal, spanning the picks so far
+        for n in range(k):
+            picks[:, n] = (residual.to(dtype) @ directions.T).abs_().scatter_(1, picks[:, :n], -1).max(1).indices
+            fresh = atoms[picks[:, n], None]
+            basis[:, n] = F.normalize(fresh - fresh @ basis[:, :n].mT @ basis[:, :n], dim=2, eps=1e-6)[:, 0]
+            residual -= (residual * basis[:, n]).sum(1, keepdim=True) * basis[:, n]
+        chosen = atoms[picks].double()
+        gram = chosen @ chosen.mT
+        gram.diagonal(dim1=1, dim2=2).mul_(1 + 1e-7).add_(1e-12)  # two tokens can have the same row
+        all_picks.append(picks)
+        all_weights.append(torch.linalg.solve(gram, chosen @ target.double()[..., None])[..., 0].float())
+    return torch.cat(all_picks), torch.cat(all_weights)
+
+
+@torch.no_grad()
+def main(cfg: Config) -> None:
+    out, world = files.new_folder(cfg.out), join()
+    source = models.Source(cfg.model, cfg.trust_remote_code)
+    require(not source.is_adapter, f"--model {cfg.model} is an adapter; merge it first, with sft.py --merge")
+    old, new = source.tokenizer, models.Source(cfg.tokenizer, cfg.trust_remote_code, flag="--tokenizer").tokenizer
+    donor = models.Source(cfg.donor or cfg.tokenizer, cfg.trust_remote_code, flag="--donor")
+    if cfg.method == "omp":
+        require(
+            vocab.fingerprint(donor.tokenizer) == vocab.fingerprint(new), f"--donor {donor.name} has another tokenizer"
+        )
+        donor_lm = donor.weights(world, torch.float32)
+    special = match_special(old, new)
+    shared, split = match_text(old, new)
+    copied = {ours: theirs for ours, theirs in (shared | special).items() if theirs < source.vocab_size}
+    split = {n: [p for p in pieces if p < source.vocab_size] for n, pieces in split.items() if n not in copied}
+    lm = source.weights(world, torch.float32)
+    embedding, head = lm.get_input_embeddings(), lm.get_output_embeddings()
+    size = max(new.get_vocab().values()) + 1
+    if all(copied.get(n) == n for n in range(min(size, source.vocab_size))) and len(new) == len(old):
+        size, copied = source.vocab_size, {n: n for n in range(source.vocab_size)}  # keep the padding rows too
+    torch.manual_seed(cfg.seed)
+    pursuits: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def rebuilt(rows: Tensor, donor_layer: str) -> Tensor:
+        table = rows[: len(old)].mean(0).expand(size, *rows.shape[1:]).clone()  # for a special token with no match
+        table[list(copied)] = rows[list(copied.values())]
+        for n, pieces in split.items():
+            table[n] = rows[pieces].mean(0) if pieces else table[n]
+        if cfg.method == "random" and split:
+            table[list(split)] = rows.mean(0) + rows.std(0) * torch.randn(len(split), *rows.shape[1:])
+        if cfg.method == "omp":
+            theirs = getattr(donor_lm, donor_layer)().weight
+            anchors, wanted = ([n for n in group if n < len(theirs)] for group in (sorted(shared), split))
+            if wanted and anchors:
+                if id(theirs) not in pursuits:
+                    dtype = models.DTYPES[cfg.search_dtype]
+                    pursuits[id(theirs)] = matching_pursuit(theirs[wanted], theirs[anchors], cfg.k, dtype)
+                picks, weights = pursuits[id(theirs)]
+                ours = table[anchors].view(len(anchors), -1)
+                table[wanted] = F.embedding_bag(picks, ours, per_sample_weights=weights, mode="sum").view(
+                    -1, *rows.shape[1:]
+                )
+        return table
+
+    tables = {"embedding": rebuilt(embedding.weight, "get_input_embeddings")}
+    for name in ("weight", "bias"):
+        if (rows := getattr(head, name, None)) is not None and rows is not embedding.weight:
+            tables[name] = rebuilt(rows, "get_output_embeddings")
+    embedding.padding_idx = None
+    lm.resize_token_embeddings(size, mean_resizing=False)  # this also ties a tied head again
+    lm.get_input_embeddings().weight.copy_(tables.pop("embedding"))
+    for name, table in tables.items():
+        getattr(lm.get_output_embeddings(), name).copy_(table)
+
+    renumbered = {theirs: ours for ours, theirs in copied.items()}
+    for config in (lm.config.get_text_config(), lm.generation_config):
+        for name, value in list(vars(config).items()):
+            if name.endswith(("_token_id", "suppress_tokens")) and value is not None:
+                moved = (
+                    [renumbered[n] for n in value if n in renumbered]
+                    if isinstance(value, list)
+                    else renumbered.get(value)
+                )
+                setattr(config, name, new.eos_token_id if name == "eos_token_id" and moved in (None, []) else moved)
+    new.model_max_length = old.model_max_length
+    export.save_pretrained(lm, new, out)
+    say(f"{size:,} tokens: {len(copied):,} copied, {len(split):,} new by {cfg.method}, in {out}")
+
+
+if __name__ == "__main__":
+    cli.tool(lambda: main(cli.parse(Config)))

@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# On a CPU: a semi-autoregressive model and its autoregressive twin learn to write six-digit numbers in words.
+source "$(dirname "$0")/env.sh"
+out="${OUT:-runs/seminat_demo}"
+
+[[ -f "$out/data/train.jsonl" ]] || tool toy_data --task numbers --seed "${SEED:-0}" --out "$out/data"
+[[ -f "$out/bytes/tokenizer.json" ]] || tool train_tokenizer --data "$out/data/text.jsonl" --vocab-size 266 --out "$out/bytes"
+[[ -f "$out/fresh/config.json" ]] || tool init_model --preset tiny-student --layers 4 --width 128 --mlp 384 \
+  --rope-theta 10000 --tokenizer "$out/bytes" --out "$out/fresh"
+both=(--model "$out/fresh" --data "$out/data/train.jsonl" --eval-data "$out/data/eval.jsonl" --eval-rows 500
+  --global-batch 32 --max-steps 800 --lr 2e-3 --warmup-ratio 0.05 --eval-steps 200 --log-steps 10 "$@")
+train seminat_fsdp "${both[@]}" --chunk-size-limit 12 --out "$out/seminat"
+train sft "${both[@]}" --out "$out/twin"
+python "$root/benchmarks/seminat.py" --model "$out/seminat" --twin "$out/twin" --data "$out/data/eval.jsonl"

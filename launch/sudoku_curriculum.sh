@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# SFT and then GRPO at stages 1, 2 and 3, with one adapter. A phase ends when held-out precision and recall reach
+# THRESHOLD, or after its SFT_STEPS or GRPO_STEPS. Run again, it goes on where it stopped.
+#   bash launch/sudoku_curriculum.sh TRAIN_PUZZLES EVAL_PUZZLES [flags for every phase]
+source "$(dirname "$0")/env.sh"
+puzzles="${1:?the first argument is a file of puzzles to train on}"
+held_out="${2:?the second argument is a file of puzzles to evaluate on}"
+out="${OUT:-runs/sudoku_curriculum}"
+model="${MODEL:-Qwen/Qwen2.5-1.5B-Instruct}"
+bar="${THRESHOLD:-0.98}"
+phases=()
+
+for stage in 1 2 3; do
+  train sft_lora_sudoku --model "$model" --data "$puzzles" --eval-data "$held_out" --stage "$stage" \
+    --out "$out/sft$stage" --max-steps "${SFT_STEPS:-5000}" \
+    --eval-value-precision-stop "$bar" --eval-value-recall-stop "$bar" "${@:3}"
+  cells="$out/cells$stage"
+  [[ -f "$cells.jsonl" ]] || tool sudoku cells --data "$puzzles" --exclude "$held_out" \
+    --stage "$stage" --out "$cells.jsonl"
+  [[ -f "$cells.eval.jsonl" ]] || tool sudoku cells --data "$held_out" --limit 100 --stage "$stage" --out "$cells.eval.jsonl"
+  train grpo --model "$out/sft$stage" --data "$cells.jsonl" --eval-data "$cells.eval.jsonl" --eval-rows 0 \
+    --reward "$root/data_tools/sudoku.py:reward" --max-new-tokens 32 --lr 2e-5 \
+    --out "$out/grpo$stage" --max-steps "${GRPO_STEPS:-1000}" --stop-at "value_precision=$bar" "value_recall=$bar" "${@:3}"
+  model="$out/grpo$stage"
+  phases+=("$out/sft$stage" "$model")
+done
+tool report --runs "${phases[@]}" --figures exact_set_match_rate value_precision value_recall
