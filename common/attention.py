@@ -122,7 +122,7 @@ class TreeAttention:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
         """[1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
         if not self._indices:
-            flat = [np.concatenate([group[side].ravel() for group in self.groups]) for side in (1, 2)]  # type: ignore[attr-defined]
+            flat = [np.concatenate([np.ravel(group[side]) for group in self.groups]) for side in (1, 2)]
             self._indices = [torch.as_tensor(x, device=q.device) for x in (*flat, self.answers)]
         if rules.window not in self._masks:
             self._masks[rules.window] = [self._mask(n, rules.window, q.device) for n in range(len(self.groups))]

@@ -73,6 +73,7 @@ class StockDecoder:
     def __init__(self, forward: Callable[..., Any], device: torch.device) -> None:
         self.forward, self.device = forward, device
         self.cache: dict[str, Any] = {}  # under the name that the model gives it
+        self.rows: np.ndarray = np.empty((0, 0), np.int64)
 
     def _run(self, rows: np.ndarray) -> Tensor:
         layout = as_rows([branch(row, len(row)) for row in rows])

@@ -66,7 +66,7 @@ def _message(value: Any, row: Row) -> Message:
     if speaker not in _ROLES:
         found = f"the role {speaker!r}" if speaker != "none" else f"no role (keys: {', '.join(given)})"
         raise row.error(f"a message has {found}; expected system, user, assistant or tool")
-    message = {"role": _ROLES[speaker], "content": text_of(given.get("content", given.get("value")), row)}
+    message: Message = {"role": _ROLES[speaker], "content": text_of(given.get("content", given.get("value")), row)}
     calls = given.get("tool_calls") or given.get("function_call")
     if speaker == "function_call":
         calls, message["content"] = message["content"], ""

@@ -86,9 +86,9 @@ def blocks(specs: list[str], cfg: Config, tokenizer: Any, counts: Counter[str]) 
     rest = np.empty(0, np.int64)
     reader = batches(documents.read(specs, cfg.text_column))
     with ThreadPoolExecutor(1) as pool, progress(unit=" tokens", unit_scale=True, desc="packing") as bar:
-        upcoming = pool.submit(next, reader, [])
+        upcoming = pool.submit(next, reader, None)
         while batch := upcoming.result():
-            upcoming = pool.submit(next, reader, [])
+            upcoming = pool.submit(next, reader, None)
             ids = encode(batch, tokenizer, cfg.special_tokens)
             counts["documents"] += sum(piece.last for piece in batch)
             counts["bytes"] += sum(len(piece.text.encode()) for piece in batch)

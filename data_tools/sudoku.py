@@ -215,7 +215,8 @@ def make(cfg: Make) -> None:
     require(cfg.needs_stage in (0, *range(2, 82)), "--needs-stage is 0, or at least 2")
     check_depth(cfg.size, cfg.empties, cfg.needs_stage or 1)
     seen = {puzzle.grid for puzzle in read(cfg.exclude)} if cfg.exclude else set()
-    shuffle, lines, misses = random.Random(cfg.seed), [], 0
+    shuffle, misses = random.Random(cfg.seed), 0
+    lines: list[str] = []
     header = ["puzzle,solution"] * cfg.out.lower().endswith(".csv")
     with progress(total=cfg.count, unit=" puzzles", delay=1) as bar:
         while len(lines) < cfg.count:

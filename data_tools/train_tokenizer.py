@@ -50,8 +50,11 @@ def main(cfg: Config) -> None:
     # Digits stay apart, so that arithmetic does not depend on which numbers were frequent.
     splits = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
     core.pre_tokenizer, core.decoder = pre_tokenizers.Sequence(splits), decoders.ByteLevel()
-    options = {"special_tokens": SPECIAL, "initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
-    core.train_from_iterator(texts(), trainers.BpeTrainer(vocab_size=cfg.vocab_size - len(TAGS), **options))
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=cfg.vocab_size - len(TAGS), special_tokens=SPECIAL, initial_alphabet=alphabet
+    )
+    core.train_from_iterator(texts(), trainer)
     require(size, "--data holds no text")
     core.add_tokens(TAGS)
     roles = {"eos_token": SPECIAL[0], "pad_token": SPECIAL[0]}

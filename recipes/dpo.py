@@ -94,7 +94,8 @@ def reference_logp(engine: engines.Engine, data: ChatData, plan: Plan, path: Pat
 
     def compute(rows: Sequence[int]) -> None:
         if rows := [row for row in rows if np.isnan(table[row, 0])]:
-            pairs, mine = [data[row] if row < len(data) else data.held_out[row - len(data)] for row in rows], {}
+            pairs = [data[row] if row < len(data) else data.held_out[row - len(data)] for row in rows]
+            mine: dict[int, list[float]] = {}
             for batch in engine.evaluate(pairs):
                 mine |= dict(zip(batch.indices, by_side(batch, engine(batch).score).tolist()))
             for index, sums in (item for part in world.gather(mine) for item in part.items()):

@@ -44,7 +44,7 @@ class Config(prompts.PromptFlags):
     beta: float = 0.0
     """Weight of the KL to the starting model. At 0 there is no reference model."""
     average: Literal["sequence", "token", "constant"] = "sequence"
-    """Over each sample and then the samples; over all tokens (DAPO); or over --max-new-tokens, with no std (Dr. GRPO)."""
+    """Per sample first; over all tokens (DAPO); or over --max-new-tokens, with no std (Dr. GRPO)."""
     updates_per_rollout: int = 1
     resample_tied: int = 0
     """Sample a group again, up to this many times, while its rewards are all equal."""
@@ -206,7 +206,8 @@ def main(cfg: Config) -> None:
         examples = rollout.examples()
         advantages, weights = (torch.tensor(x, device=world.device) for x in (rollout.advantages, rollout.weights))
         routing = experts.Tally(cfg.balance_coef, len(examples))
-        sums, first_logp = torch.zeros(4, device=world.device), {}
+        sums = torch.zeros(4, device=world.device)
+        first_logp: dict[int, list[float]] = {}
         for batch in engine.accumulate(examples):
             out = logp_of(engine, batch)
             logp = out.score.detach()
@@ -243,11 +244,9 @@ def main(cfg: Config) -> None:
         is_new = (step - 1) % cfg.updates_per_rollout == 0
         rollout = roll_out(step) if is_new else Rollout(**run.state["rollout"])
         sampled = time.monotonic()
-        figures = update(rollout, step)
+        figures: dict[str, Any] = {**rollout.figures, **update(rollout, step)}
         run.state["rollout"] = vars(rollout) if step % cfg.updates_per_rollout else None
-        run.log_train(
-            **rollout.figures | figures, sampling_sec=sampled - started, update_sec=time.monotonic() - sampled
-        )
+        run.log_train(**figures, sampling_sec=sampled - started, update_sec=time.monotonic() - sampled)
         good_enough = False
         if run.eval_due():
             run.log_eval("eval", figures := evaluate())

@@ -119,7 +119,8 @@ def test_a_real_update_uses_the_sampled_ids_and_skips_only_what_cannot_matter(fl
     assert line["sampler_gap"] < 1e-4 and line["clip_share"] == 0
 
 
-def test_a_reused_rollout_starts_at_ratio_one_and_the_schedule_counts_updates(flags):
+def test_a_reused_rollout_starts_at_ratio_one_and_the_schedule_counts_updates(flags, saved):
+    flags |= dict(model=saved(sharp=1.0))
     flags |= dict(max_steps=None, temperature=0.6, top_p=0.8, ratio="sequence", clip_low=1e-6, clip_high=1e-6)
     run("grpo", **flags, updates_per_rollout=4, global_batch=4, lr=1e-3, schedule="linear", suppress_tokens=[3, 4])
     assert column(flags["out"], "lr") == pytest.approx([1e-3 * (1 - n / 8) for n in range(8)])
@@ -137,8 +138,9 @@ def test_ties(flags):
 
 
 def test_resampling_unties_groups_and_masking_drops_cut_off_samples(flags, tmp_path):
-    run("grpo", **flags | dict(group_size=2))
-    run("grpo", **flags | dict(group_size=2, out=tmp_path / "again"), resample_tied=8, mask_cut_off=True)
+    flags |= dict(group_size=2, temperature=1)
+    run("grpo", **flags)
+    run("grpo", **flags | dict(out=tmp_path / "again"), resample_tied=20, mask_cut_off=True)
     (before,), (after,) = log(flags["out"]), log(tmp_path / "again")
     assert before["tied_share"] > after["tied_share"] == 0
     assert after["cut_off"] == 1 and after["grad_norm"] == 0 < before["grad_norm"]
