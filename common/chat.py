@@ -179,6 +179,9 @@ class Encoder:
             if message["role"] == "assistant" and index >= max(chat.first_trained, not chat.text)
             if message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"}
         ]
+        if answers and not chat.text and not any(m["content"].strip() for m in chat.messages[: answers[-1]]):
+            self.notes["dropped: empty prompt"] += 1
+            return None
         branches: list[Branch] = []
         cut = False
         for index in answers[-1:] if self.last_turn_only else answers:

@@ -138,6 +138,8 @@ class Engine(ABC):
             value = self.read(name)
             if device is not None:
                 parameters[name].data = value.to(device, dtype, copy=True)
+        for ours, live in zip(model.buffers(), self.model.buffers()):  # the frame's are hollow on most ranks
+            ours.copy_(live)
         return model.to(device).eval()
 
     @contextmanager

@@ -43,7 +43,8 @@ def _is_main() -> bool:
 def say(text: str) -> None:
     """Print once, however many ranks call it."""
     if _is_main():
-        tqdm.write(printable(text))
+        encoding = sys.stdout.encoding or "utf-8"  # a cluster's locale may be plain ASCII
+        tqdm.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
 
 

@@ -46,9 +46,14 @@ class Run:
     `inputs` maps flags to fingerprints of what they name; `free` lists the recipe's flags that a resume may change.
     """
 
+    _open: "Run | None" = None
+
     def __init__(
         self, recipe: str, cfg: Flags, world: World, plan: Plan, inputs: dict[str, str], free: Collection[str] = ()
     ) -> None:
+        if Run._open:  # an earlier run in this process failed, and still holds its lock and the signals
+            Run._open.close()
+        Run._open = self
         self.cfg, self.world, self.plan, self.out = cfg, world, plan, Path(cfg.out)
         self.step, self.tokens = 0, 0
         self.state: dict[str, Any] = {}  # the recipe's own JSON values; they go into every checkpoint
@@ -71,10 +76,6 @@ class Run:
             say(f"{self.out} is finished. A higher --max-steps or --epochs extends it.")
             self.close()
             raise Finished(0)
-
-    def __del__(self) -> None:
-        if self._lock >= 0:
-            os.close(self._lock)
 
     def _claim(self, record: dict[str, Any], free: Collection[str]) -> tuple[bool, dict[str, Any] | None]:
         out = self.out
@@ -209,6 +210,7 @@ class Run:
         say(f"done: {self.out}")
 
     def close(self) -> None:
+        Run._open = None
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
         if self._log:

@@ -80,7 +80,8 @@ class Text:
     def _checked(self, text: str) -> str:
         if bad := _NOT_TEXT.search(text):
             line = self._line + text.count("\n", 0, bad.start())
-            raise UserError(f"{self.path}, line {line}: not UTF-8 or UTF-16 text; save the file as UTF-8")
+            cause = "holds a NUL byte" if bad[0] == "\0" else "not UTF-8 or UTF-16 text; save the file as UTF-8"
+            raise UserError(f"{self.path}, line {line}: {cause}")
         self._line += text.count("\n")
         return text
 

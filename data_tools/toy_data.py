@@ -43,10 +43,17 @@ def numbers(shuffle: random.Random) -> dict[str, Rows]:
     return {"train": rows[500:], "eval": rows[:500], "text": [{"text": row["completion"]} for row in rows[500:600]]}
 
 
-def working(a: int, b: int) -> str:
+def working(a: int, b: int, carries: bool = True) -> str:
     """The units, and then the tens with any carry."""
     units = a % 10 + b % 10
-    return f"{a % 10}+{b % 10}={units},{a // 10}+{b // 10}+{units // 10}={(a + b) // 10}"
+    carry = units // 10 * carries
+    return f"{a % 10}+{b % 10}={units},{a // 10}+{b // 10}+{carry}={a // 10 + b // 10 + carry}"
+
+
+def careless_reply(a: int, b: int, shuffle: random.Random) -> str:
+    """Drops the carry two times in three, which leaves reinforcement learning something to put right."""
+    steps = working(a, b, carries=shuffle.random() < 1 / 3)
+    return f"<think>{steps}</think><answer>{steps.rpartition('=')[2]}{(a + b) % 10}</answer>"
 
 
 def reply(a: int, b: int, think: bool, slip: int = 0) -> str:
@@ -76,7 +83,7 @@ def stages(pairs: Sequence[Pair], shuffle: random.Random, repeats: int) -> dict[
     return {
         "pretrain": documents(4),
         "long": documents(24),
-        "reasoning": [{"prompt": f"What is {a}+{b}?", "completion": reply(a, b, True)} for a, b in pairs],
+        "reasoning": [{"prompt": f"What is {a}+{b}?", "completion": careless_reply(a, b, shuffle)} for a, b in pairs],
         "rl": [{"prompt": f"What is {a}+{b}?", "answer": str(a + b)} for a, b in pairs],
         "mixed": mixed,
         "dpo": preferences,

@@ -196,7 +196,6 @@ def _serve(address):
     gc.freeze()
     while True:
         function, args, options = link.recv()
-        gc.collect()  # a run that failed still holds its folder's lock, as long as its frames live
         try:
             link.send(("result", function(*args, **options)))
         except Failure as failure:

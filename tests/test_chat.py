@@ -95,6 +95,7 @@ def test_long_rows_are_dropped_or_cut_and_counted():
         assert example.n_tokens == 40 and encoder.show(example).endswith("xx]]")
         assert encoder.notes == {"cut at --max-length": 1}
     assert encode(messages("a", " "))[0].notes == {"dropped: no answer": 1}
+    assert encode(messages("", "b"))[0].notes == {"dropped: empty prompt": 1}
 
 
 SAME = [

@@ -1,5 +1,6 @@
 import dataclasses
 import importlib
+import io
 import re
 
 import pytest
@@ -7,7 +8,7 @@ from harness import ROOT
 from torch.distributed.run import get_args_parser
 
 from common import cli
-from common.messages import UserError, printable
+from common.messages import UserError, printable, say
 from recipes.cpt_packed import Config
 
 PROGRAMS = [
@@ -40,6 +41,12 @@ def test_spellings_and_switches():
 
 def test_text_cannot_drive_the_terminal():
     assert printable("a\x1b[2J\tb\n") == "a\\x1b[2J\tb\n"
+
+
+def test_an_ascii_terminal_is_no_obstacle(monkeypatch):
+    monkeypatch.setattr("sys.stdout", stream := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    say("café")
+    assert stream.buffer.getvalue() == b"caf\\xe9\n"
 
 
 def test_recipes_stand_alone():

@@ -37,10 +37,8 @@ def test_the_gradient_equals_that_of_full_logits(flags, monkeypatch):
 def test_the_published_command_lowers_entropy_and_leaves_loadable_steps(flags, saved, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     line = "--model_name tiny --effective_batch 8 --micro_batch_size auto --temperature 0.5 --sample_temp 0.5"
-    line += (
-        " --learning_rate 1e-2 --save_steps 5 --max_steps 10 --run_name r --wandb_project p --wandb_name n --seed 15"
-    line += " --log_steps 1"
-    )
+    line += " --log_steps 1 --learning_rate 1e-2 --save_steps 5 --max_steps 10 --run_name r --wandb_project p"
+    line += " --wandb_name n --seed 15"
     run("one_shot_em", *line.split(), model_path=saved(sharp=1.0), train_data=flags["data"], max_new_tokens=8)
     out = tmp_path / "checkpoints" / "tiny" / "r"
     losses = column(out, "loss")
