@@ -51,7 +51,10 @@ def interface(
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rules: Rules) -> Tensor:
     """[rows, heads, length, dim] in and out. No mask means causal."""
-    fused_groups = q.is_cpu or (mask is None and q.dtype != torch.float32)  # elsewhere SDPA would drop to plain maths
+    # On a GPU only the flash kernel shares key heads; asked elsewhere, SDPA would drop to plain maths.
+    fused_groups = q.is_cpu or (
+        mask is None and q.dtype != torch.float32 and torch.cuda.get_device_capability()[0] >= 8
+    )
     if k.shape[1] != q.shape[1] and (rules.softcap or not fused_groups):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     if not rules.softcap:

@@ -8,6 +8,7 @@ import json
 import os
 import re
 from collections import Counter
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -145,17 +146,35 @@ class Encoder:
         text = "\n\n".join(message["content"] for message in chat.messages)
         return self._with_bos(self._tokenize(text)["input_ids"])
 
+    def _prompt_and_answer(self, chat: Chat, index: int) -> tuple[str, str]:
+        """The text that the model is given at inference, and the text that it should add."""
+        message, before = chat.messages[index], self._render(chat, index, True)
+        prompt, whole = before, self._render(chat, index + 1, False)
+        answer = whole[len(before) :]
+        if not whole.startswith(before):
+            # The template changes the prompt once an answer follows: Mistral's moves the system text, and some open
+            # a think block that they leave out later. So take the answer from the shortest chat that has it.
+            short = replace(chat, messages=[{"role": "user", "content": "?"}, message], tools=None)
+            asked, answered = self._render(short, 1, True), self._render(short, 2, False)
+            shared = len(os.path.commonprefix([asked, answered]))  # noqa: RUF071
+            prompt, answer = before.removesuffix(asked[shared:]), answered[shared:]
+        inline, closed, _ = message["content"].rpartition("</think>")
+        thought = (inline.replace("<think>", "", 1) if closed else message.get("reasoning_content", "")).strip()
+        if thought and "</think>" not in prompt[-12:] + answer and thought not in answer:  # DeepSeek's drops it
+            answer = "<think>\n" * ("<think>" not in prompt[-12:]) + f"{thought}\n</think>\n\n{answer.lstrip()}"
+        whole = prompt + answer
+        return (before, whole[len(before) :]) if whole.startswith(before) else (prompt, answer)
+
     def _turn(self, chat: Chat, index: int) -> tuple[list[int], int]:
-        """The chat up to the end of one answer, as at inference, and where that answer starts."""
+        """The ids up to the end of one answer, and where that answer starts."""
         raw = self._is_raw(chat)
         if raw:
-            before = "".join(message["content"] for message in chat.messages[:index])
-            whole = before + chat.messages[index]["content"]
+            prompt, answer = "".join(m["content"] for m in chat.messages[:index]), chat.messages[index]["content"]
         else:
-            before, whole = self._render(chat, index, True), self._render(chat, index + 1, False)
-        shared = len(before) if whole.startswith(before) else len(os.path.commonprefix([before, whole]))  # noqa: RUF071
+            prompt, answer = self._prompt_and_answer(chat, index)
+        whole, shared = prompt + answer, len(prompt)
         for call in chat.messages[index].get("tool_calls", ()):
-            if call["function"]["name"] not in whole[shared:]:
+            if call["function"]["name"] not in answer:
                 raise chat.row.error("has tool calls, which this chat template leaves out; try --chat-template chatml")
         encoded = self._tokenize(whole)
         ids, ends = encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]

@@ -115,8 +115,10 @@ def newest(out: Path) -> dict[str, Any] | None:
                 if _crc(folder / name) != crc:
                     raise ValueError(f"{name} is truncated or changed")
             return {**state, "step": step}
-        except (OSError, ValueError, KeyError) as error:
+        except (FileNotFoundError, ValueError, KeyError) as error:
             say(f"skipping the damaged {folder}: {first_line(error)}")
+        except OSError as error:  # it may be intact, so do not train over it
+            raise Failure(f"cannot read {folder}: {first_line(error)}") from None
     return None
 
 

@@ -82,7 +82,9 @@ def tool(main: Callable[[], Any]) -> None:
 
 def launch(main: Callable[[C], Any], config: type[C], aliases: Mapping[str, str] | None = None) -> NoReturn:
     """Run a program on every rank. Whichever rank fails first prints the message; the others leave quietly."""
-    from common.world import join  # torch is slow to import, and the plain tools do without it
+    import torch  # slow to import, and the plain tools do without it
+
+    from common.world import join
 
     tool(join)
     world = join()
@@ -99,12 +101,13 @@ def launch(main: Callable[[C], Any], config: type[C], aliases: Mapping[str, str]
         if world.store.add("onepan/failed", 1) == 1:
             _report(error)
         time.sleep(0.5 * (world.size > 1))
-    except RuntimeError:
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) and world.store.add("onepan/failed", 1) == 1:
+            remedies = "lower --micro-tokens or --sample-batch, add --gradient-checkpointing, or shard with --engine"
+            _report(Failure(f"the GPU is out of memory: {remedies}"))
         if world.store.add("onepan/failed", 0) == 0:
             raise
         code = 1  # a collective broke because another rank has already explained itself and left
     if code == 0:
-        import torch.distributed as dist
-
-        dist.destroy_process_group()
+        torch.distributed.destroy_process_group()
     sys.exit(code)

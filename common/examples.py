@@ -15,7 +15,7 @@ from common import chat, cli, rows, shapes
 from common.flags import Flags
 from common.messages import progress, require, say
 from common.models import Source
-from common.schedule import hold_out
+from common.schedule import hold_out, warn_of_overlap
 from common.tree import Branch, Example
 from common.world import World
 
@@ -130,6 +130,7 @@ class ChatData:
         rows.items(cfg.data + cfg.eval_data)
         (self._sources, keys), (eval_sources, eval_keys) = read(cfg.data), read(cfg.eval_data)
         if cfg.eval_data:
+            warn_of_overlap(keys, eval_keys)
             self._train = np.arange(len(keys))
             self.held_out = [_at(eval_sources, n) for n in range(min(len(eval_keys), cfg.eval_rows or len(eval_keys)))]
         else:

@@ -74,7 +74,8 @@ class Sampler:
 
         def grade(problem: prompts.Problem, sample: sampling.Sample) -> dict[str, Any]:
             text = sample.text(self.tokenizer)
-            marks = {"right": check(text, str(problem.answer)), "parsable": answers.is_parsable(text)}
+            whole = answers.opening(self.tokenizer, problem.ids) + text
+            marks = {"right": check(whole, str(problem.answer)), "parsable": answers.is_parsable(whole)}
             return {
                 "prompt": problem.prompt,
                 "completion": text,

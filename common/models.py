@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.initialization import no_init_weights
@@ -68,7 +67,9 @@ class Source:
     def _loading(self, what: str) -> Iterator[dict[str, Any]]:
         try:
             yield {"trust_remote_code": self.trust_remote_code, "cache_dir": self.cache_dir}
-        except (OSError, ValueError, KeyError, RuntimeError, SafetensorError) as error:
+        except UserError:
+            raise
+        except Exception as error:  # the hub client, the config classes and the loaders share no base class
             if "trust_remote_code" in str(error):
                 raise UserError(f"{self.flag} {self.name} brings its own code; add --trust-remote-code") from None
             where = "" if Path(self.name).is_dir() else "it is not a folder, and on the hub: "
@@ -123,6 +124,8 @@ class Source:
         return digest.hexdigest()[:16]
 
     def _read(self, dtype: torch.dtype) -> Any:
+        quantized = getattr(self.config, "quantization_config", None)
+        require(not quantized, f"{self.flag} {self.name} is quantized; use the model in full or half precision")
         if self.seed is not None:
             torch.manual_seed(self.seed)
             return AutoModelForCausalLM.from_config(self.config, dtype=dtype, trust_remote_code=self.trust_remote_code)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from common import answers, cli, rows, shapes
 from common.chat import Encoder
 from common.flags import Flags
 from common.messages import progress, require, say
-from common.schedule import hold_out
+from common.schedule import hold_out, warn_of_overlap
 
 
 @dataclass(kw_only=True)
@@ -62,7 +61,7 @@ def read(
     with progress(iterable=rows.read(specs, columns), desc="encoding", unit=" rows", delay=1, leave=False) as bar:
         for row in bar:
             chat = shapes.prompt(row, column)
-            prompt = list(chat.messages) if shapes.has_messages(row) else chat.messages[-1]["content"]
+            prompt = list(chat.messages) if chat.listed else chat.messages[-1]["content"]
             if system and chat.messages[0]["role"] != "system":
                 chat.messages.insert(0, {"role": "system", "content": system})
             ids = np.array(encoder.prompt(chat, template), np.int32)
@@ -79,6 +78,10 @@ def read(
     return problems
 
 
+def _keys(problems: Sequence[Problem]) -> np.ndarray:
+    return np.frombuffer(b"".join(hashlib.blake2b(p.ids.tobytes(), digest_size=8).digest() for p in problems), "<u8")
+
+
 def split(cfg: PromptFlags, encoder: Encoder, context: int | None) -> tuple[list[Problem], list[Problem]]:
     """Prompts to train on, and held-out ones."""
     longest = min((n for n in (cfg.max_prompt_length, context and context - 1) if n), default=None)
@@ -86,8 +89,10 @@ def split(cfg: PromptFlags, encoder: Encoder, context: int | None) -> tuple[list
     rows.items(cfg.data + cfg.eval_data)
     problems = read(cfg.data, *options)
     if cfg.eval_data:
-        return problems, read(cfg.eval_data, *options, limit=cfg.eval_rows)
-    train, held = hold_out(np.array([zlib.crc32(problem.ids.tobytes()) for problem in problems]), cfg.eval_rows)
+        held_out = read(cfg.eval_data, *options, limit=cfg.eval_rows)
+        warn_of_overlap(_keys(problems), _keys(held_out))
+        return problems, held_out
+    train, held = hold_out(_keys(problems), cfg.eval_rows)
     return [problems[n] for n in train], [problems[n] for n in held]
 
 
@@ -98,7 +103,12 @@ def fingerprint(problems: Sequence[Problem]) -> str:
     return digest.hexdigest()[:16]
 
 
-def require_answers(problems: Sequence[Problem]) -> None:
-    for problem in problems:
-        found = ", ".join(problem.columns) or "only a prompt"
-        require(problem.answer, f"{problem.where}: no answer, ground_truth or reward_model.ground_truth; found {found}")
+def with_answers(problems: Sequence[Problem]) -> list[Problem]:
+    """Those that can be marked. Public sets have the odd row whose answer is empty."""
+    lacking = [problem for problem in problems if not problem.answer]
+    if lacking:
+        found = ", ".join(lacking[0].columns) or "only a prompt"
+        message = f"{lacking[0].where}: no answer, ground_truth or reward_model.ground_truth; found {found}"
+        require(len(lacking) < len(problems), message)
+        say(f"{len(lacking):,} dropped for having no answer, the first at {lacking[0].where}")
+    return [problem for problem in problems if problem.answer]

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from transformers import TrainerState
 
-from common import answers, prompts
+from common import answers
 from common.messages import Failure, UserError, first_line, require
 from common.prompts import Problem
 from common.sampling import Sample
@@ -27,6 +27,9 @@ BUILT_IN: dict[str, Callable[[str, Any], bool]] = {
     "exact": answers.is_exact,
     "format": lambda text, _: bool(_FORMAT.fullmatch(text.strip())),
 }
+
+
+NEED_ANSWERS = {"math", "exact"}
 
 
 class Scores(NamedTuple):
@@ -61,8 +64,6 @@ class Rewards:
         self.functions = {spec: _load(spec) for spec in specs if spec not in BUILT_IN}
         self.columns = list(dict.fromkeys(name for problem in problems for name in problem.columns))
         self._loop: asyncio.Runner = asyncio.Runner()  # one loop for the run, since async clients bind to theirs
-        if {"math", "exact"} & set(specs):
-            prompts.require_answers(problems)
 
     def fingerprint(self) -> str:
         files = [Path(spec.rpartition(":")[0]).read_bytes() for spec in self.functions]
@@ -99,6 +100,7 @@ class Rewards:
         given: dict[str, Any] = arguments | {"prompts": [p.prompt for p in problems], "completions": completions}
         given |= {"completion_ids": [s.ids for s in samples], "trainer_state": state, "log_extra": log_extra}
         given["log_metric"] = lambda name, value: metrics.append((str(name), float(value), len(samples)))
+        texts = [answers.opening(tokenizer, p.ids) + text for p, text in zip(problems, texts)]
         parts = np.zeros((len(samples), len(self.specs)))
         for n, spec in enumerate(self.specs if samples else ()):
             built_in = BUILT_IN.get(spec)

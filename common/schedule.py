@@ -86,6 +86,11 @@ class Plan:
         return cfg.lr_floor + (cfg.lr - cfg.lr_floor) * left
 
 
+def warn_of_overlap(keys: np.ndarray, eval_keys: np.ndarray) -> None:
+    if count := int(np.isin(eval_keys, keys).sum()):
+        say(f"warning: {count:,} of the {len(eval_keys):,} rows of --eval-data are in --data too, so not held out")
+
+
 def hold_out(keys: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
     """Rows to train on and rows to evaluate on, given a hash of each. No copy of a held-out row is trained on."""
     distinct, first = np.unique(keys, return_index=True)

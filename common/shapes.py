@@ -26,6 +26,7 @@ class Chat:
     tools: list[Any] | None = None
     first_trained: int = 0  # assistant turns before this one belong to the prompt
     plain: bool = False  # a prompt and a completion that were bare strings, and can do without a template
+    listed: bool = False  # the row had messages, not text
     text: bool = False  # one text with no speakers, all of which is trained
     row: Row = field(default=Row("the prompt", None), compare=False)
 
@@ -41,6 +42,8 @@ def _decoded(value: Any) -> Any:
 def text_of(value: Any, row: Row) -> str:
     """A string, a number, nothing, or a list of text parts."""
     if isinstance(value, list):
+        if len(value) > 1 and not any(isinstance(part, dict) for part in value):
+            raise row.error(f"expected text, found a list of {len(value)} values, starting with {str(value[0])[:40]!r}")
         return "".join(text_of(part, row) for part in value)
     if isinstance(value, dict):
         if value.get("type", "text") not in ("text", "input_text", "output_text"):
@@ -48,7 +51,13 @@ def text_of(value: Any, row: Row) -> str:
         if "text" not in value:
             raise row.error(f"expected text, found an object with the keys {', '.join(value)}")
         return text_of(value["text"], row)
-    return "" if value is None else row.check_text(value) if isinstance(value, str) else json.dumps(value)
+    return (
+        ""
+        if value is None or value != value
+        else row.check_text(value)
+        if isinstance(value, str)
+        else json.dumps(value)
+    )
 
 
 def _tool_call(call: Any, row: Row) -> dict[str, Any]:
@@ -79,11 +88,8 @@ def _message(value: Any, row: Row) -> Message:
 
 def _is_messages(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and bool({"role", "from"} & set(map(key, first)))
-
-
-def has_messages(row: Row) -> bool:
-    return any(_is_messages(_decoded(v)) for v in (row.value.values() if isinstance(row.value, dict) else [row.value]))
+    names = set(map(key, first)) if isinstance(first, dict) else set()
+    return bool(names & {"role", "from"} and names & {"content", "value", "tool_calls"})
 
 
 def turns(value: Any, role: str, row: Row) -> list[Message]:
@@ -105,6 +111,18 @@ def _unknown(row: Row, expected: str) -> Exception:
     return row.error(f"expected {expected}; found {found}")
 
 
+def _history(row: Row) -> list[Message]:
+    """Earlier turns, as messages or as [question, answer] pairs."""
+    history = _decoded(row.value.get("history"))
+    if not isinstance(history, list) or not history:
+        return []
+    if _is_messages(history):
+        return turns(history, "user", row)
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise row.error("history must hold messages, or [question, answer] pairs")
+    return [turns(text, role, row)[0] for pair in history for role, text in zip(("user", "assistant"), pair)]
+
+
 def _context(row: Row, prompt_column: str | None) -> Chat | None:
     """The row's conversation column or its prompt, after any system text and history."""
     value = row.value
@@ -113,16 +131,17 @@ def _context(row: Row, prompt_column: str | None) -> Chat | None:
         listed = _decoded(value[name]) or []
         if not isinstance(listed, list):
             raise row.error(f"{name} is not a list of messages")
-        chat = Chat([_message(message, row) for message in listed], row=row)
+        chat = Chat([_message(message, row) for message in listed], listed=True, row=row)
     elif name := _column(row, PROMPT_COLUMNS, prompt_column):
         messages = turns(value[name], "user", row)
-        extra = value.get("input", value.get("context"))
-        if name == "instruction" and not is_blank(extra):
-            messages[-1]["content"] += "\n\n" + text_of(extra, row)
-        history = [pair for pair in value.get("history") or [] if isinstance(pair, list) and len(pair) == 2]
-        earlier = [turns(text, role, row)[0] for pair in history for role, text in zip(("user", "assistant"), pair)]
-        plain = name in ("prompt", key(prompt_column)) and not _is_messages(_decoded(value[name])) and not earlier
-        chat = Chat(earlier + messages, first_trained=0 if earlier else len(messages), plain=plain, row=row)
+        listed = _is_messages(_decoded(value[name]))
+        # What else belongs to the question: Alpaca's input, a passage, or the question under an instruction.
+        for other in () if listed or prompt_column else ("context", "input", *["question"] * (name == "instruction")):
+            if not is_blank(value.get(other)) and (extra := text_of(value[other], row)) != messages[0]["content"]:
+                messages[0]["content"] += "\n\n" + extra
+        earlier = _history(row)
+        plain = name in ("prompt", key(prompt_column)) and not listed and not earlier
+        chat = Chat(earlier + messages, None, 0 if earlier else len(messages), plain, listed, row=row)
     else:
         return None
     system = value.get("system") or value.get("system_prompt")
@@ -136,7 +155,7 @@ def _context(row: Row, prompt_column: str | None) -> Chat | None:
 def conversation(row: Row, prompt_column: str | None = None, completion_column: str | None = None) -> Chat:
     """A row to fine-tune on."""
     if isinstance(row.value, list):
-        return Chat([_message(message, row) for message in row.value], row=row)
+        return Chat([_message(message, row) for message in row.value], listed=True, row=row)
     if isinstance(row.value, str):
         return Chat(turns(row.value, "assistant", row), text=True, row=row)
     if isinstance(row.value, dict):

@@ -11,16 +11,19 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from common.messages import UserError, first_line, require
+from common.messages import UserError, first_line, require, say
 
 KINDS = {".txt": "text", ".text": "text", ".md": "text", ".rst": "text", ".csv": "csv", ".tsv": "csv"}
 KINDS |= {".json": "json", ".jsonl": "json", ".ndjson": "json", ".parquet": "parquet"}
 _UNPACK: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh.1AY": bz2.open, b"\xfd7zXZ": lzma.open}
 _NOT_TEXT = re.compile("[\x00\udc80-\udcff]")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_infos?\.json|~\$.*", re.IGNORECASE)
+
+_say_once = cache(say)
 
 
 def kind(path: Path) -> str | None:
@@ -37,6 +40,9 @@ def resolve(spec: str) -> list[Path] | str:
         inside = (p for p in path.rglob("*") if not any(part.startswith(".") for part in p.relative_to(path).parts))
         found = sorted(p for p in inside if p.is_file() and kind(p) and not _NOT_DATA.fullmatch(p.name))
         require(found, f"{spec} holds no data file ({' '.join(KINDS)})")
+        splits = [p.name for p in found if re.match(r"(test|val|valid|validation|dev)\b", p.name.replace("_", " "))]
+        if splits and any("train" in p.name for p in found):
+            _say_once(f"warning: {spec} is read whole, with {splits[0]} beside its training files")
         return found
     if re.search(r"[*?\[]", spec):
         found = sorted(p for p in map(Path, glob.glob(str(path), recursive=True)) if p.is_file())

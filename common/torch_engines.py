@@ -100,6 +100,8 @@ class FSDPEngine(_TorchEngine):
         for module in [*blocks(model), model]:
             receive(module, self.world, [p for p in module.parameters() if not isinstance(p, DTensor)])
             fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
+        if hasattr(model, "set_reduce_scatter_unused_params"):  # an expert may be idle on one rank only
+            model.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
         if self.trained:
             self.optimizer = self._adamw(model)
         return model

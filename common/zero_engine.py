@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from common.engine import MOMENTS, Engine, receive
@@ -43,7 +44,8 @@ class ZeroEngine(Engine):
             "zero_force_ds_cpu_optimizer": False,  # the same AdamW under every engine
             "bf16": {"enabled": self.dtype == torch.bfloat16, "check_grad_overflow": True},
             "fp16": {"enabled": self.dtype == torch.float16, "loss_scale": self.loss_scale},
-            "data_types": {"grad_accum_dtype": "fp32"} if cfg.engine == "zero3" else {},
+            # At stage 1 this would switch DeepSpeed to another optimizer class, with another layout.
+            "data_types": {} if cfg.engine == "zero1" else {"grad_accum_dtype": "fp32"},
             "communication_data_type": "fp32",
         }
 
@@ -53,6 +55,7 @@ class ZeroEngine(Engine):
         self.sharded = self.cfg.engine == "zero3"
         settings = self._settings()
         deepspeed.init_distributed()
+        exact = {p: p.data for p in model.parameters() if p.requires_grad and self.dtype != torch.float32}
         for parameter in model.parameters():
             hollow = not self.world.is_main  # casting would touch its pages
             parameter.data = torch.empty_like(parameter, dtype=self.dtype) if hollow else parameter.data.to(self.dtype)
@@ -64,6 +67,10 @@ class ZeroEngine(Engine):
         wrapped, self.optimizer, _, _ = deepspeed.initialize(model=model, optimizer=self._adamw(model), config=settings)
         for module, name, buffer in buffers:  # RoPE's frequencies must not be rounded to half precision
             setattr(module, name, buffer)
+        for parameter in list(exact):  # DeepSpeed has made its masters from the rounded weights
+            value = exact.pop(parameter).to(self.world.device).contiguous()
+            dist.broadcast(value, 0)
+            fragments.safe_set_full_fp32_param(parameter, value)
         return wrapped
 
     def backward(self, loss: Tensor) -> None:

@@ -71,8 +71,7 @@ def main(cfg: Config) -> None:
         has_template = bool(sampler.tokenizer.chat_template)
         require(has_template or cfg.template != "chat", f"{name} has no chat template")
         for template in ["chat"] * (has_template and cfg.template != "none") + ["none"] * (cfg.template != "chat"):
-            problems = sampler.read(cfg.data, template == "chat")
-            prompts.require_answers(problems)
+            problems = prompts.with_answers(sampler.read(cfg.data, template == "chat"))
             records = sampler.graded(problems, cfg.k, answers.is_right if cfg.check == "math" else answers.is_exact)
             rows.append({"model": name, "template": template, **summary(records, cfg.k)})
             lines += [json.dumps({"model": name, "template": template, **record}) + "\n" for record in records]

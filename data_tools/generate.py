@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from common import cli, files, rows, shapes
+from common import answers, cli, files, rows, shapes
 from common.inference import Sampler, SamplingFlags
 from common.messages import UserError, require, say
 from common.shapes import Chat, Message
@@ -55,12 +55,12 @@ def answer(sampler: Sampler, chats: Sequence[Chat], cfg: Config, key: int = 0) -
     if cfg.thinking_budget is None:
         return [sample.text(tokenizer) for sample in sampler.sample(prompts, key=key)]
     opener, closer = (tokenizer.encode(tag, add_special_tokens=False) for tag in (OPEN, CLOSE))
-    opened = [tokenizer.decode(ids[-8:]).rstrip().endswith(OPEN) for ids in prompts]  # some templates open it
+    opened = [answers.opening(tokenizer, ids) for ids in prompts]
     first = min(cfg.max_new_tokens, max(1, cfg.thinking_budget + len(opener) * (not all(opened))))
     starts = sampler.sample(prompts, key=key, max_new_tokens=first)
     going = [n for n, start in enumerate(starts) if not start.finished and first < cfg.max_new_tokens]
     for n in going:
-        text = OPEN * opened[n] + tokenizer.decode(starts[n].ids)
+        text = opened[n] + tokenizer.decode(starts[n].ids)
         starts[n].ids.extend(closer if OPEN in text and CLOSE not in text else [])
     going = [n for n in going if len(prompts[n] + starts[n].ids) < (sampler.source.context or sys.maxsize)]
     rest = max(1, cfg.max_new_tokens - first)

@@ -34,8 +34,7 @@ class Config(SamplingFlags):
 
 def main(cfg: Config) -> None:
     out, sampler = files.new_file(cfg.out), Sampler(cfg.model, cfg)
-    problems = sampler.read(cfg.data)
-    prompts.require_answers(problems)
+    problems = prompts.with_answers(sampler.read(cfg.data))
     marks = np.array([record["right"] for record in sampler.graded(problems, cfg.k, answers.is_right)]).reshape(
         -1, cfg.k
     )

@@ -137,6 +137,7 @@ def parse(text: str, size: int) -> list[int] | None:
 
 def score(text: str, cell: dict[str, Any]) -> dict[str, float]:
     """One prediction's part in each logged mean, and its reward."""
+    text = re.sub(r"^<think>\s*</think>\s*", "", text)  # Qwen3's template puts this before every answer
     values, target = parse(text, cell["size"]), set(cell["values"])
     predicted = set(values or ())
     good, bad = len(predicted & target), len(predicted - target)

@@ -81,13 +81,19 @@ def stage_sets(grid: Grid, stage: int) -> dict[int, list[int]]:
     check_depth(size, grid.count(0), stage)
     known: dict[frozenset[tuple[int, int]], bool] = {}
 
+    def solvable(moves: frozenset[tuple[int, int]]) -> bool:
+        written = dict(moves)
+        return any(solutions(tuple(written.get(cell, digit) for cell, digit in enumerate(grid))))
+
     def survivors(masks: dict[int, int], moves: frozenset[tuple[int, int]], cell: int) -> Iterator[int]:
         for digit in _digits(masks[cell]):
             after = moves | {(cell, digit)}
             if len(after) < stage and after not in known:
                 rest = _written(masks, cell, digit, size)
                 known[after] = all(rest.values()) and (
-                    len(after) == stage - 1 or all(any(survivors(rest, after, other)) for other in rest)
+                    len(after) == stage - 1
+                    or (stage > 3 and solvable(after))  # a solution survives any depth, and is quicker to find
+                    or all(any(survivors(rest, after, other)) for other in rest)
                 )
             if known.get(after, True):
                 yield digit

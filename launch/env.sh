@@ -2,7 +2,7 @@
 # NPROC sets the number of ranks (one per GPU, or one), and TORCHRUN_FLAGS replaces --standalone on a cluster.
 set -euo pipefail
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
-if [[ -z "${VIRTUAL_ENV:-}${CONDA_PREFIX:-}" && -f "$root/.venv/bin/activate" ]]; then
+if [[ -z "${VIRTUAL_ENV:-}" && "${CONDA_DEFAULT_ENV:-base}" == base && -f "$root/.venv/bin/activate" ]]; then
   source "$root/.venv/bin/activate"
 fi
 gpus="$(nvidia-smi --list-gpus 2>/dev/null | wc -l)" || gpus=0
@@ -11,5 +11,10 @@ if [[ -n "${CUDA_VISIBLE_DEVICES+set}" ]]; then
 fi
 NPROC="${NPROC:-$((gpus > 0 ? gpus : 1))}"
 
-train() { torchrun ${TORCHRUN_FLAGS:---standalone} --nproc-per-node "$NPROC" "$root/recipes/$1.py" "${@:2}"; }
+train() {
+  torchrun ${TORCHRUN_FLAGS:---standalone} --nproc-per-node "$NPROC" --shutdown-timeout 600 "$root/recipes/$1.py" "${@:2}" &
+  trap "kill -TERM $! 2>/dev/null; wait $! || true; exit 143" TERM INT  # the ranks save, and the script stops
+  wait $!
+  trap - TERM INT
+}
 tool() { python "$root/data_tools/$1.py" "${@:2}"; }

@@ -36,7 +36,7 @@ elif [[ "$size" == tiny ]]; then
     [long]="--epochs 0.25 --global-batch 4 $(rates 3e-4 1e-3)"
     [reasoning]="--epochs 3 --global-batch 32 $(rates 3e-4 2e-3)"
     [rl]="--epochs 0.1 --global-batch 32 $(rates 2e-5 1e-4) --sample-batch 256 --max-new-tokens 32 --eval-rows 200"
-    [mixed]="--epochs 2 --global-batch 32 $(rates 3e-4 2e-3)"
+    [mixed]="--epochs 4 --global-batch 32 $(rates 3e-4 2e-3)"
     [dpo]="--epochs 0.2 --global-batch 32 $(rates 1e-5 5e-5) --eval-rows 400"
     [distill]="--epochs 3 --global-batch 32 $(rates 5e-4 3e-3)"
   )

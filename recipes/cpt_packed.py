@@ -8,11 +8,13 @@ example. --data names folders written by data_tools/pack.py: a manifest.json bes
     torchrun --nproc-per-node 8 recipes/cpt_packed.py --model Qwen/Qwen3-0.6B --data packed --out runs/cpt
 """
 
+import gc
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -194,8 +196,11 @@ def train(cfg: Config, embeddings_only: bool = False) -> None:
 def main(cfg: Config) -> None:
     if cfg.embeddings_only_steps and not cfg.eval_only:
         first = replace(cfg, out=f"{cfg.out}/embeddings", max_steps=cfg.embeddings_only_steps, epochs=None)
+        taken = Path(cfg.out, "train_log.jsonl").exists() or Path(cfg.out, "config.json").exists()
+        require(not taken or Path(first.out).exists(), f"--out {cfg.out} holds another run or a model")
         with suppress(Finished):
             train(replace(first, lr=cfg.embeddings_lr, seed=cfg.seed + 1), embeddings_only=True)
+        gc.collect()  # the first phase's engine holds its memory in reference cycles
         cfg = replace(cfg, model=first.out, yarn_factor=1.0)
     train(cfg)
 

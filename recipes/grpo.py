@@ -23,7 +23,7 @@ from common import chat, cli, experts, head, models, prompts, sampling
 from common import engine as engines
 from common.export import export
 from common.messages import UserError, require, say
-from common.rewards import Rewards
+from common.rewards import NEED_ANSWERS, Rewards
 from common.run import Run
 from common.schedule import Plan
 from common.tree import Batch, Example, branch
@@ -130,6 +130,8 @@ def main(cfg: Config) -> None:
     chat.set_template(source, cfg.chat_template)
     encoder = chat.Encoder(source.tokenizer, source.context)
     train, held_out = world.on_main(lambda: prompts.split(cfg, encoder, source.context))
+    if NEED_ANSWERS.intersection(cfg.reward):
+        train, held_out = prompts.with_answers(train), prompts.with_answers(held_out)
     rewards, thresholds = Rewards(cfg.reward, cfg.reward_weights, train + held_out), thresholds_of(cfg)
     require(not thresholds or (held_out and cfg.eval_steps), "--stop-at needs held-out prompts and --eval-steps")
     require(all(0 <= n < source.vocab_size for n in cfg.suppress_tokens), "--suppress-tokens: no such token id")

@@ -18,6 +18,7 @@ from data_tools import evaluate
     [
         ({"answer": "She has 2+2 = <<2+2=4>>4.\n#### 1,000"}, "1,000"),
         ({"answer": 0}, "0"),
+        ({"answer": float("nan"), "target": 0.00001}, "0.00001"),
         ({"reward_model": {"ground_truth": "\\frac{1}{2}"}, "answer": "x"}, "\\frac{1}{2}"),
         ({"prompt": "a"}, None),
     ],
@@ -40,6 +41,12 @@ def test_references(row, expected):
         ("\\boxed{2\\sqrt{2}}", "\\sqrt{8}", True),
         ("\\boxed{2}", "2\\sqrt{2}", False),
         ("", "0", False),
+        ("\\boxed{2}", "2xy+1", False),
+        ("So \\boxed{1 + 2xy}", "2xy+1", True),
+        ("It was \\boxed{Evelyn}.", "Evelyn", True),
+        ("It is \\boxed{5}.\n\n#### Verification\nfine", "5", True),
+        ("#### **18**", "18", True),
+        ("<think>maybe it is 18 or", "18", False),
     ],
 )
 def test_maths(completion, answer, right):

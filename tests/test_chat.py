@@ -79,6 +79,28 @@ def test_a_template_that_drops_earlier_reasoning_gives_a_branch_a_turn():
     assert targets(turns) == ["<think>one</think>b<|im_end|>", "<think>two</think>d<|im_end|>"]
 
 
+def test_templates_that_change_the_prompt_once_an_answer_follows():
+    moving = (  # as Mistral's: the system text stands in the last user turn only
+        "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[INST]"
+        "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}{{ m.content }}[/INST]"
+        "{% else %}{{ m.content }}<|endoftext|>{% endif %}{% endfor %}"
+    )
+    assert shown({"system": "S", "question": "Q", "answer": "A"}, moving) == "[INST]S Q[/INST][[A<|endoftext|>]]"
+    dropping = (  # as DeepSeek-R1's: it opens the think block, and never renders one
+        "{% for m in messages %}{{ m.content.split('</think>')[-1] }}"
+        "{{ '<|im_start|>' if m.role == 'user' else '<|im_end|>' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<think>\\n' }}{% endif %}"
+    )
+    for answer in ({"content": "<think>\nT\n</think>\n\nA"}, {"content": "A", "think": "T"}):
+        turns = [*messages("Q"), {"role": "assistant", **answer}]
+        assert shown(turns, dropping) == "Q<|im_start|><think>\n[[T\n</think>\n\nA<|im_end|>]]"
+
+
+def test_no_part_of_a_prompt_is_lost_and_json_answers_stay_text():
+    value = {"question": "Q", "context": "C", "answer": '{"from": "Oslo"}', "history": '[["a", "b"]]'}
+    assert shapes.conversation(row(value)).messages == messages("a", "b", "Q\n\nC", '{"from": "Oslo"}')
+
+
 def test_without_a_template_the_end_token_is_trained_though_it_is_the_pad_token():
     assert shown({"prompt": "a:", "completion": " b"}, None, bos=True) == "<s>a:[[ b<|endoftext|>]]"
     assert shown({"text": "a b"}, bos=True) == "<s>[[a b<|endoftext|>]]"
@@ -148,6 +170,7 @@ def test_tool_calls_are_trained_and_their_results_are_not(arguments):
         ([{"role": "narrator", "content": "x"}], "the role 'narrator'"),
         ({"messages": "hello"}, "not a list of messages"),
         ([{"role": "system", "content": "S"}, *messages("Q", "A")], "refuses this chat: no system role"),
+        ({"question": "Q", "answer": ["Paris", "paris"]}, "a list of 2 values"),
         (5, "found a int"),
     ],
 )

@@ -113,6 +113,12 @@ def test_small_steps_on_a_bf16_checkpoint_move_the_norms_and_survive_a_resume(ra
     assert 1e-7 < (weights(tmp_path / "whole")["model.norm.weight"] - 1).abs().mean() < 3e-6
 
 
+@pytest.mark.parametrize("engine", ["fsdp", "zero1", "zero2", "zero3"])
+def test_bf16_compute_does_not_round_an_fp32_model(ranks, flags, engine, tmp_path):
+    ranks.run("cpt_packed", **flags | dict(lr=0, max_steps=1), engine=engine, dtype="bf16", out=tmp_path)
+    assert all(torch.equal(value, weights(flags["model"])[name]) for name, value in weights(tmp_path).items())
+
+
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
 @pytest.mark.parametrize("case", ["moe", "lora"])
 def test_bf16_stays_near_fp32(ranks, flags, alone, saved, engine, case, tmp_path):

@@ -192,5 +192,7 @@ def test_a_bad_reward_stops_all_ranks_by_name(ranks, flags, name, message):
 
 
 def test_built_in_rewards_need_an_answer(flags, tmp_path):
+    some = jsonl(tmp_path / "b.jsonl", [{"prompt": "a", "answer": "1"}, {"prompt": "b", "answer": ""}])
+    assert "1 dropped for having no answer" in run("grpo", **flags | dict(data=some, reward=["math", "format"]))
     with pytest.raises(UserError, match=r"line 1: no answer.*found prompt"):
         run("grpo", **flags | dict(data=jsonl(tmp_path / "a.jsonl", [{"prompt": "a"}]), reward="math"))

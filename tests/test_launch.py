@@ -57,6 +57,18 @@ def test_a_preset_and_flags_that_override_it(launch, script, expected):
     assert {name: getattr(cfg, name) for name in expected} == expected and (cfg.model, cfg.lr) == ("my model", 0.5)
 
 
+def test_a_preset_passes_sigterm_on_and_waits_for_the_save(tmp_path):
+    (tmp_path / "torchrun").write_text(
+        "#!/bin/bash\ntrap 'sleep .2; echo saved; exit 1' TERM; echo up; while :; do sleep .05; done"
+    )
+    (tmp_path / "torchrun").chmod(0o755)
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "VIRTUAL_ENV": "-"}
+    with subprocess.Popen(["bash", ROOT / "launch" / "gspo.sh"], env=env, stdout=subprocess.PIPE, text=True) as script:
+        assert script.stdout.readline() == "up\n"
+        script.terminate()
+        assert (script.communicate(timeout=20)[0], script.returncode) == ("saved\n", 143)
+
+
 def test_the_curriculum_hands_one_adapter_on(launch):
     phases = launch("sudoku_curriculum.sh", "a.txt", "b.txt")
     assert [cfg.model for cfg in phases[1:]] == [cfg.out for cfg in phases[:-1]]

@@ -56,6 +56,13 @@ def test_no_copy_of_a_held_out_row_is_trained_on():
     assert len(hold_out(keys % 39, 200)[1]) == 0
 
 
+def test_evaluating_on_training_rows_is_pointed_out(flags, tmp_path):
+    (tmp_path / "set").mkdir()
+    files = [jsonl(tmp_path / "set" / name, [chat]) for name, chat in zip(("train.jsonl", "test.jsonl"), CHATS)]
+    printed = run("sft", **flags | dict(data=tmp_path / "set"), eval_data=files[1], dry_run=True)
+    assert "with test.jsonl beside its training files" in printed and "1 of the 1 rows of --eval-data" in printed
+
+
 def test_files_mix_by_weight(flags, tmp_path):
     files = [jsonl(tmp_path / f"{n}.jsonl", [{"text": "~" * (n - 1)}] * 8) for n in (4, 10)]
     run("sft", **flags | dict(data=files), weights=[3, 1], global_batch=16)

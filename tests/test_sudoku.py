@@ -46,6 +46,14 @@ def test_stage_sets_equal_the_definition(size, empties, stage, count):
         assert all(solution[cell] in values for cell, values in sets.items())
 
 
+def test_the_deepest_stage_leaves_the_digits_that_some_solution_has():
+    for empties in (12, 14, 16):
+        grid, _ = sudoku_rules.generate(4, empties, random.Random(0))
+        solved = list(sudoku_rules.solutions(grid))
+        for cell, values in sudoku_rules.stage_sets(grid, 16).items():
+            assert values == sorted({solution[cell] for solution in solved})
+
+
 def test_the_solver_finds_all_288_small_grids():
     grids = set(sudoku_rules.solutions((0,) * 16))
     assert len(grids) == 288 and not any(sudoku_rules.clash(grid) or 0 in grid for grid in grids)
@@ -65,6 +73,7 @@ def test_rewards_and_parsing():
     ):
         assert not any(value for name, value in sudoku.score(text, cell).items() if name != "reward")
     assert sudoku.score('{"values":[4,1,2]}', cell)["strict_canonical_rate"]
+    assert sudoku.score('<think>\n\n</think>\n\n{"values":[1,2,4]}', cell)["exact_set_match_rate"]
     spaced = sudoku.score('{"values": [1, 3]}', cell)
     assert list(spaced.values()) == [True, False, False, False, 0.5, pytest.approx(1 / 3), 2, 1, 1, -0.75]
 
