@@ -1,4 +1,4 @@
-"""Writing the trained model so that stock transformers, PEFT, older readers and llama.cpp all load it."""
+"""Writing the trained model so that stock transformers and PEFT load it, and older readers get the same model."""
 
 import json
 from pathlib import Path

@@ -1,7 +1,6 @@
 """Reward functions, built in or the user's own, called as TRL calls them."""
 
 import asyncio
-import hashlib
 import importlib.util
 import inspect
 import math
@@ -64,10 +63,6 @@ class Rewards:
         self.functions = {spec: _load(spec) for spec in specs if spec not in BUILT_IN}
         self.columns = list(dict.fromkeys(name for problem in problems for name in problem.columns))
         self._loop: asyncio.Runner = asyncio.Runner()  # one loop for the run, since async clients bind to theirs
-
-    def fingerprint(self) -> str:
-        files = [Path(spec.rpartition(":")[0]).read_bytes() for spec in self.functions]
-        return hashlib.sha256(b"".join([*files, " ".join(self.names).encode()])).hexdigest()[:16]
 
     def _call(self, spec: str, arguments: dict[str, Any]) -> list[float]:
         function = self.functions[spec]

@@ -139,7 +139,7 @@ def main(cfg: Config) -> None:
     options = sampling.Options(stop=(), suppress=cfg.suppress_tokens, with_entropy=True, **shared)
     plan = Plan(cfg, world.size, [len(train)], reuse=cfg.updates_per_rollout)
     inputs = {"data": prompts.fingerprint(train), "eval_data": prompts.fingerprint(held_out)}
-    inputs |= {"model": source.fingerprint(), "reward": rewards.fingerprint()}
+    inputs |= {"model": source.fingerprint(), "reward": " ".join(rewards.names)}  # a mended function may resume
     free = ["reward", "sample_batch", "sample_sharded", "stop_at", "min_steps_before_stop"]
     run = Run("grpo", cfg, world, plan, inputs, free)
     model = models.trainable(source, cfg, world, dropout=False)

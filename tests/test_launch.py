@@ -77,7 +77,8 @@ def test_the_curriculum_hands_one_adapter_on(launch):
 
 def test_the_comparisons_train_both_sides_alike(launch):
     configs = launch("seminat_demo.sh") and launch("tokenizer_swap.sh", "m", "t", "a", "b", "--max-steps", "7")
-    assert (configs[0].model, configs[0].lr) == (configs[1].model, configs[1].lr) and [cfg.max_steps for cfg in configs[2:]] == [7, 7]
+    assert (configs[0].model, configs[0].lr) == (configs[1].model, configs[1].lr)
+    assert [cfg.max_steps for cfg in configs[2:]] == [7, 7]
 
 
 def test_the_full_pipeline(launch, tmp_path):
