@@ -13,8 +13,8 @@ from typing import Any, Literal
 
 from common import cli, models, rows, sampling, shapes
 from common.messages import say
-from common.table import table
 from common.world import join
+from data_tools.table import table
 from recipes import seminat_fsdp
 
 

@@ -15,6 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.world import to_device
+
 NAME = "onepan_tree"
 
 
@@ -114,9 +116,7 @@ class TreeAttention:
             if window is None or keys.shape[1] <= window:
                 return None
             return torch.ones(keys.shape[1], keys.shape[1], dtype=torch.bool, device=device).tril().triu(1 - window)
-        q, k, end, depth, n = (
-            torch.as_tensor(x, device=device) for x in (queries, keys, self.subtree_end, self.depth, n_keys)
-        )
+        q, k, end, depth, n = (to_device(x, device) for x in (queries, keys, self.subtree_end, self.depth, n_keys))
         real = torch.arange(k.shape[1], device=device) < n[:, None]
         q, k = q[:, :, None], k[:, None, :]
         mask = (k <= q) & (q < end[k]) & real[:, None, :]
@@ -126,7 +126,7 @@ class TreeAttention:
         """[1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
         if not self._indices:
             flat = [np.concatenate([np.ravel(group[side]) for group in self.groups]) for side in (1, 2)]
-            self._indices = [torch.as_tensor(x, device=q.device) for x in (*flat, self.answers)]
+            self._indices = [to_device(x, q.device) for x in (*flat, self.answers)]
         if rules.window not in self._masks:
             self._masks[rules.window] = [self._mask(n, rules.window, q.device) for n in range(len(self.groups))]
         query_places, key_places, answers = self._indices

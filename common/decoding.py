@@ -10,6 +10,7 @@ from transformers import Cache
 
 from common.attention import Rules, attend
 from common.tree import Layout, as_rows, as_tree, branch
+from common.world import to_device
 
 
 class TreeDecoder:
@@ -27,7 +28,7 @@ class TreeDecoder:
         self.lengths = np.array([len(prompt) for prompt in prompts])
         self.end = int(self.lengths.max())
         padded = np.stack([np.pad(path, (self.end - len(path), 0)) for path in layout.paths])
-        places, tree_attention = torch.as_tensor(padded, device=self.device), layout.attention
+        places, tree_attention = to_device(padded, self.device), layout.attention
 
         def remember(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
             self.caches[rules.layer] = [
@@ -39,13 +40,13 @@ class TreeDecoder:
 
         layout.attention = remember
         layout.sources, of_row = np.unique(padded[:, -1], return_inverse=True)
-        return self.forward(layout)[torch.as_tensor(of_row, device=self.device)]
+        return self.forward(layout)[to_device(of_row, self.device)]
 
     def step(self, keep: list[int], tokens: list[int]) -> Tensor:
         """`keep[n]` is the row that becomes row n."""
         moves = [(new, old) for new, old in enumerate(keep) if new != old]
         if moves:
-            new, old = torch.tensor(moves, device=self.device).T
+            new, old = to_device(moves, self.device).T
             for cache in (cache for pair in self.caches.values() for cache in pair):
                 cache[new, :, : self.end] = cache[old, :, : self.end]
         positions = self.lengths[keep]
@@ -58,7 +59,7 @@ class TreeDecoder:
         if rules.window not in self._masks:
             firsts = self.end - np.minimum(self.lengths, rules.window or self.end)
             visible = np.arange(firsts.min(), self.end) >= firsts[:, None]
-            self._masks[rules.window] = int(firsts.min()), torch.as_tensor(visible[:, None, None], device=self.device)
+            self._masks[rules.window] = int(firsts.min()), to_device(visible[:, None, None], self.device)
         start, mask = self._masks[rules.window]
         keys, values = (cache[: len(q), :, start : self.end] for cache in self.caches[rules.layer])
         keys[:, :, -1:], values[:, :, -1:] = k, v
@@ -85,7 +86,7 @@ class StockDecoder:
     def _select(self, rows: list[int]) -> None:
         self.rows = self.rows[rows]
         for cache in self.cache.values():
-            cache.reorder_cache(torch.tensor(rows, device=self.device))
+            cache.reorder_cache(to_device(rows, self.device))
 
     def prefill(self, prompts: Sequence[Sequence[int]], room: int) -> Tensor:
         self.rows = np.array(prompts[:1])

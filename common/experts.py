@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from common.tree import Batch, Layout
-from common.world import World
+from common.world import World, to_device
 
 
 def top_k(config: Any) -> int:
@@ -28,9 +28,9 @@ def balance(routers: Sequence[Tensor], k: int, batch: Batch, layout: Layout) -> 
         return torch.zeros((), device=device), torch.zeros(0, 0, device=device)
     logits = torch.stack([layer.flatten(0, -2) for layer in routers], dim=1).float()  # [places, layers, experts]
     picks = torch.zeros_like(logits).scatter_(-1, logits.topk(k).indices, 1.0)
-    lengths = torch.tensor([example.n_tokens for example in batch.examples], dtype=torch.long, device=device)
-    owner = torch.repeat_interleave(lengths)
-    places = torch.as_tensor(np.concatenate(layout.paths)[: len(owner)], device=device)
+    sizes = np.array([example.n_tokens for example in batch.examples], np.int64)
+    lengths, owner = to_device(sizes, device), to_device(np.arange(len(sizes)).repeat(sizes), device)
+    places = to_device(np.concatenate(layout.paths)[: len(owner)], device)
 
     def per_example(x: Tensor) -> Tensor:
         return x.new_zeros(len(lengths), *x.shape[1:]).index_add(0, owner, x.index_select(0, places))

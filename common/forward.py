@@ -10,6 +10,7 @@ from transformers import AttentionInterface
 
 from common import attention, experts, head
 from common.tree import Batch, Layout
+from common.world import to_device
 
 AttentionInterface.register(attention.NAME, attention.interface)
 
@@ -62,10 +63,10 @@ class TreeLM(nn.Module):
 
     def _run(self, layout: Layout, device: torch.device, **options: Any) -> tuple[Tensor, Any]:
         """The state at each source, a hidden vector on the tree and logits on stock rows; and the model's output."""
-        ids, sources = torch.as_tensor(layout.ids, device=device), torch.as_tensor(layout.sources, device=device)
+        ids, sources = to_device(layout.ids, device), to_device(layout.sources, device)
         options = {"use_cache": False, **options}
         if self.tree:
-            positions = torch.as_tensor(layout.positions, device=device)
+            positions = to_device(layout.positions, device)
             output = self.base.base_model(input_ids=ids, position_ids=positions, onepan=layout.attention, **options)
             states = output.last_hidden_state
         else:

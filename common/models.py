@@ -210,20 +210,6 @@ def without_dropout(model: nn.Module) -> None:
                 setattr(module, name, 0.0)
 
 
-@contextmanager
-def adapter_off(model: nn.Module) -> Iterator[None]:
-    """The base model alone. PEFT's own switch also flips requires_grad, which the engines do not expect."""
-    layers: list[Any] = [module for module in model.modules() if isinstance(getattr(module, "scaling", None), dict)]
-    scales = [layer.scaling for layer in layers]
-    try:
-        for layer in layers:
-            layer.scaling = dict.fromkeys(layer.scaling, 0.0)
-        yield
-    finally:
-        for layer, scale in zip(layers, scales):
-            layer.scaling = scale
-
-
 def _checked(lm: Any, source: Source, world: World) -> TreeLM:
     model = TreeLM(lm)
     obstacle = world.on_main(lambda: probe.obstacle(model))

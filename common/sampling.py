@@ -20,7 +20,7 @@ from common.decoding import StockDecoder, TreeDecoder
 from common.engine import Engine
 from common.messages import Failure, require
 from common.tree import as_rows, as_tree, branch
-from common.world import World
+from common.world import World, to_device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +44,7 @@ class Options:
     def shaped(self, logits: Tensor) -> Tensor:
         """The logits of the policy: temperature and suppression count, while top-k and top-p only guide the draw."""
         if self.suppress:
-            logits = logits.index_fill(-1, torch.tensor(self.suppress, device=logits.device), -math.inf)
+            logits = logits.index_fill(-1, to_device(self.suppress, logits.device), -math.inf)
         return logits if self.temperature in (0, 1) else logits / self.temperature
 
 
@@ -58,15 +58,13 @@ class Sample(NamedTuple):
         return str(tokenizer.decode(self.ids[: -1 if self.finished else None], skip_special_tokens=True))
 
 
-def _nucleus_floor(logits: Tensor, top_p: float) -> Tensor:
-    """The lowest logit of the smallest set with mass `top_p`. It is nearly always among the first few."""
-    total, floor = logits.logsumexp(-1, keepdim=True), logits.new_empty(len(logits), 1)
-    rows, width = torch.arange(len(logits), device=logits.device), 64
-    while len(rows):
-        top = logits[rows].topk(min(width, logits.shape[1])).values
-        short = ((top - total[rows]).exp().cumsum(-1) < top_p).sum(-1, keepdim=True)
-        floor[rows] = top.gather(-1, short.clamp(max=top.shape[1] - 1))
-        rows, width = rows[(short[:, 0] == width) & (width < logits.shape[1])], width * 16
+def _nucleus_floor(logits: Tensor, top_p: float, width: int) -> Tensor:
+    """The lowest logit of the smallest set with mass `top_p`, which is nearly always among the first `width`."""
+    top = logits.topk(min(width, logits.shape[1])).values
+    short = ((top - logits.logsumexp(-1, keepdim=True)).exp().cumsum(-1) < top_p).sum(-1, keepdim=True)
+    floor, beyond = top.gather(-1, short.clamp(max=top.shape[1] - 1)), short[:, 0] == width
+    if width < logits.shape[1] and beyond.any():
+        floor[beyond] = _nucleus_floor(logits[beyond], top_p, 16 * width)
     return floor
 
 
@@ -80,10 +78,11 @@ def draw(logits: Tensor, options: Options, randoms: Sequence[np.random.Generator
     if options.top_k:
         logits = logits.masked_fill(logits < logits.topk(min(options.top_k, logits.shape[1])).values[:, -1:], -math.inf)
     if options.top_p < 1:
-        logits = logits.masked_fill(logits < _nucleus_floor(logits, options.top_p), -math.inf)
+        width = 64 if logits.is_cpu else logits.shape[1]  # a GPU would sooner sort everything than wait for the host
+        logits = logits.masked_fill(logits < _nucleus_floor(logits, options.top_p, width), -math.inf)
     side = math.isqrt(logits.shape[1] - 1) + 1
     square = F.pad(logits, (0, side * side - logits.shape[1]), value=-math.inf).view(-1, side, side)
-    noise = torch.as_tensor(np.stack([random.gumbel(size=(2, side)) for random in randoms]), device=logits.device)
+    noise = to_device(np.stack([random.gumbel(size=(2, side)) for random in randoms]), logits.device)
     block = (square.logsumexp(-1) + noise[:, 0]).argmax(-1)
     return block * side + (square[torch.arange(len(block)), block] + noise[:, 1]).argmax(-1)
 
@@ -103,30 +102,33 @@ def _decode(
     logits, active = decoder.prefill(prompts, max(limits)), list(range(len(prompts)))
     seen, entropy = None, np.zeros(len(prompts))
     if options.repetition_penalty != 1:
-        seen = torch.zeros_like(logits, dtype=torch.bool)
-        for row, prompt in enumerate(prompts):
-            seen[row, list(prompt)] = True
+        width = max(map(len, prompts))
+        padded = to_device(
+            np.stack([np.pad(p, (0, width - len(p)), "edge") for p in prompts]), logits.device, torch.long
+        )
+        seen = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, padded, True)
     while True:
         policy = guided = options.shaped(logits)
         if seen is not None:
             penalised = torch.where(
                 policy > 0, policy / options.repetition_penalty, policy * options.repetition_penalty
             )
-            guided = torch.where(seen[active], penalised, policy)
+            guided = torch.where(seen, penalised, policy)
         tokens = draw(guided, options, [randoms[row] for row in active])
-        if seen is not None:
-            seen[active, tokens] = True
-        chosen = policy.gather(-1, tokens[:, None])[:, 0] - policy.logsumexp(-1)
-        if options.with_entropy:
-            entropy[active] += head.entropy(policy).cpu().numpy()
-        for row, token, value in zip(active, tokens.tolist(), chosen.tolist()):
+        chosen = head.log_prob(policy, tokens)
+        spread = head.entropy(policy) if options.with_entropy else torch.zeros_like(chosen)
+        # The one place in a step where the host waits: it has to know which rows have finished.
+        for row, (token, value, nats) in zip(active, torch.stack([tokens.double(), chosen, spread], 1).tolist()):
             if math.isnan(value):
                 raise Failure("the model's logits are NaN, so nothing can be sampled")
-            ids[row].append(token)
+            ids[row].append(int(token))
             logp[row].append(value)
+            entropy[row] += nats
         going = [ids[row][-1] not in options.stop and len(ids[row]) < limits[row] for row in active]
         if not (keep := survivors(going)):
             return [Sample(i, p, i[-1] in options.stop, e) for i, p, e in zip(ids, logp, entropy.tolist())]
+        if seen is not None:
+            seen = seen.scatter_(1, tokens[:, None], True)[to_device(keep, seen.device)]
         active = [active[n] for n in keep]
         logits = decoder.step(keep, [ids[row][-1] for row in active])
 

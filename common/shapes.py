@@ -1,7 +1,6 @@
 """From the rows that people have to one shape: a list of messages, or a plain prompt and completion."""
 
 import json
-import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +16,6 @@ COLUMNS = (*CHAT_COLUMNS, *PROMPT_COLUMNS, *ANSWER_COLUMNS, "system", "text", "c
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "human": "user"}
 _ROLES |= dict.fromkeys(("gpt", "bot", "model", "chatgpt", "function_call"), "assistant")
 _ROLES |= dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool")
-_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant):[ ]?")
 
 
 @dataclass
@@ -31,7 +29,7 @@ class Chat:
     row: Row = field(default=Row("the prompt", None), compare=False)
 
 
-def _decoded(value: Any) -> Any:
+def decoded(value: Any) -> Any:
     """A table's cell often holds its list or object as JSON text."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         with suppress(ValueError, RecursionError):
@@ -61,10 +59,10 @@ def text_of(value: Any, row: Row) -> str:
 
 
 def _tool_call(call: Any, row: Row) -> dict[str, Any]:
-    function = _decoded(call.get("function") or call) if isinstance(call, dict) else None
+    function = decoded(call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise row.error("has a tool call without a name")
-    arguments = _decoded(function.get("arguments") or {})
+    arguments = decoded(function.get("arguments") or {})
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
@@ -79,7 +77,7 @@ def _message(value: Any, row: Row) -> Message:
     calls = given.get("tool_calls") or given.get("function_call")
     if speaker == "function_call":
         calls, message["content"] = message["content"], ""
-    if calls := _decoded(calls):
+    if calls := decoded(calls):
         message["tool_calls"] = [_tool_call(call, row) for call in (calls if isinstance(calls, list) else [calls])]
     if thought := given.get("reasoning_content") or given.get("think") or given.get("thinking"):
         message["reasoning_content"] = text_of(thought, row)
@@ -94,8 +92,8 @@ def _is_messages(value: Any) -> bool:
 
 def turns(value: Any, role: str, row: Row) -> list[Message]:
     """Messages as they are, or text as one turn of `role`."""
-    if _is_messages(decoded := _decoded(value)):
-        return [_message(message, row) for message in (decoded if isinstance(decoded, list) else [decoded])]
+    if _is_messages(found := decoded(value)):
+        return [_message(message, row) for message in (found if isinstance(found, list) else [found])]
     return [{"role": role, "content": text_of(value, row)}]
 
 
@@ -106,14 +104,14 @@ def _column(row: Row, names: tuple[str, ...], chosen: str | None = None) -> str 
     return next((name for name in present if not is_blank(row.value[name])), present[0] if present else None)
 
 
-def _unknown(row: Row, expected: str) -> Exception:
+def unknown(row: Row, expected: str) -> Exception:
     found = ", ".join(row.value) if isinstance(row.value, dict) else f"a {type(row.value).__name__}"
     return row.error(f"expected {expected}; found {found}")
 
 
 def _history(row: Row) -> list[Message]:
     """Earlier turns, as messages or as [question, answer] pairs."""
-    history = _decoded(row.value.get("history"))
+    history = decoded(row.value.get("history"))
     if not isinstance(history, list) or not history:
         return []
     if _is_messages(history):
@@ -123,18 +121,18 @@ def _history(row: Row) -> list[Message]:
     return [turns(text, role, row)[0] for pair in history for role, text in zip(("user", "assistant"), pair)]
 
 
-def _context(row: Row, prompt_column: str | None) -> Chat | None:
+def context_of(row: Row, prompt_column: str | None) -> Chat | None:
     """The row's conversation column or its prompt, after any system text and history."""
     value = row.value
     name = None if prompt_column else _column(row, CHAT_COLUMNS)
     if name and (not is_blank(value[name]) or not _column(row, PROMPT_COLUMNS)):
-        listed = _decoded(value[name]) or []
+        listed = decoded(value[name]) or []
         if not isinstance(listed, list):
             raise row.error(f"{name} is not a list of messages")
         chat = Chat([_message(message, row) for message in listed], listed=True, row=row)
     elif name := _column(row, PROMPT_COLUMNS, prompt_column):
         messages = turns(value[name], "user", row)
-        listed = _is_messages(_decoded(value[name]))
+        listed = _is_messages(decoded(value[name]))
         # What else belongs to the question: Alpaca's input, a passage, or the question under an instruction.
         for other in () if listed or prompt_column else ("context", "input", *["question"] * (name == "instruction")):
             if not is_blank(value.get(other)) and (extra := text_of(value[other], row)) != messages[0]["content"]:
@@ -148,7 +146,7 @@ def _context(row: Row, prompt_column: str | None) -> Chat | None:
     if not is_blank(system) and chat.messages and chat.messages[0]["role"] != "system":
         chat.messages.insert(0, {"role": "system", "content": text_of(system, row)})
         chat.first_trained, chat.plain = chat.first_trained + 1, False
-    chat.tools = _decoded(value.get("tools")) or None
+    chat.tools = decoded(value.get("tools")) or None
     return chat
 
 
@@ -159,7 +157,7 @@ def conversation(row: Row, prompt_column: str | None = None, completion_column: 
     if isinstance(row.value, str):
         return Chat(turns(row.value, "assistant", row), text=True, row=row)
     if isinstance(row.value, dict):
-        chat = _context(row, prompt_column)
+        chat = context_of(row, prompt_column)
         whole = not prompt_column and any(not is_blank(row.value.get(name)) for name in CHAT_COLUMNS)
         answer = _column(row, ANSWER_COLUMNS, completion_column)
         if chat and answer and (completion_column or not whole):
@@ -170,7 +168,7 @@ def conversation(row: Row, prompt_column: str | None = None, completion_column: 
         if "text" in row.value:
             return Chat([{"role": "assistant", "content": text_of(row.value["text"], row)}], text=True, row=row)
     shapes = "messages, conversations, instruction/output, prompt/completion, question/answer or text"
-    raise _unknown(row, f"{shapes} (or name columns with --prompt-column and --completion-column)")
+    raise unknown(row, f"{shapes} (or name columns with --prompt-column and --completion-column)")
 
 
 def prompt(row: Row, prompt_column: str | None = None) -> Chat:
@@ -178,43 +176,11 @@ def prompt(row: Row, prompt_column: str | None = None) -> Chat:
     if isinstance(row.value, str):
         return Chat(turns(row.value, "user", row), plain=True, row=row)
     chat = conversation(row) if isinstance(row.value, list) else None
-    chat = _context(row, prompt_column) if isinstance(row.value, dict) else chat
+    chat = context_of(row, prompt_column) if isinstance(row.value, dict) else chat
     if chat is None:
-        raise _unknown(row, f"one of {', '.join(PROMPT_COLUMNS)} or messages (or name it with --prompt-column)")
+        raise unknown(row, f"one of {', '.join(PROMPT_COLUMNS)} or messages (or name it with --prompt-column)")
     while chat.messages and chat.messages[-1]["role"] == "assistant":
         chat.messages.pop()
     if all(is_blank(message["content"]) for message in chat.messages):
         raise row.error("the prompt is empty")
     return chat
-
-
-def _transcript(value: Any, row: Row) -> list[Message]:
-    """Messages, a "Human: ... Assistant: ..." transcript, or one answer."""
-    if isinstance(value, str) and (parts := _SPEAKER.split(value))[0].strip() == "" and parts[1:2] == ["Human"]:
-        return [turns(text, _ROLES[speaker.lower()], row)[0] for speaker, text in zip(parts[1::2], parts[2::2])]
-    return turns(value, "assistant", row)
-
-
-def pair(row: Row, prompt_column: str | None = None) -> tuple[Chat, Chat]:
-    """The chosen and the rejected conversation. What the two have in common, in whole turns, is the prompt."""
-    if isinstance(row.value, dict) and {"output_1", "output_2", "label"} <= set(row.value):
-        if (label := key(row.value["label"])) not in ("1", "2"):
-            raise row.error(f"label must be 1 or 2, the better output, not {label!r}")
-        better, worse = (row.value[f"output_{n}"] for n in (label, 3 - int(label)))
-        row = row._replace(value=row.value | {"chosen": better, "rejected": worse})
-    if not isinstance(row.value, dict) or not {"chosen", "rejected"} <= set(row.value):
-        raise _unknown(row, "chosen and rejected")
-    sides = [_transcript(row.value[name], row) for name in ("chosen", "rejected")]
-    start = Chat([], tools=_decoded(row.value.get("tools")) or None)
-    if sides[0][0]["role"] in ("assistant", "tool"):  # answers alone; whole conversations bring their own prompt
-        context = _context(row, prompt_column)
-        if context is None:
-            raise _unknown(row, "a prompt beside chosen and rejected")
-        start = context
-        if start.plain and len(transcript := _transcript(start.messages[0]["content"], row)) > 1:
-            start = Chat([message for message in transcript if message["content"]], start.tools)
-    chosen, rejected = (start.messages + side for side in sides)
-    same = next((n for n, (a, b) in enumerate(zip(chosen, rejected)) if a != b), min(len(chosen), len(rejected)))
-    return Chat(chosen, start.tools, same, start.plain, row=row), Chat(
-        rejected, start.tools, same, start.plain, row=row
-    )

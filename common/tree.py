@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from common.attention import TreeAttention
+from common.world import to_device
 
 
 class Branch(NamedTuple):
@@ -100,9 +101,11 @@ class Batch:
         self.indices = list(indices)  # where each example stands in the list that was packed
         self.branches = [b for example in examples for b in example.branches]
         targets = [b.ids[1:][b.is_target[1:]] for b in self.branches]
-        self.targets = torch.as_tensor(np.concatenate([np.empty(0, np.int64), *targets]), device=device)
-        self.lengths = torch.tensor([len(t) for t in targets], dtype=torch.long, device=device)  # [branches]
-        self.owner = torch.repeat_interleave(self.lengths)  # [targets] the branch of each target
+        lengths = np.array([len(t) for t in targets], np.int64)
+        self.target_ids = np.concatenate([np.empty(0, np.int64), *targets])  # on the host
+        self.targets = to_device(self.target_ids, device)
+        self.lengths = to_device(lengths, device)  # [branches]
+        self.owner = to_device(np.arange(len(lengths)).repeat(lengths), device)  # [targets] the branch of each target
 
     def layout(self, tree: bool) -> Layout:
         # A batch without examples still runs two tokens, with no target, to keep its rank in step with the others.

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -15,6 +15,12 @@ from common.messages import Failure, require
 T = TypeVar("T")
 
 
+def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """An array or list as a tensor. A plain copy to a GPU would make the host wait for all the work queued there."""
+    tensor = torch.as_tensor(values, dtype=dtype)
+    return tensor if device.type == "cpu" else tensor.contiguous().pin_memory().to(device, non_blocking=True)
+
+
 @dataclass(frozen=True)
 class World:
     rank: int
@@ -25,15 +31,6 @@ class World:
     @property
     def is_main(self) -> bool:
         return self.rank == 0
-
-    def on_gpu(self, index: int | None) -> "World":
-        """Move a world of one to another GPU. With more ranks, each has its own already."""
-        if index is None or self.size > 1 or self.device.type != "cuda":
-            return self
-        require(0 <= index < torch.cuda.device_count(), f"--gpu-id {index}: this machine has no such GPU")
-        torch.cuda.set_device(index)
-        os.environ["LOCAL_RANK"] = str(index)  # DeepSpeed picks its device from this
-        return replace(self, device=torch.device("cuda", index))
 
     def sum(self, *values: float | torch.Tensor) -> list[float]:
         """Each value summed over the ranks, in double precision."""
@@ -55,6 +52,11 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
+
+    def in_order(self, mine: dict[int, T]) -> list[T]:
+        """Values that the ranks hold under their numbers, as one list on every rank."""
+        numbered = {number: value for part in self.gather(mine) for number, value in part.items()}
+        return [numbered[number] for number in sorted(numbered)]
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank and gather the results. If it fails on one rank, it fails on all."""

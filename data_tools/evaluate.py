@@ -16,9 +16,9 @@ from typing import Any, Literal
 import numpy as np
 
 from common import answers, cli, files, prompts
-from common.inference import Sampler, SamplingFlags
 from common.messages import require, say
-from common.table import table
+from data_tools.inference import Sampler, SamplingFlags
+from data_tools.table import table
 
 ALIASES = {"model": "models"}
 

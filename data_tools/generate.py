@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from common import answers, cli, files, rows, shapes
-from common.inference import Sampler, SamplingFlags
 from common.messages import UserError, require, say
 from common.shapes import Chat, Message
+from data_tools.inference import Sampler, SamplingFlags
 
 OPEN, CLOSE = "<think>", "</think>"
 

@@ -16,10 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from common import cli, documents, files, packed, rows, vocab
-from common.documents import Piece
+from common import cli, files, rows, vocab
 from common.messages import progress, require, say
 from common.models import Source
+from data_tools import documents, packed
+from data_tools.documents import Piece
 
 BATCH = 2**20  # characters handed to the tokenizer at a time; it spreads them over all cores
 ANCHOR = "a"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from common import cli, runlog
 from common.messages import require, say
-from common.table import table
+from data_tools.table import table
 
 
 @dataclass(kw_only=True)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from common import answers, cli, files, prompts
-from common.inference import Sampler, SamplingFlags
 from common.messages import require, say
+from data_tools.inference import Sampler, SamplingFlags
 
 
 @dataclass(kw_only=True)

@@ -23,11 +23,11 @@ from common import engine as engines
 from common.export import export
 from common.flags import Flags
 from common.messages import require, say
-from common.packed import Blocks, Packed
 from common.run import Finished, Run
 from common.schedule import Plan
 from common.tree import Example, branch
 from common.world import join
+from data_tools.packed import Blocks, Packed
 
 Place = tuple[Blocks, int, int]  # a split, a block's number in it, and the id that ends a document there
 
@@ -159,9 +159,9 @@ def train(cfg: Config, embeddings_only: bool = False) -> None:
         nats, n_targets, n_bytes = 0.0, 0, 0
         for start in range(0, len(corpus.held_out), 64 * world.size):
             for batch in engine.evaluate(examples_at(corpus.held_out[start : start + 64 * world.size])):
-                nats -= engine(batch).score.double().sum().item()
+                nats -= engine(batch).score.double().sum()
                 n_targets += len(batch.targets)
-                n_bytes += int(byte_counts[batch.targets.cpu().numpy()].sum())
+                n_bytes += int(byte_counts[batch.target_ids].sum())
         nats, targets, size = world.sum(nats, n_targets, n_bytes)
         if not targets:
             return {}
@@ -181,7 +181,7 @@ def train(cfg: Config, embeddings_only: bool = False) -> None:
             out = engine(batch, summed=True)  # the sum of the targets' log-probabilities
             loss = -out.score / n_targets + routing.loss(out)
             engine.backward(loss)
-            total += loss.item()
+            total += loss.detach()
         grad_norm = engine.step(plan.lr(step))
         tokens = sum(example.n_tokens for example in examples)
         run.log_train(loss=world.sum(total)[0], grad_norm=grad_norm, tokens=tokens, **routing.figures(world))

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from safetensors.numpy import load, save
 from torch import Tensor
 
-from common import chat, cli, experts, files, models, shapes
+from common import chat, cli, experts, files, models
 from common import engine as engines
 from common.examples import ChatData, ChatFlags, encoder_for
 from common.export import export
@@ -29,7 +29,8 @@ from common.rows import Row
 from common.run import Run
 from common.schedule import Plan, due
 from common.tree import Batch, Example
-from common.world import join
+from common.world import join, to_device
+from data_tools.pairs import sides_of
 
 FIGURES = ("loss", "margin", "accuracy", "chosen_reward", "rejected_reward", "nll")
 
@@ -51,7 +52,7 @@ class Config(ChatFlags):
 
 def pair_of(row: Row, encoder: chat.Encoder, cfg: Config) -> Example | None:
     """Both sides in one example, so that they meet in one micro-batch and share their prompt."""
-    first, second = shapes.pair(row, cfg.prompt_column)
+    first, second = sides_of(row, cfg.prompt_column)
     if first != second:
         chosen = encoder.example(first)
         rejected = chosen and encoder.example(second)
@@ -66,14 +67,14 @@ def pair_of(row: Row, encoder: chat.Encoder, cfg: Config) -> Example | None:
 def by_side(batch: Batch, values: Tensor) -> Tensor:
     """[targets] -> [pairs, 2]: sums over the chosen and over the rejected answer."""
     slots = [2 * n + (k >= pair.split) for n, pair in enumerate(batch.examples) for k in range(len(pair.branches))]
-    index = torch.tensor(slots, dtype=torch.long, device=values.device)
+    index = to_device(slots, values.device, torch.long)
     return values.new_zeros(2 * len(batch.examples)).index_add(0, index, batch.per_branch(values)).view(-1, 2)
 
 
 def pair_figures(batch: Batch, logp: Tensor, reference: np.ndarray, cfg: Config) -> Tensor:
     """FIGURES, each summed over the batch's pairs. The first is the loss."""
     sums = by_side(batch, logp)
-    chosen, rejected = (cfg.beta * (sums - torch.as_tensor(reference, device=logp.device))).T
+    chosen, rejected = (cfg.beta * (sums - to_device(reference, logp.device))).T
     margin, nll = chosen - rejected, -sums[:, 0] / by_side(batch, torch.ones_like(logp))[:, 0]
     losses = -(1 - cfg.label_smoothing) * F.logsigmoid(margin) - cfg.label_smoothing * F.logsigmoid(-margin)
     accuracy = (1 + margin.round(decimals=4).sign()) / 2  # a tie, as at the start, is half right
@@ -95,11 +96,8 @@ def reference_logp(engine: engines.Engine, data: ChatData, plan: Plan, path: Pat
     def compute(rows: Sequence[int]) -> None:
         if rows := [row for row in rows if np.isnan(table[row, 0])]:
             pairs = [data[row] if row < len(data) else data.held_out[row - len(data)] for row in rows]
-            mine: dict[int, list[float]] = {}
-            for batch in engine.evaluate(pairs):
-                mine |= dict(zip(batch.indices, by_side(batch, engine(batch).score).tolist()))
-            for index, sums in (item for part in world.gather(mine) for item in part.items()):
-                table[rows[index]] = sums
+            sums = [(batch, by_side(batch, engine(batch).score)) for batch in engine.evaluate(pairs)]
+            table[rows] = world.in_order({n: x for batch, found in sums for n, x in zip(batch.indices, found.tolist())})
 
     table = world.on_main(stored)
     compute(range(len(data), len(table)))

@@ -10,8 +10,8 @@ Rows hold a prompt (text or messages), and whatever the rewards need: an `answer
 """
 
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -23,11 +23,11 @@ from common import chat, cli, experts, head, models, prompts, sampling
 from common import engine as engines
 from common.export import export
 from common.messages import UserError, require, say
-from common.rewards import NEED_ANSWERS, Rewards
 from common.run import Run
 from common.schedule import Plan
 from common.tree import Batch, Example, branch
-from common.world import join
+from common.world import join, to_device
+from data_tools.rewards import NEED_ANSWERS, Rewards
 
 
 @dataclass(kw_only=True)
@@ -117,6 +117,20 @@ def token_losses(
     return -torch.minimum(free, clipped) + cfg.beta * kl, clipped < free, kl
 
 
+@contextmanager
+def adapter_off(model: torch.nn.Module) -> Iterator[None]:
+    """The base model alone. PEFT's own switch also flips requires_grad, which the engines do not expect."""
+    layers: list[Any] = [module for module in model.modules() if isinstance(getattr(module, "scaling", None), dict)]
+    scales = [layer.scaling for layer in layers]
+    try:
+        for layer in layers:
+            layer.scaling = dict.fromkeys(layer.scaling, 0.0)
+        yield
+    finally:
+        for layer, scale in zip(layers, scales):
+            layer.scaling = scale
+
+
 def thresholds_of(cfg: Config) -> dict[str, float]:
     try:
         return {name: float(value) for name, value in (rule.rsplit("=", 1) for rule in cfg.stop_at)}
@@ -156,14 +170,13 @@ def main(cfg: Config) -> None:
     def logp_of(which: engines.Engine, batch: Batch) -> Any:
         return which(batch, score=lambda logits, at: head.log_prob(options.shaped(logits), batch.targets[at]))
 
-    def from_all_ranks(mine: dict[int, list[float]]) -> list[list[float]]:
-        return [values for _, values in sorted(item for part in world.gather(mine) for item in part.items())]
-
-    def by_sample(batch: Batch, values: Tensor) -> dict[int, list[float]]:
-        return {n: part.tolist() for n, part in zip(batch.indices, values.split(batch.lengths.tolist()))}
+    def by_sample(found: list[tuple[Batch, Tensor]]) -> list[list[float]]:
+        """Each batch's values per target, as a list per sample from all ranks."""
+        parts = (zip(batch.indices, values.cpu().split(batch.lengths.tolist())) for batch, values in found)
+        return world.in_order({n: values.tolist() for part in parts for n, values in part})
 
     def by_token(batch: Batch, values: list[list[float]]) -> Tensor:
-        return torch.tensor([value for n in batch.indices for value in values[n]], device=world.device)
+        return to_device([value for n in batch.indices for value in values[n]], world.device)
 
     def roll_out(step: int) -> Rollout:
         problems = [train[row] for row in plan.rows(step) for _ in range(cfg.group_size)]
@@ -197,33 +210,31 @@ def main(cfg: Config) -> None:
             figures={name: float(value) for name, value in figures.items()},
         )
         if cfg.beta:
-            mine: dict[int, list[float]] = {}
-            with models.adapter_off(model) if new_adapter else nullcontext():
-                for batch in reference.evaluate(rollout.examples()):
-                    mine |= by_sample(batch, logp_of(reference, batch).score)
-            rollout.reference_logp = from_all_ranks(mine)
+            with adapter_off(model) if new_adapter else nullcontext():
+                batches = reference.evaluate(rollout.examples())
+                rollout.reference_logp = by_sample([(batch, logp_of(reference, batch).score) for batch in batches])
         return rollout
 
     def update(rollout: Rollout, step: int) -> dict[str, Any]:
         examples = rollout.examples()
-        advantages, weights = (torch.tensor(x, device=world.device) for x in (rollout.advantages, rollout.weights))
+        advantages, weights = (to_device(x, world.device) for x in (rollout.advantages, rollout.weights))
         routing = experts.Tally(cfg.balance_coef, len(examples))
         sums = torch.zeros(4, device=world.device)
-        first_logp: dict[int, list[float]] = {}
+        first_logp = []
         for batch in engine.accumulate(examples):
             out = logp_of(engine, batch)
             logp = out.score.detach()
             old = by_token(batch, rollout.old_logp) if rollout.old_logp else logp
             ref = by_token(batch, rollout.reference_logp) if cfg.beta else logp
-            sample_of = torch.tensor(batch.indices, dtype=torch.long, device=world.device)[batch.owner]
+            sample_of = to_device(batch.indices, world.device, torch.long)[batch.owner]
             losses, clipped, kl = token_losses(out.score, old, ref, advantages[sample_of], batch, cfg)
             loss = (losses * weights[sample_of]).sum() + routing.loss(out)
             engine.backward(loss)
             gap = (old - by_token(batch, rollout.sampled_logp)).abs()
             sums += torch.stack([loss, clipped.sum(), kl.sum(), gap.sum()]).detach()
-            first_logp |= by_sample(batch, logp)
+            first_logp.append((batch, logp))
         if cfg.updates_per_rollout > 1 and not rollout.old_logp:
-            rollout.old_logp = from_all_ranks(first_logp)
+            rollout.old_logp = by_sample(first_logp)
         grad_norm, (total, *per_token) = engine.step(plan.lr(step)), world.sum(*sums)
         n_targets = max(1, sum(example.n_targets for example in examples))
         means = {name: value / n_targets for name, value in zip(("clip_share", "kl", "sampler_gap"), per_token)}

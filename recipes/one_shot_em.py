@@ -8,6 +8,7 @@ so each saved step leaves a loadable one in <out>/step-N; data_tools/evaluate.py
     torchrun --nproc-per-node 8 recipes/one_shot_em.py --model Qwen/Qwen2.5-Math-7B --data one.jsonl --out runs/em
 """
 
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,15 +16,17 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import psutil
+import torch
 from torch import Tensor
 
-from common import answers, chat, cli, experts, head, memory, models, prompts, sampling
+from common import answers, chat, cli, experts, head, models, prompts, sampling
 from common import engine as engines
 from common.export import export
 from common.messages import require, say
 from common.run import Run
 from common.schedule import Plan, due
-from common.tree import Example, branch
+from common.tree import Batch, Example, branch
 from common.world import join
 
 ALIASES = {
@@ -34,6 +37,7 @@ ALIASES = {
     "learning_rate": "lr",
     "wandb_name": "wandb_run_name",
 }
+HEADROOM = 0.7  # of the free memory; the rest is for fragmentation and the backward pass's own tensors
 
 
 @dataclass(kw_only=True)
@@ -79,6 +83,54 @@ class Config(prompts.PromptFlags):
             cli.at_least(self, 1, "micro_batch_size")
 
 
+def free_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    free, group = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
+    if (group / "memory.max").exists() and (limit := (group / "memory.max").read_text().strip()).isdigit():
+        free = min(free, int(limit) - int((group / "memory.current").read_text()))
+    return free / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def pass_bytes(engine: engines.Engine, prompt: int, length: int, count: int, score: head.Score) -> int:
+    """The memory of a real pass over `count` samples, whose loss weighs nothing."""
+    device = engine.world.device
+    examples = [Example([branch([0] * prompt + [n + 1] * length, prompt)]) for n in range(count)]
+    saved: dict[int, int] = {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_leaf or not tensor.requires_grad:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach() if tensor.grad_fn else tensor
+
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    engine.model.train()
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        out = engine(Batch(examples, range(count), device), score=score, summed=True)
+    engine.backward(out.score * 0)
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    # A CPU keeps no count, so add up what autograd held. Checkpointing hides the one layer being recomputed.
+    return sum(saved.values()) * (3 if engine.cfg.gradient_checkpointing else 1)
+
+
+def samples_that_fit(engine: engines.Engine, prompt: int, length: int, most: int, score: head.Score) -> int:
+    """The same on every rank. Trying sizes until one fails is no option: that kills a CPU and hangs sharded ranks."""
+    world, cfg = engine.world, engine.cfg
+    if most == 1:
+        return 1
+    two = pass_bytes(engine, prompt, length, 2, score)
+    one = pass_bytes(engine, prompt, length, 1, score)  # second, when the gradients exist already
+    each = max(two - one, one * length / (prompt + length) / 2, 1)
+    to_come = not engine.updates and not ((cfg.offload or cfg.offload_params) and world.device.type == "cuda")
+    moments = (
+        8 * sum(engine.shapes[name].numel() for name in engine.trained) / (1 if cfg.engine == "ddp" else world.size)
+    )
+    room = HEADROOM * (free_bytes(world.device) - moments * to_come) - one
+    return min(world.gather(max(1, min(most, 1 + int(room / each)))))
+
+
 def main(cfg: Config) -> None:
     world = join()
     source = models.Source.of(cfg)
@@ -118,7 +170,7 @@ def main(cfg: Config) -> None:
         if not held_out:
             return {}
         samples, examples = sample(held_out, step=0)
-        nats = sum(engine(batch, score=entropy).score.double().sum().item() for batch in engine.evaluate(examples))
+        nats = sum(engine(batch, score=entropy).score.double().sum() for batch in engine.evaluate(examples))
         figures = {"loss": world.sum(nats)[0] / sum(e.n_targets for e in examples), **describe(samples)}
         if all(problem.answer for problem in held_out):  # for the log only: training never sees an answer
             texts = [(s.text(source.tokenizer), str(p.answer)) for s, p in zip(samples, held_out)]
@@ -130,7 +182,7 @@ def main(cfg: Config) -> None:
     size, longest = cfg.micro_batch_size, max(len(problem.ids) for problem in train)
     if size == "auto":
         length = min(cfg.max_new_tokens, (source.context or 2**30) - longest)
-        fits = memory.samples_that_fit(engine, longest, length, -(-plan.batch // world.size), entropy)
+        fits = samples_that_fit(engine, longest, length, -(-plan.batch // world.size), entropy)
         size = run.state["micro_batch_size"] = min(fits, run.state.get("micro_batch_size", fits))
         say(f"--micro-batch-size auto: {size} samples at a time")
     if isinstance(size, int):
@@ -149,7 +201,7 @@ def main(cfg: Config) -> None:
             out = engine(batch, score=entropy, summed=True)
             loss = out.score / n_targets + routing.loss(out)
             engine.backward(loss)
-            total += loss.item()
+            total += loss.detach()
         grad_norm = engine.step(plan.lr(step))
         figures = describe(samples) | routing.figures(world)
         figures |= {"sampling_sec": sampled - started, "update_sec": time.monotonic() - sampled}

@@ -37,7 +37,7 @@ from common.rows import Row
 from common.run import Run
 from common.schedule import Plan
 from common.tree import Batch, Branch, Example, Layout
-from common.world import World, join
+from common.world import World, join, to_device
 
 ALIASES = {"model_path": "model", "data_path": "data", "save_path": "out", "run_name": "wandb_run_name"}
 BACKBONES = ("olmo2", "llama", "qwen2", "qwen3")
@@ -153,10 +153,10 @@ class Chunker:
             branches.append(Branch(np.concatenate(parts), np.array(marks)))
         return Example(branches)
 
-    def tokens(self, numbers: Sequence[int], device: torch.device) -> Tensor:
+    def tokens(self, numbers: np.ndarray) -> np.ndarray:
         """[chunks, K], padded on the right with -1."""
-        rows = [chunk + (-1,) * (self.limit - len(chunk)) for chunk in map(self.chunks.__getitem__, numbers)]
-        return torch.as_tensor(np.array(rows, np.int64).reshape(-1, self.limit), device=device)
+        rows = [chunk + (-1,) * (self.limit - len(chunk)) for chunk in map(self.chunks.__getitem__, numbers.flat)]
+        return np.array(rows, np.int64).reshape(-1, self.limit)
 
 
 class Residual(nn.Module):
@@ -194,10 +194,11 @@ class NewParts(nn.Module):
         scale = blend.detach().square().mean(-1, keepdim=True).sqrt()  # embeddings are tiny in some models
         return blend + scale * self.encoder((unit(embeddings) * real[..., None]).flatten(1))
 
-    def decode(self, states: Tensor, lengths: Tensor) -> Tensor:
+    def decode(self, states: Tensor, lengths: np.ndarray) -> Tensor:
         """[chunks, width] -> [tokens, width], a hidden vector for every slot at once. No slot sees a token."""
-        chunk, slot = (torch.arange(self.limit, device=states.device) < lengths[:, None]).nonzero(as_tuple=True)
-        x, place = states.index_select(0, chunk), self.slot(slot) + self.length(lengths[chunk] - 1)
+        chunks, slots = np.nonzero(np.arange(self.limit) < lengths[:, None])
+        chunk, slot, last_slot = to_device(np.stack([chunks, slots, lengths[chunks] - 1]), states.device)
+        x, place = states.index_select(0, chunk), self.slot(slot) + self.length(last_slot)
         for layer in self.decoder:
             x = x + layer(unit(x) + place)
         return x
@@ -213,20 +214,20 @@ class SemiNAT(nn.Module):
 
     def states(self, layout: Layout, chunker: Chunker, device: torch.device) -> Tensor:
         """The backbone's state at each of the layout's sources."""
-        tokens, lm = chunker.tokens(layout.ids.ravel().tolist(), device), self.backbone.base
+        tokens, lm = to_device(chunker.tokens(layout.ids), device), self.backbone.base
         embeddings = lm.get_input_embeddings()(tokens.clamp(min=0))
         vectors = self.new.encode(embeddings, tokens >= 0).to(embeddings.dtype).view(*layout.ids.shape, -1)
-        positions, sources = (torch.as_tensor(x, device=device) for x in (layout.positions, layout.sources))
+        positions, sources = (to_device(x, device) for x in (layout.positions, layout.sources))
         output = lm.base_model(inputs_embeds=vectors, position_ids=positions, onepan=layout.attention, use_cache=False)
         return output.last_hidden_state.flatten(0, 1).index_select(0, sources)
 
     def forward(self, batch: Batch, chunker: Chunker) -> Tensor:
         """Sums over the batch: the lengths' NLL, the tokens' NLL, and how many lengths were predicted right."""
         states = self.states(batch.layout(tree=True), chunker, batch.targets.device)
-        tokens = chunker.tokens(batch.targets.tolist(), batch.targets.device)
-        lengths, targets = (tokens >= 0).sum(1), tokens[tokens >= 0]
+        tokens = chunker.tokens(batch.target_ids)
+        lengths, targets = (to_device(x, states.device) for x in ((tokens >= 0).sum(1), tokens[tokens >= 0]))
         length_logits = self.new.length_head(unit(states)).float()
-        hidden = self.new.decode(states, lengths)
+        hidden = self.new.decode(states, (tokens >= 0).sum(1))
         logp = self.backbone.through_head(hidden, lambda logits, at: head.log_prob(logits, targets[at]), summed=True)
         length_nll = F.cross_entropy(length_logits, lengths - 1, reduction="sum")
         return torch.stack([length_nll, -logp[0, 0], (length_logits.argmax(-1) == lengths - 1).sum()])
@@ -253,8 +254,8 @@ class SemiNAT(nn.Module):
             while True:
                 draws = [randoms[n] for n in active] if randoms else []
                 lengths = 1 + sampling.draw(options.shaped(self.new.length_head(unit(states)).float()), options, draws)
-                logits = self.backbone.base.get_output_embeddings()(self.new.decode(states, lengths)).float()
                 counts = lengths.tolist()
+                logits = self.backbone.base.get_output_embeddings()(self.new.decode(states, np.array(counts))).float()
                 per_slot = [random for random, count in zip(draws, counts) for _ in range(count)]
                 tokens = sampling.draw(options.shaped(logits), options, per_slot)
                 unsure = (head.log_prob(logits, tokens).exp() < confidence).tolist() if confidence else None
@@ -369,7 +370,7 @@ def main(cfg: Config) -> None:
         chunker = words.fresh()
         as_chunks = [chunker.example(example) for example in examples]
         n_chunks, n_tokens = (sum(example.n_targets for example in group) for group in (as_chunks, examples))
-        return as_chunks, chunker, torch.tensor([n_chunks, n_tokens, n_chunks], device=world.device)
+        return as_chunks, chunker, to_device([n_chunks, n_tokens, n_chunks], world.device)
 
     def exact_matches() -> int:
         """On this rank's share of the held-out rows: is the last answer generated token for token?"""

@@ -44,7 +44,7 @@ def main(cfg: Config) -> None:
     def evaluate() -> dict[str, float]:
         if not data.held_out:
             return {}
-        nats = -sum(engine(batch).score.double().sum().item() for batch in engine.evaluate(data.held_out))
+        nats = -sum(engine(batch).score.double().sum() for batch in engine.evaluate(data.held_out))
         loss = world.sum(nats)[0] / sum(example.n_targets for example in data.held_out)
         return {"loss": loss, "ppl": math.exp(min(loss, 700))}
 
@@ -59,7 +59,7 @@ def main(cfg: Config) -> None:
             out = engine(batch, summed=True)  # the sum of the targets' log-probabilities
             loss = -out.score / n_targets + routing.loss(out)
             engine.backward(loss)
-            total += loss.item()
+            total += loss.detach()
         grad_norm = engine.step(plan.lr(step))
         tokens = sum(example.n_tokens for example in examples)
         run.log_train(loss=world.sum(total)[0], grad_norm=grad_norm, tokens=tokens, **routing.figures(world))

@@ -10,11 +10,13 @@ of 16 or 81 characters, CSV or the published JSONL. launch/sudoku_curriculum.sh 
     torchrun recipes/sft_lora_sudoku.py --model Qwen/Qwen2.5-0.5B-Instruct --data puzzles.txt --out runs/stage1
 """
 
+import os
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
 from common import chat, cli, experts, models, sampling, sources
 from common import engine as engines
@@ -25,7 +27,7 @@ from common.run import Run
 from common.schedule import Plan, hold_out
 from common.shapes import Chat
 from common.tree import Example
-from common.world import join
+from common.world import World, join
 from data_tools import sudoku
 
 Cell = dict[str, Any]
@@ -136,8 +138,18 @@ def read_puzzles(cfg: Config) -> tuple[list[sudoku.Puzzle], list[list[Cell]]]:
     return kept, held_cells
 
 
+def on_gpu(world: World, index: int | None) -> World:
+    """Move a world of one to another GPU. With more ranks, each has its own already."""
+    if index is None or world.size > 1 or world.device.type != "cuda":
+        return world
+    require(0 <= index < torch.cuda.device_count(), f"--gpu-id {index}: this machine has no such GPU")
+    torch.cuda.set_device(index)
+    os.environ["LOCAL_RANK"] = str(index)  # DeepSpeed picks its device from this
+    return replace(world, device=torch.device("cuda", index))
+
+
 def main(cfg: Config) -> None:
-    world = join().on_gpu(cfg.gpu_id)
+    world = on_gpu(join(), cfg.gpu_id)
     source = models.Source.of(cfg)
     if cfg.init_adapter_dir:
         source = source.under_adapter(cfg.init_adapter_dir)
@@ -172,7 +184,7 @@ def main(cfg: Config) -> None:
     def evaluate() -> dict[str, float]:
         if not eval_cells:
             return {}
-        nats = -sum(engine(batch).score.double().sum().item() for batch in engine.evaluate(eval_examples))
+        nats = -sum(engine(batch).score.double().sum() for batch in engine.evaluate(eval_examples))
         samples = sampling.sample_on_ranks(engine, eval_prompts, greedy, sharded=cfg.sample_sharded)
         texts = [sample.text(source.tokenizer) for sample in samples]
         for cell, text in zip(eval_cells[: cfg.debug_print_limit], texts):
@@ -199,7 +211,7 @@ def main(cfg: Config) -> None:
             out = engine(batch, summed=True)  # the sum of the targets' log-probabilities
             loss = -out.score / n_targets + routing.loss(out)
             engine.backward(loss)
-            total += loss.item()
+            total += loss.detach()
         grad_norm = engine.step(plan.lr(step))
         tokens = sum(example.n_tokens for example in examples)
         run.log_train(loss=world.sum(total)[0], grad_norm=grad_norm, tokens=tokens, **routing.figures(world))

@@ -9,8 +9,8 @@ from harness import ROOT, jsonl, run
 
 from common import answers
 from common.messages import UserError
-from common.rewards import BUILT_IN
 from data_tools import evaluate
+from data_tools.rewards import BUILT_IN
 
 
 @pytest.mark.parametrize(

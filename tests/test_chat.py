@@ -10,6 +10,7 @@ from common import chat, shapes
 from common.messages import UserError
 from common.models import Source
 from common.rows import Row, key
+from data_tools.pairs import sides_of
 
 LLAMA3 = (
     "{{ bos_token }}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n{{ m.content | trim }}"
@@ -204,7 +205,7 @@ PAIRS = [
 
 @pytest.mark.parametrize("value", PAIRS, ids=range(len(PAIRS)))
 def test_every_pair_shape(value):
-    chosen, rejected = shapes.pair(row(value))
+    chosen, rejected = sides_of(row(value))
     assert (chosen.messages, rejected.messages) == (messages("Q", "It is A"), messages("Q", "It is B"))
 
 
@@ -212,7 +213,6 @@ def test_transcripts_split_at_the_last_shared_turn_not_the_last_shared_word():
     start = "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssistant: It is "
     encoder = chat.Encoder(tiny.tokenizer())
     sides = [
-        encoder.show(encoder.example(side))
-        for side in shapes.pair(row({"chosen": start + "A", "rejected": start + "B"}))
+        encoder.show(encoder.example(side)) for side in sides_of(row({"chosen": start + "A", "rejected": start + "B"}))
     ]
     assert [re.findall(r"\[\[(.*?)\]\]", side) for side in sides] == [["It is A<|im_end|>"], ["It is B<|im_end|>"]]

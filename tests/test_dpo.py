@@ -8,9 +8,10 @@ from oracle import first_batch, trl_arguments
 from test_chat import FORGETFUL, messages
 from test_tree import checked, stock_logp
 
-from common import chat, shapes
+from common import chat
 from common.rows import Row
 from common.tree import Batch
+from data_tools.pairs import sides_of
 from recipes import dpo
 
 # TRL trains whatever the template puts after the end token, so here it puts nothing.
@@ -66,7 +67,7 @@ def test_a_real_update_with_the_nll_term_and_sides_of_several_branches(flags, tm
     assert "2 of 3 rows kept; 1 dropped: equal sides" in printed
     lm, encoder, loss = tiny.model(), chat.Encoder(tiny.tokenizer(template=FORGETFUL)), 0
     for row in rows:
-        chosen, rejected = (stock_logp(lm, encoder.example(side).branches) for side in shapes.pair(Row("", row)))
+        chosen, rejected = (stock_logp(lm, encoder.example(side).branches) for side in sides_of(Row("", row)))
         h = chosen.sum() - rejected.sum()
         loss = loss + (-(0.1 * (h - h.detach())).sigmoid().log() - 0.2 * chosen.mean()) / 2
     loss.backward()

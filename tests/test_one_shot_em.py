@@ -5,7 +5,7 @@ from harness import assert_same_gradients, assert_same_log, column, gradients, j
 from test_engines import start
 from transformers import AutoModelForCausalLM
 
-from common import head, memory
+from common import head
 from recipes import one_shot_em
 
 
@@ -54,9 +54,9 @@ def test_auto_finds_a_size_that_fits(saved, monkeypatch):
         return head.entropy(logits)
 
     for free in (2e6, 8e6):
-        monkeypatch.setattr(memory, "free_bytes", lambda _, free=free: free)
-        sizes.append(memory.samples_that_fit(engine, 20, 50, 64, entropy))
-        assert 0.3 * free < memory.pass_bytes(engine, 20, 50, sizes[-1], entropy) < free
+        monkeypatch.setattr(one_shot_em, "free_bytes", lambda _, free=free: free)
+        sizes.append(one_shot_em.samples_that_fit(engine, 20, 50, 64, entropy))
+        assert 0.3 * free < one_shot_em.pass_bytes(engine, 20, 50, sizes[-1], entropy) < free
     assert 1 < sizes[0] < sizes[1] < 64
 
 

@@ -6,8 +6,9 @@ import pytest
 import tiny
 from harness import run
 
-from common import documents, vocab
+from common import vocab
 from common.messages import UserError
+from data_tools import documents
 
 
 def pack(tmp_path, data, tokenizer, name="out", **flags):

@@ -59,7 +59,7 @@ def teacher_forced(model, chunker, chunks, first):
     """For each chunk from `first` on: its length's logits and its tokens' logits."""
     states = model.states(as_tree([branch([chunker.number(chunk) for chunk in chunks], first)]), chunker, CPU)
     lengths = [len(chunk) for chunk in chunks[first:]]
-    logits = model.backbone.base.lm_head(model.new.decode(states, torch.tensor(lengths)))
+    logits = model.backbone.base.lm_head(model.new.decode(states, np.array(lengths)))
     return model.new.length_head(unit(states)), logits.split(lengths)
 
 
