@@ -7,6 +7,7 @@ end-of-turn token. No mask comes from comparing ids or searching for the answer.
 import json
 import os
 import re
+import threading
 from collections import Counter
 from dataclasses import replace
 from functools import cached_property
@@ -74,10 +75,15 @@ class Encoder:
         self.tokenizer, self.last_turn_only = tokenizer, last_turn_only
         self.max_length = max_length or 2**24
         self.notes: Counter[str] = Counter()
+        self._noting = threading.Lock()
         self._template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
         self._special = vocab.special_ids(tokenizer)
         self._leading = vocab.leading_ids(tokenizer)
         self._openers = tuple(tokenizer.convert_ids_to_tokens(list(self._special)))
+
+    def note(self, reason: str) -> None:
+        with self._noting:  # rows are encoded on several threads
+            self.notes[reason] += 1
 
     def _adapted(self, message: Message, arguments_as_text: bool) -> Message:
         """Templates differ in where they look for reasoning, and some never do."""
@@ -199,7 +205,7 @@ class Encoder:
             if message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"}
         ]
         if answers and not chat.text and not any(m["content"].strip() for m in chat.messages[: answers[-1]]):
-            self.notes["dropped: empty prompt"] += 1
+            self.note("dropped: empty prompt")
             return None
         branches: list[Branch] = []
         cut = False
@@ -215,9 +221,10 @@ class Encoder:
                 is_target[: len(last.ids)] = branches.pop().is_target
             branches.append(Branch(ids, is_target))
         if not branches:
-            self.notes["dropped: prompt longer than --max-length" if answers else "dropped: no answer"] += 1
+            self.note("dropped: prompt longer than --max-length" if answers else "dropped: no answer")
             return None
-        self.notes["cut at --max-length"] += cut
+        if cut:
+            self.note("cut at --max-length")
         return Example(branches)
 
     def show(self, example: Example, limit: int = 2000) -> str:

@@ -3,9 +3,11 @@
 import bisect
 import hashlib
 import itertools
+import os
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,11 +90,17 @@ class Encoded:
         def my_share() -> tuple[_Flat, Counter[str], int]:
             flat, count = _Flat(), 0
             notes.clear()
-            with progress(desc="encoding", unit=" rows", delay=1, leave=False) as bar:
-                for count, row in enumerate(rows.read([spec], columns), 1):
-                    if count % world.size == world.rank and (example := encode(row)):
-                        flat.append(example, count)
-                    bar.update()
+            numbered = enumerate(rows.read([spec], columns), 1)
+            bar = progress(desc="encoding", unit=" rows", delay=1, leave=False)
+            # The tokenizer, which takes most of the time, runs outside the interpreter's lock.
+            with bar, ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as threads:
+                while some := list(itertools.islice(numbered, 256)):
+                    mine = {n: row for n, row in some if n % world.size == world.rank}
+                    for n, example in zip(mine, threads.map(encode, mine.values())):
+                        if example:
+                            flat.append(example, n)
+                    count += len(some)
+                    bar.update(len(some))
             return flat, notes, count
 
         self._parts, all_notes, counts = zip(*world.each(my_share))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from common import attention, experts, head
+from common import attention, experts, head, lean
 from common.tree import Batch, Layout
 from common.world import to_device
 
@@ -41,10 +41,10 @@ class TreeLM(nn.Module):
         # SDPA cannot soft-cap.
         capped = getattr(self.config, "attn_logit_softcapping", None)
         self._stock_attention = "eager" if capped else self.base.config._attn_implementation
-        self.use_tree(False)
-        self.train(lm.training)
         if type(self.base.get_output_embeddings()) is nn.Linear:
             self.base.get_output_embeddings().__class__ = head.Head
+        self.use_tree(False)
+        self.train(lm.training)
 
     @property
     def base(self) -> Any:
@@ -53,6 +53,7 @@ class TreeLM(nn.Module):
     def use_tree(self, tree: bool) -> None:
         self.tree = tree
         self.base.set_attn_implementation(attention.NAME if tree else self._stock_attention)
+        lean.use(self.lm, tree)
 
     def finish_logits(self, logits: Tensor) -> Tensor:
         """What some architectures do between the head and the softmax. The start-up check catches any other."""

@@ -4,19 +4,37 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from common.lean import linear
 
 # (fp32 logits [chunk, vocabulary], which targets the chunk holds) -> [chunk], or [chunk, 1 + notes].
 # The first column carries the gradient. The others are notes for the log.
 Score = Callable[[Tensor, slice], Tensor]
 
-CPU_CHUNK, GPU_CHUNK = 2**23, 2**27  # logits at a time: 32 MB, which malloc recycles, and 512 MB
+CPU_CHUNK, GPU_CHUNK = 2**24, 2**27  # logits at a time: 64 MB and 512 MB
 MIN_ROWS = 128  # with fewer, reading the weights costs more than the product
+KEPT_CHUNKS = 2  # whose slopes wait for the backward pass; any later chunk is computed again there
+
+
+class _LogProb(torch.autograd.Function):
+    """Cross-entropy whose backward pass needs no second tensor of the logits' size."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        ctx.logp, ctx.targets = logits.log_softmax(-1), targets[:, None]
+        return ctx.logp.gather(-1, ctx.targets)[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        slope = ctx.logp.exp_().mul_(-upstream[:, None])
+        del ctx.logp
+        return slope.scatter_(-1, ctx.targets, slope.gather(-1, ctx.targets) + upstream[:, None]), None
 
 
 def log_prob(logits: Tensor, targets: Tensor) -> Tensor:
-    return -F.cross_entropy(logits, targets, reduction="none")
+    """[targets, vocabulary], [targets] -> [targets]"""
+    return _LogProb.apply(logits, targets)
 
 
 def entropy(logits: Tensor) -> Tensor:
@@ -28,71 +46,94 @@ def columns(values: Tensor) -> Tensor:
     return values if values.ndim == 2 else values[:, None]
 
 
-def _sweep(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, score: Score, upstream: Tensor | None, needs: tuple[bool, ...]
-) -> tuple[Tensor, list[Tensor | None]]:
-    """Score every chunk. Given the gradient of the scores, also return those of hidden, weight and bias."""
-    needs = needs if upstream is not None else (False, False, False)
-    d_hidden, d_weight, d_bias = (
-        torch.zeros_like(x, dtype=torch.float32) if needed and x is not None else None
-        for x, needed in zip((hidden, weight, bias), needs)
-    )
-    weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
-    rows = max(MIN_ROWS, (CPU_CHUNK if hidden.is_cpu else GPU_CHUNK) // (len(weight) + 1024))
-    values = []
-    for start in range(0, max(1, len(hidden)), rows):
-        at = slice(start, start + rows)
-        logits = F.linear(hidden[at], weight, bias).float().requires_grad_(upstream is not None)
-        with torch.set_grad_enabled(upstream is not None):
-            value = columns(score(logits, at))
-            first = value[:, 0]
-        values.append(value.detach())
-        if upstream is None:
-            continue
-        d_logits = torch.autograd.grad(first, logits, upstream[at])[0].to(hidden.dtype)
-        if d_hidden is not None:
-            d_hidden[at] = d_logits @ weight
-        if d_weight is not None and hidden.dtype == torch.float32:
-            d_weight.addmm_(d_logits.T, hidden[at])
-        elif d_weight is not None:
-            d_weight += d_logits.T @ hidden[at]
-        if d_bias is not None:
-            d_bias += d_logits.sum(0)
-    return torch.cat(values), [d_hidden, d_weight, d_bias]
+class _Pass:
+    """One pass through the head. A chunk's slope is the gradient of each target's score by its own logits."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, score: Score) -> None:
+        self.hidden, self.score = hidden, score
+        self.weight, self.bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+        most = max(MIN_ROWS, (CPU_CHUNK if hidden.is_cpu else GPU_CHUNK) // len(weight))
+        count = max(1, -(-len(hidden) // most))
+        self.chunks = [slice(len(hidden) * n // count, len(hidden) * (n + 1) // count) for n in range(count)]
+        self.gradients: list[Any] = [None, None, None]  # of hidden, weight and bias, in fp32
+
+    def scores(self, at: slice, with_slope: bool = False) -> tuple[Tensor, Any]:
+        logits = linear(self.hidden[at], self.weight, self.bias).float().requires_grad_(with_slope)
+        with torch.set_grad_enabled(with_slope):
+            values = columns(self.score(logits, at))
+            total = values[:, 0].sum()
+        return values.detach(), torch.autograd.grad(total, logits)[0].to(self.hidden.dtype) if with_slope else None
+
+    def add_gradients(self, at: slice, slope: Tensor, upstream: Tensor, needs: tuple[bool, ...]) -> None:
+        """`upstream` is [chunk, 1]. It scales the narrow side of each product, never the slope."""
+        d_hidden, d_weight, d_bias = self.gradients
+        if needs[0]:
+            d_hidden = torch.empty_like(self.hidden, dtype=torch.float32) if d_hidden is None else d_hidden
+            d_hidden[at] = (slope @ self.weight) * upstream
+        if needs[1]:
+            scaled = (self.hidden[at] * upstream).to(slope.dtype)
+            if d_weight is None:
+                d_weight = (slope.T @ scaled).float()
+            elif slope.dtype == torch.float32:
+                d_weight.addmm_(slope.T, scaled)
+            else:
+                d_weight += slope.T @ scaled
+        if needs[2]:
+            d_bias = (0 if d_bias is None else d_bias) + upstream[:, 0] @ slope.float()
+        self.gradients = [d_hidden, d_weight, d_bias]
 
 
-class _Chunked(torch.autograd.Function):
+class _Summed(torch.autograd.Function):
+    """Every target of a sum has the same gradient, so it can be taken while the chunk's logits are at hand."""
+
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, score: Score, summed: bool) -> Tensor:
-        # Every target of a sum has the same gradient, so it can be taken now, while the chunk's logits are at hand.
-        ones = torch.ones(len(hidden), device=hidden.device) if summed else None
-        values, ctx.gradients = _sweep(hidden, weight, bias, score, ones, ctx.needs_input_grad)
-        ctx.score, ctx.summed = score, summed
-        if summed:
-            return values.sum(0, keepdim=True)
-        ctx.save_for_backward(hidden, weight, bias)
-        return values
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, score: Score) -> Tensor:
+        head, ones, sums = _Pass(hidden, weight, bias, score), torch.ones(len(hidden), 1, device=hidden.device), []
+        for at in head.chunks:
+            values, slope = head.scores(at, with_slope=True)
+            head.add_gradients(at, slope, ones[at], ctx.needs_input_grad)
+            sums.append(values.sum(0))
+            del slope
+        ctx.gradients = head.gradients
+        return torch.stack(sums).sum(0, keepdim=True)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.summed:
-            gradients = [None if g is None else g.mul_(upstream[0, 0]) for g in ctx.gradients]
-            del ctx.gradients  # autograd can now keep these tensors instead of copying them
-        else:
-            hidden, weight, bias = ctx.saved_tensors
-            gradients = _sweep(hidden, weight, bias, ctx.score, upstream[:, 0], ctx.needs_input_grad)[1]
-        return *gradients, None, None
+        gradients = [None if g is None else g.mul_(upstream[0, 0]) for g in ctx.gradients]
+        del ctx.gradients  # autograd can now keep these tensors instead of copying them
+        return *gradients, None
+
+
+class _PerTarget(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, score: Score) -> Tensor:
+        head = _Pass(hidden, weight, bias, score)
+        values, slopes = zip(*(head.scores(at, n < KEPT_CHUNKS) for n, at in enumerate(head.chunks)))
+        ctx.score, ctx.slopes = score, list(slopes)
+        ctx.save_for_backward(hidden, weight, bias)
+        return torch.cat(values)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias = ctx.saved_tensors
+        head = _Pass(hidden, weight, bias, ctx.score)
+        for at in head.chunks:
+            if (slope := ctx.slopes.pop(0)) is None:
+                slope = head.scores(at, with_slope=True)[1]
+            head.add_gradients(at, slope, upstream[at, :1], ctx.needs_input_grad)
+        return *head.gradients, None
 
 
 def chunked(hidden: Tensor, weight: Tensor, bias: Tensor | None, score: Score, summed: bool = False) -> Tensor:
-    """`score(hidden @ weight.T + bias)` as [targets, columns], or summed to [1, columns], which is a pass cheaper."""
+    """`score(hidden @ weight.T + bias)` as [targets, columns], or summed to [1, columns], which is leaner."""
     kind = hidden.device.type
     if torch.is_autocast_enabled(kind):
         hidden = hidden.to(torch.get_autocast_dtype(kind))
     with torch.autocast(kind, enabled=False):
         if torch.is_grad_enabled():
-            return _Chunked.apply(hidden, weight, bias, score, summed)
-        values = _sweep(hidden, weight, bias, score, None, ())[0]
+            return (_Summed if summed else _PerTarget).apply(hidden, weight, bias, score)
+        head = _Pass(hidden, weight, bias, score)
+        values = torch.cat([head.scores(at)[0] for at in head.chunks])
     return values.sum(0, keepdim=True) if summed else values
 
 
@@ -100,4 +141,4 @@ class Head(torch.nn.Linear):
     """A Linear that can lend its weights to `work`. ZeRO-3 has them in one piece only during this call."""
 
     def forward(self, input: Tensor, work: Callable[[Tensor, Tensor, Tensor | None], Any] | None = None) -> Any:
-        return (work or F.linear)(input, self.weight, self.bias)
+        return (work or linear)(input, self.weight, self.bias)

@@ -82,8 +82,10 @@ def main(cfg: Config) -> None:
 
     def prompt_only(row: Row) -> Example | None:
         ids = encoder.prompt(shapes.prompt(row, cfg.prompt_column))
-        encoder.notes["dropped: prompt longer than --max-length"] += len(ids) >= encoder.max_length
-        return Example([branch(ids, len(ids))]) if len(ids) < encoder.max_length else None
+        if len(ids) < encoder.max_length:
+            return Example([branch(ids, len(ids))])
+        encoder.note("dropped: prompt longer than --max-length")
+        return None
 
     data = ChatData(cfg, encoder, world, prompt_only if cfg.student_samples else None)
     plan = Plan(cfg, world.size, data.sizes, cfg.weights)
