@@ -1,0 +1,125 @@
+"""What versus_trl.py measures: each case's recipe and flags, its updates as token ids, and the arithmetic they need."""
+
+import importlib
+import json
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common import chat, cli, models, prompts, shapes
+from common.examples import ChatData, encoder_for
+from common.schedule import Plan
+from common.tree import Branch, Example, as_tree, branch
+from common.world import join
+from data_tools import pack, sudoku
+
+LORA_R, GROUP, NEW_TOKENS = 16, 8, 64
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: str
+    data: str  # which of the benchmark's files it reads
+    batch: int  # examples in an update
+    micro_tokens: int  # on a CPU, small enough that onepan needs no more memory than TRL at its fastest
+    trl: tuple[str, ...]  # TRL's fastest settings on a CPU, as JSON for its config
+    lora: bool = False
+
+
+def _rows(count: int, padding_free: bool = False) -> str:
+    return json.dumps({"per_device_train_batch_size": count} | ({"padding_free": True} if padding_free else {}))
+
+
+CASES = {
+    "pretraining": Case("cpt_packed", "text", 2, 1024, (_rows(1),)),
+    "sft": Case("sft", "gsm8k", 8, 768, (_rows(2, True), _rows(4, True))),
+    "sft-lora": Case("sft", "gsm8k", 8, 640, (_rows(1), _rows(2, True)), lora=True),
+    "sudoku": Case("sft_lora_sudoku", "sudoku", 1, 1024, (_rows(4),), lora=True),
+    "dpo": Case("dpo", "llmbar", 4, 768, (_rows(1),)),
+    "grpo": Case("grpo", "gsm8k", 1, 1024, (_rows(8),)),
+    "distill": Case("distill", "gsm8k", 4, 512, (_rows(1), _rows(2))),
+}
+
+
+def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """Never ties. With a real reward, onepan would skip the tied groups, and the two sides' work would differ."""
+    return [sum(ids) % 1009 / 1009 for ids in completion_ids]
+
+
+def flags_of(case: Case, data: str, model: str, teacher: str, batch: int, folder: Path) -> list[str]:
+    """The recipe's command line, with any data that it needs prepared in `folder`."""
+    words = ["--eval-rows", "0"]
+    if case.recipe == "cpt_packed":
+        packing = ["--data", data, "--tokenizer", model, "--seq-len", "1024", "--out", data := str(folder / "packed")]
+        pack.main(cli.parse(pack.Config, packing))
+        words = ["--plain-blocks"]  # TRL has no isolated documents without flash attention
+    elif case.recipe == "sft_lora_sudoku":  # TRL's batches are all of one size, so the puzzles need as many cells
+        grids = [puzzle.grid for puzzle in sudoku.read([data], limit=400)]
+        empties = Counter(grid.count(0) for grid in grids if grid.count(0) % 4 == 0).most_common(1)[0][0]
+        data = str(folder / "puzzles.txt")
+        Path(data).write_text("\n".join("".join(map(str, grid)) for grid in grids if grid.count(0) == empties))
+    elif case.recipe == "grpo":  # no sample may stop early, so that both sides have the same number of tokens
+        words += ["--suppress-tokens", *map(str, chat.Encoder(models.Source(model).tokenizer).stop_ids())]
+        words += ["--reward", f"{__file__}:reward", "--group-size", str(GROUP), "--max-new-tokens", str(NEW_TOKENS)]
+    elif case.recipe == "distill":  # TRL has no cross-entropy term
+        words += ["--teacher", teacher, "--kd-coef", "1"]
+    words += ["--lr", "1e-6", "--schedule", "constant", "--warmup-ratio", "0", "--weight-decay", "0"]
+    words += ["--lora-r", str(LORA_R * case.lora), "--lora-dropout", "0", "--global-batch", str(batch)]
+    return [*words, "--model", model, "--data", data, "--out", str(folder / "out")]
+
+
+def updates_of(case: Case, cfg: Any) -> list[list[Example]]:
+    """The examples that the recipe will train on, for TRL to train on too. GRPO's samples are stand-ins."""
+    recipe, source = importlib.import_module(f"recipes.{case.recipe}"), models.Source.of(cfg)
+    encoder = chat.Encoder(source.tokenizer, source.context)
+
+    def in_order(sizes: list[int]) -> list[list[int]]:
+        return [Plan(cfg, 1, sizes).rows(step + 1) for step in range(cfg.max_steps)]
+
+    def example_of(cell: dict[str, Any]) -> Any:
+        turns = [{"role": "user", "content": cell["prompt"]}, {"role": "assistant", "content": cell["completion"]}]
+        return encoder.example(shapes.Chat(turns, plain=True))
+
+    def group_of(prompt: list[int]) -> list[Example]:
+        return [Example([branch(prompt + [n] * NEW_TOKENS, len(prompt))]) for n in range(GROUP)]
+
+    if case.recipe == "cpt_packed":
+        corpus = recipe.Corpus(cfg, source)
+        return [[Example([branch(corpus.folders[0].train[n])]) for n in rows] for rows in in_order(corpus.sizes)]
+    if case.recipe == "sft_lora_sudoku":
+        puzzles = recipe.read_puzzles(cfg)[0]
+        return [[example_of(c) for n in rows for c in sudoku.cells(puzzles[n], 1)] for rows in in_order([len(puzzles)])]
+    if case.recipe == "grpo":
+        problems = prompts.split(cfg, encoder, source.context)[0]
+        return [[e for n in rows for e in group_of(problems[n].ids.tolist())] for rows in in_order([len(problems)])]
+    encoder = encoder_for(source, cfg)
+    encode = (lambda row: recipe.pair_of(row, encoder, cfg)) if case.recipe == "dpo" else None
+    data = ChatData(cfg, encoder, join(), encode)
+    return [[data[n] for n in rows] for rows in in_order(data.sizes)]
+
+
+def forward_flops(config: Any, branches: list[Branch], lora: bool = False) -> tuple[float, float, float]:
+    """Of a Llama-shaped model, in its own weights, in attention and in an adapter.
+
+    A shared token counts once, and the head and the last layer's MLP count at targets only.
+    """
+    layout = as_tree(branches)
+    assert layout.positions is not None
+    width, inner, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
+    q, kv = config.head_dim * config.num_attention_heads, config.head_dim * config.num_key_value_heads
+    tokens, targets = layout.ids.size, len(np.unique(layout.sources))
+    attention_rows, mlp_rows = tokens * layers, tokens * (layers - 1) + targets
+    weights = attention_rows * 2 * width * (q + kv) + mlp_rows * 3 * width * inner + targets * width * config.vocab_size
+    adapter = lora * LORA_R * (attention_rows * (4 * width + 2 * q + 2 * kv) + mlp_rows * 3 * (width + inner))
+    return 2.0 * weights, 4.0 * layers * q * float((layout.positions + 1).sum()), 2.0 * adapter
+
+
+def needed_flops(case: Case, examples: list[Example], student: Any, teacher: Any) -> float:
+    """The backward pass is twice the forward, or once through a frozen weight."""
+    branches = [b for example in examples for b in example.branches]
+    weights, attention, adapter = forward_flops(student, branches, case.lora)
+    other = {"dpo": student, "grpo": student, "distill": teacher}.get(case.recipe)  # reference, sampler or teacher
+    return (3 - case.lora) * weights + 3 * (attention + adapter) + (sum(forward_flops(other, branches)) if other else 0)
