@@ -3,17 +3,23 @@
 import dataclasses
 import os
 import re
+import shlex
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar, get_origin
 
 import tyro
 
-from common.messages import Failure, printable, require
+from common.messages import Failure, first_line, printable, require
 
 C = TypeVar("C")
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|std::bad_alloc|ALLOC_FAILED")
+_LOST_RANK = re.compile(r"Connection (closed|reset) by|Broken pipe|remote process exited|ncclRemoteError")
+_typed: list[str] = []  # the program and its flags, as last parsed
 
 
 def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[str, str] | None = None) -> C:
@@ -25,7 +31,11 @@ def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[s
     tuples = {name for name, kind in types.items() if get_origin(kind) is tuple}
     words: list[str] = []
     name = ""
-    for word in sys.argv[1:] if argv is None else argv:
+    module = sys.modules[config.__module__]
+    program = Path(getattr(module, "__file__", None) or sys.argv[0])
+    shipped = program.parent.name in ("recipes", "data_tools")
+    _typed[:] = ["/".join(program.parts[-1 - shipped :]), *(sys.argv[1:] if argv is None else argv)]
+    for word in _typed[1:]:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             name = aliases.get(name.replace("-", "_"), name.replace("-", "_"))
@@ -43,10 +53,18 @@ def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[s
             words += re.findall(r"[^\s,()\[\]]+", word)
         else:
             words.append(word)
-    description = sys.modules[config.__module__].__doc__ or ""
+    description = module.__doc__ or ""
     if aliases:
         description += "\nAlso accepted: " + ", ".join(f"--{old} ({flag(new)})" for old, new in aliases.items())
     return tyro.cli(config, args=words, description=description, console_outputs=os.environ.get("RANK", "0") == "0")
+
+
+def command() -> str:
+    """This program's command line, quoted for a shell."""
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    each = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    nodes = ["--nnodes", str(ranks // each)] * (ranks > each)
+    return shlex.join([*(["torchrun", *nodes, "--nproc-per-node", str(each)] if ranks > 1 else ["python"]), *_typed])
 
 
 def flag(name: str) -> str:
@@ -80,6 +98,23 @@ def tool(main: Callable[[], Any]) -> None:
         sys.exit(130)
 
 
+def _explained(error: Exception, config: type) -> Exception | None:
+    """A short form of an error that is no bug of ours, or None."""
+    if isinstance(error, Failure | OSError):
+        return error
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        lower = [flag(name) for name in ("micro_tokens", "sample_batch", "max_new_tokens") if hasattr(config, name)]
+        remedies = "add --gradient-checkpointing, shard with --engine fsdp or zero3, add --offload, or use --lora-r"
+        more = f", {remedies}" if hasattr(config, "engine") else ""
+        return Failure(f"out of memory: lower {' or '.join(lower)}{more}. ({first_line(error)[:120]})")
+    if _LOST_RANK.search(str(error)):
+        return Failure(
+            "another rank has died or cannot be reached; the same command resumes. If it was killed by signal 9, "
+            "the machine may have run out of memory: lower --micro-tokens"
+        )
+    return None
+
+
 def launch(main: Callable[[C], Any], config: type[C], aliases: Mapping[str, str] | None = None) -> NoReturn:
     """Run a program on every rank. Whichever rank fails first prints the message; the others leave quietly."""
     import torch  # slow to import, and the plain tools do without it
@@ -93,21 +128,18 @@ def launch(main: Callable[[C], Any], config: type[C], aliases: Mapping[str, str]
         main(parse(config, aliases=aliases))
     except SystemExit as stop:
         code = int(stop.code or 0)
-        world.any(True)  # the launcher kills all ranks when one exits, so let the first finish printing
+        with suppress(RuntimeError):
+            world.any(True)  # the launcher kills all ranks when one exits, so let the first finish printing
     except KeyboardInterrupt:
         code = 130
-    except (Failure, OSError) as error:
-        code = getattr(error, "exit_code", 1)
-        if world.store.add("onepan/failed", 1) == 1:
-            _report(error)
-        time.sleep(0.5 * (world.size > 1))
-    except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) and world.store.add("onepan/failed", 1) == 1:
-            remedies = "lower --micro-tokens or --sample-batch, add --gradient-checkpointing, or shard with --engine"
-            _report(Failure(f"the GPU is out of memory: {remedies}"))
-        if world.store.add("onepan/failed", 0) == 0:
+    except Exception as error:
+        is_first, cause = world.is_first_to_fail(), _explained(error, config)
+        if cause is None:
             raise
-        code = 1  # a collective broke because another rank has already explained itself and left
+        code = getattr(cause, "exit_code", 1)
+        if is_first:
+            _report(cause)
+        time.sleep(0.5 * (world.size > 1))
     if code == 0:
         torch.distributed.destroy_process_group()
     sys.exit(code)

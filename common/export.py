@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from common import files
+from common import card, files
 from common.engine import Engine
 from common.models import DTYPES
 
@@ -42,7 +42,7 @@ def _save_model(lm: Any, folder: Path) -> None:
     lm.save_pretrained(folder, **({} if base is lm else {"save_embedding_layers": False}))
     base.generation_config = generation
     generation.to_json_file(folder / "generation_config.json")
-    (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card would replace the user's notes
+    (folder / card.NAME).unlink(missing_ok=True)  # PEFT's blank one
 
 
 def save_pretrained(lm: Any, tokenizer: Any, folder: Path) -> None:
@@ -50,6 +50,8 @@ def save_pretrained(lm: Any, tokenizer: Any, folder: Path) -> None:
     with files.staged(folder) as partial:
         if lm is not None:
             _save_model(lm, partial)
+            if card.may_replace(folder):
+                card.write(partial, lm.config.name_or_path, hasattr(lm, "peft_config"))
         tokenizer.save_pretrained(partial)
         _add_old_spellings(partial)
 

@@ -58,6 +58,8 @@ class Flags:
     """How many checkpoints stay."""
 
     engine: Literal["ddp", "fsdp", "zero1", "zero2", "zero3"] = "ddp"
+    shard_within_node: bool = False
+    """With fsdp, shard over each node's ranks and replicate across nodes, which spares a slow network."""
     offload: bool = False
     """Keep the optimizer in host memory (zero1-3; fsdp, where the weights go with it)."""
     offload_params: bool = False
@@ -96,6 +98,7 @@ class Flags:
         require(self.data, "--data names no file")
         require(self.epochs != 0, "--epochs 0 would train nothing")
         require(all(0 <= beta < 1 for beta in self.betas), "--betas must be at least 0 and below 1")
+        require(not self.shard_within_node or self.engine == "fsdp", "--shard-within-node needs --engine fsdp")
         require(not self.offload or self.engine != "ddp", "--offload needs --engine fsdp, zero1, zero2 or zero3")
         require(not self.offload_params or self.engine in ("fsdp", "zero3"), "--offload-params needs fsdp or zero3")
 
@@ -105,5 +108,5 @@ FREE_ON_RESUME = frozenset(
     {"model", "data", "eval_data", "out", "batch_size", "grad_accum", "global_batch", "micro_tokens", "epochs"}
     | {"max_steps", "log_steps", "eval_steps", "save_steps", "keep", "engine", "offload", "offload_params", "dtype"}
     | {"export_dtype", "gradient_checkpointing", "compile", "use_wandb", "wandb_project", "wandb_entity"}
-    | {"wandb_run_name", "wandb_mode", "trust_remote_code", "cache_dir"}
+    | {"wandb_run_name", "wandb_mode", "trust_remote_code", "cache_dir", "shard_within_node"}
 )

@@ -9,7 +9,7 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -55,13 +55,6 @@ class Source:
     @classmethod
     def of(cls, cfg: Flags) -> "Source":
         return cls(cfg.model, cfg.trust_remote_code, cfg.cache_dir)
-
-    def under_adapter(self, folder: str) -> "Source":
-        """This model with that adapter, whichever base the adapter itself names."""
-        adapter = replace(self, name=folder)
-        require(adapter.is_adapter, f"{folder} is not a LoRA adapter: it has no adapter_config.json")
-        adapter.base = self.base
-        return adapter
 
     @contextmanager
     def _loading(self, what: str) -> Iterator[dict[str, Any]]:

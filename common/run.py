@@ -16,8 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from common import checkpoint, files, runlog
-from common.cli import flag
+from common import checkpoint, cli, curves, files, runlog
 from common.engine import Engine
 from common.flags import FREE_ON_RESUME, Flags
 from common.messages import Failure, UserError, progress, require, say
@@ -64,6 +63,7 @@ class Run:
         record = {
             "format": FORMAT,
             "recipe": recipe,
+            "command": cli.command(),
             "id": uuid.uuid4().hex[:12],
             "settings": json.loads(json.dumps(dataclasses.asdict(cfg))),
             "fingerprints": {**inputs, "global_batch": plan.batch},
@@ -110,7 +110,7 @@ class Run:
             require(reached <= self.plan.steps, f"{out} is at step {reached}, past this --max-steps or --epochs")
         (out / DONE).unlink(missing_ok=True)
         files.write_json(out / CONFIG, record)
-        self._log = runlog.RunLog(self.cfg, record["settings"], record["id"])
+        self._log = runlog.RunLog(self.cfg, record["settings"], record["id"], resumed=bool(saved))
         return False, saved
 
     def _compare(self, before: dict[str, Any], now: dict[str, Any], free: Collection[str]) -> None:
@@ -118,10 +118,10 @@ class Run:
         for name, value in before["fingerprints"].items():
             if now["fingerprints"].get(name) != value:
                 numbers = f"was {value}, now {now['fingerprints'].get(name)}"
-                changes.append(f"{flag(name)} {numbers if isinstance(value, int) else 'has other content'}")
+                changes.append(f"{cli.flag(name)} {numbers if isinstance(value, int) else 'has other content'}")
         for name, value in before["settings"].items():
             if name not in free and now["settings"].get(name, value) != value:
-                changes.append(f"{flag(name)} was {value}, now {now['settings'][name]}")
+                changes.append(f"{cli.flag(name)} was {value}, now {now['settings'][name]}")
         require(not changes, f"--out {self.out} holds another run: {'; '.join(changes[:4])}. Choose another --out")
 
     def resume(self, engine: Engine) -> bool:
@@ -201,8 +201,7 @@ class Run:
         """Call after the export: DONE promises that everything else is there."""
 
         def write() -> None:
-            assert self._log
-            self._log.plot()
+            curves.plot({"": runlog.read(self.out / runlog.LOG)}, self.out / "curves.png")
             files.write_text(self.out / DONE, f"{self.step}\n")
 
         self.world.on_main(write)

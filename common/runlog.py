@@ -1,14 +1,14 @@
-"""The run's record: JSON lines, the plot and wandb. Only the first rank keeps one."""
+"""The run's record: JSON lines and wandb. Only the first rank keeps one."""
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from common import files
 from common.flags import Flags
-from common.messages import UserError, first_line
+from common.messages import UserError, first_line, require, say
 
 LOG, SAMPLES = "train_log.jsonl", "samples.jsonl"
 
@@ -29,26 +29,37 @@ def _line(record: dict[str, Any]) -> str:
 
 
 class RunLog:
-    def __init__(self, cfg: Flags, settings: dict[str, Any], run_id: str) -> None:
+    def __init__(self, cfg: Flags, settings: dict[str, Any], run_id: str, resumed: bool) -> None:
         self.out = Path(cfg.out)
-        self.wandb = None
+        self.wandb: Any = None
         if cfg.use_wandb:
             import wandb
 
+            names = {
+                "project": cfg.wandb_project,
+                "entity": cfg.wandb_entity,
+                "name": cfg.wandb_run_name or self.out.name,
+            }
             try:
                 self.wandb = wandb.init(
-                    project=cfg.wandb_project,
-                    entity=cfg.wandb_entity,
-                    name=cfg.wandb_run_name or self.out.name,
-                    mode=cfg.wandb_mode,
-                    id=run_id,
-                    resume="allow",
-                    dir=self.out,
-                    config=settings,
+                    **names, mode=cfg.wandb_mode, id=run_id, resume="allow", dir=self.out, config=settings
                 )
-            except wandb.Error as error:
-                raise UserError(f"--use-wandb: {first_line(error)} (--wandb-mode offline needs no account)") from None
-            self.wandb.define_metric("*", step_metric="step")  # wandb's own counter cannot go back after a resume
+            except Exception as error:  # its own errors, and those of the network and of its service process
+                require(resumed, f"--use-wandb: {first_line(error)} (--wandb-mode offline needs no account)")
+                self._drop_wandb(error)
+            # wandb's own counter cannot go back after a resume.
+            self._to_wandb(lambda run: run.define_metric("*", step_metric="step"))
+
+    def _drop_wandb(self, error: Exception) -> None:
+        self.wandb = None
+        say(f"warning: wandb has failed ({first_line(error)}); training goes on, and {LOG} has every figure")
+
+    def _to_wandb(self, send: Callable[[Any], Any]) -> None:
+        try:
+            if self.wandb:
+                send(self.wandb)
+        except Exception as error:  # no dashboard is worth a run
+            self._drop_wandb(error)
 
     def rewind(self, step: int) -> None:
         """Forget what came after the checkpoint at `step`, because it is about to happen again."""
@@ -66,10 +77,9 @@ class RunLog:
 
     def write(self, event: str, step: int, figures: dict[str, Any]) -> None:
         self._append(LOG, [{"event": event, "step": step, **figures}])
-        if self.wandb:
-            section = "train" if event == "train" else "eval"
-            numbers = {f"{section}/{k}": v for k, v in figures.items() if isinstance(v, int | float)}
-            self.wandb.log({"step": step, **numbers})
+        section = "train" if event == "train" else "eval"
+        numbers = {f"{section}/{k}": v for k, v in figures.items() if isinstance(v, int | float)}
+        self._to_wandb(lambda run: run.log({"step": step, **numbers}))
 
     def samples(self, step: int, records: Sequence[dict[str, Any]]) -> None:
         self._append(SAMPLES, [{"step": step, **record} for record in records])
@@ -77,30 +87,8 @@ class RunLog:
             import wandb
 
             names = list(records[0])
-            table = wandb.Table(columns=names, data=[[str(record.get(name)) for name in names] for record in records])
-            self.wandb.log({"step": step, "samples": table})
-
-    def plot(self) -> None:
-        from matplotlib.figure import Figure
-
-        curves: dict[str, dict[str, list[tuple[int, float]]]] = {}
-        for record in read(self.out / LOG):
-            for name, value in record.items():
-                if isinstance(value, int | float) and name not in ("step", "tokens", "elapsed_sec"):
-                    split = "train" if record["event"] == "train" else "held out"
-                    curves.setdefault(name, {}).setdefault(split, []).append((record["step"], value))
-        rows = max(1, math.ceil(len(curves) / 3))
-        figure = Figure(figsize=(12, 2.8 * rows))
-        figure.subplots_adjust(left=0.06, right=0.98, top=1 - 0.15 / rows, bottom=0.2 / rows, hspace=0.5, wspace=0.25)
-        for place, (name, splits) in enumerate(curves.items(), 1):
-            axes = figure.add_subplot(rows, 3, place, xlabel="step")
-            axes.set_title(name, parse_math=False)
-            for split, points in splits.items():
-                style = "C0-" if split == "train" else "C1o-"
-                axes.plot(*zip(*points), style, label=split, linewidth=1, markersize=3)
-            axes.legend(loc="best", fontsize="small")
-        figure.savefig(self.out / "curves.png", dpi=80)
+            rows = [[str(record.get(name)) for name in names] for record in records]
+            self._to_wandb(lambda run: run.log({"step": step, "samples": wandb.Table(columns=names, data=rows)}))
 
     def close(self) -> None:
-        if self.wandb:
-            self.wandb.finish()
+        self._to_wandb(lambda run: run.finish())

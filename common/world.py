@@ -1,6 +1,9 @@
 """The process group: who we are, and the few collectives that recipes need."""
 
+import ctypes
 import os
+import time
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -77,6 +80,38 @@ class World:
         results: list[Any] = self.each(work if self.is_main else lambda: None)
         return results[0]
 
+    def is_first_to_fail(self) -> bool:
+        """Needs no collective, which the other ranks might never reach."""
+        try:
+            return self.store.add("onepan/failed", 1) == 1
+        except RuntimeError:  # the store has gone down with its node
+            return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the system, and every update then pays again to fault them in."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(trim_threshold, -1)
+        mallopt(mmap_threshold, 2**28)
+
+
+def _fresh_store(rank: int, size: int, patience: timedelta) -> dist.Store:
+    """torchrun keeps its store across restarts, and the ranks would wait for ever at their dead forerunners' addresses.
+
+    So they agree on a new prefix. The restart count cannot serve as one, because nodes count differently.
+    """
+    store, name = next(dist.rendezvous("env://", timeout=patience))[0], uuid.uuid4().hex
+    if rank:
+        store.set(f"onepan/asks/{rank}", name)
+        name = store.get(f"onepan/answers/{name}").decode()
+        store.add(f"{name}/joined", 1)
+    while not rank and store.add(f"{name}/joined", 0) < size - 1:  # an ask may be stale, so keep answering
+        for other in range(1, size):
+            store.set(f"onepan/answers/{store.get(f'onepan/asks/{other}').decode()}", name)
+        time.sleep(0.01)
+    return dist.PrefixStore(name, store)
+
 
 @cache
 def join() -> World:
@@ -89,12 +124,11 @@ def join() -> World:
         torch.cuda.set_device(device)
     else:
         device, backend = torch.device("cpu"), "gloo"
+        keep_freed_memory()
         # Threaded scatter-adds would otherwise sum in any order, and a resumed run would drift.
         torch.use_deterministic_algorithms(True, warn_only=True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     patience = timedelta(hours=2)  # the others wait while the first rank loads, encodes or saves
-    if size > 1:
-        dist.init_process_group(backend, timeout=patience)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    return World(rank, size, device, dist.distributed_c10d._get_default_store())
+    store = _fresh_store(rank, size, patience) if size > 1 else dist.HashStore()
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
+    return World(rank, size, device, store)

@@ -70,8 +70,20 @@ class ZeroEngine(Engine):
         for parameter in list(exact):  # DeepSpeed has made its masters from the rounded weights
             value = exact.pop(parameter).to(self.world.device).contiguous()
             dist.broadcast(value, 0)
-            fragments.safe_set_full_fp32_param(parameter, value)
+            self._set_master(parameter, None, value)
         return wrapped
+
+    def _set_master(self, parameter: Any, moment: str | None, value: Tensor) -> None:
+        set_weight, set_moment = fragments.safe_set_full_fp32_param, fragments.safe_set_full_optimizer_state
+        if self.sharded:  # there, the setters of whole tensors fail unless the ranks divide the size
+            set_weight, set_moment = fragments.safe_set_local_fp32_param, fragments.safe_set_local_optimizer_state
+            size = parameter.ds_tensor.numel()
+            mine = value.flatten()[size * self.world.rank :][:size]
+            value = nn.functional.pad(mine, (0, size - len(mine)))
+        if moment:
+            set_moment(parameter, value, moment)
+        else:
+            set_weight(parameter, value)
 
     def backward(self, loss: Tensor) -> None:
         if self.dtype == torch.float16:
@@ -98,12 +110,10 @@ class ZeroEngine(Engine):
     @torch.no_grad()
     def write(self, name: str, moment: str | None, value: Tensor) -> None:
         parameter = self.parameters[name]
-        if moment:
-            fragments.safe_set_full_optimizer_state(parameter, value, moment)
-            return
-        fragments.safe_set_full_fp32_param(parameter, value)
-        with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0, enabled=self.sharded):
-            parameter.copy_(value)
+        self._set_master(parameter, moment, value)
+        if not moment:
+            with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0, enabled=self.sharded):
+                parameter.copy_(value)
 
     @contextmanager
     def restoring(self) -> Iterator[None]:

@@ -1,38 +1,61 @@
-"""A table of runs' held-out figures, before and after training.
+"""Compare runs in one table and one plot. A run that is still going shows how far it has come.
 
-python data_tools/report.py --runs runs/pretrain runs/sft
+python data_tools/report.py runs/lr1 runs/lr2
 """
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from common import cli, runlog
+from tyro.conf import Positional
+
+from common import cli, curves, runlog
 from common.messages import require, say
 from data_tools.table import table
 
 
 @dataclass(kw_only=True)
 class Config:
-    runs: list[str]
+    runs: Positional[list[str]]
     """The --out folders of runs."""
     figures: list[str] = field(default_factory=list)
-    """Show only these figures."""
+    """Show only these. By default, the loss and every held-out figure."""
+    plot: str = "report.png"
+    """Where the plot goes ("": no plot)."""
+
+
+def first_and_last(lines: list[dict[str, Any]], name: str) -> dict[str, Any]:
+    """Held-out figures if the run has them, and otherwise those of its first and last logged update."""
+    held_out = [line for line in lines if line["event"] != "train" and name in line]
+    found = held_out or [line for line in lines if name in line]
+    if not found or isinstance(found[-1][name], list):
+        return {}
+    first, last = ("NaN" if line[name] is None else line[name] for line in (found[0], found[-1]))
+    return {"figure": name, "on": "held out" if held_out else "train", "first": first, "last": last}
 
 
 def main(cfg: Config) -> None:
-    records = []
+    require(cfg.runs, "name at least one run's folder")
+    logs = {}
     for run in cfg.runs:
-        path = Path(run) / runlog.LOG
-        require(path.is_file(), f"{run} has no {runlog.LOG}")
-        lines = [line for line in runlog.read(path) if line["event"] != "train"]
-        for name, after in lines[-1].items() if lines else ():
-            if isinstance(after, float) and (name in cfg.figures or not cfg.figures):
-                before = lines[0].get(name, "") if lines[0]["step"] == 0 else ""
-                records.append(
-                    {"run": run, "steps": lines[-1]["step"], "figure": name, "before": before, "after": after}
-                )
-    require(records, f"these runs logged no held-out {' or '.join(cfg.figures) or 'figure'}")
+        require(Path(run, runlog.LOG).is_file(), f"{run} is not a run's folder: it has no {runlog.LOG}")
+        logs[run] = runlog.read(Path(run, runlog.LOG))
+    evaluated = [name for lines in logs.values() for line in lines if line["event"] != "train" for name in line]
+    names = cfg.figures or [name for name in dict.fromkeys(["loss", *evaluated]) if name not in ("event", "step")]
+    records = [
+        {"run": run + ("" if Path(run, "DONE").exists() else " (unfinished)"), "steps": lines[-1]["step"], **found}
+        for run, lines in logs.items()
+        for name in names
+        if (found := first_and_last(lines, name))
+    ]
+    require(records, f"these runs logged no {' or '.join(names)}")
     say(table(records))
+    if cfg.plot:
+        path = Path(cfg.plot)
+        require(not path.exists() or curves.is_ours(path), f"--plot {path} exists, and is not an earlier report")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        curves.plot(logs, path, names)
+        say(f"plot: {path}")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
+# shellcheck shell=bash
 # Sourced by the presets. `train RECIPE FLAGS...` runs a recipe under torchrun and `tool NAME FLAGS...` a data tool.
 # NPROC sets the number of ranks (one per GPU, or one), and TORCHRUN_FLAGS replaces --standalone on a cluster.
 set -euo pipefail
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 if [[ -z "${VIRTUAL_ENV:-}" && "${CONDA_DEFAULT_ENV:-base}" == base && -f "$root/.venv/bin/activate" ]]; then
+  # shellcheck source=/dev/null
   source "$root/.venv/bin/activate"
 fi
 gpus="$(nvidia-smi --list-gpus 2>/dev/null | wc -l)" || gpus=0
@@ -10,11 +12,13 @@ if [[ -n "${CUDA_VISIBLE_DEVICES+set}" ]]; then
   gpus="$(awk -F, '{print NF}' <<< "$CUDA_VISIBLE_DEVICES")"
 fi
 NPROC="${NPROC:-$((gpus > 0 ? gpus : 1))}"
+read -ra rendezvous <<< "${TORCHRUN_FLAGS:---standalone}"
 
 train() {
-  torchrun ${TORCHRUN_FLAGS:---standalone} --nproc-per-node "$NPROC" --shutdown-timeout 600 "$root/recipes/$1.py" "${@:2}" &
-  trap "kill -TERM $! 2>/dev/null; wait $! || true; exit 143" TERM INT  # the ranks save, and the script stops
-  wait $!
+  torchrun --nproc-per-node "$NPROC" --shutdown-timeout 600 "${rendezvous[@]}" "$root/recipes/$1.py" "${@:2}" &
+  job=$!
+  trap 'kill -TERM "$job" 2>/dev/null; wait "$job" || true; exit 143' TERM INT  # the ranks save, and the script stops
+  wait "$job"
   trap - TERM INT
 }
 tool() { python "$root/data_tools/$1.py" "${@:2}"; }

@@ -1,3 +1,4 @@
+# shellcheck shell=bash
 # Sourced by the other scripts: makes .venv, installs the tested versions when they have changed, and activates it.
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 if ! cat "$root/requirements.txt" "$root/pyproject.toml" | cmp -s - "$root/.venv/installed"; then
@@ -5,4 +6,5 @@ if ! cat "$root/requirements.txt" "$root/pyproject.toml" | cmp -s - "$root/.venv
   (cd "$root" && .venv/bin/python -m pip install --quiet -r requirements.txt)
   cat "$root/requirements.txt" "$root/pyproject.toml" > "$root/.venv/installed"
 fi
+# shellcheck source=/dev/null
 source "$root/.venv/bin/activate"

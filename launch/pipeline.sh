@@ -2,30 +2,32 @@
 # From nothing to a small reasoning model, in seven stages. Run again, it goes on where it stopped.
 #   bash launch/pipeline.sh tiny               on generated sums, on a CPU
 #   DATA=folder bash launch/pipeline.sh full   the published size, on your files
-# Name stages after the size to run only those. docs/pipeline.md lists the files that DATA must hold.
+# After the size come the stages to run, if not all, and then flags for every stage. docs/pipeline.md lists DATA's files.
 source "$(dirname "$0")/env.sh"
 fail() { echo "onepan: error: $1" >&2; exit 2; }
 all=(pretrain long reasoning rl mixed dpo distill)
 size="${1:-}"
-stages=("${@:2}")
+stages=()
+shift || true
+while (($#)) && [[ "$1" != -* ]]; do stages+=("$1"); shift; done
 ((${#stages[@]})) || stages=("${all[@]}")
 out="${OUT:-runs/pipeline-$size}"
 
 # rates START PEAK [RANKS]: a climb over a tenth of the updates, and then a cosine to a tenth of the start
 rates() { awk -v a="$1" -v b="$2" -v w="${3:-1}" 'BEGIN { print "--lr-start", a * w, "--lr", b * w, "--lr-floor", a * w / 10 }'; }
-gspo="--ratio sequence --group-size 8 --updates-per-rollout 4 --clip-low 3e-4 --clip-high 4e-4 --top-p 0.95"
+gspo=(--ratio sequence --group-size 8 --updates-per-rollout 4 --clip-low 3e-4 --clip-high 4e-4 --top-p 0.95)
 if [[ "$size" == full ]]; then
   data="${DATA:?set DATA to the folder with your files}"
   W=$((NPROC * ${NNODES:-1})) vocabulary=8192 context=512 preset=""
   shared="--engine zero3 --grad-accum 3"
   declare -A flags=(
-    [pretrain]="--epochs 1 --batch-size 20 $(rates 1e-4 5e-4 $W)"
-    [long]="--epochs 1 --batch-size 4 $(rates 1e-4 3e-4 $W)"
-    [reasoning]="--epochs 2 --batch-size 4 $(rates 1e-5 5e-5 $W)"
+    [pretrain]="--epochs 1 --batch-size 20 $(rates 1e-4 5e-4 "$W")"
+    [long]="--epochs 1 --batch-size 4 $(rates 1e-4 3e-4 "$W")"
+    [reasoning]="--epochs 2 --batch-size 4 $(rates 1e-5 5e-5 "$W")"
     [rl]="--epochs 1 --batch-size 1 $(rates 1e-6 5e-6) --offload-params --max-new-tokens 1024"
-    [mixed]="--epochs 2 --batch-size 6 $(rates 1e-5 5e-5 $W)"
+    [mixed]="--epochs 2 --batch-size 6 $(rates 1e-5 5e-5 "$W")"
     [dpo]="--epochs 2 --batch-size 2 $(rates 1e-6 5e-6)"
-    [distill]="--epochs 2 --batch-size 6 $(rates 1e-5 5e-5 $W)"
+    [distill]="--epochs 2 --batch-size 6 $(rates 1e-5 5e-5 "$W")"
   )
 elif [[ "$size" == tiny ]]; then
   data="$out/data" vocabulary=300 context=64 preset="tiny-"
@@ -67,7 +69,7 @@ for stage in "${all[@]}"; do
         recipe=cpt_packed model="$out/moe" length=$context ;;
       long) recipe=cpt_packed more=(--yarn-factor 4) length=$((4 * context)) ;;
       reasoning | mixed) recipe=sft ;;
-      rl) recipe=grpo more=($gspo --reward math format) ;;
+      rl) recipe=grpo more=("${gspo[@]}" --reward math format) ;;
       dpo) recipe=dpo more=(--nll-coef 0.2) ;;
       distill)
         fresh student
@@ -77,12 +79,13 @@ for stage in "${all[@]}"; do
       [[ -f "$out/$stage-packed/manifest.json" ]] || tool pack "${inputs[@]}" --tokenizer "$out/tokenizer" --seq-len "$length" --out "$out/$stage-packed"
       inputs=(--data "$out/$stage-packed")
     fi
+    read -ra settings <<< "$shared ${flags[$stage]}"
     train "$recipe" --model "$model" "${inputs[@]}" --out "$out/$stage" --schedule cosine --warmup-ratio 0.1 \
-      $shared ${flags[$stage]} "${more[@]}" ${FLAGS:-}
+      "${settings[@]}" "${more[@]}" "$@"
   fi
   before="$stage"
 done
 
 finished=()
 for stage in "${all[@]}"; do [[ ! -f "$out/$stage/DONE" ]] || finished+=("$out/$stage"); done
-tool report --runs "${finished[@]}" --figures loss bits_per_byte reward/math reward/format accuracy kl
+tool report "${finished[@]}" --plot "$out/report.png" --figures loss bits_per_byte reward/math reward/format accuracy kl

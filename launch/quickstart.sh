@@ -2,9 +2,9 @@
 # Installs, packs Python's own help text, continues SmolLM2-135M on it, and shows bits per byte before and after.
 set -euo pipefail
 source "$(dirname "$0")/install.sh"
-source "$root/launch/env.sh"
+source "$(dirname "$0")/env.sh"
 out="${OUT:-runs/quickstart}"
-model=HuggingFaceTB/SmolLM2-135M
+model="${MODEL:-HuggingFaceTB/SmolLM2-135M}"
 
 mkdir -p "$out"
 if [[ ! -f "$out/packed/manifest.json" ]]; then
@@ -12,4 +12,4 @@ if [[ ! -f "$out/packed/manifest.json" ]]; then
   tool pack --data "$out/help.txt" --tokenizer "$model" --seq-len 256 --eval-fraction 0.03 --out "$out/packed"
 fi
 train cpt_packed --model "$model" --data "$out/packed" --out "$out/model" --global-batch 4 --max-steps 20 --lr 2e-4 "$@"
-tool report --runs "$out/model" --figures bits_per_byte
+tool report "$out/model" --plot "$out/report.png" --figures bits_per_byte

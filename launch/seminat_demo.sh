@@ -8,7 +8,8 @@ out="${OUT:-runs/seminat_demo}"
 [[ -f "$out/fresh/config.json" ]] || tool init_model --preset tiny-student --layers 4 --width 128 --mlp 384 \
   --rope-theta 10000 --tokenizer "$out/bytes" --out "$out/fresh"
 both=(--model "$out/fresh" --data "$out/data/train.jsonl" --eval-data "$out/data/eval.jsonl" --eval-rows 500
-  --global-batch 32 --lr 1e-3 --warmup-ratio 0.05 --betas 0.9 0.95 --weight-decay 0.1 --eval-steps 0 --log-steps 10)
-train seminat_fsdp "${both[@]}" --max-steps 1500 --chunk-size-limit 8 --decoder-layers 3 --out "$out/seminat" "$@"
-train sft "${both[@]}" --max-steps 1000 --out "$out/twin" "$@"  # its steps are slower: this takes at least as long
+  --global-batch 32 --lr 1e-3 --warmup-ratio 0.05 --betas 0.9 0.95 --weight-decay 0.1 --eval-steps 0 --log-steps 10
+  --max-steps 1200 --save-steps 0)
+train seminat_fsdp "${both[@]}" --chunk-size-limit 8 --decoder-layers 3 --out "$out/seminat" "$@"
+train sft "${both[@]}" --out "$out/twin" "$@"
 python "$root/benchmarks/seminat.py" --model "$out/seminat" --twin "$out/twin" --data "$out/data/eval.jsonl"

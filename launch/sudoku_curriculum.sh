@@ -24,4 +24,4 @@ for stage in 1 2 3; do
   model="$out/grpo$stage"
   phases+=("$out/sft$stage" "$model")
 done
-tool report --runs "${phases[@]}" --figures exact_set_match_rate value_precision value_recall
+tool report "${phases[@]}" --plot "$out/report.png" --figures exact_set_match_rate value_precision value_recall

@@ -1,9 +1,14 @@
 #!/usr/bin/env bash
-# Installs, then runs ruff, mypy and pytest. Arguments go to pytest: -m "not slow" is the quick subset.
+# Installs, then runs the linters and pytest. Arguments go to pytest: -m "not slow" is the quick subset.
 set -euo pipefail
 source "$(dirname "$0")/install.sh"
 cd "$root"
 ruff check .
 ruff format --check .
 mypy
+if command -v shellcheck > /dev/null; then
+  shellcheck --external-sources --source-path=launch launch/*.sh launch/*.sbatch .ci/run
+else
+  echo "shellcheck is not installed, so the shell scripts are not linted"
+fi
 pytest -q "$@"

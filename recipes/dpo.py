@@ -60,7 +60,7 @@ def pair_of(row: Row, encoder: chat.Encoder, cfg: Config) -> Example | None:
             return None
         if [b.ids.tolist() for b in chosen.branches] != [b.ids.tolist() for b in rejected.branches]:
             return Example([*chosen.branches, *rejected.branches], split=len(chosen.branches))
-    encoder.notes["dropped: equal sides"] += 1
+    encoder.note("dropped: equal sides")
     return None
 
 
@@ -73,9 +73,9 @@ def by_side(batch: Batch, values: Tensor) -> Tensor:
 
 def pair_figures(batch: Batch, logp: Tensor, reference: np.ndarray, cfg: Config) -> Tensor:
     """FIGURES, each summed over the batch's pairs. The first is the loss."""
-    sums = by_side(batch, logp)
+    sums, lengths = by_side(batch, logp), by_side(batch, torch.ones_like(logp))
     chosen, rejected = (cfg.beta * (sums - to_device(reference, logp.device))).T
-    margin, nll = chosen - rejected, -sums[:, 0] / by_side(batch, torch.ones_like(logp))[:, 0]
+    margin, nll = chosen - rejected, -sums[:, 0] / lengths[:, 0]
     losses = -(1 - cfg.label_smoothing) * F.logsigmoid(margin) - cfg.label_smoothing * F.logsigmoid(-margin)
     accuracy = (1 + margin.round(decimals=4).sign()) / 2  # a tie, as at the start, is half right
     return torch.stack([losses + cfg.nll_coef * nll, margin, accuracy, chosen, rejected, nll]).sum(1)

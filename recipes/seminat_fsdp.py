@@ -74,7 +74,7 @@ class Config(ChatFlags):
     generate: bool = False
     """Do not train; answer the prompts in --data."""
     confidence: float = 0.0
-    """End a chunk before the first later token whose probability is below this. Higher is slower and better."""
+    """End a chunk before the first later token whose probability is below this. See docs/seminat.md first."""
     temperature: float = 0.0
     """0 is greedy. Evaluation always is."""
     top_p: float = 1.0

@@ -138,6 +138,14 @@ def read_puzzles(cfg: Config) -> tuple[list[sudoku.Puzzle], list[list[Cell]]]:
     return kept, held_cells
 
 
+def under_adapter(source: models.Source, folder: str) -> models.Source:
+    """That adapter on this model, whichever base the adapter itself names."""
+    adapter = replace(source, name=folder)
+    require(adapter.is_adapter, f"{folder} is not a LoRA adapter: it has no adapter_config.json")
+    adapter.base = source.base
+    return adapter
+
+
 def on_gpu(world: World, index: int | None) -> World:
     """Move a world of one to another GPU. With more ranks, each has its own already."""
     if index is None or world.size > 1 or world.device.type != "cuda":
@@ -152,7 +160,7 @@ def main(cfg: Config) -> None:
     world = on_gpu(join(), cfg.gpu_id)
     source = models.Source.of(cfg)
     if cfg.init_adapter_dir:
-        source = source.under_adapter(cfg.init_adapter_dir)
+        source = under_adapter(source, cfg.init_adapter_dir)
     train, held_out = world.on_main(lambda: read_puzzles(cfg))
     encoder = chat.Encoder(source.tokenizer, source.context)
     plan = Plan(cfg, world.size, [len(train)])
