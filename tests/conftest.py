@@ -1,6 +1,7 @@
 import gc
 from functools import cache
 
+import cases
 import harness
 import pytest
 import tiny
@@ -35,29 +36,29 @@ def saved(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def packed(tmp_path_factory, saved):
-    """22 blocks of 32 tokens to train on and 3 held out, from documents of many lengths."""
-    folder = tmp_path_factory.mktemp("packed")
-    start = 0
-    for n in range(21):
-        length = 5 + n * 37 % 130
-        (folder / f"{n:02d}.txt").write_text(tiny.TEXT[start : start + length])
-        start += length
-    out = folder / "out"
-    harness.run("data_tools.pack", data=folder, tokenizer=saved(), seq_len=32, out=out, eval_fraction=0.125)
-    return out
+    return cases.packed(tmp_path_factory.mktemp("packed"), saved())
 
 
 @pytest.fixture(scope="session")
 def pairs(tmp_path_factory):
-    """Seven rows that every chat recipe can read, with answers of 1 to 40 words or so."""
-    words = tiny.TEXT.split()
-    rows = [
-        {
-            "prompt": f"Say {n}:",
-            "completion": " ".join(words[n : n + length]),
-            "chosen": " ".join(words[n : n + length]),
-            "rejected": " ".join(words[n + 50 : n + 55]),
-        }
-        for n, length in enumerate([1, 3, 12, 2, 7, 1, 20])
-    ]
-    return harness.jsonl(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", rows)
+    return cases.pairs(tmp_path_factory.mktemp("pairs"))
+
+
+@pytest.fixture(scope="session")
+def flags_of(saved, packed, pairs, tmp_path_factory):
+    """The flags of a recipe's tiny run."""
+    flags = cases.flags_by_recipe(tmp_path_factory.mktemp("puzzles"), saved(), saved("qwen3"), packed, pairs)
+    return lambda recipe, **changes: flags[recipe] | changes
+
+
+@pytest.fixture(scope="session")
+def alone(flags_of, tmp_path_factory):
+    """The folder of that run in one process, made once."""
+
+    @cache
+    def get(recipe, **changes):
+        out = tmp_path_factory.mktemp(recipe)
+        harness.run(recipe, **flags_of(recipe, **changes), out=out)
+        return out
+
+    return get

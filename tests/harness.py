@@ -132,7 +132,7 @@ def workers(process):
 def wait_for_step(process, out, step):
     deadline, path = time.monotonic() + 180, Path(out) / "train_log.jsonl"
     while not (path.exists() and f'"step": {step},' in path.read_text()):
-        assert process.poll() is None, process.stdout.read()
+        assert process is None or process.poll() is None, process.stdout.read()
         assert time.monotonic() < deadline
         time.sleep(0.002)
 

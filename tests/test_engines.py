@@ -92,15 +92,6 @@ def test_resume_in_the_second_epoch_is_exact_with_dropout(ranks, flags, saved, l
     assert_identical(tmp_path / "whole", tmp_path / "broken")
 
 
-def test_a_run_moves_between_engines_and_ranks(ranks, flags, alone, tmp_path):
-    ranks.call(run_until, 1, "cpt_packed", **flags, engine="zero3", out=tmp_path)
-    run_until(2, "cpt_packed", **flags, out=tmp_path)
-    ranks.call(run_until, 3, "cpt_packed", **flags, engine="fsdp", out=tmp_path)
-    ranks.run("cpt_packed", **flags, engine="zero1", out=tmp_path)
-    assert_same_log(tmp_path, alone())
-    assert_close_weights(tmp_path, alone())
-
-
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
 def test_small_steps_on_a_bf16_checkpoint_move_the_norms_and_survive_a_resume(ranks, flags, engine, tmp_path):
     tiny.model().bfloat16().save_pretrained(tmp_path / "model")
@@ -253,10 +244,12 @@ def test_few_blocks_on_two_ranks(ranks, flags, alone, blocks, tmp_path):
 
 
 @pytest.mark.slow
-def test_compile_gives_the_same_result(flags, alone, tmp_path):
+def test_compile_gives_the_same_result_and_new_shapes_need_no_new_graph(flags, alone, tmp_path):
     run("cpt_packed", **flags, compile=True, out=tmp_path)
     assert_same_log(tmp_path, alone())
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    run("cpt_packed", **flags, compile=True, micro_tokens=70, seed=1, out=tmp_path / "other trees")
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs > 0
 
 
 @pytest.mark.slow

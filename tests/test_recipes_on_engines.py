@@ -1,12 +1,11 @@
 """Every recipe gives one result on any engine, and resumes exactly."""
 
+import cases
 import pytest
 from harness import (
-    ROOT,
     assert_identical,
     assert_same_log,
     column,
-    run,
     run_until,
     samples,
     torchrun,
@@ -14,41 +13,8 @@ from harness import (
     workers,
 )
 
-ENGINES = ["ddp", "fsdp", "zero1", "zero2", "zero3"]
-RECIPES = ["sft", "sft_lora_sudoku", "grpo", "one_shot_em", "seminat_fsdp", "dpo", "distill"]
-SAMPLING = ["grpo", "one_shot_em"]
-
-
-@pytest.fixture(scope="module")
-def flags_of(saved, pairs, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("puzzles")
-    (folder / "a.txt").write_text("\n".join("0" * n + "1234341221434321"[n:12] + "4320" for n in range(1, 4)))
-    (folder / "b.txt").write_text("0004341221434321")
-    reward = f"{ROOT}/tests/example_rewards.py:varied"
-    own = {
-        "sft_lora_sudoku": dict(data=folder / "a.txt", eval_data=folder / "b.txt", global_batch=2, lora_dropout=0)
-        | dict(max_completion_length=3),
-        "grpo": dict(reward=reward, group_size=3, max_new_tokens=5, updates_per_rollout=2, beta=0.1, global_batch=5),
-        "one_shot_em": dict(max_new_tokens=5, sample_temp=1.5, temperature=2),
-        "seminat_fsdp": dict(max_length=24),
-        "dpo": dict(nll_coef=0.2, label_smoothing=0.1),
-        "distill": dict(teacher=saved("qwen3"), temperature=2),
-    }
-    shared = dict(model=saved(), data=pairs, eval_data=pairs, eval_rows=3, global_batch=6, max_steps=3, lr=1e-4)
-    return lambda recipe, **changes: shared | dict(engine="ddp") | own.get(recipe, {}) | changes
-
-
-@pytest.fixture(scope="module")
-def alone(flags_of, tmp_path_factory):
-    made = {}
-
-    def get(recipe, **changes):
-        if (key := f"{recipe} {changes}") not in made:
-            made[key] = tmp_path_factory.mktemp(recipe)
-            run(recipe, **flags_of(recipe, **changes), out=made[key])
-        return made[key]
-
-    return get
+ENGINES, SAMPLING = cases.ENGINES, cases.SAMPLING
+RECIPES = cases.RECIPES[1:]  # cpt_packed has test_engines.py
 
 
 @pytest.mark.parametrize("engine", ENGINES)

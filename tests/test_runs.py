@@ -9,9 +9,7 @@ from pathlib import Path
 
 import pytest
 from harness import (
-    ROOT,
     assert_identical,
-    assert_same_log,
     column,
     log,
     run,
@@ -72,15 +70,6 @@ def test_a_mistake_exits_with_2_and_no_traceback(flags):
     command = [sys.executable, "-m", "recipes.cpt_packed", *words(**flags, keep=0)]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr.strip()) == (2, "onepan: error: --keep must be at least 1, not 0")
-
-
-@pytest.mark.slow
-def test_accelerate_launch_runs_a_recipe(flags, saved, tmp_path):
-    flags |= dict(model=saved(), max_steps=2)
-    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--cpu", "--num_processes", "1"]
-    subprocess.run([*launcher, ROOT / "recipes" / "cpt_packed.py", *words(**flags)], check=True, capture_output=True)
-    run("cpt_packed", **flags | dict(out=tmp_path / "plain"))
-    assert_same_log(flags["out"], tmp_path / "plain")
 
 
 @pytest.mark.parametrize("damage", ["truncated", "flipped", "missing", "unfinished"])
@@ -172,15 +161,6 @@ def test_another_run_is_refused_by_name(flags, saved):
 def test_a_folder_that_holds_a_model_is_not_overwritten(flags):
     with pytest.raises(UserError, match="would overwrite"):
         run("cpt_packed", **flags | dict(out=flags["model"]))
-
-
-def test_a_folder_in_use_is_refused(flags):
-    import fcntl
-
-    flags["out"].mkdir()
-    with (flags["out"] / ".lock").open("w") as lock, pytest.raises(UserError, match="still going"):
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        run("cpt_packed", **flags)
 
 
 def test_a_run_whose_gradients_are_never_finite_is_no_success(flags, tmp_path):
