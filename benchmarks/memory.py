@@ -59,7 +59,7 @@ def formula(engine: str, shape: Shape, ranks: int, b: int, tokens: int, checkpoi
         "fsdp": 16 * p / ranks + (2 * b + 4) * (ends + layer),
         "zero1": 2 * b * p + 16 * p / ranks + 4 * bucket,
         "zero2": b * p + 20 * p / ranks + 4 * bucket,
-        "zero3": (b + 20) * p / ranks + 4 * bucket + b * (ends + layer),
+        "zero3": (b + 24) * p / ranks + 4 * bucket + b * (ends + layer),
     }[engine]
     per_layer = b * (7 * d + 2 * kv + 3 * mlp)
     activations = tokens * (layers * b * d + 2 * per_layer if checkpointing else layers * per_layer)

@@ -102,12 +102,13 @@ def _explained(error: Exception, config: type) -> Exception | None:
     """A short form of an error that is no bug of ours, or None."""
     if isinstance(error, Failure | OSError):
         return error
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+    text = str(error) if isinstance(error, RuntimeError) else ""  # torch has no classes for most of these
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
         lower = [flag(name) for name in ("micro_tokens", "sample_batch", "max_new_tokens") if hasattr(config, name)]
         remedies = "add --gradient-checkpointing, shard with --engine fsdp or zero3, add --offload, or use --lora-r"
         more = f", {remedies}" if hasattr(config, "engine") else ""
         return Failure(f"out of memory: lower {' or '.join(lower)}{more}. ({first_line(error)[:120]})")
-    if _LOST_RANK.search(str(error)):
+    if _LOST_RANK.search(text):
         return Failure(
             "another rank has died or cannot be reached; the same command resumes. If it was killed by signal 9, "
             "the machine may have run out of memory: lower --micro-tokens"

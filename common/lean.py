@@ -62,8 +62,10 @@ def _mlp(self: Any, x: Tensor) -> Tensor:
     return self.down_proj(_Gate.apply(self.gate_proj(x), self.up_proj(x)))
 
 
-def _lora(self: Any, x: Tensor) -> Tensor:
+def _lora(self: Any, x: Tensor, **options: Any) -> Tensor:
     """PEFT scales the wide output, and we the narrow middle."""
+    if options or self.disable_adapters or self.merged or self.active_adapters != ["default"]:
+        return type(self).forward(self, x, **options)
     a = self.lora_A["default"]
     inputs = self.lora_dropout["default"](self._cast_input_dtype(x, a.weight.dtype))
     result = self.base_layer(x)

@@ -1,5 +1,6 @@
 """Every engine gives the result of one process, and resumes exactly."""
 
+import ctypes
 import json
 import subprocess
 import sys
@@ -175,6 +176,7 @@ def test_ranks_start_from_one_adapter(ranks, saved):
 def memory_added_by_loading(model):
     import psutil
 
+    ctypes.CDLL(None).malloc_trim(0)  # or the weights would land in pages that earlier tests left behind
     before = psutil.Process().memory_info().rss
     lm = models.Source(model).weights(join(), torch.float32)
     return (psutil.Process().memory_info().rss - before) / (4 * lm.num_parameters())

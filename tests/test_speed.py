@@ -71,6 +71,8 @@ def test_the_lean_layers_save_less_and_give_the_stock_gradients(family):
     lean_bytes = saved_bytes()
     assert model.tree
     assert_same_gradients({name: p.grad for name, p in model.lm.named_parameters()}, lm)
+    with model.lm.disable_adapter(), lm.disable_adapter():
+        torch.testing.assert_close(model(batch).score, stock_logp(lm, batch.branches), rtol=1e-5, atol=5e-5)
     for module in model.modules():
         vars(module).pop("forward", None)
     assert lean_bytes < 0.9 * saved_bytes()
