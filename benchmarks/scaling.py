@@ -47,7 +47,7 @@ def compare(
     work(size)()
     found = [(*measure(size), *measure(10 * size)) for _ in range(rounds)]
     seconds, megabytes, more_seconds, more_megabytes = map(statistics.median, zip(*found))
-    usual, tenfold = f"{seconds:.2f} s, {megabytes:,.0f} MB", f"{more_seconds:.2f} s, {more_megabytes:,.0f} MB"
+    usual, tenfold = f"{seconds:.3g} s, {megabytes:,.0f} MB", f"{more_seconds:.3g} s, {more_megabytes:,.0f} MB"
     return {"work": name, "size": size, "usual": usual, "ten times": tenfold, "time": f"x {more_seconds / seconds:.1f}"}
 
 
@@ -64,6 +64,7 @@ def main(cfg: Config) -> None:
             Plan(flags, 1, data.sizes).rows(1)
             return data
 
+        records = [compare("encoding, rows", cfg.rows, lambda n: partial(read, n), cfg.rounds, True)]
         data = read(cfg.rows)
         # A small model, so that any cost beyond the linear would stand out.
         body = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -71,7 +72,8 @@ def main(cfg: Config) -> None:
         engine = engines.start(models.trainable(models.Source(folder, seed=0), flags, world), flags, world)
 
         def examples_of(tokens: int) -> list[tree.Example]:
-            examples, total = [], 0
+            examples: list[tree.Example] = []
+            total = 0
             while total < tokens:
                 examples.append(tree.Example([b._replace(ids=b.ids % 2048) for b in data[len(examples)].branches]))
                 total += examples[-1].n_tokens
@@ -87,10 +89,9 @@ def main(cfg: Config) -> None:
             for indices in tree.pack(examples, 1, cfg.micro_tokens)[0]:
                 tree.Batch([examples[n] for n in indices], indices, world.device).layout(tree=True)
 
-        records = [
+        records += [
             compare("a micro-batch, tokens", cfg.micro_tokens, lambda n: partial(update, examples_of(n)), 3, False),
             compare("building trees, tokens", 10**4, lambda n: partial(build, examples_of(n)), 3, True),
-            compare("encoding, rows", cfg.rows, lambda n: partial(read, n), cfg.rounds, True),
         ]
     say(table(records))
 

@@ -86,7 +86,7 @@ def onepan(link: Connection, case: workloads.Case, words: list[str]) -> None:
         log_train(self, **figures)
 
     run.Run.steps, run.Run.log_train = in_turns, noted  # type: ignore[method-assign]
-    run.Run.resume = lambda *_: True  # type: ignore[method-assign,assignment]  # so there is no first evaluation
+    run.Run.resume = lambda *_: True  # type: ignore[method-assign]  # so there is no first evaluation
     cfg = cli.parse(recipe.Config, words)
     cfg.max_steps += 1  # never reached: the last step would save
     with open(os.devnull, "w") as quiet, contextlib.redirect_stdout(quiet):

@@ -93,7 +93,8 @@ def measure(name: str, cfg: Config, folder: Path) -> Record:
     settings |= {USUAL: {}} if cfg.usual_updates else {}
     jobs: Record = {OURS: (sides.onepan, case, words)}
     jobs |= {side: (sides.peer, case, flags, updates, options) for side, options in settings.items()}
-    links, processes, rates = {}, [], []
+    links: Record = {}
+    processes, rates = [], []
     found: dict[str, list[Record]] = {side: [] for side in jobs}
 
     def wait_for(side: str) -> None:
@@ -145,11 +146,11 @@ def ratios(result: Record, side: str) -> list[float]:
     return [b["seconds"] / a["seconds"] for a, b in zip(result["runs"][OURS][1:], result["runs"][side][1:])]
 
 
-def summary(name: str, result: Record, rate: float) -> list[Record]:
+def summary(name: str, result: Record) -> list[Record]:
     lines = []
     for side in sorted(result["runs"], key=[OURS, BEST, USUAL, *result["runs"]].index):
         timed = result["runs"][side][1:]
-        shares = [work / record["seconds"] / rate for record, work in zip(timed, result["flops"][1:])]
+        shares = [work / record["seconds"] / result["rate"] for record, work in zip(timed, result["flops"][1:])]
         line = {"case": name, "side": side, "s/update": spread([record["seconds"] for record in timed], 1)}
         line |= {"onepan's speed-up": "" if side == OURS else spread(ratios(result, side), 2)}
         lines.append(
@@ -193,9 +194,7 @@ def main(cfg: Config) -> None:
                 Path(cfg.out).write_text(json.dumps(results))
     require(results, "give at least one of --text, --gsm8k, --sudoku and --llmbar")
     results = {name: results[name] for name in workloads.CASES if name in results}
-    rate = statistics.median(result["rate"] for result in results.values())  # one case's own can be far off
-    say(table([line for name, result in results.items() for line in summary(name, result, rate)]))
-    say(f"matmul rate: {rate / 1e9:,.0f} GFLOP/s\n")
+    say(table([line for name, result in results.items() for line in summary(name, result)]) + "\n")
     say(table([overheads(name, result) for name, result in results.items()]))
     if cfg.plot:
         plot(results, cfg.plot)

@@ -35,7 +35,7 @@ class RunLog:
         if cfg.use_wandb:
             import wandb
 
-            names = {
+            names: dict[str, Any] = {
                 "project": cfg.wandb_project,
                 "entity": cfg.wandb_entity,
                 "name": cfg.wandb_run_name or self.out.name,
