@@ -123,6 +123,7 @@ class Source:
             torch.manual_seed(self.seed)
             return AutoModelForCausalLM.from_config(self.config, dtype=dtype, trust_remote_code=self.trust_remote_code)
         with self._loading("weights") as options:
+            options["use_kernels"] = False  # or this rank alone would swap in code from the hub at every train()
             lm, report = AutoModelForCausalLM.from_pretrained(
                 self.base, config=self.config, dtype=dtype, output_loading_info=True, **options
             )

@@ -8,6 +8,8 @@ import sys
 import time
 from multiprocessing.connection import wait
 
+import harness
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
@@ -62,3 +64,12 @@ def finish(processes, grace=20.0):
         process.kill()
         process.join()
     return [process.exitcode for process in processes]
+
+
+def kill_at_step(step, recipe, **flags):
+    """Start two ranks, and kill -9 both once that step is logged."""
+    processes = start(recipe, harness.words(**flags), f"{flags['out']}.printed", size=2)
+    harness.wait_for_step(None, flags["out"], step)
+    for process in processes:
+        process.kill()
+    finish(processes)

@@ -38,7 +38,7 @@ def test_commands_parse():
     assert len(commands) > 30
     for folder, name, rest in commands:
         module = importlib.import_module(f"{folder}.{name}")
-        if "..." not in rest and hasattr(module, "Config"):
+        if rest and "..." not in rest and hasattr(module, "Config"):
             cli.parse(module.Config, shlex.split(rest, comments=True), getattr(module, "ALIASES", None))
 
 

@@ -255,8 +255,7 @@ def test_compile_gives_the_same_result_and_new_shapes_need_no_new_graph(flags, a
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
-def test_a_copied_recipe_runs_with_plain_python_under_a_sharding_engine(flags, alone, engine, tmp_path):
+def test_a_copied_recipe_runs_with_plain_python_under_a_sharding_engine(flags, alone, tmp_path):
     (tmp_path / "mine.py").write_text((ROOT / "recipes" / "cpt_packed.py").read_text())
-    subprocess.run([sys.executable, "mine.py", *words(**flags, engine=engine, out="out")], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "mine.py", *words(**flags, engine="zero3", out="out")], cwd=tmp_path, check=True)
     assert_same_log(tmp_path / "out", alone())

@@ -1,6 +1,7 @@
 """Every recipe gives one result on any engine, and resumes exactly."""
 
 import cases
+import forks
 import pytest
 from harness import (
     assert_identical,
@@ -8,9 +9,6 @@ from harness import (
     column,
     run_until,
     samples,
-    torchrun,
-    wait_for_step,
-    workers,
 )
 
 ENGINES, SAMPLING = cases.ENGINES, cases.SAMPLING
@@ -58,11 +56,7 @@ def test_resume_is_exact_with_dropout(ranks, flags_of, saved, recipe, engine, tm
 
 def test_kill_9_between_the_updates_of_a_rollout(ranks, flags_of, tmp_path):
     flags = flags_of("grpo", updates_per_rollout=4, max_steps=24, save_steps=5)
-    process = torchrun("grpo", **flags, out=tmp_path / "killed")
-    wait_for_step(process, tmp_path / "killed", 11)
-    for victim in [*workers(process), process]:
-        victim.kill()
-    process.communicate()
+    forks.kill_at_step(11, "grpo", **flags, out=tmp_path / "killed")
     assert "resuming from" in ranks.run("grpo", **flags, out=tmp_path / "killed")
     ranks.run("grpo", **flags, out=tmp_path / "whole")
     assert_identical(tmp_path / "whole", tmp_path / "killed")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import forks
 import pytest
 from harness import (
     assert_identical,
@@ -35,11 +36,7 @@ def checkpoints(out):
 
 def test_kill_9_in_the_second_epoch(ranks, flags, tmp_path):
     flags |= dict(global_batch=2, max_steps=40, save_steps=4, eval_steps=5, engine="fsdp")  # 11 steps an epoch
-    process = torchrun("cpt_packed", **flags)
-    wait_for_step(process, flags["out"], 14)
-    for victim in [*workers(process), process]:
-        victim.kill()
-    process.communicate()
+    forks.kill_at_step(14, "cpt_packed", **flags)
     assert not (flags["out"] / "DONE").exists()
     assert "resuming from" in ranks.run("cpt_packed", **flags)
     ranks.run("cpt_packed", **flags | dict(out=tmp_path / "whole"))

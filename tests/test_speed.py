@@ -13,8 +13,10 @@ from test_tree import CPU, checked, random_examples, stock_logp
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from common import models
 from common.engine import Engine
 from common.tree import Batch
+from common.world import join
 
 WAITS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__float__", "__int__", "__index__"}
 
@@ -76,3 +78,8 @@ def test_the_lean_layers_save_less_and_give_the_stock_gradients(family):
     for module in model.modules():
         vars(module).pop("forward", None)
     assert lean_bytes < 0.9 * saved_bytes()
+
+
+def test_the_lean_layers_outlast_a_change_of_mode(saved):
+    norm = models.frozen(models.Source(saved()), join()).train().eval().train().base.model.norm
+    assert norm.forward.__module__ == "common.lean"
