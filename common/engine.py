@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from common import tree
+from common import lean, tree
 from common.flags import Flags
 from common.forward import blocks
 from common.messages import Failure, say
@@ -68,6 +68,7 @@ class Engine(ABC):
             if hasattr(module, "cast_input_dtype_enabled"):  # autocast would only undo LoRA's cast of its input
                 module.cast_input_dtype_enabled = False  # type: ignore[assignment]
         if cfg.compile:
+            lean.use(model, False)  # the compiler fuses the stock layers itself, and ours would break its graphs
             for block in blocks(model):
                 block.compile(dynamic=True)
         self.wrapped: Any = self._wrap(model)
