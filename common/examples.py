@@ -92,11 +92,12 @@ class Encoded:
             notes.clear()
             numbered = enumerate(rows.read([spec], columns), 1)
             bar = progress(desc="encoding", unit=" rows", delay=1, leave=False)
-            # The tokenizer, which takes most of the time, runs outside the interpreter's lock.
             with bar, ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as threads:
                 while some := list(itertools.islice(numbered, 256)):
                     mine = {n: row for n, row in some if n % world.size == world.rank}
-                    for n, example in zip(mine, threads.map(encode, mine.values())):
+                    # On long rows most time goes to the tokenizer, which runs outside the interpreter's lock.
+                    are_long = len(flat.ids) > 100 * len(flat.row_numbers)
+                    for n, example in zip(mine, (threads.map if are_long else map)(encode, mine.values())):
                         if example:
                             flat.append(example, n)
                     count += len(some)

@@ -10,8 +10,11 @@ from oracle import first_batch, trl_arguments
 from test_chat import TAGGED, messages
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from common.chat import Encoder
+from common.examples import ChatData, ChatFlags
 from common.messages import UserError
 from common.schedule import hold_out
+from common.world import join
 
 CHATS = [messages("Say it", "it"), messages("Say it", "no", "Why?", tiny.TEXT[:90]), messages("a", "b c d")]
 
@@ -134,3 +137,14 @@ def test_the_merged_export_equals_the_adapter(flags, saved, family, tmp_path):
     (trained,) = column(flags["out"], "loss", "final_eval")
     assert column(tmp_path / "next", "loss", "initial_eval") == pytest.approx([trained], rel=1e-5)
     assert column(flags["out"], "loss", "initial_eval") != pytest.approx([trained], rel=1e-3)
+
+
+def test_long_rows_encoded_on_threads_keep_their_order_and_counts(saved, tmp_path):
+    texts = [tiny.TEXT[40 * n : 40 * n + 400 + 500 * (n % 3 == 0)].strip() for n in range(600)]
+    path = jsonl(tmp_path / "a.jsonl", [{"text": text} for text in texts])
+    tokenizer = tiny.tokenizer()
+    encoder = Encoder(tokenizer, max_length=330)
+    data = ChatData(ChatFlags(model="m", data=[str(path)], out="o", eval_rows=0), encoder, join())
+    expected = [[*tokenizer.encode(text), tokenizer.eos_token_id] for text in texts]
+    assert [data[n].branches[0].ids.tolist() for n in range(600)] == [ids[:330] for ids in expected]
+    assert encoder.notes["cut at --max-length"] == sum(len(ids) > 330 for ids in expected) > 100
