@@ -132,7 +132,7 @@ class Run:
             self._stopped = saved["stopped"] and saved["planned"] >= self.plan.steps
             say(f"resuming from {self.out / f'checkpoint-{self.step}'}")
         if self._log:
-            self._log.rewind(self.step)
+            self._log.rewind(self.step, is_last=self._stopped or self.step == self.plan.steps)
         self._start = time.monotonic() - (saved["elapsed_sec"] if saved else 0)
         self._handlers = {n: signal.signal(n, self._on_signal) for n in (signal.SIGTERM, signal.SIGUSR1)}
         return bool(saved)

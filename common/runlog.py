@@ -61,12 +61,16 @@ class RunLog:
         except Exception as error:  # no dashboard is worth a run
             self._drop_wandb(error)
 
-    def rewind(self, step: int) -> None:
-        """Forget what came after the checkpoint at `step`, because it is about to happen again."""
+    def rewind(self, step: int, is_last: bool) -> None:
+        """Forget what came after the checkpoint at `step`, because it is about to happen again.
+
+        If the run is being extended, its final evaluation stays as an ordinary one.
+        """
         for path in (self.out / LOG, self.out / SAMPLES):
             if path.exists():
                 kept = [record for record in read(path) if step and record["step"] <= step]
                 evaluated = {record["step"] for record in kept if record.get("event") == "eval"}
+                evaluated |= {step} if is_last else set()
                 kept = [r for r in kept if r.get("event") != "final_eval" or r["step"] not in evaluated]
                 kept = [{**r, "event": "eval"} if r.get("event") == "final_eval" else r for r in kept]
                 files.write_text(path, "".join(map(_line, kept)))

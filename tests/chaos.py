@@ -125,7 +125,7 @@ def torment(recipe, flags, kills, draw, folder):
 class Config:
     kills: int = 100
     seed: int = 0
-    per_run: int = 4
+    per_run: int = 7
     """The most kills of one run."""
 
 

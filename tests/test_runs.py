@@ -144,6 +144,14 @@ def test_a_finished_run_says_so_and_a_higher_limit_extends_it(flags):
     assert column(out, "tokens") == [256, 512, 704]
 
 
+def test_a_run_killed_during_its_export_logs_no_line_twice(flags):
+    run("cpt_packed", **flags)
+    before = log(flags["out"], None)
+    (flags["out"] / "DONE").unlink()
+    run("cpt_packed", **flags)
+    assert log(flags["out"], None) == before
+
+
 def test_another_run_is_refused_by_name(flags, saved):
     run_until(2, "cpt_packed", **flags)
     before = log(flags["out"], None)
