@@ -1,0 +1,60 @@
+"""What commit 8695a8e stored still opens, and copies of its recipes still give their losses.
+
+Never rewrite format1/ or recipes/: a new release gets new folders. `*.expected.jsonl` are the logs of the stored runs
+left unbroken, and `seminat.expected.jsonl` is what the stored export answered.
+"""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from compat.stored_runs import RUNS, SHARED
+from harness import log, run
+
+HERE = Path(__file__).parent
+FROZEN, CURRENT = "compat.recipes", "recipes"
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / "format1", tmp_path / "copy"))
+
+
+def assert_as_released(out, name):
+    expected = [json.loads(line) for line in Path(f"{name}.expected.jsonl").read_text().splitlines()]
+    found = log(out, None)
+    assert [set(line) for line in found] == [set(line) for line in expected]
+    for ours, theirs in zip(found, expected):
+        assert ours["event"] == theirs.pop("event")
+        timeless = {key: value for key, value in theirs.items() if not key.endswith("_sec")}
+        assert {key: ours[key] for key in timeless} == pytest.approx(timeless, rel=1e-4, abs=2e-6)
+
+
+def test_the_frozen_recipes_are_unchanged():
+    sums = {f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.name}" for path in HERE.glob("recipes/*.py")}
+    assert sums == set((HERE / "recipes" / "SHA256SUMS").read_text().splitlines())
+    assert {recipe for recipe, _ in RUNS.values()} == {path.stem for path in HERE.glob("recipes/*.py")}
+
+
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("package", [FROZEN, CURRENT])
+def test_a_new_run_gives_the_released_log(package, name):
+    recipe, flags = RUNS[name]
+    run(f"{package}.{recipe}", **SHARED | flags | dict(engine="ddp"), out="new")
+    assert_as_released("new", name)
+
+
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("package", [FROZEN, CURRENT])
+def test_a_stored_run_resumes(package, name):
+    recipe, flags = RUNS[name]
+    assert "checkpoint-2" in run(f"{package}.{recipe}", **SHARED | flags | dict(engine="ddp"), out=name)
+    assert_as_released(name, name)
+
+
+@pytest.mark.parametrize("package", [FROZEN, CURRENT])
+def test_a_stored_seminat_export_answers_as_it_did(package):
+    answers = run(f"{package}.seminat_fsdp", model="seminat", generate=True, data="rows.jsonl", max_new_tokens=8)
+    assert answers.splitlines()[1:] == Path("seminat.expected.jsonl").read_text().splitlines()
