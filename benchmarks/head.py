@@ -17,7 +17,9 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from common import cli
 from common.forward import TreeLM
-from common.tree import Batch, Example, branch
+from common.tree.batch import Batch
+from common.example import Example
+from common.example import branch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -12,13 +12,16 @@ import torch
 from transformers import LlamaConfig
 
 from benchmarks.peak import Peak
-from common import cli, head, models
+from common import cli
+from common.models import head
+from common import models
 from common import engine as engines
 from common.flags import Flags
-from common.messages import say
-from common.tree import Example, branch
+from common.console import say
+from common.example import Example
+from common.example import branch
 from common.world import join
-from data_tools.table import table
+from data_tools.shared.table import table
 
 ENGINES = ("ddp", "fsdp", "zero1", "zero2", "zero3")
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common import cli
-from common.models import Source
+from common.models.source import Source
 from data_tools import pack
 
 

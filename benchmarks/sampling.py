@@ -14,10 +14,16 @@ from typing import Any, Literal
 import torch
 from transformers import AutoModelForCausalLM
 
-from common import chat, cli, head, models, prompts, sampling
+from data_tools.reading import chat
+from common import cli
+from common.models import head
+from common import models
+from data_tools.reading import prompts
+from common import sampling
 from common import engine as engines
 from common.flags import Flags
-from common.tree import Example, branch
+from common.example import Example
+from common.example import branch
 from common.world import join
 
 

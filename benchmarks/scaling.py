@@ -17,13 +17,15 @@ from typing import Any
 from transformers import LlamaConfig
 
 from benchmarks.peak import Peak
-from common import cli, models, tree
+from common import cli
+from common import models
+from common import tree
 from common import engine as engines
 from common.examples import ChatData, ChatFlags, encoder_for
-from common.messages import say
+from common.console import say
 from common.schedule import Plan
 from common.world import join
-from data_tools.table import table
+from data_tools.shared.table import table
 
 
 @dataclass(kw_only=True)

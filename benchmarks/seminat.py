@@ -11,10 +11,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from common import cli, models, rows, sampling, shapes
-from common.messages import say
+from common import cli
+from common import models
+from data_tools.reading import rows
+from common import sampling
+from data_tools.reading import shapes
+from common.console import say
 from common.world import join
-from data_tools.table import table
+from data_tools.shared.table import table
 from recipes import seminat_fsdp
 
 

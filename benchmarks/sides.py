@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from benchmarks import workloads
-from common.tree import Example
+from common.example import Example
 from common.world import keep_freed_memory
 
 
@@ -46,7 +46,11 @@ class Turns:
 def onepan(link: Connection, case: workloads.Case, words: list[str]) -> None:
     from transformers import LlamaForCausalLM, PreTrainedTokenizerFast  # noqa: F401 (start-up is timed after these)
 
-    from common import cli, forward, run, torch_engines, tree
+    from common import cli
+    from common import forward
+    from common import run
+    from common import torch_engines
+    from common import tree
 
     if case.lora:
         importlib.import_module("peft")

@@ -22,10 +22,13 @@ from typing import Any
 import torch
 
 from benchmarks import sides, workloads
-from common import cli, models
-from common.messages import Failure, require, say
+from common import cli
+from common import models
+from common.errors import Failure
+from common.errors import require
+from common.console import say
 from common.world import join
-from data_tools.table import table
+from data_tools.shared.table import table
 
 OURS, BEST, USUAL = "onepan", "TRL best", "TRL usual"
 Record = dict[str, Any]

@@ -9,12 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from common import chat, cli, models, prompts, shapes
+from data_tools.reading import chat
+from common import cli
+from common import models
+from data_tools.reading import prompts
+from data_tools.reading import shapes
 from common.examples import ChatData, encoder_for
 from common.schedule import Plan
-from common.tree import Branch, Example, as_tree, branch
+from common.example import Branch
+from common.example import Example
+from common.tree.layout import as_tree
+from common.example import branch
 from common.world import join
-from data_tools import pack, sudoku
+from data_tools import pack
+from data_tools import sudoku
 
 LORA_R, GROUP, NEW_TOKENS = 16, 8, 64
 

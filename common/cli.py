@@ -7,18 +7,18 @@ import shlex
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar, get_origin
+from typing import NoReturn, TypeVar, get_origin
 
 import tyro
 
-from common.messages import Failure, first_line, printable, require
+from common import errors
+from common.console import printable
+from common.errors import require
+from common.flags import spelled
 
 C = TypeVar("C")
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|std::bad_alloc|ALLOC_FAILED")
-_LOST_RANK = re.compile(r"Connection (closed|reset) by|Broken pipe|remote process exited|ncclRemoteError")
 _typed: list[str] = []  # the program and its flags, as last parsed
 
 
@@ -47,7 +47,7 @@ def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[s
                 continue
             word = value
         if name in switches:  # published scripts write `--use_lora True`
-            require(word.lower() in _TRUTH, f"{flag(name)} takes no value, or true or false; got {word!r}")
+            require(word.lower() in _TRUTH, f"{spelled(name)} takes no value, or true or false; got {word!r}")
             words[-1] = f"--{name}" if _TRUTH[word.lower()] else f"--no_{name}"
         elif name in tuples:  # and `--betas "(0.9, 0.95)"`
             words += re.findall(r"[^\s,()\[\]]+", word)
@@ -55,7 +55,7 @@ def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[s
             words.append(word)
     description = module.__doc__ or ""
     if aliases:
-        description += "\nAlso accepted: " + ", ".join(f"--{old} ({flag(new)})" for old, new in aliases.items())
+        description += "\nAlso accepted: " + ", ".join(f"--{old} ({spelled(new)})" for old, new in aliases.items())
     return tyro.cli(config, args=words, description=description, console_outputs=os.environ.get("RANK", "0") == "0")
 
 
@@ -67,80 +67,63 @@ def command() -> str:
     return shlex.join([*(["torchrun", *nodes, "--nproc-per-node", str(each)] if ranks > 1 else ["python"]), *_typed])
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def _report(error: BaseException, short: object) -> None:
+    errors.keep_traceback(error)
+    notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
+    print(printable(f"{notes}\nonepan: error: {short}\n"), file=sys.stderr, flush=True)
 
 
-def at_least(config: object, low: float, *names: str) -> None:
-    for name in names:
-        value = getattr(config, name)
-        require(value is None or low <= value < float("inf"), f"{flag(name)} must be at least {low}, not {value}")
+def _memory_advice(config: type) -> str:
+    sizes = [spelled(name) for name in ("micro_tokens", "sample_batch", "max_new_tokens") if hasattr(config, name)]
+    advice = f"lower {' or '.join(sizes)}"
+    if hasattr(config, "engine"):
+        advice += ", add --gradient-checkpointing, shard with --engine fsdp or zero3, add --offload, or use --lora-r"
+    return advice
 
 
-def between(config: object, low: float, high: float, *names: str) -> None:
-    for name in names:
-        value = getattr(config, name)
-        require(value is None or low <= value <= high, f"{flag(name)} must be from {low} to {high}, not {value}")
-
-
-def _report(error: Exception) -> None:
-    print(f"\nonepan: error: {printable(str(error))}\n", file=sys.stderr, flush=True)
-
-
-def tool(main: Callable[[], Any]) -> None:
+def tool(main: Callable[[], object]) -> None:
     """Run a program of one process."""
     try:
         main()
-    except (Failure, OSError) as error:
-        _report(error)
-        sys.exit(getattr(error, "exit_code", 1))
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception as error:
+        short = errors.explained(error)
+        if short is None:
+            raise
+        _report(error, short)
+        sys.exit(getattr(short, "exit_code", 1))
 
 
-def _explained(error: Exception, config: type) -> Exception | None:
-    """A short form of an error that is no bug of ours, or None."""
-    if isinstance(error, Failure | OSError):
-        return error
-    text = str(error) if isinstance(error, RuntimeError) else ""  # torch has no classes for most of these
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
-        lower = [flag(name) for name in ("micro_tokens", "sample_batch", "max_new_tokens") if hasattr(config, name)]
-        remedies = "add --gradient-checkpointing, shard with --engine fsdp or zero3, add --offload, or use --lora-r"
-        more = f", {remedies}" if hasattr(config, "engine") else ""
-        return Failure(f"out of memory: lower {' or '.join(lower)}{more}. ({first_line(error)[:120]})")
-    if _LOST_RANK.search(text):
-        return Failure(
-            "another rank has died or cannot be reached; the same command resumes. If it was killed by signal 9, "
-            "the machine may have run out of memory: lower --micro-tokens"
-        )
-    return None
-
-
-def launch(main: Callable[[C], Any], config: type[C], aliases: Mapping[str, str] | None = None) -> NoReturn:
-    """Run a program on every rank. Whichever rank fails first prints the message; the others leave quietly."""
-    import torch  # slow to import, and the plain tools do without it
-
-    from common.world import join
+def launch(main: Callable[[C], object], config: type[C], aliases: Mapping[str, str] | None = None) -> NoReturn:
+    """Parse the flags and run `main` on every rank. The first rank to fail says why, and the others leave quietly."""
+    from common.world import join  # torch is slow to import, and the plain tools do without it
 
     tool(join)
     world = join()
     code = 0
     try:
         main(parse(config, aliases=aliases))
-    except SystemExit as stop:
-        code = int(stop.code or 0)
-        with suppress(RuntimeError):
-            world.any(True)  # the launcher kills all ranks when one exits, so let the first finish printing
     except KeyboardInterrupt:
-        code = 130
+        sys.exit(130)
+    except SystemExit as stop:
+        if isinstance(stop.code, int | None):
+            code = stop.code or 0
+        else:  # sys.exit("why")
+            code = 1
+            if world.is_first_to_fail():
+                print(printable(str(stop.code)), file=sys.stderr, flush=True)
+        world.wait_to_leave()  # the launcher kills all ranks when one exits, and another may still be printing
     except Exception as error:
-        is_first, cause = world.is_first_to_fail(), _explained(error, config)
-        if cause is None:
+        is_first = world.is_first_to_fail()
+        short = errors.explained(error, _memory_advice(config))
+        if short is None:
             raise
-        code = getattr(cause, "exit_code", 1)
+        code = getattr(short, "exit_code", 1)
         if is_first:
-            _report(cause)
-        time.sleep(0.5 * (world.size > 1))
+            _report(error, short)
+        if world.size > 1:
+            time.sleep(0.5)
     if code == 0:
-        torch.distributed.destroy_process_group()
+        world.close()
     sys.exit(code)

@@ -10,7 +10,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from common.messages import Failure, UserError, first_line, require
+from common.errors import Failure, UserError, first_line, require
 
 
 def sync(path: Path) -> None:

@@ -1,112 +1,183 @@
-"""The flags that every recipe has. A recipe's Config adds its own and overrides defaults."""
+"""How a flag is declared, and the flags that every recipe has, grouped by the part of common/ that reads them."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+import math
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Literal, TypeVar, cast
 
-from common.cli import at_least, between
-from common.messages import require
+from common.errors import require
+
+T = TypeVar("T")
+
+
+def spelled(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Rule:
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    may_change: bool = False
+
+    def check(self, name: str, value: object) -> None:
+        if not isinstance(value, int | float):  # not given, or a word such as auto
+            return
+        if self.at_least is not None and self.at_most is not None:
+            holds, wanted = self.at_least <= value <= self.at_most, f"from {self.at_least} to {self.at_most}"
+        elif self.above is not None and self.at_most is not None:
+            holds, wanted = self.above < value <= self.at_most, f"above {self.above} and at most {self.at_most}"
+        elif self.at_least is not None:
+            holds, wanted = self.at_least <= value < math.inf, f"at least {self.at_least}"
+        elif self.above is not None:
+            holds, wanted = self.above < value < math.inf, f"above {self.above}"
+        elif self.at_most is not None:
+            holds, wanted = value <= self.at_most, f"at most {self.at_most}"
+        else:
+            return
+        require(holds, f"{spelled(name)} must be {wanted}, not {value}")
+
+
+def flag(
+    default: T = MISSING,  # type: ignore[assignment]
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    may_change: bool = False,
+) -> T:
+    """A field of a Config, with its bounds. A resume refuses another value for it, unless it `may_change`."""
+    metadata = {"rule": Rule(at_least, above, at_most, may_change)}
+    if isinstance(default, list):
+        return cast(T, field(default_factory=default.copy, metadata=metadata))
+    return field(default=default, metadata=metadata)
 
 
 @dataclass(kw_only=True)
-class Flags:
-    model: str
+class Bounded:
+    """Flags that check their bounds. A field that a subclass only gives another default keeps its rule."""
+
+    @classmethod
+    def rules(cls) -> dict[str, Rule]:
+        bases = [base for base in reversed(cls.__mro__) if issubclass(base, Bounded)]
+        return {f.name: f.metadata["rule"] for base in bases for f in fields(base) if "rule" in f.metadata}
+
+    def __post_init__(self) -> None:
+        for name, rule in self.rules().items():
+            rule.check(name, getattr(self, name))
+
+
+@dataclass(kw_only=True)
+class SourceFlags(Bounded):
+    model: str = flag(may_change=True)  # a resume compares the content instead
     """Hub name or folder. A LoRA adapter's folder continues that adapter."""
-    data: list[str]
-    """Training data: files, folders, globs or hub datasets."""
-    out: str
-    """The run's folder. Running the same command again resumes it."""
-    eval_data: list[str] = field(default_factory=list)
-    """Held-out data. Without it, part of --data is held out."""
+    trust_remote_code: bool = flag(False, may_change=True)
+    """Let the model's repository run its own Python code."""
+    cache_dir: str | None = flag(None, may_change=True)
+    """Where models from the hub are kept."""
 
-    batch_size: int = 2
+
+@dataclass(kw_only=True)
+class PlanFlags(Bounded):
+    batch_size: int = flag(2, at_least=1, may_change=True)  # a resume compares the size of an update instead
     """An update is batch-size x grad-accum x ranks examples."""
-    grad_accum: int = 4
-    global_batch: int = 0
+    grad_accum: int = flag(4, at_least=1, may_change=True)
+    global_batch: int = flag(0, at_least=0, may_change=True)
     """Examples per update on any number of ranks. Overrides the two flags above."""
-    micro_tokens: int = 4096
-    """Most tokens per forward pass. Changes memory and speed, never the result."""
-    epochs: float | None = None
+    epochs: float | None = flag(None, above=0, may_change=True)
     """Passes over the data; may be fractional. One, unless --max-steps is given."""
-    max_steps: int = 0
+    max_steps: int = flag(0, at_least=0, may_change=True)
     """Optimizer updates (0: no cap). With --epochs too, the lower holds."""
-
-    lr: float = 2e-5
+    lr: float = flag(2e-5, at_least=0)
     """Peak learning rate."""
     schedule: Literal["cosine", "constant", "linear", "wsd"] = "cosine"
-    warmup_ratio: float = 0.03
-    lr_start: float = 0.0
+    warmup_ratio: float = flag(0.03, at_least=0, at_most=1)
+    lr_start: float = flag(0.0, at_least=0)
     """The rate that the warm-up climbs from."""
-    lr_floor: float = 0.0
+    lr_floor: float = flag(0.0, at_least=0)
     """The rate that the decay heads for."""
-    decay_ratio: float = 0.2
+    decay_ratio: float = flag(0.2, at_least=0, at_most=1)
     """Share of the updates in which wsd decays."""
-    weight_decay: float = 0.0
-    """AdamW's decay. Never applied to norms and biases."""
-    betas: tuple[float, float] = (0.9, 0.999)
-    eps: float = 1e-8
-    max_grad_norm: float = 1.0
-    """0: no clipping."""
-    balance_coef: float = 0.001
-    """Weight of the expert balance loss, for a mixture of experts."""
-    seed: int = 0
+    seed: int = flag(0, at_least=0)
 
-    log_steps: int = 1
-    """0 turns this, or either of the next two intervals, off."""
-    eval_steps: int = 100
-    save_steps: int = 500
-    keep: int = 2
-    """How many checkpoints stay."""
 
-    engine: Literal["ddp", "fsdp", "zero1", "zero2", "zero3"] = "ddp"
-    shard_within_node: bool = False
-    """With fsdp, shard over each node's ranks and replicate across nodes, which spares a slow network."""
-    offload: bool = False
-    """Keep the optimizer in host memory (zero1-3; fsdp, where the weights go with it)."""
-    offload_params: bool = False
-    """Keep the weights and the optimizer in host memory (zero3, fsdp)."""
-    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+@dataclass(kw_only=True)
+class ModelFlags(Bounded):
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", may_change=True)
     """Precision of the arithmetic; auto is fp32 on CPU and bf16 on GPU. Master weights are always fp32."""
-    export_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """Precision of the exported weights."""
-    gradient_checkpointing: bool = False
-    compile: bool = False
-    """Compile each layer with torch.compile."""
-
-    lora_r: int = 0
+    gradient_checkpointing: bool = flag(False, may_change=True)
+    disable: list[Literal["tree", "head", "fused", "decoder"]] = flag([], may_change=True)
+    """Run the model's own code in place of the prefix tree, the chunked head, the fused layers or the fast decoder."""
+    lora_r: int = flag(0, at_least=0)
     """LoRA rank; 0 trains all weights."""
     lora_alpha: float | None = None
     """Twice the rank by default."""
-    lora_dropout: float = 0.0
-    lora_targets: list[str] = field(default_factory=list)
+    lora_dropout: float = flag(0.0, at_least=0, at_most=1)
+    lora_targets: list[str] = flag([])
     """Modules to adapt. By default every projection; in a mixture of experts, those of attention."""
+    seed: int = 0
 
-    use_wandb: bool = False
-    wandb_project: str = "onepan"
-    wandb_entity: str | None = None
-    wandb_run_name: str | None = None
-    wandb_mode: Literal["online", "offline", "disabled"] | None = None
-    trust_remote_code: bool = False
-    """Let the model's repository run its own Python code."""
-    cache_dir: str | None = None
-    """Where models from the hub are kept."""
+
+@dataclass(kw_only=True)
+class EngineFlags(Bounded):
+    engine: Literal["ddp", "fsdp", "zero1", "zero2", "zero3"] = flag("ddp", may_change=True)
+    shard_within_node: bool = flag(False, may_change=True)
+    """With fsdp, shard over each node's ranks and replicate across nodes, which spares a slow network."""
+    offload: bool = flag(False, may_change=True)
+    """Keep the optimizer in host memory (zero1-3; fsdp, where the weights go with it)."""
+    offload_params: bool = flag(False, may_change=True)
+    """Keep the weights and the optimizer in host memory (zero3, fsdp)."""
+    micro_tokens: int = flag(4096, at_least=1, may_change=True)
+    """Most tokens per forward pass. Changes memory and speed, never the result."""
+    max_grad_norm: float = flag(1.0, at_least=0)
+    """0: no clipping."""
+    compile: bool = flag(False, may_change=True)
+    """Compile each layer with torch.compile."""
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    lr: float = 2e-5
 
     def __post_init__(self) -> None:
-        at_least(self, 1, "batch_size", "grad_accum", "micro_tokens", "keep")
-        at_least(self, 0, "global_batch", "max_steps", "lr", "lr_start", "lr_floor", "weight_decay", "eps", "seed")
-        at_least(self, 0, "max_grad_norm", "balance_coef", "log_steps", "eval_steps", "save_steps", "lora_r", "epochs")
-        between(self, 0, 1, "warmup_ratio", "decay_ratio", "lora_dropout")
-        require(self.data, "--data names no file")
-        require(self.epochs != 0, "--epochs 0 would train nothing")
-        require(all(0 <= beta < 1 for beta in self.betas), "--betas must be at least 0 and below 1")
+        super().__post_init__()
         require(not self.shard_within_node or self.engine == "fsdp", "--shard-within-node needs --engine fsdp")
         require(not self.offload or self.engine != "ddp", "--offload needs --engine fsdp, zero1, zero2 or zero3")
         require(not self.offload_params or self.engine in ("fsdp", "zero3"), "--offload-params needs fsdp or zero3")
 
 
-# A resumed run may change these. The data, model and batch are compared by content, not by how they were spelled.
-FREE_ON_RESUME = frozenset(
-    {"model", "data", "eval_data", "out", "batch_size", "grad_accum", "global_batch", "micro_tokens", "epochs"}
-    | {"max_steps", "log_steps", "eval_steps", "save_steps", "keep", "engine", "offload", "offload_params", "dtype"}
-    | {"export_dtype", "gradient_checkpointing", "compile", "use_wandb", "wandb_project", "wandb_entity"}
-    | {"wandb_run_name", "wandb_mode", "trust_remote_code", "cache_dir", "shard_within_node"}
-)
+@dataclass(kw_only=True)
+class RunFlags(Bounded):
+    out: str = flag(may_change=True)
+    """The run's folder. Running the same command again resumes it."""
+    log_steps: int = flag(1, at_least=0, may_change=True)
+    """0 turns this, or either of the next two intervals, off."""
+    eval_steps: int = flag(100, at_least=0, may_change=True)
+    save_steps: int = flag(500, at_least=0, may_change=True)
+    keep: int = flag(2, at_least=1, may_change=True)
+    """How many checkpoints stay."""
+    export_dtype: Literal["fp32", "bf16", "fp16"] = flag("fp32", may_change=True)
+    """Precision of the exported weights."""
+    use_wandb: bool = flag(False, may_change=True)
+    wandb_project: str = flag("onepan", may_change=True)
+    wandb_entity: str | None = flag(None, may_change=True)
+    wandb_run_name: str | None = flag(None, may_change=True)
+    wandb_mode: Literal["online", "offline", "disabled"] | None = flag(None, may_change=True)
+
+
+@dataclass(kw_only=True)
+class Flags(RunFlags, ModelFlags, EngineFlags, PlanFlags, SourceFlags):
+    """All of the above, and what a recipe reads itself. Its Config adds more and overrides defaults."""
+
+    data: list[str] = flag(may_change=True)  # a resume compares the content instead
+    """Training data: files, folders, globs or hub datasets."""
+    eval_data: list[str] = flag([], may_change=True)
+    """Held-out data. Without it, part of --data is held out."""
+    weight_decay: float = flag(0.0, at_least=0)
+    """Never applied to norms and biases."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = flag(1e-8, at_least=0)
+    balance_coef: float = flag(0.001, at_least=0)
+    """Weight of the expert balance loss, for a mixture of experts."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.data, "--data names no file")
+        require(all(0 <= beta < 1 for beta in self.betas), "--betas must be at least 0 and below 1")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from common.flags import Flags
-from common.messages import require, say
+from common.errors import require
+from common.flags import PlanFlags
 
 
 def due(step: int, interval: int) -> bool:
@@ -23,7 +23,7 @@ class Plan:
 
     def __init__(
         self,
-        cfg: Flags,
+        cfg: PlanFlags,
         ranks: int,
         sizes: Sequence[int],
         weights: Sequence[float] = (),
@@ -51,10 +51,10 @@ class Plan:
         """The rows of update `step`, counted from 1."""
         draw = (step - 1) // self.reuse
         if self.fill:
-            places = (divmod(n, self.epoch_rows) for n in range(draw * self.batch, (draw + 1) * self.batch))
-            return [int(self._order(epoch)[place]) for epoch, place in places]
-        epoch, place = divmod(draw, math.ceil(self.epoch_rows / self.batch))
-        return self._order(epoch)[place * self.batch : (place + 1) * self.batch].tolist()
+            positions = (divmod(n, self.epoch_rows) for n in range(draw * self.batch, (draw + 1) * self.batch))
+            return [int(self._order(epoch)[index]) for epoch, index in positions]
+        epoch, index = divmod(draw, math.ceil(self.epoch_rows / self.batch))
+        return self._order(epoch)[index * self.batch : (index + 1) * self.batch].tolist()
 
     def _order(self, epoch: int) -> np.ndarray:
         if self._last_order[0] != epoch:
@@ -84,20 +84,3 @@ class Plan:
         gone = max(0, step - 1 - flat) / max(1, self.steps - flat)
         left = (1 + math.cos(math.pi * gone)) / 2 if cfg.schedule == "cosine" else 1 - gone
         return cfg.lr_floor + (cfg.lr - cfg.lr_floor) * left
-
-
-def warn_of_overlap(keys: np.ndarray, eval_keys: np.ndarray) -> None:
-    if count := int(np.isin(eval_keys, keys).sum()):
-        say(f"warning: {count:,} of the {len(eval_keys):,} rows of --eval-data are in --data too, so not held out")
-
-
-def hold_out(keys: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """Rows to train on and rows to evaluate on, given a hash of each. No copy of a held-out row is trained on."""
-    distinct, first = np.unique(keys, return_index=True)
-    count = min(most, len(distinct) // 20) if len(distinct) >= 40 else 0
-    train = np.flatnonzero(~np.isin(keys, distinct[:count]))
-    if count:
-        say(f"no --eval-data: {count:,} rows of --data are held out, and {len(train):,} are trained on")
-    elif most:
-        say(f"no --eval-data, and {len(distinct)} distinct rows are too few to hold any out: there is no evaluation")
-    return train, np.sort(first[:count])

@@ -5,20 +5,22 @@ import os
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from numpy.typing import ArrayLike
 
-from common.messages import Failure, require
+from common.errors import Failure, keep_traceback, require
 
 T = TypeVar("T")
 
 
-def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+def to_device(values: ArrayLike, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
     """An array or list as a tensor. A plain copy to a GPU would make the host wait for all the work queued there."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor if device.type == "cpu" else tensor.contiguous().pin_memory().to(device, non_blocking=True)
@@ -34,6 +36,10 @@ class World:
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    def tensor(self, values: ArrayLike, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """An array or list on this rank's device, without waiting for it."""
+        return to_device(values, self.device, dtype)
 
     def sum(self, *values: float | torch.Tensor) -> list[float]:
         """Each value summed over the ranks, in double precision."""
@@ -56,6 +62,16 @@ class World:
             dist.all_gather_object(values, value)
         return values
 
+    def broadcast(self, tensor: torch.Tensor | None) -> torch.Tensor:
+        """The first rank's tensor, on every rank's device. The others pass None."""
+        shape, dtype = self.on_main(lambda: (tensor.shape, tensor.dtype))  # type: ignore[union-attr]
+        shared = torch.empty(shape, dtype=dtype, device=self.device)
+        if tensor is not None:
+            shared.copy_(tensor)
+        if self.size > 1:
+            dist.broadcast(shared, 0)
+        return shared
+
     def in_order(self, mine: dict[int, T]) -> list[T]:
         """Values that the ranks hold under their numbers, as one list on every rank."""
         numbered = {number: value for part in self.gather(mine) for number, value in part.items()}
@@ -67,6 +83,7 @@ class World:
         try:
             result = work()
         except Failure as failure:
+            keep_traceback(failure)
             result = failure
         results = []
         for item in self.gather(result):
@@ -86,6 +103,17 @@ class World:
             return self.store.add("onepan/failed", 1) == 1
         except RuntimeError:  # the store has gone down with its node
             return os.environ.get("LOCAL_RANK", "0") == "0"
+
+    def wait_to_leave(self, seconds: float = 10.0) -> None:
+        """Give the other ranks time to get here too. No collective either, since they may never come."""
+        deadline = time.monotonic() + seconds
+        with suppress(RuntimeError):
+            self.store.add("onepan/leaving", 1)
+            while self.store.add("onepan/leaving", 0) < self.size and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+    def close(self) -> None:
+        dist.destroy_process_group()
 
 
 def keep_freed_memory() -> None:
@@ -114,8 +142,7 @@ def _fresh_store(rank: int, size: int, patience: timedelta) -> dist.Store:
 
 
 @cache
-def join() -> World:
-    """Join the ranks that torchrun or accelerate started. Plain `python` is a world of one."""
+def _start() -> World:
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if torch.cuda.is_available():
         index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
@@ -132,3 +159,11 @@ def join() -> World:
     store = _fresh_store(rank, size, patience) if size > 1 else dist.HashStore()
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
     return World(rank, size, device, store)
+
+
+def join() -> World:
+    """The ranks that torchrun or accelerate started, joined at the first call. Plain `python` is a world of one."""
+    world = _start()
+    if world.device.type == "cuda":  # torch.cuda.set_device may have chosen another GPU since
+        return replace(world, device=torch.device("cuda", torch.cuda.current_device()))
+    return world

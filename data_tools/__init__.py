@@ -1,1 +1,42 @@
-"""Tools that prepare a recipe's input or read its output."""
+"""Text in, tokens out: commands that prepare a recipe's input or read its output, and the readers that recipes use.
+
+docs/api.md explains each name. They load when they are first used, so that the plain commands start quickly.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+import common  # noqa: F401 (it keeps released import paths working, here too)
+
+if TYPE_CHECKING:
+    from data_tools.reading.chat import Encoder as Encoder
+    from data_tools.reading.corpus import PackedData as PackedData
+    from data_tools.reading.examples import ChatData as ChatData
+    from data_tools.reading.flags import ChatFlags as ChatFlags
+    from data_tools.reading.flags import PromptFlags as PromptFlags
+    from data_tools.reading.prompts import PromptData as PromptData
+    from data_tools.reading.puzzles import PuzzleData as PuzzleData
+    from data_tools.reading.rows import Row as Row
+    from data_tools.rewards.functions import Rewards as Rewards
+    from data_tools.rewards.sudoku import score_cell as score_cell
+
+_HOMES = {
+    "ChatFlags": "reading.flags",
+    "PromptFlags": "reading.flags",
+    "Row": "reading.rows",
+    "Encoder": "reading.chat",
+    "ChatData": "reading.examples",
+    "PromptData": "reading.prompts",
+    "PackedData": "reading.corpus",
+    "PuzzleData": "reading.puzzles",
+    "Rewards": "rewards.functions",
+    "score_cell": "rewards.sudoku",
+}
+__all__ = list(_HOMES)
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'data_tools' has no attribute {name!r}")
+        return getattr(import_module(f"data_tools.{_HOMES[name]}"), name)

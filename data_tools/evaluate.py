@@ -15,10 +15,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from common import answers, cli, files, prompts
-from common.messages import require, say
-from data_tools.inference import Sampler, SamplingFlags
-from data_tools.table import table
+from common import cli, files
+from common.console import say
+from common.errors import require
+from common.flags import flag
+from data_tools.reading import prompts
+from data_tools.rewards import checking
+from data_tools.shared.inference import Sampler, SamplingFlags
+from data_tools.shared.table import table
 
 ALIASES = {"model": "models"}
 
@@ -28,7 +32,7 @@ class Config(SamplingFlags):
     models: list[str]
     """Hub names, folders or adapters."""
     data: list[str]
-    k: int = 1
+    k: int = flag(1, at_least=1)
     """Samples per question, for avg@k and pass@k. Above 1 it needs a --temperature."""
     template: Literal["both", "chat", "none"] = "both"
     check: Literal["math", "exact"] = "math"
@@ -37,7 +41,6 @@ class Config(SamplingFlags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        cli.at_least(self, 1, "k")
         require(
             self.k == 1 or self.temperature > 0, "--k above 1 needs a --temperature, or the samples are all the same"
         )
@@ -72,7 +75,7 @@ def main(cfg: Config) -> None:
         require(has_template or cfg.template != "chat", f"{name} has no chat template")
         for template in ["chat"] * (has_template and cfg.template != "none") + ["none"] * (cfg.template != "chat"):
             problems = prompts.with_answers(sampler.read(cfg.data, template == "chat"))
-            records = sampler.graded(problems, cfg.k, answers.is_right if cfg.check == "math" else answers.is_exact)
+            records = sampler.graded(problems, cfg.k, checking.is_right if cfg.check == "math" else checking.is_exact)
             rows.append({"model": name, "template": template, **summary(records, cfg.k)})
             lines += [json.dumps({"model": name, "template": template, **record}) + "\n" for record in records]
     if out:

@@ -8,10 +8,13 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from common import answers, cli, files, rows, shapes
-from common.messages import UserError, require, say
-from common.shapes import Chat, Message
-from data_tools.inference import Sampler, SamplingFlags
+from common import cli, files
+from common.console import say
+from common.errors import UserError, require
+from common.flags import flag
+from data_tools.reading import answers, rows, shapes
+from data_tools.reading.shapes import Chat, Message
+from data_tools.shared.inference import Sampler, SamplingFlags
 
 OPEN, CLOSE = "<think>", "</think>"
 
@@ -28,12 +31,11 @@ class Config(SamplingFlags):
     """--no-template continues the bare text."""
     think: bool | None = None
     """--think and --no-think end each user turn in /think or /no think."""
-    thinking_budget: int | None = None
+    thinking_budget: int | None = flag(None, at_least=0)
     """Close the think block after this many tokens."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        cli.at_least(self, 0, "thinking_budget")
         require(self.prompt is None or not self.data, "give --prompt or --data, not both")
 
 

@@ -9,9 +9,13 @@ from typing import Any, Literal
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from common import chat, cli, export, files
-from common.messages import require, say
-from common.models import Source
+from common import cli, files
+from common.console import say
+from common.errors import require
+from common.flags import Bounded, flag
+from common.models.source import Source
+from common.run import export
+from data_tools.reading import chat
 
 SIZES = ("layers", "width", "heads", "kv_heads", "mlp", "experts", "expert_mlp", "context")
 PRESETS = {
@@ -23,32 +27,31 @@ PRESETS = {
 
 
 @dataclass(kw_only=True)
-class Config:
+class Config(Bounded):
     tokenizer: str
     out: str
     preset: Literal["moe", "student", "tiny-moe", "tiny-student"] = "moe"
     """The sizes that the flags below leave open. moe has 0.6B weights."""
-    layers: int | None = None
-    width: int | None = None
-    heads: int | None = None
-    kv_heads: int | None = None
-    mlp: int | None = None
+    layers: int | None = flag(None, at_least=1)
+    width: int | None = flag(None, at_least=1)
+    heads: int | None = flag(None, at_least=1)
+    kv_heads: int | None = flag(None, at_least=1)
+    mlp: int | None = flag(None, at_least=1)
     """Width of a dense layer's MLP."""
-    experts: int | None = None
+    experts: int | None = flag(None, at_least=0)
     """Routed experts in each layer but the first (0: a dense model)."""
-    expert_mlp: int | None = None
-    context: int | None = None
-    shared_experts: int = 1
-    experts_per_token: int = 2
-    rope_theta: float = 1e6
-    seed: int = 0
+    expert_mlp: int | None = flag(None, at_least=1)
+    context: int | None = flag(None, at_least=1)
+    shared_experts: int = flag(1, at_least=0)
+    experts_per_token: int = flag(2, at_least=1)
+    rope_theta: float = flag(1e6, at_least=1)
+    seed: int = flag(0, at_least=0)
 
     def __post_init__(self) -> None:
         for name, value in zip(SIZES, PRESETS[self.preset]):
             if getattr(self, name) is None:
                 setattr(self, name, value)
-        cli.at_least(self, 1, *(name for name in SIZES if name != "experts"), "experts_per_token", "rope_theta")
-        cli.at_least(self, 0, "experts", "shared_experts", "seed")
+        super().__post_init__()
 
 
 def model_config(cfg: Any, tokenizer: Any) -> Any:

@@ -16,25 +16,28 @@ from typing import Any
 
 import numpy as np
 
-from common import cli, files, rows, vocab
-from common.messages import progress, require, say
-from common.models import Source
-from data_tools import documents, packed
-from data_tools.documents import Piece
+from common import cli, files
+from common.console import progress, say
+from common.errors import require
+from common.flags import Bounded, flag
+from common.models import vocab
+from common.models.source import Source
+from data_tools.reading import documents, packed, rows
+from data_tools.reading.documents import Piece
 
 BATCH = 2**20  # characters handed to the tokenizer at a time; it spreads them over all cores
 ANCHOR = "a"
 
 
 @dataclass(kw_only=True)
-class Config:
+class Config(Bounded):
     data: list[str]
     """Text, JSONL, JSON, CSV or Parquet files (also compressed), folders, globs or hub datasets."""
     tokenizer: str
     """Hub name or folder."""
     out: str
-    seq_len: int = 8192
-    eval_fraction: float = 0.01
+    seq_len: int = flag(8192, at_least=2)
+    eval_fraction: float = flag(0.01, at_least=0, at_most=0.5)
     """Share of the blocks to hold out; at least one block unless this is 0."""
     eval_data: list[str] = field(default_factory=list)
     """Evaluate on this text instead, and hold nothing out."""
@@ -42,12 +45,8 @@ class Config:
     """By default text, content, document or body."""
     special_tokens: bool = False
     """Read markers such as <|endoftext|> in the text as those tokens, not as ordinary characters."""
-    shard_tokens: int = 2**28
+    shard_tokens: int = flag(2**28, at_least=2)
     trust_remote_code: bool = False
-
-    def __post_init__(self) -> None:
-        cli.at_least(self, 2, "seq_len", "shard_tokens")
-        cli.between(self, 0, 0.5, "eval_fraction")
 
 
 def batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:

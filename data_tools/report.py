@@ -9,9 +9,11 @@ from typing import Any
 
 from tyro.conf import Positional
 
-from common import cli, curves, runlog
-from common.messages import require, say
-from data_tools.table import table
+from common import cli
+from common.console import say
+from common.errors import require
+from common.run import curves, log
+from data_tools.shared.table import table
 
 
 @dataclass(kw_only=True)
@@ -38,8 +40,8 @@ def main(cfg: Config) -> None:
     require(cfg.runs, "name at least one run's folder")
     logs = {}
     for run in cfg.runs:
-        require(Path(run, runlog.LOG).is_file(), f"{run} is not a run's folder: it has no {runlog.LOG}")
-        logs[run] = runlog.read(Path(run, runlog.LOG))
+        require(Path(run, log.LOG).is_file(), f"{run} is not a run's folder: it has no {log.LOG}")
+        logs[run] = log.read(Path(run, log.LOG))
     evaluated = [name for lines in logs.values() for line in lines if line["event"] != "train" for name in line]
     names = cfg.figures or [name for name in dict.fromkeys(["loss", *evaluated]) if name not in ("event", "step")]
     records = [

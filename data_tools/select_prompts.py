@@ -8,9 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from common import answers, cli, files, prompts
-from common.messages import require, say
-from data_tools.inference import Sampler, SamplingFlags
+from common import cli, files
+from common.console import say
+from common.errors import require
+from common.flags import flag
+from data_tools.reading import prompts
+from data_tools.rewards import checking
+from data_tools.shared.inference import Sampler, SamplingFlags
 
 
 @dataclass(kw_only=True)
@@ -19,23 +23,21 @@ class Config(SamplingFlags):
     data: list[str]
     out: str
     """A new JSONL file for the chosen rows."""
-    k: int = 8
+    k: int = flag(8, at_least=2)
     """Samples per candidate."""
-    count: int = 1
+    count: int = flag(1, at_least=1)
     """How many prompts to keep."""
     temperature: float = 0.5
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        cli.at_least(self, 2, "k")
-        cli.at_least(self, 1, "count")
         require(self.temperature > 0, "--temperature must be above 0, or no marks would vary")
 
 
 def main(cfg: Config) -> None:
     out, sampler = files.new_file(cfg.out), Sampler(cfg.model, cfg)
     problems = prompts.with_answers(sampler.read(cfg.data))
-    marks = np.array([record["right"] for record in sampler.graded(problems, cfg.k, answers.is_right)]).reshape(
+    marks = np.array([record["right"] for record in sampler.graded(problems, cfg.k, checking.is_right)]).reshape(
         -1, cfg.k
     )
     variance = marks.sum(1) * (~marks).sum(1) / cfg.k**2

@@ -14,15 +14,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common import cli, export, files, models, vocab
-from common.messages import progress, require, say
+from common import cli, files
+from common.console import progress, say
+from common.errors import require
+from common.flags import Bounded, flag
+from common.models import vocab
+from common.models.loading import DTYPES
+from common.models.source import Source
+from common.run import export
 from common.world import join
 
 ROLES = ("eos", "bos", "unk", "pad")
 
 
 @dataclass(kw_only=True)
-class Config:
+class Config(Bounded):
     model: str
     tokenizer: str
     out: str
@@ -30,7 +36,7 @@ class Config:
     """random is a baseline: new rows drawn with the old rows' mean and spread."""
     donor: str | None = None
     """For omp, a model that uses the new tokenizer; by default --tokenizer itself."""
-    k: int = 64
+    k: int = flag(64, at_least=1)
     """Shared tokens in each combination."""
     search_dtype: Literal["fp32", "bf16"] = "fp32"
     """Precision in which omp picks tokens. It always fits their weights in fp32."""
@@ -38,7 +44,7 @@ class Config:
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
-        cli.at_least(self, 1, "k")
+        super().__post_init__()
         require(not self.donor or self.method == "omp", "--donor is for --method omp")
 
 
@@ -124,10 +130,10 @@ def matching_pursuit(targets: Tensor, atoms: Tensor, k: int, dtype: torch.dtype)
 @torch.no_grad()
 def main(cfg: Config) -> None:
     out, world = files.new_folder(cfg.out), join()
-    source = models.Source(cfg.model, cfg.trust_remote_code)
+    source = Source(cfg.model, cfg.trust_remote_code)
     require(not source.is_adapter, f"--model {cfg.model} is an adapter; merge it first, with sft.py --merge")
-    old, new = source.tokenizer, models.Source(cfg.tokenizer, cfg.trust_remote_code, flag="--tokenizer").tokenizer
-    donor = models.Source(cfg.donor or cfg.tokenizer, cfg.trust_remote_code, flag="--donor")
+    old, new = source.tokenizer, Source(cfg.tokenizer, cfg.trust_remote_code, flag="--tokenizer").tokenizer
+    donor = Source(cfg.donor or cfg.tokenizer, cfg.trust_remote_code, flag="--donor")
     if cfg.method == "omp":
         require(
             vocab.fingerprint(donor.tokenizer) == vocab.fingerprint(new), f"--donor {donor.name} has another tokenizer"
@@ -157,7 +163,7 @@ def main(cfg: Config) -> None:
             anchors, wanted = ([n for n in group if n < len(theirs)] for group in (sorted(shared), split))
             if wanted and anchors:
                 if id(theirs) not in pursuits:
-                    dtype = models.DTYPES[cfg.search_dtype]
+                    dtype = DTYPES[cfg.search_dtype]
                     pursuits[id(theirs)] = matching_pursuit(theirs[wanted], theirs[anchors], cfg.k, dtype)
                 picks, weights = pursuits[id(theirs)]
                 ours = table[anchors].view(len(anchors), -1)

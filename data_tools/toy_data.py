@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from common import cli, files
-from common.messages import say
+from common.console import say
 
 Rows = list[dict[str, Any]]
 Pair = tuple[int, int]

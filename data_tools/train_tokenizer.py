@@ -9,30 +9,30 @@ from dataclasses import dataclass
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from common import chat, cli, export, files, rows
-from common.messages import require, say
-from data_tools import documents
+from common import cli, files
+from common.console import say
+from common.errors import require
+from common.flags import Bounded, flag
+from common.run import export
+from data_tools.reading import documents, rows
+from data_tools.reading.templates import template_of
 
 SPECIAL = ["<|endoftext|>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|end|>"]
 TAGS = ["<think>", "</think>", "<answer>", "</answer>"]  # one token each, but not special: rewards must see them
-TEMPLATE = chat.template_of("<|{{ m.role }}|>", "<|end|>", "<|assistant|>")
+TEMPLATE = template_of("<|{{ m.role }}|>", "<|end|>", "<|assistant|>")
 SMALLEST = 256 + len(SPECIAL) + len(TAGS)
 
 
 @dataclass(kw_only=True)
-class Config:
+class Config(Bounded):
     data: list[str]
     """Text, in any form that pack.py reads."""
     out: str
-    vocab_size: int = 8192
+    vocab_size: int = flag(8192, at_least=SMALLEST)
     """With the special tokens. 266 is bytes alone."""
     text_column: str | None = None
-    max_characters: int = 10**9
+    max_characters: int = flag(10**9, at_least=1)
     """Read no more than this much text."""
-
-    def __post_init__(self) -> None:
-        cli.at_least(self, SMALLEST, "vocab_size")
-        cli.at_least(self, 1, "max_characters")
 
 
 def main(cfg: Config) -> None:

@@ -10,24 +10,35 @@ so each saved step leaves a loadable one in <out>/step-N; data_tools/evaluate.py
 
 import os
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
-from common import answers, chat, cli, experts, head, models, prompts, sampling
-from common import engine as engines
-from common.export import export
-from common.messages import require, say
-from common.run import Run
-from common.schedule import Plan, due
-from common.tree import Batch, Example, branch
-from common.world import join
+from common import (
+    Batch,
+    Engine,
+    Example,
+    Metrics,
+    Model,
+    Plan,
+    Run,
+    Sampler,
+    decay_groups,
+    flag,
+    join,
+    launch,
+    require,
+    say,
+)
+from data_tools import Encoder, PromptData, PromptFlags, Rewards
+
+Score = Callable[[Tensor, slice], Tensor]
 
 ALIASES = {
     "model_path": "model",
@@ -41,21 +52,21 @@ HEADROOM = 0.7  # of the free memory; the rest is for fragmentation and the back
 
 
 @dataclass(kw_only=True)
-class Config(prompts.PromptFlags):
+class Config(PromptFlags):
     model: str = ""
     """Hub name or folder; by default --model-name."""
     out: str = ""
     """By default checkpoints/<model-name>/<run-name>."""
-    model_name: str = ""
+    model_name: str = flag("", may_change=True)
     """Only a label, if --model is given."""
-    run_name: str = "one_shot"
-    temperature: float = 0.5
+    run_name: str = flag("one_shot", may_change=True)
+    temperature: float = flag(0.5, above=0)
     """The T of the loss."""
-    sample_temp: float = 0.5
-    top_p: float = 0.95
-    repetition_penalty: float = 1.15
+    sample_temp: float = flag(0.5, at_least=0)
+    top_p: float = flag(0.95, above=0, at_most=1)
+    repetition_penalty: float = flag(1.15, above=0)
     max_new_tokens: int = 512
-    micro_batch_size: int | Literal["auto"] | None = None
+    micro_batch_size: int | Literal["auto"] | None = flag(None, at_least=1, may_change=True)
     """Full-length samples per forward pass, in place of --micro-tokens; auto measures how many fit."""
     batch_size: int = 0
     """With none of the three batch flags, an update has 64 samples."""
@@ -70,17 +81,17 @@ class Config(prompts.PromptFlags):
     def __post_init__(self) -> None:
         self.model = self.model or self.model_name
         require(self.model, "name a model with --model or --model-name")
-        self.out = self.out or str(
-            Path("checkpoints", (self.model_name or Path(self.model).name).lstrip("/"), self.run_name)
-        )
+        label = self.model_name or Path(self.model).name
+        self.out = self.out or str(Path("checkpoints", label.lstrip("/"), self.run_name))
         self.global_batch = self.global_batch or (0 if self.batch_size or self.grad_accum else 64)
         self.batch_size, self.grad_accum = self.batch_size or 1, self.grad_accum or 1
         self.max_steps = self.max_steps or (20 if self.epochs is None else 0)
         super().__post_init__()
-        require(self.temperature > 0, "--temperature must be above 0")
-        cli.at_least(self, 0, "sample_temp")
-        if self.micro_batch_size != "auto":
-            cli.at_least(self, 1, "micro_batch_size")
+
+
+def entropy(logits: Tensor, _: slice, temperature: float) -> Tensor:
+    logp = (logits / temperature).log_softmax(-1).clamp(min=-1e4)  # an impossible token must add 0, not 0 x infinity
+    return -(logp.exp() * logp).sum(-1)
 
 
 def free_bytes(device: torch.device) -> float:
@@ -92,10 +103,10 @@ def free_bytes(device: torch.device) -> float:
     return free / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def pass_bytes(engine: engines.Engine, prompt: int, length: int, count: int, score: head.Score) -> int:
+def pass_bytes(engine: Engine, prompt: int, length: int, count: int, score: Score) -> int:
     """The memory of a real pass over `count` samples, whose loss weighs nothing."""
     device = engine.world.device
-    examples = [Example([branch([0] * prompt + [n + 1] * length, prompt)]) for n in range(count)]
+    examples = [Example.of([0] * prompt + [n + 1] * length, first_target=prompt) for n in range(count)]
     saved: dict[int, int] = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
@@ -112,10 +123,11 @@ def pass_bytes(engine: engines.Engine, prompt: int, length: int, count: int, sco
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     # A CPU keeps no count, so add up what autograd held. Checkpointing hides the one layer being recomputed.
-    return sum(saved.values()) * (3 if engine.cfg.gradient_checkpointing else 1)
+    is_checkpointed = getattr(engine.cfg, "gradient_checkpointing", False)
+    return sum(saved.values()) * (3 if is_checkpointed else 1)
 
 
-def samples_that_fit(engine: engines.Engine, prompt: int, length: int, most: int, score: head.Score) -> int:
+def samples_that_fit(engine: Engine, prompt: int, length: int, most: int, score: Score) -> int:
     """The same on every rank. Trying sizes until one fails is no option: that kills a CPU and hangs sharded ranks."""
     world, cfg = engine.world, engine.cfg
     if most == 1:
@@ -123,103 +135,105 @@ def samples_that_fit(engine: engines.Engine, prompt: int, length: int, most: int
     two = pass_bytes(engine, prompt, length, 2, score)
     one = pass_bytes(engine, prompt, length, 1, score)  # second, when the gradients exist already
     each = max(two - one, one * length / (prompt + length) / 2, 1)
-    to_come = not engine.updates and not ((cfg.offload or cfg.offload_params) and world.device.type == "cuda")
-    moments = (
-        8 * sum(engine.shapes[name].numel() for name in engine.trained) / (1 if cfg.engine == "ddp" else world.size)
-    )
-    room = HEADROOM * (free_bytes(world.device) - moments * to_come) - one
+    is_offloaded = (cfg.offload or cfg.offload_params) and world.device.type == "cuda"
+    moments = 0.0  # Adam's, which the first update makes
+    if not engine.updates and not is_offloaded:
+        shards = 1 if cfg.engine == "ddp" else world.size
+        moments = 8 * sum(engine.shapes[name].numel() for name in engine.trained) / shards
+    room = HEADROOM * (free_bytes(world.device) - moments) - one
     return min(world.gather(max(1, min(most, 1 + int(room / each)))))
 
 
+def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(decay_groups(parameters, cfg.weight_decay), cfg.lr, cfg.betas, cfg.eps, fused=True)
+
+
+def evaluate(engine: Engine, sampler: Sampler, data: PromptData, cfg: Config) -> dict[str, float]:
+    if not data.held_out:
+        return {}
+    prompts = [problem.ids.tolist() for problem in data.held_out]
+    samples = sampler.sample(prompts, keys=[(cfg.seed, 0, n) for n in range(len(prompts))])
+    examples = [Example.of(prompt + s.ids, first_target=len(prompt)) for prompt, s in zip(prompts, samples)]
+    metrics = Metrics()
+    for batch in engine.evaluate(examples):
+        metrics.add(loss=engine(batch, score=partial(entropy, temperature=cfg.temperature)).score)
+    found = metrics.pop(per=sum(example.n_targets for example in examples)) | sampler.metrics(samples)
+    if all(problem.answer for problem in data.held_out):  # for the log only: training never sees an answer
+        marks = Rewards(["math"], [], data.held_out, sampler.tokenizer)(data.held_out, samples).metrics
+        found |= {"accuracy": marks["reward"], "parse_rate": marks["parse_rate"]}
+    return found
+
+
 def main(cfg: Config) -> None:
-    world = join()
-    source = models.Source.of(cfg)
-    chat.set_template(source, cfg.chat_template)
-    encoder = chat.Encoder(source.tokenizer, source.context)
-    train, held_out = world.on_main(lambda: prompts.split(cfg, encoder, source.context))
-    shared = {name: getattr(cfg, name) for name in ("max_new_tokens", "top_p", "repetition_penalty", "sample_batch")}
-    options = sampling.Options(stop=(), temperature=cfg.sample_temp, **shared)
-    plan = Plan(cfg, world.size, [len(train)], fill=True)
-    inputs = {
-        "model": source.fingerprint(),
-        "data": prompts.fingerprint(train),
-        "eval_data": prompts.fingerprint(held_out),
-    }
-    free = ["micro_batch_size", "sample_batch", "sample_sharded", "model_name", "run_name"]
-    run = Run("one_shot_em", cfg, world, plan, inputs, free)
-    model = models.trainable(source, cfg, world)
-    options = replace(options, stop=chat.teach_stopping(model, encoder, world))
-    engine = engines.start(model, cfg, world)
-
-    def entropy(logits: Tensor, _: slice) -> Tensor:
-        return head.entropy(logits / cfg.temperature)
-
-    def sample(problems: Sequence[prompts.Problem], step: int) -> tuple[list[sampling.Sample], list[Example]]:
-        ids = [problem.ids.tolist() for problem in problems]
-        keys = [(cfg.seed, step, n) for n in range(len(ids))]
-        samples = sampling.sample_on_ranks(engine, ids, options, keys, cfg.sample_sharded)
-        return samples, [Example([branch(prompt + s.ids, len(prompt))]) for prompt, s in zip(ids, samples)]
-
-    def describe(samples: Sequence[sampling.Sample]) -> dict[str, float]:
-        return {
-            "length": float(np.mean([len(s.ids) for s in samples])),
-            "cut_off": float(np.mean([not s.finished for s in samples])),
-        }
-
-    def evaluate() -> dict[str, float]:
-        if not held_out:
-            return {}
-        samples, examples = sample(held_out, step=0)
-        nats = sum(engine(batch, score=entropy).score.double().sum() for batch in engine.evaluate(examples))
-        figures = {"loss": world.sum(nats)[0] / sum(e.n_targets for e in examples), **describe(samples)}
-        if all(problem.answer for problem in held_out):  # for the log only: training never sees an answer
-            texts = [(s.text(source.tokenizer), str(p.answer)) for s, p in zip(samples, held_out)]
-            marks = world.on_main(lambda: [(answers.is_right(t, a), answers.is_parsable(t)) for t, a in texts])
-            figures["accuracy"], figures["parse_rate"] = np.mean(marks, axis=0).tolist()
-        return figures
-
+    encoder = Encoder.of(cfg)
+    source = encoder.source
+    data = PromptData(cfg, encoder)
+    plan = Plan(cfg, join().size, data.sizes, fill=True)
+    run = Run("one_shot_em", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
+    if run.finished:
+        return
+    engine = Engine(Model.load(source, cfg), cfg, partial(make_optimizer, cfg=cfg))
+    sampler = Sampler(
+        engine,
+        max_new_tokens=cfg.max_new_tokens,
+        temperature=cfg.sample_temp,
+        top_p=cfg.top_p,
+        repetition_penalty=cfg.repetition_penalty,
+        sample_batch=cfg.sample_batch,
+        sharded=cfg.sample_sharded,
+    )
+    score = partial(entropy, temperature=cfg.temperature)
+    metrics = Metrics()
     resumed = run.resume(engine)
-    size, longest = cfg.micro_batch_size, max(len(problem.ids) for problem in train)
+
+    size = cfg.micro_batch_size
+    longest = max(len(problem.ids) for problem in data.train)
     if size == "auto":
         length = min(cfg.max_new_tokens, (source.context or 2**30) - longest)
-        fits = samples_that_fit(engine, longest, length, -(-plan.batch // world.size), entropy)
+        fits = samples_that_fit(engine, longest, length, -(-plan.batch // join().size), score)
         size = run.state["micro_batch_size"] = min(fits, run.state.get("micro_batch_size", fits))
         say(f"--micro-batch-size auto: {size} samples at a time")
     if isinstance(size, int):
-        engine.micro_tokens = size * cfg.max_new_tokens + longest * (1 if model.tree else size)
+        engine.micro_tokens = size * cfg.max_new_tokens + longest * (1 if engine.tree else size)
     if not resumed:
-        run.log_eval("initial_eval", evaluate())
-    for step in run.steps():
+        run.log_eval("initial_eval", evaluate(engine, sampler, data, cfg))
+
+    for step in run.remaining_steps():
         started = time.monotonic()
-        problems = [train[row] for row in plan.rows(step)]
-        samples, examples = sample(problems, step)
+        problems = [data.train[row] for row in plan.rows(step)]
+        prompts = [problem.ids.tolist() for problem in problems]
+        samples = sampler.sample(prompts, keys=[(cfg.seed, step, n) for n in range(len(prompts))])
         sampled = time.monotonic()
+
+        examples = [Example.of(prompt + s.ids, first_target=len(prompt)) for prompt, s in zip(prompts, samples)]
         n_targets = sum(example.n_targets for example in examples)
-        routing = experts.Tally(cfg.balance_coef, len(examples))
-        total = 0.0
         for batch in engine.accumulate(examples):
-            out = engine(batch, score=entropy, summed=True)
-            loss = out.score / n_targets + routing.loss(out)
+            out = engine(batch, score=score, summed=True)
+            balance = out.balance / len(examples)  # 0, unless the model is a mixture of experts
+            loss = out.score / n_targets + cfg.balance_coef * balance
             engine.backward(loss)
-            total += loss.detach()
+            metrics.add(loss=loss)
+            metrics.add_routing(balance, out.load)
         grad_norm = engine.step(plan.lr(step))
-        figures = describe(samples) | routing.figures(world)
-        figures |= {"sampling_sec": sampled - started, "update_sec": time.monotonic() - sampled}
-        run.log_train(
-            loss=world.sum(total)[0], grad_norm=grad_norm, tokens=sum(e.n_tokens for e in examples), **figures
-        )
-        run.log_samples(
-            [{"prompt": p.prompt, "completion": s.text(source.tokenizer)} for p, s in zip(problems, samples)]
-        )
+
+        seconds = {"sampling_sec": sampled - started, "update_sec": time.monotonic() - sampled}
+        tokens = sum(example.n_tokens for example in examples)
+        run.log(grad_norm=grad_norm, tokens=tokens, **metrics.pop(), **sampler.metrics(samples), **seconds)
+        texts = [sample.text(source.tokenizer) for sample in samples]
+        run.log_samples([{"prompt": problem.prompt, "completion": text} for problem, text in zip(problems, texts)])
         if run.eval_due():
-            run.log_eval("eval", evaluate())
-        if due(step, cfg.save_steps):
-            export(engine, source.tokenizer, f"{cfg.out}/step-{step}")
-        run.end_step(engine)
-    run.log_eval("final_eval", evaluate())
-    export(engine, source.tokenizer, cfg.out)
+            run.log_eval("eval", evaluate(engine, sampler, data, cfg))
+        if cfg.save_steps and step % cfg.save_steps == 0:
+            run.export(engine, f"step-{step}")
+        if run.save_due():
+            run.save(engine)
+        if run.interrupted():
+            run.exit()
+
+    run.log_eval("final_eval", evaluate(engine, sampler, data, cfg))
+    run.export(engine)
     run.finish()
 
 
 if __name__ == "__main__":
-    cli.launch(main, Config, ALIASES)
+    launch(main, Config, ALIASES)

@@ -15,29 +15,39 @@ It reads the rows that sft.py reads.
 import itertools
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from common import chat, cli, files, head, models, prompts, sampling, shapes, vocab
-from common import engine as engines
-from common.decoding import TreeDecoder
-from common.examples import ChatData, ChatFlags, encoder_for
-from common.export import save_pretrained
-from common.forward import TreeLM
-from common.messages import UserError, first_line, require, say
-from common.rows import Row
-from common.run import Run
-from common.schedule import Plan
-from common.tree import Batch, Branch, Example, Layout
-from common.world import World, join, to_device
+from common import (
+    Batch,
+    Engine,
+    Example,
+    Metrics,
+    Model,
+    Plan,
+    Run,
+    Source,
+    decay_groups,
+    flag,
+    join,
+    launch,
+    log_prob,
+    require,
+    say,
+)
+from common.sampling.decoders import TreeDecoder
+from common.sampling.options import Options
+from common.tree.layout import Layout
+from data_tools import ChatData, ChatFlags, Encoder, PromptData, Row
 
 ALIASES = {"model_path": "model", "data_path": "data", "save_path": "out", "run_name": "wandb_run_name"}
 BACKBONES = ("olmo2", "llama", "qwen2", "qwen3")
@@ -48,38 +58,38 @@ Chunk = tuple[int, ...]
 
 @dataclass(kw_only=True)
 class Config(ChatFlags):
-    data: list[str] = field(default_factory=list)
+    data: list[str] = flag([], may_change=True)
     out: str = ""
-    chunk_size_limit: int | None = None
+    chunk_size_limit: int | None = flag(None, at_least=1, at_most=64)
     """K, the most tokens in a chunk. 4 for a new model; an export brings its own, as for the next two."""
     chunking: Literal["words", "fixed"] | None = None
     """words (for a new model) fills a chunk with whole words; fixed cuts every K tokens."""
-    decoder_layers: int | None = None
+    decoder_layers: int | None = flag(None, at_least=1, at_most=64)
     """2 for a new model."""
     fresh_weights: bool = False
     """Take only the architecture and tokenizer of --model."""
-    new_parts_lr: float | None = None
+    new_parts_lr: float | None = flag(None, at_least=0)
     """Peak learning rate of the encoder, length head and decoder; --lr by default."""
     use_lora: bool = False
     """The same as --lora-r 16."""
-    save_name: str = ""
+    save_name: str = flag("", may_change=True)
     """A subfolder of --out."""
-    data_type: str = ""
+    data_type: str = flag("", may_change=True)
     """A label for the data's format, which is recognised without it."""
-    data_processess_num: int = 0
+    data_processess_num: int = flag(0, may_change=True)
     """Has no effect: the ranks share the encoding."""
 
-    prompt: list[str] = field(default_factory=list)
+    prompt: list[str] = flag([])
     """Do not train; answer these with the export in --model."""
     generate: bool = False
     """Do not train; answer the prompts in --data."""
-    confidence: float = 0.0
+    confidence: float = flag(0.0, at_least=0, at_most=1, may_change=True)
     """End a chunk before the first later token whose probability is below this. See docs/seminat.md first."""
-    temperature: float = 0.0
+    temperature: float = flag(0.0, at_least=0, may_change=True)
     """0 is greedy. Evaluation always is."""
-    top_p: float = 1.0
-    max_new_tokens: int = 256
-    sample_batch: int = 128
+    top_p: float = flag(1.0, above=0, at_most=1, may_change=True)
+    max_new_tokens: int = flag(256, at_least=1, may_change=True)
+    sample_batch: int = flag(128, at_least=1, may_change=True)
 
     engine: Literal["ddp", "fsdp", "zero1", "zero2", "zero3"] = "fsdp"
     grad_accum: int = 1
@@ -92,9 +102,6 @@ class Config(ChatFlags):
         self.out = str(Path(self.out, self.save_name))
         self.lora_r = self.lora_r or 16 * self.use_lora
         super().__post_init__()
-        cli.between(self, 1, 64, "chunk_size_limit", "decoder_layers")
-        cli.between(self, 0, 1, "confidence")
-        cli.at_least(self, 0, "new_parts_lr")
         require(not self.new_parts_lr or self.lr, "--new-parts-lr needs an --lr above 0")
         require(not (self.fresh_weights and self.lora_r), "LoRA on --fresh-weights would leave the backbone random")
 
@@ -116,8 +123,8 @@ class Chunker:
         self.chunks: list[Chunk] = [(0,)]
 
     @classmethod
-    def of(cls, shape: Shape, tokenizer: Any, stop: Sequence[int]) -> "Chunker":
-        starts = [text[:1].isspace() or shape.chunking == "fixed" for text in vocab.token_bytes(tokenizer)]
+    def of(cls, shape: Shape, tokenizer: PreTrainedTokenizerBase, stop: Sequence[int]) -> "Chunker":
+        starts = [text[:1].isspace() or shape.chunking == "fixed" for text in Encoder(tokenizer).token_bytes()]
         return cls(shape, np.array(starts), stop)
 
     def fresh(self) -> "Chunker":
@@ -150,8 +157,8 @@ class Chunker:
         for ids, is_target in example.branches:
             parts = [self.prompt(part.tolist()) for part in np.split(ids, np.flatnonzero(np.diff(is_target)) + 1)]
             marks = [n % 2 == 1 for n, part in enumerate(parts) for _ in part]
-            branches.append(Branch(np.concatenate(parts), np.array(marks)))
-        return Example(branches)
+            branches.append((np.concatenate(parts), marks))
+        return example.with_branches(branches)
 
     def tokens(self, numbers: np.ndarray) -> np.ndarray:
         """[chunks, K], padded on the right with -1."""
@@ -197,47 +204,52 @@ class NewParts(nn.Module):
     def decode(self, states: Tensor, lengths: np.ndarray) -> Tensor:
         """[chunks, width] -> [tokens, width], a hidden vector for every slot at once. No slot sees a token."""
         chunks, slots = np.nonzero(np.arange(self.limit) < lengths[:, None])
-        chunk, slot, last_slot = to_device(np.stack([chunks, slots, lengths[chunks] - 1]), states.device)
-        x, place = states.index_select(0, chunk), self.slot(slot) + self.length(last_slot)
+        chunk, slot, last_slot = join().tensor(np.stack([chunks, slots, lengths[chunks] - 1]))
+        x = states.index_select(0, chunk)
+        position = self.slot(slot) + self.length(last_slot)
         for layer in self.decoder:
-            x = x + layer(unit(x) + place)
+            x = x + layer(unit(x) + position)
         return x
 
 
 class SemiNAT(nn.Module):
     tree = True
 
-    def __init__(self, backbone: TreeLM, shape: Shape) -> None:
+    def __init__(self, backbone: Model, shape: Shape) -> None:
         super().__init__()
         self.backbone, self.shape = backbone, shape
         self.new = NewParts(shape, backbone.config.hidden_size)
 
     def states(self, layout: Layout, chunker: Chunker, device: torch.device) -> Tensor:
         """The backbone's state at each of the layout's sources."""
-        tokens, lm = to_device(chunker.tokens(layout.ids), device), self.backbone.base
+        assert layout.positions is not None
+        lm = self.backbone.base
+        tokens = join().tensor(chunker.tokens(layout.ids)).to(device)
         embeddings = lm.get_input_embeddings()(tokens.clamp(min=0))
         vectors = self.new.encode(embeddings, tokens >= 0).to(embeddings.dtype).view(*layout.ids.shape, -1)
-        positions, sources = (to_device(x, device) for x in (layout.positions, layout.sources))
+        positions = join().tensor(layout.positions)
         output = lm.base_model(inputs_embeds=vectors, position_ids=positions, onepan=layout.attention, use_cache=False)
-        return output.last_hidden_state.flatten(0, 1).index_select(0, sources)
+        return output.last_hidden_state.flatten(0, 1).index_select(0, join().tensor(layout.sources))
 
     def forward(self, batch: Batch, chunker: Chunker) -> Tensor:
         """Sums over the batch: the lengths' NLL, the tokens' NLL, and how many lengths were predicted right."""
         states = self.states(batch.layout(tree=True), chunker, batch.targets.device)
         tokens = chunker.tokens(batch.target_ids)
-        lengths, targets = (to_device(x, states.device) for x in ((tokens >= 0).sum(1), tokens[tokens >= 0]))
+        lengths = (tokens >= 0).sum(1)
+        length_targets = join().tensor(lengths - 1)
         length_logits = self.new.length_head(unit(states)).float()
-        hidden = self.new.decode(states, (tokens >= 0).sum(1))
-        logp = self.backbone.through_head(hidden, lambda logits, at: head.log_prob(logits, targets[at]), summed=True)
-        length_nll = F.cross_entropy(length_logits, lengths - 1, reduction="sum")
-        return torch.stack([length_nll, -logp[0, 0], (length_logits.argmax(-1) == lengths - 1).sum()])
+        length_nll = F.cross_entropy(length_logits, length_targets, reduction="sum")
+        targets = join().tensor(tokens[tokens >= 0])
+        hidden = self.new.decode(states, lengths)
+        logp = self.backbone.through_head(hidden, lambda logits, at: log_prob(logits, targets[at]), summed=True)
+        return torch.stack([length_nll, -logp[0, 0], (length_logits.argmax(-1) == length_targets).sum()])
 
     @torch.no_grad()
     def generate(
         self,
         prompts: Sequence[Sequence[int]],
         chunker: Chunker,
-        options: sampling.Options,
+        options: Options,
         confidence: float = 0.0,
         seed: int = 0,
     ) -> list[list[Chunk]]:
@@ -253,12 +265,12 @@ class SemiNAT(nn.Module):
             states = cache.prefill([numbered.prompt(prompts[n]) for n in active], options.max_new_tokens)
             while True:
                 draws = [randoms[n] for n in active] if randoms else []
-                lengths = 1 + sampling.draw(options.shaped(self.new.length_head(unit(states)).float()), options, draws)
-                counts = lengths.tolist()
+                length_logits = self.new.length_head(unit(states)).float()
+                counts = (1 + options.draw(options.shaped(length_logits), draws)).tolist()
                 logits = self.backbone.base.get_output_embeddings()(self.new.decode(states, np.array(counts))).float()
                 per_slot = [random for random, count in zip(draws, counts) for _ in range(count)]
-                tokens = sampling.draw(options.shaped(logits), options, per_slot)
-                unsure = (head.log_prob(logits, tokens).exp() < confidence).tolist() if confidence else None
+                tokens = options.draw(options.shaped(logits), per_slot)
+                unsure = (log_prob(logits, tokens).exp() < confidence).tolist() if confidence else None
                 ids = tokens.tolist()
                 for n, end, count in zip(active, itertools.accumulate(counts), counts):
                     chunk = ids[end - count : end][: room[n]]
@@ -268,159 +280,173 @@ class SemiNAT(nn.Module):
                             break
                     answers[n].append(tuple(chunk))
                     room[n] = 0 if chunk[-1] in options.stop else room[n] - len(chunk)
-                if not (keep := sampling.survivors([room[n] > 0 for n in active])):
+                if not (keep := cache.survivors([room[n] > 0 for n in active])):
                     break
                 active = [active[k] for k in keep]
                 states = cache.step(keep, [numbered.number(answers[n][-1]) for n in active])
         return answers
 
 
-def shape_of(source: models.Source, cfg: Config) -> Shape:
+def shape_of(source: Source, cfg: Config) -> Shape:
     kind = source.config.model_type
     require(kind in BACKBONES, f"{source.name} is a {kind} model; the backbone must be one of {', '.join(BACKBONES)}")
     given = {name: value for name in asdict(Shape()) if (value := getattr(cfg, name)) is not None}
     if not (path := Path(source.name, SHAPE_FILE)).exists():
         return Shape(**given)
-    try:
+    with source.loading(SHAPE_FILE):
         stored = json.loads(path.read_bytes())
         require(stored.pop("format") <= FORMAT, f"{path} was written by a newer onepan")
         shape = Shape(**stored)
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged: {first_line(error)}") from None
     for name, value in given.items():
-        require(value == stored[name], f"{cli.flag(name)} is {value}, but {source.name} was made with {stored[name]}")
+        spelled = "--" + name.replace("_", "-")
+        require(value == stored[name], f"{spelled} is {value}, but {source.name} was made with {stored[name]}")
     return shape
 
 
-def build(backbone: TreeLM, source: models.Source, shape: Shape, seed: int = 0) -> SemiNAT:
-    require(backbone.tree, f"{source.name} cannot be a backbone, since it does not run as a prefix tree")
+def build(backbone: Model, source: Source, shape: Shape, seed: int = 0) -> SemiNAT:
+    is_usable = backbone.features.tree and backbone.features.head
+    require(is_usable, f"{source.name} cannot be a backbone without the prefix tree and the chunked head")
     torch.manual_seed(seed)
     model = SemiNAT(backbone, shape)
     if Path(source.name, SHAPE_FILE).exists() and source.seed is None:
-        try:
+        with source.loading(WEIGHTS_FILE):
             model.new.load_state_dict(load_file(Path(source.name, WEIGHTS_FILE)))
-        except (OSError, SafetensorError, RuntimeError) as error:
-            raise UserError(f"{source.name}: cannot load {WEIGHTS_FILE}: {first_line(error)}") from None
     return model
 
 
-def load(folder: str, world: World, cfg: Config) -> tuple[SemiNAT, chat.Encoder, Chunker]:
-    """An export, ready to generate."""
-    require(Path(folder, SHAPE_FILE).exists(), f"{folder} has no {SHAPE_FILE}: generating needs this recipe's export")
-    source = replace(models.Source.of(cfg), name=folder)
-    shape, encoder = shape_of(source, cfg), chat.Encoder(source.tokenizer, source.context)
-    model = build(models.frozen(source, world, cfg.dtype), source, shape)
-    model.new.to(models.compute_dtype(cfg.dtype, world.device))
-    stop = encoder.stop_ids(model.backbone.base.generation_config)
-    return model.to(world.device).eval(), encoder, Chunker.of(shape, source.tokenizer, stop)
+def save_new_parts(model: nn.Module, folder: Path) -> PreTrainedModel:
+    """An export is the backbone as a stock model, and the new parts beside it."""
+    assert isinstance(model, SemiNAT)
+    save_file(model.new.to(model.backbone.lm.dtype).state_dict(), folder / WEIGHTS_FILE)
+    (folder / SHAPE_FILE).write_text(json.dumps({"format": FORMAT, **asdict(model.shape)}, indent=2) + "\n")
+    return model.backbone.lm
 
 
-def export(engine: engines.Engine, tokenizer: Any, folder: Path) -> None:
-    """The backbone as a stock model, with any adapter folded in, and the new parts beside it."""
-    device, dtype = torch.device("cpu") if engine.world.is_main else None, models.DTYPES[engine.cfg.export_dtype]
-    model = engine.whole_copy(list(engine.shapes), device, torch.float32)
-
-    def write() -> None:
-        lm = model.backbone.lm
-        save_pretrained((lm.merge_and_unload() if hasattr(lm, "peft_config") else lm).to(dtype), tokenizer, folder)
-        with files.staged(folder) as partial:
-            save_file(model.new.to(dtype).state_dict(), partial / WEIGHTS_FILE)
-            files.write_json(partial / SHAPE_FILE, {"format": FORMAT, **asdict(model.shape)})
-
-    engine.world.on_main(write)
+def load_export(cfg: Config) -> tuple[SemiNAT, Encoder, Chunker]:
+    """The export in --model, ready to generate."""
+    is_export = Path(cfg.model, SHAPE_FILE).exists()
+    require(is_export, f"{cfg.model} has no {SHAPE_FILE}: generating needs this recipe's export")
+    source = Source.of(cfg)
+    encoder = Encoder(source.tokenizer, source.context)
+    shape = shape_of(source, cfg)
+    model = build(Model.frozen(source, cfg), source, shape)
+    model.new.to(model.backbone.base.dtype)
+    chunker = Chunker.of(shape, source.tokenizer, encoder.stop_ids(source.generation_config))
+    return model.to(join().device).eval(), encoder, chunker
 
 
-def answer_prompts(cfg: Config, world: World, options: sampling.Options) -> None:
-    require(world.size == 1, "generating needs one process; run it with python, not torchrun")
-    model, encoder, chunker = load(cfg.model, world, cfg)
+def answer(cfg: Config) -> None:
+    require(join().size == 1, "generating needs one process; run it with python, not torchrun")
+    model, encoder, chunker = load_export(cfg)
     longest = encoder.max_length - 1
-    problems = [] if cfg.prompt else prompts.read(cfg.data, encoder, longest, cfg.prompt_column)
-    ids = [p.ids.tolist() for p in problems] + [encoder.prompt(shapes.prompt(Row("--prompt", p))) for p in cfg.prompt]
-    require(max(map(len, ids)) <= longest, "--prompt fills the model's context")
-    answers = model.generate(ids, chunker, replace(options, stop=list(chunker.stop)), cfg.confidence, cfg.seed)
-    for n, chunks in enumerate(answers):
+    problems = [] if cfg.prompt else PromptData.read(cfg.data, encoder, longest, cfg.prompt_column)
+    prompts = [problem.ids.tolist() for problem in problems]
+    prompts += [encoder.prompt(encoder.question(Row("--prompt", text))) for text in cfg.prompt]
+    require(max(map(len, prompts)) <= longest, "--prompt fills the model's context")
+    options = Options(
+        stop=list(chunker.stop),
+        max_new_tokens=cfg.max_new_tokens,
+        temperature=cfg.temperature,
+        top_p=cfg.top_p,
+        sample_batch=cfg.sample_batch,
+    )
+    for n, chunks in enumerate(model.generate(prompts, chunker, options, cfg.confidence, cfg.seed)):
         tokens = [token for chunk in chunks for token in chunk if token not in chunker.stop]
         text = encoder.tokenizer.decode(tokens, skip_special_tokens=True)
         say(text if cfg.prompt else json.dumps({"prompt": problems[n].prompt, "completion": text}))
 
 
+def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Optimizer:
+    groups = decay_groups(parameters, cfg.weight_decay, lrs={"new.": cfg.new_parts_lr or cfg.lr})
+    return torch.optim.AdamW(groups, cfg.lr, cfg.betas, cfg.eps, fused=True)
+
+
+def exact_matches(engine: Engine, examples: Sequence[Example], words: Chunker, cfg: Config) -> int:
+    """How many of the examples' last answers are generated token for token."""
+    prompts, references = [], []
+    for example in examples:
+        ids, is_target = example.branches[-1]
+        start = np.flatnonzero(~is_target)[-1] + 1
+        prompts.append(ids[:start].tolist())
+        references.append(ids[start:].tolist())
+    longest = max(map(len, references), default=1)  # an answer that has outgrown its reference is wrong already
+    greedy = Options(stop=list(words.stop), max_new_tokens=longest, sample_batch=cfg.sample_batch)
+    with engine.gathered() as model:
+        answers = model.generate(prompts, words, greedy, cfg.confidence)
+    return sum([*itertools.chain(*chunks)] == reference for chunks, reference in zip(answers, references))
+
+
+def evaluate(engine: Engine, rows: Sequence[Example], words: Chunker, cfg: Config) -> dict[str, float]:
+    if not rows:
+        return {}
+    chunker = words.fresh()
+    examples = [chunker.example(row) for row in rows]
+    n_chunks = sum(example.n_targets for example in examples)
+    n_tokens = sum(row.n_targets for row in rows)
+    metrics = Metrics()
+    for batch in engine.evaluate(examples):
+        length_nll, token_nll, right_lengths = engine.forward(batch, chunker)
+        metrics.add(length_nll=length_nll, token_nll=token_nll, right_lengths=right_lengths)
+    metrics.add(exact=exact_matches(engine, rows[join().share(len(rows))], words, cfg))
+    totals = metrics.pop()
+    return {
+        "loss": totals["length_nll"] / n_chunks + totals["token_nll"] / n_tokens,
+        "length_loss": totals["length_nll"] / n_chunks,
+        "nat_loss": totals["token_nll"] / n_tokens,
+        "nll_bound": (totals["length_nll"] + totals["token_nll"]) / n_tokens,
+        "length_accuracy": totals["right_lengths"] / n_chunks,
+        "mean_chunk_length": n_tokens / n_chunks,
+        "exact_match": totals["exact"] / len(rows),
+    }
+
+
 def main(cfg: Config) -> None:
-    world = join()
-    shared = {name: getattr(cfg, name) for name in ("max_new_tokens", "temperature", "top_p", "sample_batch")}
-    options = sampling.Options(stop=(), **shared)
     if cfg.prompt or cfg.generate:
-        return answer_prompts(cfg, world, options)
-    source = replace(models.Source.of(cfg), seed=cfg.seed if cfg.fresh_weights else None)
-    shape, encoder = shape_of(source, cfg), encoder_for(source, cfg)
-    data = ChatData(cfg, encoder, world)
-    plan = Plan(cfg, world.size, data.sizes, cfg.weights)
+        return answer(cfg)
+    encoder = Encoder.of(cfg, replace(Source.of(cfg), seed=cfg.seed if cfg.fresh_weights else None))
+    source = encoder.source
+    shape = shape_of(source, cfg)
+    data = ChatData(cfg, encoder, lambda row: encoder.example(encoder.conversation(row)))
+    plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     if cfg.dry_run:
         return
-    free = ["confidence", *shared, "data_type", "data_processess_num", "save_name"]
-    run = Run("seminat_fsdp", cfg, world, plan, {"model": source.fingerprint(), **data.fingerprints}, free)
-    backbone = models.trainable(source, cfg, world)
-    greedy = replace(options, temperature=0, stop=chat.teach_stopping(backbone, encoder, world))
-    words = Chunker.of(shape, source.tokenizer, greedy.stop)
-    boost = {"new.": cfg.new_parts_lr / cfg.lr} if cfg.new_parts_lr else {}
-    engine = engines.start(build(backbone, source, shape, cfg.seed), cfg, world, lr_scales=boost)
+    run = Run("seminat_fsdp", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
+    if run.finished:
+        return
+    model = build(Model.load(source, cfg), source, shape, cfg.seed)
+    engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg))
     engine.micro_tokens = max(1, cfg.micro_tokens // shape.chunk_size_limit)  # the engine counts chunks
-
-    def chunked(examples: Sequence[Example]) -> tuple[list[Example], Chunker, Tensor]:
-        """The examples as chunks, and the denominators of the model's three sums."""
-        chunker = words.fresh()
-        as_chunks = [chunker.example(example) for example in examples]
-        n_chunks, n_tokens = (sum(example.n_targets for example in group) for group in (as_chunks, examples))
-        return as_chunks, chunker, to_device([n_chunks, n_tokens, n_chunks], world.device)
-
-    def exact_matches() -> int:
-        """On this rank's share of the held-out rows: is the last answer generated token for token?"""
-        lasts = [example.branches[-1] for example in data.held_out[world.share(len(data.held_out))]]
-        starts = [int(np.flatnonzero(~b.is_target)[-1]) + 1 for b in lasts]
-        # An answer that has outgrown its reference is wrong already.
-        longest = max((len(b.ids) - start for b, start in zip(lasts, starts)), default=1)
-        with engine.gathered() as model:
-            asked = [b.ids[:start].tolist() for b, start in zip(lasts, starts)]
-            answers = model.generate(asked, words, replace(greedy, max_new_tokens=longest), cfg.confidence)
-        return sum([*itertools.chain(*got)] == b.ids[start:].tolist() for got, b, start in zip(answers, lasts, starts))
-
-    def evaluate() -> dict[str, float]:
-        if not data.held_out:
-            return {}
-        examples, chunker, counts = chunked(data.held_out)
-        sums = torch.stack([engine(batch, chunker) for batch in engine.evaluate(examples)]).sum(0)
-        length_nll, token_nll, right_lengths, exact = world.sum(*sums, exact_matches())
-        n_chunks, n_tokens, _ = counts.tolist()
-        return {
-            "loss": length_nll / n_chunks + token_nll / n_tokens,
-            "length_loss": length_nll / n_chunks,
-            "nat_loss": token_nll / n_tokens,
-            "nll_bound": (length_nll + token_nll) / n_tokens,
-            "length_accuracy": right_lengths / n_chunks,
-            "mean_chunk_length": n_tokens / n_chunks,
-            "exact_match": exact / len(examples),
-        }
-
+    words = Chunker.of(shape, source.tokenizer, source.stop_ids)
+    metrics = Metrics()
     if not run.resume(engine):
-        run.log_eval("initial_eval", evaluate())
-    for step in run.steps():
+        run.log_eval("initial_eval", evaluate(engine, data.held_out, words, cfg))
+
+    for step in run.remaining_steps():
         rows = [data[row] for row in plan.rows(step)]
-        examples, chunker, counts = chunked(rows)
-        means = torch.zeros(3, device=world.device)
+        chunker = words.fresh()
+        examples = [chunker.example(row) for row in rows]
+        n_chunks = sum(example.n_targets for example in examples)
+        n_tokens = sum(row.n_targets for row in rows)
         for batch in engine.accumulate(examples):
-            terms = engine(batch, chunker) / counts
-            engine.backward(terms[0] + terms[1])
-            means += terms.detach()
+            length_nll, token_nll, _ = engine.forward(batch, chunker)
+            length_loss = length_nll / n_chunks
+            nat_loss = token_nll / n_tokens
+            loss = length_loss + nat_loss
+            engine.backward(loss)
+            metrics.add(loss=loss, length_loss=length_loss, nat_loss=nat_loss)
         grad_norm = engine.step(plan.lr(step))
-        length_loss, nat_loss, _ = world.sum(*means)
-        losses = {"loss": length_loss + nat_loss, "length_loss": length_loss, "nat_loss": nat_loss}
-        run.log_train(grad_norm=grad_norm, tokens=sum(example.n_tokens for example in rows), **losses)
+        run.log(grad_norm=grad_norm, tokens=sum(row.n_tokens for row in rows), **metrics.pop())
         if run.eval_due():
-            run.log_eval("eval", evaluate())
-        run.end_step(engine)
-    run.log_eval("final_eval", evaluate())
-    export(engine, source.tokenizer, run.out)
+            run.log_eval("eval", evaluate(engine, data.held_out, words, cfg))
+        if run.save_due():
+            run.save(engine)
+        if run.interrupted():
+            run.exit()
+
+    run.log_eval("final_eval", evaluate(engine, data.held_out, words, cfg))
+    run.export(engine, merge=True, convert=save_new_parts)
     run.finish()
 
 
 if __name__ == "__main__":
-    cli.launch(main, Config, ALIASES)
+    launch(main, Config, ALIASES)

@@ -9,69 +9,84 @@ messages, ShareGPT, Alpaca, prompt/completion, question/answer or text; --dry-ru
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from common import chat, cli, experts, models
-from common import engine as engines
-from common.examples import ChatData, ChatFlags, encoder_for
-from common.export import export
-from common.messages import require
-from common.run import Run
-from common.schedule import Plan
-from common.world import join
+import torch
+from torch import Tensor
+
+from common import Engine, Example, Metrics, Model, Plan, Run, decay_groups, flag, join, launch, require
+from data_tools import ChatData, ChatFlags, Encoder, Row
 
 
 @dataclass(kw_only=True)
 class Config(ChatFlags):
-    merge: bool = False
+    merge: bool = flag(False, may_change=True)
     """With LoRA, also write the model with the adapter folded in, to <out>/merged."""
 
 
+def example_of(row: Row, encoder: Encoder) -> Example | None:
+    """None drops the row."""
+    return encoder.example(encoder.conversation(row))
+
+
+def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(decay_groups(parameters, cfg.weight_decay), cfg.lr, cfg.betas, cfg.eps, fused=True)
+
+
+def evaluate(engine: Engine, examples: Sequence[Example]) -> dict[str, float]:
+    if not examples:
+        return {}
+    metrics = Metrics()
+    for batch in engine.evaluate(examples):
+        metrics.add(loss=-engine(batch).logp)
+    means = metrics.pop(per=sum(example.n_targets for example in examples))
+    return {**means, "ppl": math.exp(min(means["loss"], 700))}
+
+
 def main(cfg: Config) -> None:
-    world = join()
-    source = models.Source.of(cfg)
+    encoder = Encoder.of(cfg)
+    source = encoder.source
     require(not cfg.merge or cfg.lora_r or source.is_adapter, "--merge needs --lora-r, or an adapter as --model")
-    encoder = encoder_for(source, cfg)
-    data = ChatData(cfg, encoder, world)
-    plan = Plan(cfg, world.size, data.sizes, cfg.weights)
+    data = ChatData(cfg, encoder, partial(example_of, encoder=encoder))
+    plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     if cfg.dry_run:
         return
-    run = Run("sft", cfg, world, plan, {"model": source.fingerprint(), **data.fingerprints}, free=["merge"])
-    model = models.trainable(source, cfg, world)
-    chat.teach_stopping(model, encoder, world)
-    engine = engines.start(model, cfg, world)
-
-    def evaluate() -> dict[str, float]:
-        if not data.held_out:
-            return {}
-        nats = -sum(engine(batch).score.double().sum() for batch in engine.evaluate(data.held_out))
-        loss = world.sum(nats)[0] / sum(example.n_targets for example in data.held_out)
-        return {"loss": loss, "ppl": math.exp(min(loss, 700))}
-
+    run = Run("sft", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
+    if run.finished:
+        return
+    model = Model.load(source, cfg)
+    engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg))
+    metrics = Metrics()
     if not run.resume(engine):
-        run.log_eval("initial_eval", evaluate())
-    for step in run.steps():
+        run.log_eval("initial_eval", evaluate(engine, data.held_out))
+
+    for step in run.remaining_steps():
         examples = [data[row] for row in plan.rows(step)]
         n_targets = sum(example.n_targets for example in examples)  # one denominator for all ranks and micro-batches
-        routing = experts.Tally(cfg.balance_coef, len(examples))
-        total = 0.0
         for batch in engine.accumulate(examples):
             out = engine(batch, summed=True)  # the sum of the targets' log-probabilities
-            loss = -out.score / n_targets + routing.loss(out)
+            balance = out.balance / len(examples)  # 0, unless the model is a mixture of experts
+            loss = -out.logp / n_targets + cfg.balance_coef * balance
             engine.backward(loss)
-            total += loss.detach()
+            metrics.add(loss=loss)
+            metrics.add_routing(balance, out.load)
         grad_norm = engine.step(plan.lr(step))
-        tokens = sum(example.n_tokens for example in examples)
-        run.log_train(loss=world.sum(total)[0], grad_norm=grad_norm, tokens=tokens, **routing.figures(world))
+        run.log(grad_norm=grad_norm, tokens=sum(example.n_tokens for example in examples), **metrics.pop())
         if run.eval_due():
-            run.log_eval("eval", evaluate())
-        run.end_step(engine)
-    run.log_eval("final_eval", evaluate())
-    export(engine, source.tokenizer, cfg.out)
+            run.log_eval("eval", evaluate(engine, data.held_out))
+        if run.save_due():
+            run.save(engine)
+        if run.interrupted():
+            run.exit()
+
+    run.log_eval("final_eval", evaluate(engine, data.held_out))
+    run.export(engine)
     if cfg.merge:
-        export(engine, source.tokenizer, f"{cfg.out}/merged", merge=True)
+        run.export(engine, "merged", merge=True)
     run.finish()
 
 
 if __name__ == "__main__":
-    cli.launch(main, Config)
+    launch(main, Config)

@@ -103,8 +103,8 @@ def assert_identical(a, b):
 
 def gradients(out):
     """The gradient of a one-step run without clipping, read back from Adam's first moment."""
-    tensors = load_file(next(Path(out).glob("checkpoint-1/*.safetensors")))
-    return {k.removeprefix("exp_avg/").removeprefix("lm."): v / 0.1 for k, v in tensors.items() if "exp_avg/" in k}
+    tensors = load_file(next(Path(out).glob("checkpoint-1/training/*.safetensors")))
+    return {k.split("/")[1]: v / 0.1 for k, v in tensors.items() if k.endswith("/exp_avg")}
 
 
 def assert_same_gradients(ours, model, rel=1e-5):

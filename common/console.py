@@ -1,0 +1,33 @@
+"""What the user reads: notes and progress bars."""
+
+import os
+import re
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from a file or a model cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _is_main() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str) -> None:
+    """Print once, however many ranks call it."""
+    if _is_main():
+        encoding = sys.stdout.encoding or "utf-8"  # a cluster's locale may be plain ASCII
+        tqdm.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.flush()
+
+
+def progress(**options: Any) -> tqdm:
+    """A progress bar on the first rank. In a log file it is redrawn seldom."""
+    interval = 0.2 if sys.stderr.isatty() else 30
+    return tqdm(disable=not _is_main(), dynamic_ncols=True, mininterval=interval, maxinterval=60, **options)

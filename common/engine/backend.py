@@ -1,0 +1,126 @@
+"""What the Engine needs of DDP, FSDP2 or ZeRO, and the update that the first two have in common."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from common.engine.optimizers import Optimizers, State
+from common.flags import EngineFlags
+from common.world import World, join
+
+
+def receive(module: nn.Module, world: World, parameters: Sequence[nn.Parameter]) -> None:
+    """Move these parameters and the module's buffers to the device, and give them the first rank's values."""
+    for tensor in [*parameters, *module.buffers()]:
+        tensor.data = tensor.data.to(world.device).contiguous()
+        if world.size > 1:
+            dist.broadcast(tensor.data, 0)
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def squared_norm(gradients: Sequence[Tensor]) -> float:
+    # A CPU sums one long fp32 vector in sequence, and loses three digits on an embedding matrix.
+    pieces = [piece for g in gradients for piece in (g.flatten().split(2**16) if g.is_cpu else [g])]
+    return float(torch.stack(torch._foreach_norm(pieces)).double().square().sum()) if pieces else 0.0
+
+
+def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """This rank's part of each. An idle expert gets zeros, so it decays and coasts under every engine."""
+    for parameter in parameters:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+    return [local(parameter.grad) for parameter in parameters]  # type: ignore[arg-type]
+
+
+class Backend(ABC):
+    """It gets the model on the CPU, with real weights on the first rank. `extras` are trained, and whole everywhere."""
+
+    sharded = False  # whether a rank holds only part of the weights
+    optimizers: Optimizers
+
+    def __init__(
+        self,
+        model: nn.Module,
+        cfg: EngineFlags,
+        dtype: torch.dtype,
+        extras: Sequence[Tensor],
+        make_optimizers: Callable[[], Optimizers],
+    ) -> None:
+        self.cfg, self.dtype, self.world, self.extras = cfg, dtype, join(), extras
+        self.wrapped = self._wrap(model, make_optimizers)
+        self.trained = [parameter for parameter in model.parameters() if parameter in self.optimizers.homes]
+
+    @abstractmethod
+    def _wrap(self, model: nn.Module, make_optimizers: Callable[[], Optimizers]) -> nn.Module:
+        """Send out the first rank's weights, shard them, and set `optimizers`."""
+
+    def deferred_sync(self) -> AbstractContextManager[object]:
+        """Around each micro-batch but the last."""
+        return nullcontext()
+
+    def backward(self, loss: Tensor, loss_scale: float) -> None:
+        (loss * (self.world.size * loss_scale)).backward()  # every backend averages over the ranks
+
+    @torch.no_grad()
+    def step(self, loss_scale: float) -> float:
+        """Clip and apply the gradient if it is finite, and return its norm."""
+        gradients, extra = gradients_of(self.trained), self._extra_gradients()
+        norm = math.sqrt(self._over_shards(squared_norm(gradients)) + squared_norm(extra)) / loss_scale
+        if math.isfinite(norm):
+            factor = self._clip_factor(norm) / loss_scale
+            if factor != 1:
+                torch._foreach_mul_(gradients + extra, factor)
+            self._apply()
+        for optimizer in self.optimizers.all:
+            # Under DDP the gradients are views of its buckets, and new ones would be a second copy.
+            optimizer.zero_grad(set_to_none=self.sharded or self.world.size == 1)
+        return norm
+
+    def _extra_gradients(self) -> list[Tensor]:
+        gradients = gradients_of(self.extras)
+        for gradient in gradients if self.world.size > 1 else ():
+            dist.all_reduce(gradient.div_(self.world.size))
+        return gradients
+
+    def _clip_factor(self, norm: float) -> float:
+        return min(1.0, (self.cfg.max_grad_norm or math.inf) / (norm + 1e-6))
+
+    def _over_shards(self, squares: float) -> float:
+        return squares
+
+    def _apply(self) -> None:
+        for optimizer in self.optimizers.all:
+            optimizer.step()
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """A whole master weight. Here and below, all ranks call together."""
+        return tensor.detach()
+
+    @torch.no_grad()
+    def write(self, tensor: Tensor, value: Tensor) -> None:
+        tensor.copy_(value)
+
+    def read_state(self, parameter: Tensor) -> State:
+        """The optimizer's state for one parameter, as it would be in one process."""
+        optimizer, _ = self.optimizers.homes[parameter]
+        return dict(optimizer.state.get(parameter, {}))
+
+    def write_state(self, parameter: Tensor, state: State) -> None:
+        optimizer, _ = self.optimizers.homes[parameter]
+        optimizer.state[parameter] = self._placed(parameter, state, local(parameter).device)
+
+    def _placed(self, parameter: Tensor, state: State, device: torch.device) -> State:
+        """torch keeps a step count on the host, unless the update is one kernel."""
+        _, group = self.optimizers.homes[parameter]
+        on_host = () if group.get("fused") or group.get("capturable") else ("step",)
+        tensors = {k: v.to("cpu" if k in on_host else device) for k, v in state.items() if isinstance(v, Tensor)}
+        return state | tensors

@@ -1,0 +1,244 @@
+"""A model on its ranks: forward, backward, step, and whole tensors by name, whichever backend holds them.
+
+Gradients are summed over micro-batches and ranks, never averaged, so a recipe divides by its own denominator.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from common.console import say
+from common.engine.backend import Backend, receive
+from common.engine.ddp import DDP
+from common.engine.optimizers import Optimizers
+from common.errors import Failure, require
+from common.example import Example
+from common.flags import EngineFlags
+from common.models import parts, patches
+from common.models.head import Score
+from common.models.loading import compute_dtype
+from common.models.model import Output, find_model
+from common.tree.batch import Batch
+from common.tree.packing import pack
+from common.world import join
+
+MakeOptimizer = Callable[[dict[str, Tensor]], Optimizer | Sequence[Optimizer]]
+
+MAX_SKIPS = 5  # updates in a row without a finite gradient
+SCALE_PATIENCE = 1000  # good fp16 updates before the loss scale doubles
+
+
+class Engine:
+    """Puts `model`, a Model or a module of the recipe's around one, under --engine.
+
+    `make_optimizer` gets the trained parameters by name. Without it the model is only read, or changed by `write`.
+    `extras` are the recipe's own modules and tensors, which stay whole on every rank and so work anywhere, or other
+    engines. All are saved and exported with the model, and those that require a gradient are trained with it.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        cfg: EngineFlags,
+        make_optimizer: MakeOptimizer | None = None,
+        extras: "Mapping[str, nn.Module | Tensor | Engine] | None" = None,
+    ) -> None:
+        self.model, self.cfg, self.world = model, cfg, join()
+        self.inner = find_model(model)
+        self.micro_tokens = cfg.micro_tokens
+        self.dtype = compute_dtype(cfg.dtype, self.world.device)
+        self.updates = 0  # those applied
+        self.skips = 0
+        self.loss_scale = 2.0**16 if self.dtype == torch.float16 else 1.0
+        self.companions = {name: extra for name, extra in (extras or {}).items() if isinstance(extra, Engine)}
+        self.extras = _container({name: x for name, x in (extras or {}).items() if not isinstance(x, Engine)})
+        self._name_tensors()
+        self._prepare(trains=make_optimizer is not None)
+        # The modules as they are before a backend changes them, without weights: the frame of every whole copy.
+        self._frame = self._copy(model, {id(p): nn.Parameter(torch.empty(0), False) for p in model.parameters()})
+        if cfg.compile:
+            self._compile()
+        patches.without_input_casts(model)
+        self.backend = self._start_backend(make_optimizer)
+        self.parameters = self._parameters()
+
+    def _name_tensors(self) -> None:
+        """The stock model's tensors keep its own names. The recipe's are named by the way to them."""
+        stock = self.inner.base if self.inner else None
+        prefix = next((f"{path}." for path, module in self.model.named_modules() if module is stock), "?")
+        in_model, in_extras = parts.stored_tensors(self.model), parts.stored_tensors(self.extras)
+        self.paths = {path.removeprefix(prefix): path for path in in_model}
+        self.stock_names = [name for name, path in self.paths.items() if path.startswith(prefix)]
+        tensors = {name: in_model[path] for name, path in self.paths.items()} | in_extras
+        require(
+            len(set(tensors.values())) == len(in_model) + len(in_extras),
+            "an added module shares a weight or a name with the model; give it its own",
+        )
+        self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        self.trained = [name for name, tensor in tensors.items() if tensor.requires_grad]
+        self.reshaped = self.inner is not None and self.inner.stock_shapes() != self.inner.loaded_shapes
+
+    def _prepare(self, trains: bool) -> None:
+        for parameter in [*self.model.parameters(), *self.extras.parameters()]:
+            if parameter.requires_grad:  # in half precision, small updates would be rounded away
+                parameter.data = parameter.data.float()
+        receive(self.extras, self.world, list(self.extras.parameters()))
+        if not trains:
+            self.model.eval()
+        elif self.inner and self.inner.source and self.inner.source.stop_ids:
+            self.inner.warn_if_unable_to_stop(self.inner.source.stop_ids[0], self.inner.source.tokenizer)
+
+    def _compile(self) -> None:
+        if self.inner:  # the compiler fuses the stock layers itself, and ours would break its graphs
+            self.inner.use(self.inner.features._replace(fused=False))
+        for block in parts.blocks(self.model):
+            block.compile(dynamic=True)
+
+    def _start_backend(self, make_optimizer: MakeOptimizer | None) -> Backend:
+        def make_optimizers() -> Optimizers:
+            parameters = self._parameters()
+            trained = {name: parameters[name] for name in self.trained} if make_optimizer else {}
+            return Optimizers(make_optimizer(dict(trained)) if make_optimizer else [], trained, self.cfg.lr)
+
+        require(self.trained or not make_optimizer, "nothing is left to train: every parameter is frozen")
+        trains_model = make_optimizer and any(name in self.paths for name in self.trained)
+        backend: type[Backend] = DDP
+        if self.cfg.engine.startswith("zero") and trains_model:
+            from common.engine.zero import ZeRO as backend
+        elif self.cfg.engine in ("fsdp", "zero3"):
+            from common.engine.fsdp import FSDP as backend
+        extras = [x for x in parts.stored_tensors(self.extras).values() if x.requires_grad and make_optimizer]
+        return backend(self.model, self.cfg, self.dtype, extras, make_optimizers)
+
+    def _parameters(self) -> dict[str, Tensor]:
+        by_path = dict(self.model.named_parameters())
+        in_model = {name: by_path[path] for name, path in self.paths.items() if path in by_path}
+        return in_model | {name: x for name, x in parts.stored_tensors(self.extras).items() if x.requires_grad}
+
+    def _copy(self, module: nn.Module, replacements: dict[int, object]) -> nn.Module:
+        source = self.inner and self.inner.source  # whose tokenizer is slow to copy
+        return copy.deepcopy(module, replacements | {id(source): source})
+
+    @property
+    def sharded(self) -> bool:
+        """Whether a rank holds only part of the weights."""
+        return self.backend.sharded
+
+    @property
+    def tree(self) -> bool:
+        """Whether a micro-batch is a prefix tree, or padded rows."""
+        return getattr(self.model, "tree", self.inner is not None and self.inner.tree)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.world.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def forward(self, *args: object, **options: object) -> Any:
+        """Call the module that the engine was given. It has gradients inside `accumulate` only."""
+        with torch.set_grad_enabled(self.model.training), self.autocast():
+            return self.backend.wrapped(*args, **options)
+
+    def __call__(self, batch: Batch, score: Score | None = None, summed: bool = False, hidden: bool = False) -> Output:
+        """A Model's forward. `score(logits, at)` replaces the log-probabilities, and `summed` adds them up."""
+        return self.forward(batch, score=score, summed=summed, hidden=hidden)
+
+    def logits(self, batch: Batch) -> Callable[[slice], Tensor]:
+        """A teacher's view: a function that gives the logits of the batch's targets `at`."""
+        return self.forward(batch, method="logits")
+
+    def _batches(self, examples: Sequence[Example], training: bool) -> list[Batch]:
+        self.model.train(training)
+        self.extras.train(training)
+        mine = pack(examples, self.world.size, self.micro_tokens, self.tree)[self.world.rank]
+        return [Batch([examples[n] for n in indices], indices, self.world.device, examples) for indices in mine]
+
+    def accumulate(self, examples: Sequence[Example]) -> Iterator[Batch]:
+        """This rank's micro-batches of an update. Every rank passes all examples, and runs each batch it gets."""
+        batches = self._batches(examples, training=True)
+        for batch in batches:
+            with nullcontext() if batch is batches[-1] else self.backend.deferred_sync():
+                yield batch
+
+    def evaluate(self, examples: Sequence[Example]) -> Iterator[Batch]:
+        """The same, without dropout or gradients."""
+        yield from self._batches(examples, training=False)
+
+    def collect(self, found: Sequence[tuple[Batch, Tensor]]) -> list[list[float]]:
+        """From this rank's batches, each with a value per target, to a list per example of all ranks' batches."""
+        mine: dict[int, list[float]] = {}
+        for batch, values in found:
+            pieces = values.detach().cpu().split([example.n_targets for example in batch.examples])
+            mine |= {index: piece.tolist() for index, piece in zip(batch.indices, pieces)}
+        return self.world.in_order(mine)
+
+    def backward(self, loss: Tensor) -> None:
+        self.backend.backward(loss, self.loss_scale)
+
+    def step(self, lr: float) -> float:
+        """Clip and apply the gradient; return its norm before clipping. If it is not finite, all ranks skip."""
+        self.backend.optimizers.set_lr(lr)
+        norm = self.backend.step(self.loss_scale)
+        if math.isfinite(norm):
+            self.updates, self.skips = self.updates + 1, 0
+            if self.dtype == torch.float16 and self.updates % SCALE_PATIENCE == 0:
+                self.loss_scale *= 2
+        elif self.loss_scale > 1:
+            self.loss_scale /= 2
+            say(f"fp16 overflow: this update is skipped, and the loss scale is now {self.loss_scale:g}")
+        else:
+            self.skips += 1
+            if self.skips >= MAX_SKIPS:
+                raise Failure(f"the gradient was NaN or infinite {self.skips} times in a row; try a lower --lr")
+            say("the gradient is NaN or infinite: this update is skipped")
+        return norm
+
+    def _tensor(self, name: str) -> Tensor:
+        if name in self.parameters:
+            return self.parameters[name]
+        if name not in self.shapes:
+            raise KeyError(f"no tensor is called {name!r}; they have names like {list(self.shapes)[:2]}")
+        return self.model.get_buffer(self.paths[name]) if name in self.paths else self.extras.state_dict()[name]
+
+    def read(self, name: str) -> Tensor:
+        """A whole weight, in fp32 if it is trained; it may be the live one. All ranks must call this together."""
+        return self.backend.read(self._tensor(name))
+
+    def write(self, name: str, value: Tensor) -> None:
+        """The reverse of `read`. All ranks pass the same value."""
+        self.backend.write(self._tensor(name), value)
+
+    def whole_copy(self, names: Sequence[str], device: torch.device | None, dtype: torch.dtype) -> nn.Module:
+        """A plain, unsharded copy of the model with the named weights. A rank that passes no device only helps."""
+        model = self._copy(self._frame, {})
+        parameters = dict(model.named_parameters())
+        for name in names:
+            if self.paths.get(name) in parameters:
+                value = self.read(name)
+                if device is not None:
+                    parameters[self.paths[name]].data = value.to(device, dtype, copy=True)
+        for ours, live in zip(model.buffers(), self.model.buffers()):  # the frame's are uninitialised on most ranks
+            ours.copy_(live)
+        return model.to(device).eval()
+
+    @contextmanager
+    def gathered(self) -> Iterator[Any]:
+        """The whole model on every rank, which can then generate at its own pace."""
+        model = self.whole_copy(list(self.paths), self.world.device, self.dtype) if self.sharded else self.model.eval()
+        with torch.no_grad(), self.autocast():
+            yield model
+
+
+def _container(extras: Mapping[str, nn.Module | Tensor]) -> nn.Module:
+    container = nn.Module()
+    for name, extra in extras.items():
+        require(name.isidentifier() and not hasattr(container, name), f"an extra cannot be called {name!r}")
+        if isinstance(extra, nn.Module | nn.Parameter):
+            setattr(container, name, extra)
+        else:
+            container.register_buffer(name, extra)
+    return container

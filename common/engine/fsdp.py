@@ -1,0 +1,101 @@
+"""FSDP2: weights, gradients and optimizer state in shards."""
+
+import os
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
+
+from common.engine.backend import Backend, local, receive
+from common.engine.optimizers import Optimizers, State, kind, step_alone
+from common.errors import require
+from common.models.parts import blocks
+
+
+class FSDP(Backend):
+    sharded = True
+    replicas = 1  # of each shard
+
+    def _mesh(self) -> DeviceMesh:
+        world, node = self.world, int(os.environ.get("LOCAL_WORLD_SIZE", self.world.size))
+        if not self.cfg.shard_within_node or node == world.size:
+            return init_device_mesh(world.device.type, (world.size,))
+        require(len(set(world.gather(node))) == 1, "--shard-within-node needs the same number of ranks on every node")
+        self.replicas = world.size // node
+        return init_device_mesh(world.device.type, (self.replicas, node), mesh_dim_names=("replicate", "shard"))
+
+    def _wrap(self, model: nn.Module, make_optimizers: Callable[[], Optimizers]) -> nn.Module:
+        mesh = self._mesh()
+        precision = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32)
+        offload = OffloadPolicy()
+        if self.cfg.offload_params or (self.cfg.offload and self.cfg.engine == "fsdp"):
+            offload = CPUOffloadPolicy(pin_memory=self.world.device.type == "cuda")
+        for module in [*blocks(model), model]:
+            receive(module, self.world, [p for p in module.parameters() if not isinstance(p, DTensor)])
+            fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
+        if hasattr(model, "set_reduce_scatter_unused_params"):  # an expert may be idle on one rank only
+            model.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
+        self.optimizers = make_optimizers()
+        needs = self.optimizers.needs_beside(self.extras)
+        for optimizer, need in needs.items():
+            require(
+                need != "everything",
+                f"--engine {self.cfg.engine} cannot run {kind(optimizer)}, which must see all weights at once; use ddp",
+            )
+        self.optimizers.split_off(self.extras)  # one kernel cannot update both shards and plain tensors
+        self._need_whole = [optimizer for optimizer, need in needs.items() if need == "tensors"]
+        return model
+
+    def _over_shards(self, squares: float) -> float:
+        return self.world.sum(squares)[0] / self.replicas
+
+    def _apply(self) -> None:
+        self._reshard()
+        for optimizer in self.optimizers.all:
+            if optimizer in self._need_whole:
+                self._step_whole(optimizer)
+            else:
+                optimizer.step()
+
+    def _step_whole(self, optimizer: Optimizer) -> None:
+        """For Muon and its like: every rank gathers one matrix at a time, updates it, and keeps its shard."""
+        for group, parameter in [(g, p) for g in optimizer.param_groups for p in g["params"]]:
+            whole = nn.Parameter(self.read(parameter))
+            whole.grad = self.read(parameter.grad)
+            optimizer.state[whole] = self._placed(parameter, self.read_state(parameter), whole.device)
+            step_alone(optimizer, group, whole)
+            self.write_state(parameter, optimizer.state.pop(whole))
+            self.write(parameter, whole.detach())
+
+    def _reshard(self) -> None:
+        """After a forward without a backward the root stays gathered, and would not see a change of its shards."""
+        assert isinstance(self.wrapped, FSDPModule)
+        self.wrapped.reshard()
+
+    def read(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, DTensor):
+            return tensor.detach()
+        return tensor.detach().to(self.world.device).full_tensor()  # type: ignore[attr-defined]
+
+    @torch.no_grad()
+    def write(self, tensor: Tensor, value: Tensor) -> None:
+        self._reshard()
+        if isinstance(tensor, DTensor):
+            value = distribute_tensor(value, tensor.device_mesh, tensor.placements, src_data_rank=None)
+        local(tensor).copy_(local(value))
+
+    def read_state(self, parameter: Tensor) -> State:
+        state = super().read_state(parameter)
+        return state | {key: self.read(value) for key, value in state.items() if isinstance(value, DTensor)}
+
+    def write_state(self, parameter: Tensor, state: State) -> None:
+        shards = {}
+        for key, value in state.items():
+            if isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.shape == parameter.shape:
+                shards[key] = torch.empty_like(parameter, dtype=value.dtype)
+                self.write(shards[key], value)
+        super().write_state(parameter, state | shards)

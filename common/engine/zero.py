@@ -1,0 +1,197 @@
+"""DeepSpeed ZeRO, stages 1 to 3, with offload. It lays the weights end to end and cuts that into shards."""
+
+import math
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed import utils as fragments
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from common.engine.backend import Backend, receive, squared_norm
+from common.engine.optimizers import Optimizers, State, kind
+from common.errors import require
+
+
+def _prepare_process() -> None:
+    # DeepSpeed compiles an op on first use, and must find ninja even if the virtual environment is not activated.
+    programs = str(Path(sys.executable).parent)
+    if programs not in os.environ["PATH"].split(os.pathsep):
+        os.environ["PATH"] += os.pathsep + programs
+    os.environ.setdefault("LOCAL_RANK", "0")
+    warnings.filterwarnings("ignore", r"`torch\.distributed\..*` is deprecated", FutureWarning)
+
+
+class ZeRO(Backend):
+    wrapped: deepspeed.DeepSpeedEngine
+    _is_linked = False
+
+    def _settings(self, model: nn.Module) -> dict[str, Any]:
+        cfg = self.cfg
+        largest = max(parameter.numel() for parameter in model.parameters())
+        bucket = min(2 * 10**8, 4 * largest)  # the default buffers are gigabytes, even for a small model
+        zero: dict[str, Any] = {"stage": int(cfg.engine[-1]), "reduce_bucket_size": bucket}
+        host = {"device": "cpu", "pin_memory": self.world.device.type == "cuda"}
+        if cfg.offload or cfg.offload_params:
+            zero["offload_optimizer"] = host
+        if cfg.offload_params:
+            zero["offload_param"] = host
+        return {
+            "zero_optimization": zero,
+            "train_micro_batch_size_per_gpu": 1,
+            "managed_gradient_accumulation": False,  # an update has as many micro-batches as its tokens need
+            "gradient_clipping": 0.0,  # its norm would leave the extras out
+            "zero_force_ds_cpu_optimizer": False,  # the same optimizer under every engine
+            "bf16": {"enabled": self.dtype == torch.bfloat16, "check_grad_overflow": True},
+            "fp16": {"enabled": self.dtype == torch.float16, "loss_scale": 1.0},  # each backward sets it
+            # At stage 1 this would switch DeepSpeed to another optimizer class, with another layout.
+            "data_types": {} if cfg.engine == "zero1" else {"grad_accum_dtype": "fp32"},
+            "communication_data_type": "fp32",
+        }
+
+    def _only_optimizer(self) -> Optimizer:
+        needs, name = self.optimizers.needs_beside(self.extras), f"--engine {self.cfg.engine}"
+        for optimizer, need in needs.items():
+            others = "ddp or fsdp" if need == "tensors" else "ddp"
+            require(need == "elements", f"{name} cannot run {kind(optimizer)}, which needs whole tensors; use {others}")
+        require(len(needs) == 1, f"{name} runs one optimizer, not {' and '.join(map(kind, needs))}; use ddp or fsdp")
+        return next(iter(needs))
+
+    def _wrap(self, model: nn.Module, make_optimizers: Callable[[], Optimizers]) -> nn.Module:
+        _prepare_process()
+        supported = self.dtype != torch.float16 or deepspeed.get_accelerator().is_fp16_supported()
+        require(supported, "DeepSpeed has no --dtype fp16 on this device")
+        self.sharded = self.cfg.engine == "zero3"
+        self.optimizers = make_optimizers()  # while the parameters still have their shapes
+        optimizer = self._only_optimizer()
+        self._extra_optimizers = self.optimizers.split_off(self.extras)
+        self._extra_set = set(self.extras)
+        settings = self._settings(model)
+        deepspeed.init_distributed()
+        exact = {p: p.data for p in model.parameters() if p.requires_grad and self.dtype != torch.float32}
+        for parameter in model.parameters():
+            if self.world.is_main:
+                parameter.data = parameter.data.to(self.dtype)
+            else:  # casting would touch its pages
+                parameter.data = torch.empty_like(parameter, dtype=self.dtype)
+        receive(model, self.world, [] if self.sharded else list(model.parameters()))
+        self._shapes: dict[Tensor, torch.Size] = {parameter: parameter.shape for parameter in model.parameters()}
+        buffers = [(m, name, b.clone()) for m in model.modules() for name, b in m.named_buffers(recurse=False)]
+        if self.sharded:  # broadcasts and splits one parameter at a time
+            remote = "cpu" if self.cfg.offload_params else None
+            deepspeed.zero.Init(module=model, config_dict_or_path=settings, remote_device=remote, dtype=self.dtype)
+        wrapped, self.zero, _, _ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
+        self._unclipped_step, self.zero.optimizer.step = self.zero.optimizer.step, self._clipped_step
+        for module, name, buffer in buffers:  # RoPE's frequencies must not be rounded to half precision
+            setattr(module, name, buffer)
+        for parameter in list(exact):  # DeepSpeed has made its masters from the rounded weights
+            value = exact.pop(parameter).to(self.world.device).contiguous()
+            dist.broadcast(value, 0)
+            self._set_master(parameter, None, value)
+        return wrapped
+
+    def backward(self, loss: Tensor, loss_scale: float) -> None:
+        if self.dtype == torch.float16:
+            self.zero.loss_scaler.cur_scale = loss_scale
+        self.wrapped.backward(loss * self.world.size, scale_wrt_gas=False)  # ZeRO averages over the ranks
+
+    def _norm(self) -> float:
+        return math.hypot(float(self.zero._global_grad_norm), self._extra_norm)
+
+    def _clipped_step(self) -> None:
+        """DeepSpeed calls this for each flat piece of the weights, once it knows their gradient's norm."""
+        norm = self._norm()
+        if math.isfinite(norm):
+            if self._clip_factor(norm) != 1:
+                for group in self.zero.optimizer.param_groups:
+                    for master in group["params"]:
+                        master.grad.mul_(self._clip_factor(norm))
+            self._unclipped_step()
+
+    @torch.no_grad()
+    def step(self, loss_scale: float) -> float:
+        extra = self._extra_gradients()
+        self._extra_norm = math.sqrt(squared_norm(extra)) / loss_scale
+        self.wrapped.step()
+        norm = self._norm() if self.wrapped.was_step_applied() else math.inf
+        if not self._is_linked and math.isfinite(norm):
+            self._link_state()
+            self._is_linked = True
+        if extra and math.isfinite(norm):
+            torch._foreach_mul_(extra, self._clip_factor(norm) / loss_scale)
+        for optimizer in self._extra_optimizers:
+            if math.isfinite(norm):
+                optimizer.step()
+            optimizer.zero_grad()
+        return norm
+
+    def read(self, tensor: Tensor) -> Tensor:
+        if tensor not in self._shapes:
+            return super().read(tensor)
+        if tensor.requires_grad:
+            return fragments.safe_get_full_fp32_param(tensor)
+        with deepspeed.zero.GatheredParameters([tensor], enabled=self.sharded):
+            return tensor.detach().clone()
+
+    @torch.no_grad()
+    def write(self, tensor: Tensor, value: Tensor) -> None:
+        if tensor not in self._shapes:
+            return super().write(tensor, value)
+        if tensor.requires_grad:
+            self._set_master(tensor, None, value)
+        with deepspeed.zero.GatheredParameters([tensor], modifier_rank=0, enabled=self.sharded):
+            tensor.copy_(value)
+
+    def _set_master(self, parameter: Any, key: str | None, value: Tensor) -> None:
+        set_weight, set_state = fragments.safe_set_full_fp32_param, fragments.safe_set_full_optimizer_state
+        if self.sharded:  # there, the setters of whole tensors fail unless the ranks divide the size
+            set_weight, set_state = fragments.safe_set_local_fp32_param, fragments.safe_set_local_optimizer_state
+            size = parameter.ds_tensor.numel()
+            mine = value.flatten()[size * self.world.rank :][:size]
+            value = nn.functional.pad(mine, (0, size - len(mine)))
+        if key:
+            set_state(parameter, value, key)
+        else:
+            set_weight(parameter, value)
+
+    def _master(self, parameter: Tensor) -> Tensor:
+        """The flat tensor that the optimizer updates in place of this parameter and its neighbours."""
+        if self.sharded:
+            index = self.zero.grad_position[self.zero.get_param_id(parameter)][0]
+            return self.zero.fp32_partitioned_groups_flat[index]
+        _, group = self.optimizers.homes[parameter]
+        return group["params"][0]
+
+    def _link_state(self) -> None:
+        """Stages 1 and 2 map parameters to their state once, when only the first group of them has any."""
+        if not self.sharded:
+            self.zero._hp_optimizer_states_linked = False
+            self.zero._lazy_init_hp_params_optimizer_state()
+
+    def read_state(self, parameter: Tensor) -> State:
+        if parameter in self._extra_set:
+            return super().read_state(parameter)
+        state = dict(self.zero.optimizer.state[self._master(parameter)])
+        flat = [key for key, value in state.items() if isinstance(value, Tensor) and value.ndim]
+        return state | {key: fragments.safe_get_full_optimizer_state(parameter, key) for key in flat}
+
+    def write_state(self, parameter: Tensor, state: State) -> None:
+        if parameter in self._extra_set:
+            return super().write_state(parameter, state)
+        master = self._master(parameter)
+        held = self.zero.optimizer.state[master]
+        for key, value in self._placed(parameter, state, master.device).items():
+            if key == "step" or not isinstance(value, Tensor) or value.shape != self._shapes[parameter]:
+                held[key] = value
+                continue
+            if key not in held:
+                held[key] = torch.zeros_like(master, dtype=value.dtype)
+                self._link_state()
+            self._set_master(parameter, key, value)

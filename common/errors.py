@@ -1,0 +1,66 @@
+"""Errors that are told in one line, because they are no bug: a wrong flag, a bad file, a full disk."""
+
+import os
+import re
+import sysconfig
+import traceback
+from pathlib import Path
+
+TRACEBACK_SWITCH = "ONEPAN_TRACEBACK"
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|std::bad_alloc|ALLOC_FAILED")
+_LOST_RANK = re.compile(r"Connection (closed|reset) by|Broken pipe|remote process exited|ncclRemoteError")
+
+
+class Failure(Exception):
+    """The run cannot go on, and the message says why. Any notes are printed before it."""
+
+    exit_code = 1
+
+
+class UserError(Failure):
+    """A mistake in a flag or a file."""
+
+    exit_code = 2
+
+
+def require(condition: object, message: str) -> None:
+    """Unless the condition holds, end the program with this message and exit code 2."""
+    if not condition:
+        raise UserError(message)
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+
+
+def keep_traceback(error: BaseException) -> None:
+    """If the switch is on, make the traceback a note, which can travel to the rank that prints."""
+    if os.environ.get(TRACEBACK_SWITCH, "0") not in ("", "0") and not hasattr(error, "__notes__"):
+        error.__suppress_context__ = False
+        error.add_note("".join(traceback.format_exception(error)))
+
+
+def _authors(error: BaseException) -> list[str]:
+    """Whose code each frame is, innermost first: onepan's, a library's or the user's."""
+    root = Path(__file__).parent.parent
+    ours = (str(root / "common") + os.sep, str(root / "data_tools") + os.sep)
+    libraries = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)][1:]  # the first caught it
+    return ["onepan" if f.startswith(ours) else "library" if f.startswith(libraries) else "user" for f in files[::-1]]
+
+
+def explained(error: Exception, memory_advice: str = "") -> Exception | None:
+    """The short form of an error, or None for a bug, which needs its traceback."""
+    authors = _authors(error)
+    caller = next((author for author in authors if author != "library"), "user")
+    if isinstance(error, Failure) or (isinstance(error, OSError) and caller == "onepan"):
+        return error
+    text = str(error) if isinstance(error, RuntimeError) else ""  # torch has no classes for most of these
+    if memory_advice and (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text)):
+        return Failure(f"out of memory: {memory_advice}. ({first_line(error)[:120]})")
+    if _LOST_RANK.search(text) and authors[:1] != ["user"]:
+        return Failure(
+            "another rank has died or cannot be reached; the same command resumes. If it was killed by signal 9, "
+            "the machine may have run out of memory: lower --micro-tokens"
+        )
+    return None

@@ -1,0 +1,51 @@
+"""Sums over micro-batches and ranks, for the log."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.world import join
+
+
+class Metrics:
+    """Adding never waits for the device. All ranks must `pop` together."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Tensor | float] = defaultdict(float)
+        self._loads: list[Tensor] = []
+
+    def add(self, **values: Tensor | float) -> None:
+        """Add a number, or all elements of a tensor, to the sum of that name."""
+        for name, value in values.items():
+            self._sums[name] += value.detach().sum(dtype=torch.float64) if isinstance(value, Tensor) else value
+
+    def add_routing(self, balance: Tensor, load: Tensor) -> None:
+        """A mixture of experts' balance loss and tokens per expert. A dense model logs nothing."""
+        if load.numel():
+            self.add(balance_loss=balance)
+            self._loads.append(load)
+
+    def pop(self, per: float = 1) -> dict[str, Any]:
+        """Each sum over all ranks, divided by `per`. The sums then start again."""
+        sums = {name: float(value) for name, value in self._sums.items()}
+        loads = [load.cpu().numpy() for load in self._loads]
+        self._sums.clear()
+        self._loads.clear()
+        totals: dict[str, Any] = defaultdict(float)
+        load: Any = 0
+        for rank_sums, rank_load in join().gather((sums, sum(loads))):
+            load = load + rank_load
+            for name, value in rank_sums.items():
+                totals[name] += value
+        means = {name: total / per for name, total in totals.items()}
+        return means | _load_metrics(load) if loads else means
+
+
+def _load_metrics(counts: np.ndarray) -> dict[str, Any]:
+    """A load of 1 is an even share. `expert_load` is [layers][experts]."""
+    load = counts / np.maximum(counts.mean(1, keepdims=True, dtype=np.float64), 1e-9)
+    extremes = {"expert_load_min": float(load.min()), "expert_load_max": float(load.max())}
+    return {**extremes, "expert_load": load.round(3).tolist()}

@@ -1,0 +1,1 @@
+"""Loading a Hugging Face causal LM, and running it on a batch."""

@@ -1,0 +1,212 @@
+"""A Hugging Face causal LM that takes a batch, and runs with each of onepan's features that is exact for it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import ModelOutput
+
+from common.console import say
+from common.flags import ModelFlags
+from common.models import experts, head, loading, parts, patches, probe
+from common.models.patches import Features
+from common.models.source import Source
+from common.tree.batch import Batch
+from common.tree.layout import Layout
+from common.world import join, to_device
+
+FALLBACKS = {
+    "tree": "stock padded rows, not a prefix tree",
+    "head": "full logits, not the chunked head",
+    "fused": "its own layers, not the fused ones",
+}
+
+
+class Output(NamedTuple):
+    score: Tensor  # [targets], or one number if summed: the log-probabilities, or what `score=` returned
+    aux: Tensor  # [targets, columns], or [columns] if summed: the further columns of `score=`, without gradient
+    balance: Tensor  # the expert balance loss, summed over the examples; 0 for a dense model
+    load: Tensor  # [layers, experts] tokens routed to each expert; empty for a dense model
+    # With `hidden=True`, the last layer's states in fp32. A token that examples share appears for each of them.
+    hidden: Tensor  # [targets, width] the state that predicts each target
+    branch_ends: Tensor  # [branches, width] the state at each branch's last token
+    example_ends: Tensor  # [examples, width] the same for each example's last branch
+
+    @property
+    def logp(self) -> Tensor:
+        """The usual name of `score`."""
+        return self.score
+
+
+class Model(nn.Module):
+    """`lm` is the stock model, or its PEFT wrapper. Made directly, it has no feature on until `use`."""
+
+    def __init__(self, lm: PreTrainedModel, source: Source | None = None) -> None:
+        super().__init__()
+        self.lm: PreTrainedModel = lm
+        self.source = source
+        self.config = self.base.config.get_text_config()
+        self.top_k = experts.top_k(self.config)
+        self.loaded_shapes = self.stock_shapes()
+        is_capped = getattr(self.config, "attn_logit_softcapping", None)  # which SDPA cannot do
+        self._stock_attention = "eager" if is_capped else self.base.config._attn_implementation
+        patches.lend_head(self.base)
+        self.use(Features())
+        self.train(lm.training)
+
+    @classmethod
+    def load(cls, source: Source, cfg: ModelFlags, dropout: bool = True, head: bool = True) -> Self:
+        """The model to train, with any LoRA. Without `head`, its logits are not used, and the files may lack one."""
+        lm = loading.trainable(source, cfg, head)
+        if not dropout:
+            patches.without_dropout(lm)
+        return cls(lm, source)._checked(source, cfg)
+
+    @classmethod
+    def frozen(cls, source: Source, cfg: ModelFlags) -> Self:
+        """A model that is only read, in the compute dtype: a teacher, a reference, or one to sample from."""
+        return cls(loading.frozen(source, cfg), source)._checked(source, cfg)
+
+    def _checked(self, source: Source, cfg: ModelFlags) -> Self:
+        obstacles = join().on_main(self.obstacles)
+        if obstacles:
+            fallbacks = (f"{FALLBACKS[name]}: {reason}" for name, reason in obstacles.items())
+            say(f"{source.name} runs with {'; and with '.join(fallbacks)}")
+        off = {*cfg.disable, *obstacles, *(["decoder"] if "tree" in obstacles else [])}
+        self.use(Features(*(name not in off for name in Features._fields)))
+        return self
+
+    def obstacles(self) -> dict[str, str]:
+        """The start-up check: the features that would change this model's logits, and why."""
+
+        def logits(features: Features, batch: Batch) -> Tensor:
+            self.use(features)
+            if features.tree and self.config._attn_implementation != patches.TREE_ATTENTION:
+                raise NotImplementedError("its attention cannot be replaced")
+            return self.logits(batch)(slice(None))
+
+        features, training = self.features, self.training
+        found = probe.obstacles(self.eval().base, logits)
+        self.train(training).use(features)
+        return found
+
+    def use(self, features: Features) -> None:
+        self.features = features
+        self._set_attention(features.tree)
+        patches.fuse(self.lm, features.fused)
+
+    def _set_attention(self, tree: bool) -> None:
+        patches.set_attention(self.base, patches.TREE_ATTENTION if tree else self._stock_attention)
+
+    @property
+    def base(self) -> PreTrainedModel:
+        """The stock model, with any LoRA layers in it. Its parameters have the names that recipes see."""
+        return parts.base_of(self.lm)
+
+    @property
+    def tree(self) -> bool:
+        return self.features.tree
+
+    def stock_shapes(self) -> dict[str, torch.Size]:
+        return {name: tensor.shape for name, tensor in parts.stored_tensors(self.base).items()}
+
+    def adapter_off(self) -> AbstractContextManager[None]:
+        """Inside, the model runs without its LoRA adapter."""
+        return patches.adapter_off(self)
+
+    def warn_if_unable_to_stop(self, end: int, tokenizer: PreTrainedTokenizerBase) -> None:
+        weight = self.base.get_output_embeddings().weight
+        if join().is_main and not weight.requires_grad and parts.is_untrained_row(weight, end):
+            say(
+                f"warning: this model never learned {tokenizer.decode([end])}, and LoRA leaves its row "
+                "frozen, so it may not learn to stop. Train all weights, start from a chat model, or use "
+                "--chat-template plain"
+            )
+
+    def finish_logits(self, logits: Tensor) -> Tensor:
+        """What some architectures do between the head and the softmax. The start-up check catches any other."""
+        scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
+        cap = getattr(self.config, "final_logit_softcapping", None)
+        logits = logits if scale == 1 else logits * scale
+        return torch.tanh(logits / cap) * cap if cap else logits
+
+    def _run(self, layout: Layout, device: torch.device, **options: object) -> tuple[Tensor, ModelOutput]:
+        """The state at each source (a hidden vector for the chunked head, or else logits), and the stock output."""
+        inputs = {"input_ids": to_device(layout.ids, device), "use_cache": False, **options}
+        is_tree = layout.positions is not None
+        if layout.positions is not None:
+            inputs |= {"position_ids": to_device(layout.positions, device), "onepan": layout.attention}
+        if is_tree != self.features.tree:  # the decoder need not attend as training does
+            self._set_attention(is_tree)
+        output = self.base.base_model(**inputs) if self.features.head else self.lm(**inputs)
+        if is_tree != self.features.tree:
+            self._set_attention(self.features.tree)
+        states = output.last_hidden_state if self.features.head else output.logits
+        return _at(states, layout.sources), output
+
+    def through_head(self, states: Tensor, score: head.Score, summed: bool) -> Tensor:
+        """`score` of the states' logits, as [states, columns] or summed to [1, columns]."""
+        if not self.features.head:
+            with torch.autocast(states.device.type, enabled=False):
+                values = head.columns(score(states.float(), slice(0, len(states))))
+            return values.sum(0, keepdim=True) if summed else values
+
+        def work(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            return head.chunked(hidden, weight, bias, lambda x, at: score(self.finish_logits(x), at), summed)
+
+        return self.base.get_output_embeddings()(states, work)
+
+    def forward(self, *args: object, method: str = "scores", **options: object) -> Any:
+        """Sharded engines gather the weights around `forward` alone, so every use of them comes through here."""
+        return getattr(self, method)(*args, **options)
+
+    def scores(
+        self, batch: Batch, score: head.Score | None = None, summed: bool = False, hidden: bool = False
+    ) -> Output:
+        layout, device = batch.layout(self.features.tree), batch.targets.device
+        options = {}
+        if self.top_k and self.training:
+            options["output_router_logits"] = True
+        if hidden and not self.features.head:
+            options["output_hidden_states"] = True
+        states, output = self._run(layout, device, **options)
+        score = score or (lambda logits, at: head.log_prob(logits, batch.targets[at]))
+        values = self.through_head(states, score, summed)
+        values = values[0] if summed else values
+        balance, load = experts.balance(getattr(output, "router_logits", None) or (), self.top_k, batch, layout)
+        vectors = [torch.empty(0, device=device)] * 3
+        if hidden:
+            last = output.last_hidden_state if self.features.head else output.hidden_states[-1]
+            branch_ends = np.array([path[-1] for path in layout.paths[: len(batch.branches)]], np.int64)
+            last_branches = np.cumsum([len(example.branches) for example in batch.examples], dtype=np.int64) - 1
+            vectors = [_at(last, at).float() for at in (layout.sources, branch_ends, branch_ends[last_branches])]
+        return Output(values[..., 0].clone(), values[..., 1:].detach(), balance, load, *vectors)
+
+    def logits(self, batch: Batch) -> Callable[[slice], Tensor]:
+        """A teacher's view: a function that gives the logits of any chunk of the batch's targets."""
+        states, _ = self._run(batch.layout(self.features.tree), batch.targets.device)
+        if not self.features.head:
+            return lambda at: states[at].float()
+        weight, bias = self.base.get_output_embeddings()(states, lambda _, weight, bias: (weight, bias))
+        return lambda at: self.finish_logits(F.linear(states[at].to(weight.dtype), weight, bias).float())
+
+    def next_logits(self, layout: Layout, device: torch.device, **options: object) -> tuple[Tensor, ModelOutput]:
+        """A sampler's view: the logits at the layout's sources, and the stock output, which may hold a cache."""
+        states, output = self._run(layout, device, **options)
+        if self.features.head:
+            return self.finish_logits(self.base.get_output_embeddings()(states).float()), output
+        return states.float(), output
+
+
+def _at(states: Tensor, indices: np.ndarray) -> Tensor:
+    return states.flatten(0, 1).index_select(0, to_device(indices, states.device))
+
+
+def find_model(module: nn.Module) -> Model | None:
+    """The module itself, or the Model that a recipe's own module is built around."""
+    return next((inner for inner in module.modules() if isinstance(inner, Model)), None)

@@ -1,0 +1,50 @@
+"""Finding things in a model: its layers, its stored tensors, and the names that they have in its files."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+
+def is_adapted(lm: nn.Module) -> bool:
+    return hasattr(lm, "get_base_model")
+
+
+def base_of(lm: PreTrainedModel) -> PreTrainedModel:
+    """The stock model, without PEFT's wrapper around it."""
+    return lm.get_base_model() if is_adapted(lm) else lm
+
+
+def blocks(model: nn.Module) -> list[nn.Module]:
+    """The repeated layers: the units of sharding and compilation."""
+    if isinstance(model, nn.ModuleList):
+        return list(model)
+    return [block for child in model.children() for block in blocks(child)]
+
+
+def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Parameters and persistent buffers. A tied weight appears once."""
+    persistent = module.state_dict(keep_vars=True)
+    buffers = {path: buffer for path, buffer in module.named_buffers() if path in persistent}
+    return {**dict(module.named_parameters()), **buffers}
+
+
+def adapter_keys(lm: PreTrainedModel, names: list[str]) -> dict[str, str]:
+    """For those of the stock model's tensors that belong to its adapter, the keys that PEFT stores them under."""
+    from peft import get_peft_model_state_dict
+
+    numbered = {base_key(name): torch.tensor(n) for n, name in enumerate(names)}
+    stored = get_peft_model_state_dict(lm, numbered, save_embedding_layers=False)
+    return {names[int(number)]: key for key, number in stored.items()}
+
+
+def base_key(name: str) -> str:
+    """Under this key in an adapter's file, PEFT loads a tensor over the base model's own."""
+    return f"base_model.model.{name}"
+
+
+def is_untrained_row(head: Tensor, token: int) -> bool:
+    """Rows that pretraining never saw as targets end up almost parallel, which trained rows do not."""
+    row = head[token].float()
+    twins = sum(int((F.cosine_similarity(part.float(), row[None]) > 0.999).sum()) for part in head.split(4096))
+    return twins > 3 or not row.any()

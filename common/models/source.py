@@ -1,0 +1,195 @@
+"""A model as the user named it: its config, its tokenizer and its weights.
+
+Only the first rank reads weights. The others build the same modules over memory that they never touch, and the
+engine then sends them a layer at a time, so that sharded ranks never hold the whole model.
+"""
+
+import copy
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.initialization import no_init_weights
+
+from common.errors import UserError, first_line, require
+from common.flags import SourceFlags
+from common.models import vocab
+from common.world import World
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+@cache
+def quieten_libraries() -> None:
+    transformers.logging.set_verbosity_error()  # what matters in its warnings is checked below
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)  # a save imports it
+
+
+@dataclass
+class Source:
+    """Everything but `weights` is cheap, and can be checked before they load."""
+
+    name: str
+    trust_remote_code: bool = False
+    cache_dir: str | None = None
+    flag: str = "--model"
+    new_tokens: list[str] = field(default_factory=list)  # added to the tokenizer, and still without embeddings
+    seed: int | None = None  # if set, the weights are drawn afresh instead of read
+    stop_ids: list[int] = field(default_factory=list)  # that end an answer, if a chat template has settled them
+    on_base: str | None = None  # for an adapter, the model to put it on in place of the one that it names
+
+    @classmethod
+    def of(cls, cfg: SourceFlags) -> "Source":
+        return cls(cfg.model, cfg.trust_remote_code, cfg.cache_dir)
+
+    @contextmanager
+    def loading(self, what: str) -> Iterator[dict[str, Any]]:
+        """Gives the options for `from_pretrained`, and tells any error inside as one line about this model."""
+        quieten_libraries()
+        try:
+            yield {"trust_remote_code": self.trust_remote_code, "cache_dir": self.cache_dir}
+        except UserError:
+            raise
+        except Exception as error:  # the hub client, the config classes and the loaders share no base class
+            if "trust_remote_code" in str(error):
+                raise UserError(f"{self.flag} {self.name} brings its own code; add --trust-remote-code") from None
+            where = "" if Path(self.name).is_dir() else "it is not a folder, and on the hub: "
+            raise UserError(f"{self.flag} {self.name}: cannot load its {what}: {where}{first_line(error)}") from None
+
+    @cached_property
+    def is_adapter(self) -> bool:
+        return (Path(self.name) / ADAPTER_CONFIG).is_file()
+
+    @cached_property
+    def base(self) -> str:
+        """Where the full weights are. A folder is made absolute, because an adapter records it."""
+        name = self.on_base or self.name
+        if self.is_adapter and not self.on_base:
+            with self.loading(ADAPTER_CONFIG):
+                name = json.loads((Path(name) / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+        return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+    @cached_property
+    def config(self) -> PreTrainedConfig:
+        with self.loading(f"base model {self.base}" if self.is_adapter else "config") as options:
+            return AutoConfig.from_pretrained(self.base, **options)
+
+    @cached_property
+    def generation_config(self) -> GenerationConfig:
+        """The one that the model will have once it is loaded."""
+        with self.loading("generation config") as options:
+            if self.seed is None:
+                with suppress(OSError):  # many models have none
+                    return GenerationConfig.from_pretrained(self.base, cache_dir=options["cache_dir"])
+            return GenerationConfig.from_model_config(self.config)
+
+    @property
+    def context(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.config.get_text_config().vocab_size)
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        own = not self.is_adapter or (Path(self.name) / "tokenizer_config.json").is_file()
+        with self.loading("tokenizer") as options:
+            tokenizer = AutoTokenizer.from_pretrained(self.name if own else self.base, **options)
+        # From a folder with no tokenizer files, transformers builds one that knows only its special tokens.
+        require(len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1, f"{self.flag} {self.name} has no tokenizer")
+        return tokenizer
+
+    def vocabulary_fingerprint(self) -> str:
+        """Equal for two models whose ordinary ids mean the same."""
+        return vocab.fingerprint(self.tokenizer)
+
+    def fingerprint(self) -> str:
+        """A hub model's name, or a digest of samples from a folder's weights, which survives moving the folder."""
+        if not Path(self.name).is_dir():
+            return self.name
+        digest = hashlib.sha256()
+        for file in sorted(path for pattern in ("*.safetensors", "*.bin") for path in Path(self.name).glob(pattern)):
+            size = file.stat().st_size
+            with file.open("rb") as stream:
+                for offset in range(0, size, max(2**16, size // 256)):
+                    stream.seek(offset)
+                    digest.update(stream.read(2**16))
+        return digest.hexdigest()[:16]
+
+    def _build(self, dtype: torch.dtype) -> PreTrainedModel:
+        config = copy.deepcopy(self.config)  # a model changes its config, and this source may make another
+        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+
+    def _read(self, dtype: torch.dtype, needs_head: bool) -> PreTrainedModel:
+        quantized = getattr(self.config, "quantization_config", None)
+        require(not quantized, f"{self.flag} {self.name} is quantized; use the model in full or half precision")
+        if self.seed is not None:
+            torch.manual_seed(self.seed)
+            return self._build(dtype)
+        with self.loading("weights") as options:
+            options["use_kernels"] = False  # or this rank alone would swap in code from the hub at every train()
+            lm, report = AutoModelForCausalLM.from_pretrained(
+                self.base, config=self.config, dtype=dtype, output_loading_info=True, **options
+            )
+        missing = sorted(report["missing_keys"])
+        if not needs_head:
+            head = next(name for name, module in lm.named_modules() if module is lm.get_output_embeddings())
+            missing = [name for name in missing if not name.startswith(f"{head}.")]
+        require(not missing, f"{self.flag} {self.name} lacks {len(missing)} weights, such as {missing[:2]}")
+        return lm
+
+    def weights(self, world: World, dtype: torch.dtype, needs_head: bool = True) -> PreTrainedModel:
+        """The stock model without any adapter: real on the first rank, uninitialised on the others."""
+        loaded = []
+
+        def read() -> dict[str, tuple[torch.dtype, bool]]:
+            lm = self._read(dtype, needs_head)
+            loaded.append(lm)
+            return {name: (parameter.dtype, parameter.requires_grad) for name, parameter in lm.named_parameters()}
+
+        kinds = world.on_main(read)
+        if loaded:
+            return loaded[0]
+        with no_init_weights():
+            lm = self._build(dtype)
+        if len(list(lm.parameters())) > len(kinds):
+            lm.tie_weights()
+        for name, parameter in lm.named_parameters():
+            parameter.data = torch.empty_like(parameter, dtype=kinds[name][0])
+            parameter.requires_grad_(kinds[name][1])
+        return lm
+
+    def with_adapter(self, lm: PreTrainedModel, trainable: bool) -> PreTrainedModel:
+        if not self.is_adapter:
+            return lm
+        from peft import PeftModel
+
+        with self.loading("adapter"):
+            lm = PeftModel.from_pretrained(lm, self.name, is_trainable=trainable, torch_device="cpu")
+        lm.peft_config["default"].base_model_name_or_path = self.base
+        return lm
+
+    def adapter_keys(self) -> set[str]:
+        """What the adapter's file holds, which may include some of the base model's weights."""
+        path = Path(self.name, ADAPTER_WEIGHTS)
+        return set(safe_open(path, "pt").keys()) if self.is_adapter and path.is_file() else set()

@@ -1,0 +1,99 @@
+"""The run's record: JSON lines and wandb. Only the first rank keeps one."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from common import files
+from common.console import say
+from common.errors import UserError, first_line, require
+from common.flags import RunFlags
+
+LOG, SAMPLES = "train_log.jsonl", "samples.jsonl"
+
+
+def read(path: Path) -> list[dict[str, Any]]:
+    """The complete lines of a log. A kill can leave half a line at the end."""
+    try:
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines if line.strip()]
+    except ValueError:
+        raise UserError(f"{path} has a line that is not JSON") from None
+
+
+def _line(record: dict[str, Any]) -> str:
+    """JSON has no NaN, so a metric that is not finite is null."""
+    clean = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+    return json.dumps(clean) + "\n"
+
+
+class RunLog:
+    def __init__(self, cfg: RunFlags, settings: dict[str, Any], run_id: str, resumed: bool) -> None:
+        self.out = Path(cfg.out)
+        self.wandb: Any = None
+        if cfg.use_wandb:
+            import wandb
+
+            names: dict[str, Any] = {
+                "project": cfg.wandb_project,
+                "entity": cfg.wandb_entity,
+                "name": cfg.wandb_run_name or self.out.name,
+            }
+            try:
+                self.wandb = wandb.init(
+                    **names, mode=cfg.wandb_mode, id=run_id, resume="allow", dir=self.out, config=settings
+                )
+            except Exception as error:  # its own errors, and those of the network and of its service process
+                require(resumed, f"--use-wandb: {first_line(error)} (--wandb-mode offline needs no account)")
+                self._drop_wandb(error)
+            # wandb's own counter cannot go back after a resume.
+            self._to_wandb(lambda run: run.define_metric("*", step_metric="step"))
+
+    def _drop_wandb(self, error: Exception) -> None:
+        self.wandb = None
+        say(f"warning: wandb has failed ({first_line(error)}); training goes on, and {LOG} has every metric")
+
+    def _to_wandb(self, send: Callable[[Any], Any]) -> None:
+        try:
+            if self.wandb:
+                send(self.wandb)
+        except Exception as error:  # no dashboard is worth a run
+            self._drop_wandb(error)
+
+    def rewind(self, step: int, is_last: bool) -> None:
+        """Forget what came after the checkpoint at `step`, because it is about to happen again.
+
+        If the run is being extended, its final evaluation stays as an ordinary one.
+        """
+        for path in (self.out / LOG, self.out / SAMPLES):
+            if path.exists():
+                kept = [record for record in read(path) if step and record["step"] <= step]
+                evaluated = {record["step"] for record in kept if record.get("event") == "eval"}
+                evaluated |= {step} if is_last else set()
+                kept = [r for r in kept if r.get("event") != "final_eval" or r["step"] not in evaluated]
+                kept = [{**r, "event": "eval"} if r.get("event") == "final_eval" else r for r in kept]
+                files.write_text(path, "".join(map(_line, kept)))
+
+    def _append(self, name: str, records: Sequence[dict[str, Any]]) -> None:
+        with (self.out / name).open("a", encoding="utf-8") as stream:
+            stream.writelines(map(_line, records))
+
+    def write(self, event: str, step: int, figures: dict[str, Any]) -> None:
+        self._append(LOG, [{"event": event, "step": step, **figures}])
+        section = "train" if event == "train" else "eval"
+        numbers = {f"{section}/{k}": v for k, v in figures.items() if isinstance(v, int | float)}
+        self._to_wandb(lambda run: run.log({"step": step, **numbers}))
+
+    def samples(self, step: int, records: Sequence[dict[str, Any]]) -> None:
+        self._append(SAMPLES, [{"step": step, **record} for record in records])
+        if self.wandb and records:
+            import wandb
+
+            names = list(records[0])
+            rows = [[str(record.get(name)) for name in names] for record in records]
+            self._to_wandb(lambda run: run.log({"step": step, "samples": wandb.Table(columns=names, data=rows)}))
+
+    def close(self) -> None:
+        self._to_wandb(lambda run: run.finish())

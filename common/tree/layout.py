@@ -1,0 +1,65 @@
+"""Branches as a model's input: one row that holds their prefix tree, or one padded row each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from common.example import Branch
+from common.tree.attention import Rules, TreeAttention
+
+
+@dataclass
+class Layout:
+    """What the model is fed. Indices count through `ids` flattened."""
+
+    ids: np.ndarray  # [rows, length]
+    positions: np.ndarray | None  # [rows, length]; None for padded rows
+    attention: Callable[[Tensor, Tensor, Tensor, Rules], Tensor] | None  # stands in for each layer's; None likewise
+    paths: list[np.ndarray]  # the indices of each branch's tokens
+    sources: np.ndarray  # [targets] the index of the token that predicts each target
+
+
+def shared_length(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    differs = np.flatnonzero(a[:length] != b[:length])
+    return int(differs[0]) if len(differs) else length
+
+
+def sort_key(ids: np.ndarray) -> bytes:
+    return ids.astype(">u4").tobytes()
+
+
+def _sources(branches: Sequence[Branch], paths: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([path[:-1][b.is_target[1:]] for b, path in zip(branches, paths)])
+
+
+def as_tree(branches: Sequence[Branch]) -> Layout:
+    """One row in depth-first order. Once sorted, a branch shares the most with the branch just before it."""
+    paths = [np.empty(0, np.int64)] * len(branches)
+    last_ids, last_path, size = np.empty(0, np.int64), np.empty(0, np.int64), 0
+    ids, positions, segments = [], [], []
+    for index in sorted(range(len(branches)), key=lambda i: sort_key(branches[i].ids)):
+        tokens = branches[index].ids
+        shared = shared_length(last_ids, tokens)
+        new = len(tokens) - shared
+        paths[index] = np.concatenate([last_path[:shared], np.arange(size, size + new)])
+        if new:
+            ids.append(tokens[shared:])
+            positions.append(np.arange(shared, len(tokens)))
+            segments.append((paths[index], new))
+        last_ids, last_path, size = tokens, paths[index], size + new
+    depth = np.concatenate(positions)
+    return Layout(
+        np.concatenate(ids)[None], depth[None], TreeAttention(segments, depth), paths, _sources(branches, paths)
+    )
+
+
+def as_rows(branches: Sequence[Branch]) -> Layout:
+    """One row a branch. Padding goes on the right, where a causal model cannot see it."""
+    ids = np.zeros((len(branches), max(len(b.ids) for b in branches)), np.int64)
+    for row, b in zip(ids, branches):
+        row[: len(b.ids)] = b.ids
+    paths = [row * ids.shape[1] + np.arange(len(b.ids)) for row, b in enumerate(branches)]
+    return Layout(ids, None, None, paths, _sources(branches, paths))

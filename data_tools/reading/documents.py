@@ -1,0 +1,55 @@
+"""Reading a corpus as documents: a text file is one, and so is each row of a table."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from data_tools.reading import rows, sources
+
+COLUMNS = ("text", "content", "document", "body")
+PIECE = 2**14  # characters
+_CUTS = [re.compile(pattern, re.DOTALL) for pattern in (r".*\w(?= \w)", r".*\S(?=\n\S)", r".*\S(?=\s)")]
+
+
+class Piece(NamedTuple):
+    text: str
+    first: bool  # of its document
+    last: bool
+
+
+def _pieces(chunks: Iterator[str]) -> Iterator[Piece]:
+    """Cut a document between words, where no tokenizer's merges cross, so that a huge one takes little memory."""
+    text, first = "", True
+    for chunk in chunks:
+        text += chunk
+        while len(text) > PIECE:
+            cut = next((match.end() for cut in _CUTS if (match := cut.match(text, 0, PIECE))), PIECE)
+            yield Piece(text[:cut], first, False)
+            text, first = text[cut:], False
+    if text.strip() or not first:
+        yield Piece(text, first, True)
+
+
+def _text(row: rows.Row, columns: Sequence[str]) -> str:
+    value = row.value
+    if isinstance(value, dict):
+        names = [name for name in columns if name in value]
+        if not names:
+            raise row.error(f"no column {' or '.join(columns)}; found {', '.join(value)}. Name one with --text-column")
+        value = next((value[name] for name in names if not rows.is_blank(value[name])), "")
+    if not isinstance(value, str):
+        raise row.error(f"expected text, found {type(value).__name__}")
+    return row.check_text(value)
+
+
+def read(specs: Sequence[str], column: str | None = None) -> Iterator[Piece]:
+    columns = (rows.key(column),) if column else COLUMNS
+    for item in rows.items(specs):
+        if isinstance(item, Path) and sources.kind(item) in ("text", None):
+            with sources.open_text(item) as file:
+                yield from _pieces(iter(lambda: file.read(PIECE), ""))
+        else:
+            for row in rows.read_one(item, columns):
+                text = _text(row, columns)
+                yield from _pieces(text[at : at + PIECE] for at in range(0, len(text), PIECE))

@@ -1,0 +1,42 @@
+"""The flags of recipes that read chats, and of those that read prompts."""
+
+from dataclasses import dataclass
+
+from common.flags import Flags, flag
+
+
+@dataclass(kw_only=True)
+class ChatFlags(Flags):
+    weights: list[float] = flag([])
+    """Each --data source's share of the examples. By default, in proportion to size."""
+    eval_rows: int = flag(200, at_least=0)
+    """Evaluate on at most this many rows (0: hold nothing out, and use all of --eval-data)."""
+    max_length: int | None = flag(None, at_least=2)
+    """Tokens in a conversation; the model's context by default. A longer prompt is dropped, a longer answer cut."""
+    chat_template: str | None = None
+    """chatml, plain, none, a Jinja file, or a model to borrow the template from."""
+    last_turn_only: bool = False
+    """Train only the last answer of a chat."""
+    prompt_column: str | None = None
+    completion_column: str | None = None
+    dry_run: bool = False
+    """Show an example and what was dropped, and stop before the weights load."""
+
+
+@dataclass(kw_only=True)
+class PromptFlags(Flags):
+    eval_rows: int = flag(100, at_least=0)
+    """Evaluate on at most this many prompts (0: hold nothing out, and use all of --eval-data)."""
+    prompt_column: str | None = None
+    """By default messages, problem, prompt, question or instruction."""
+    system_prompt: str | None = None
+    """For rows that have none."""
+    chat_template: str | None = None
+    """chatml, plain, none, a Jinja file, or a model to borrow the template from."""
+    max_prompt_length: int | None = flag(None, at_least=1)
+    """Longer prompts are dropped. By default, those that fill the context."""
+    max_new_tokens: int = flag(256, at_least=1)
+    sample_batch: int = flag(128, at_least=1, may_change=True)
+    """Samples decoded together on a rank. Changes memory and speed, never the samples."""
+    sample_sharded: bool = flag(False, may_change=True)
+    """Under fsdp or zero3, sample without gathering the weights: slower, for a model too large for one device."""

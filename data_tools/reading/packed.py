@@ -1,0 +1,121 @@
+"""The packed format: a manifest.json beside .npy shards of shape (blocks, seq_len)."""
+
+import bisect
+import hashlib
+import itertools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.errors import UserError, first_line, require
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+SCAN_BYTES = 2**33  # start-up reads all of a split up to this size, and an even sample of a larger one
+
+
+class Blocks:
+    """One split of a packed folder, memory-mapped."""
+
+    def __init__(self, folder: Path, entries: Any, seq_len: int, vocab_size: int) -> None:
+        self.vocab_size = vocab_size
+        self.paths: list[Path] = []
+        self.shards: list[np.ndarray] = []
+        shaped = isinstance(entries, list) and all(
+            isinstance(e, dict) and {"path", "blocks"} <= set(e) for e in entries
+        )
+        require(shaped, f'{folder / MANIFEST}: shards must be a list of {{"path": ..., "blocks": ...}}')
+        for entry in entries:
+            path = folder / str(entry["path"]).replace("\\", "/")
+            require(path.is_file(), f"{path} is in the manifest but missing")
+            try:
+                shard = np.lib.format.open_memmap(path, mode="r")
+            except (ValueError, EOFError, OSError) as error:
+                raise UserError(f"{path} is truncated or not a .npy file of integers: {first_line(error)}") from None
+            require(shard.dtype.kind in "iu" and shard.ndim == 2, f"{path} is not a table of integers")
+            expected = f"the manifest says {entry['blocks']!r} blocks of {seq_len}"
+            require(shard.shape == (entry["blocks"], seq_len), f"{path} has shape {shard.shape}, but {expected}")
+            self.paths.append(path)
+            self.shards.append(shard)
+        self._starts = [0, *itertools.accumulate(map(len, self.shards))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _checked(self, ids: np.ndarray, shard: int) -> np.ndarray:
+        for extreme in (int(ids.min()), int(ids.max())):
+            vocabulary = f"the model's vocabulary of {self.vocab_size}"
+            require(0 <= extreme < self.vocab_size, f"{self.paths[shard]} holds the id {extreme}, outside {vocabulary}")
+        return ids
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        shard = bisect.bisect_right(self._starts, index) - 1
+        return self._checked(np.array(self.shards[shard][index - self._starts[shard]], np.int64), shard)
+
+    def scan(self) -> str:
+        """Check the ids, and return a digest of them."""
+        digest = hashlib.sha256(str(len(self)).encode())
+        stride = 1 + sum(shard.nbytes for shard in self.shards) // SCAN_BYTES
+        for number, shard in enumerate(self.shards):
+            rows = max(1, 2**20 // shard.shape[1])
+            for start in range(0, len(shard), rows * stride):
+                digest.update(self._checked(np.ascontiguousarray(shard[start : start + rows]), number).data)
+        return digest.hexdigest()[:16]
+
+
+class Packed:
+    def __init__(self, name: str, vocab_size: int) -> None:
+        self.folder = Path(name).parent if Path(name).name == MANIFEST else Path(name)
+        path = self.folder / MANIFEST
+        require(path.is_file(), f"{name} has no {MANIFEST}; pack text into such a folder with data_tools/pack.py")
+        try:
+            self.manifest = manifest = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise UserError(f"{path} is not valid JSON: {first_line(error)}") from None
+        require(isinstance(manifest, dict) and "train_shards" in manifest, f"{path} has no train_shards")
+        require(manifest.get("format", FORMAT) in range(FORMAT + 1), f"{path} is in a format that this onepan lacks")
+        self.seq_len = manifest.get("seq_len", 8192)
+        require(isinstance(self.seq_len, int) and self.seq_len > 1, f"{path}: seq_len must be a whole number above 1")
+        self.train = Blocks(self.folder, manifest["train_shards"], self.seq_len, vocab_size)
+        self.eval = Blocks(self.folder, manifest.get("eval_shards") or [], self.seq_len, vocab_size)
+
+
+class ShardWriter:
+    """Appends blocks to `<split>-NNNNN.npy` files, and holds none of them in memory."""
+
+    def __init__(self, folder: Path, split: str, seq_len: int, dtype: type, shard_blocks: int) -> None:
+        self.folder, self.split, self.seq_len, self.shard_blocks = folder, split, seq_len, shard_blocks
+        self.dtype: np.dtype = np.dtype(dtype)
+        self.entries: list[dict[str, Any]] = []
+        self.blocks = 0
+        self._file: Any = None
+
+    def _header(self) -> None:
+        """numpy leaves room in a header for the number of rows to grow, so it can be rewritten in place."""
+        self._file.seek(0)
+        shape = (self.entries[-1]["blocks"], self.seq_len)
+        np.lib.format.write_array_header_1_0(
+            self._file, {"descr": self.dtype.str, "fortran_order": False, "shape": shape}
+        )
+
+    def add(self, block: np.ndarray) -> None:
+        if self._file is None:
+            self.entries.append({"path": f"{self.split}-{len(self.entries):05d}.npy", "blocks": 0})
+            self._file = (self.folder / self.entries[-1]["path"]).open("wb")
+            self._header()
+        self._file.write(block.astype(self.dtype).tobytes())
+        self.blocks += 1
+        self.entries[-1]["blocks"] += 1
+        if self.entries[-1]["blocks"] == self.shard_blocks:
+            self.close()
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._header()
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            self._file.close()
+            self._file = None

@@ -1,0 +1,156 @@
+"""Sudoku puzzles from files, and the question that each empty cell asks."""
+
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common.console import progress, say
+from common.errors import UserError, require
+from data_tools.reading import rows, sources
+from data_tools.reading.held_out import hold_out
+from data_tools.reading.sudoku_rules import Grid, check_depth, clash, place, side, solutions, stage_sets
+
+COLUMNS = ("puzzle", "puzzles", "quizzes", "quiz", "grid", "board", "question", "sudoku", "prompt")
+SOLUTION_COLUMNS = ("solution", "solutions", "answer")
+_TRIPLE = re.compile(r"\(\s*(\d)\s*,\s*(\d)\s*,\s*(\d)\s*\)")
+
+
+class Puzzle(NamedTuple):
+    grid: Grid
+    solution: Grid
+
+
+def _grid(value: Any, row: rows.Row) -> Grid:
+    if not isinstance(value, str):
+        raise row.error("the puzzle must be text; as a number it loses its leading zeros")
+    if triples := [tuple(map(int, triple)) for triple in _TRIPLE.findall(value)]:
+        # The text around the grid may quote triples as examples, so take a run that lists every cell once.
+        for size, start in itertools.product((9, 4), range(min(len(triples), 200))):
+            cells = sorted(triples[start : start + size**2])
+            if [cell[:2] for cell in cells] == list(itertools.product(range(1, size + 1), repeat=2)):
+                return _grid("".join(str(cell[2]) for cell in cells), row)
+        raise row.error(f"its {len(triples)} (row,col,value) triples do not list each cell of a 4x4 or 9x9 grid")
+    text = re.sub(r"\s", "", value).strip("\"'")
+    if re.fullmatch(r"\d[.,]\d+E\+\d+", text, re.IGNORECASE):
+        raise row.error(f"a spreadsheet has turned the puzzle into the number {text}; store the column as text")
+    if len(text) not in (16, 81):
+        raise row.error(f"a puzzle has 16 or 81 cells, not {len(text)}")
+    if wrong := re.search("[^.0-4]" if len(text) == 16 else "[^.0-9]", text):
+        raise row.error(f"{wrong[0]!r} is not a digit of this grid, nor a blank (0 or .)")
+    return tuple(0 if character == "." else int(character) for character in text)
+
+
+def _given_solution(grid: Grid, row: rows.Row) -> Grid | None:
+    record = row.value if isinstance(row.value, dict) else {}
+    if stated := next((record[name] for name in SOLUTION_COLUMNS if not rows.is_blank(record.get(name))), None):
+        return _grid(stated, row)
+    metadata, size, cells = record.get("metadata"), side(grid), list(grid)
+    triples = metadata.get("target_triples_1based") if isinstance(metadata, dict) else None
+    for triple in triples if isinstance(triples, list) else ():
+        if not (isinstance(triple, list) and len(triple) == 3 and all(n in range(1, size + 1) for n in triple)):
+            raise row.error(f"target_triples_1based holds {triple}, not [row, col, digit]")
+        cells[(triple[0] - 1) * size + triple[1] - 1] = triple[2]
+    return tuple(cells) if triples else None
+
+
+def _puzzle(row: rows.Row, stage: int) -> Puzzle:
+    value = row.value
+    if isinstance(value, dict):
+        name = next((name for name in COLUMNS if name in value), None)
+        if name is None:
+            raise row.error(f"no column named {' or '.join(COLUMNS[:3])}; found {', '.join(value)}")
+        value = value[name]
+    grid = _grid(value, row)
+    if where := clash(grid):
+        raise row.error(f"the puzzle is impossible: {where} has a digit twice")
+    if 0 not in grid:
+        raise row.error("the puzzle has no empty cell")
+    start = _given_solution(grid, row) or grid
+    if len(start) != len(grid) or any(given and given != digit for given, digit in zip(grid, start)) or clash(start):
+        raise row.error("the stated solution does not fit the puzzle")
+    try:
+        check_depth(side(grid), grid.count(0), stage)
+        solution = next(solutions(start), None)
+    except UserError as error:
+        raise row.error(str(error)) from None
+    if solution is None:
+        raise row.error("the puzzle is impossible: it has no solution")
+    return Puzzle(grid, solution)
+
+
+def read(specs: Sequence[str], stage: int = 1, limit: int = 0) -> list[Puzzle]:
+    """Lines of 16 or 81 characters, CSV with a puzzle column, or JSONL whose prompt lists (row,col,value)."""
+    lines = (row for row in rows.read(specs, COLUMNS) if not (isinstance(row.value, str) and row.value[:1] == "#"))
+    with progress(iterable=itertools.islice(lines, limit or None), desc="solving", unit=" puzzles", delay=1) as bar:
+        puzzles = [_puzzle(row, stage) for row in bar]
+    require(puzzles, f"{' '.join(specs)} holds no puzzle")
+    return puzzles
+
+
+def _label(cell: int, size: int) -> str:
+    """Rows, columns and boxes have letters of their own, so that seeing a shared one is matching one token."""
+    row, column, box = place(cell, size)
+    return f"{'ABCDEFGHI'[row]} {'abcdefghi'[column]} {'RSTUVWXYZ'[box]}"
+
+
+def cells(puzzle: Puzzle, stage: int, empties_hint: int = 0) -> Iterator[dict[str, Any]]:
+    """A row per empty cell. The cell comes last in its prompt, so a puzzle's prompts share all the rest."""
+    size = side(puzzle.grid)
+    givens = ", ".join(f"{_label(cell, size)}={digit}" for cell, digit in enumerate(puzzle.grid) if digit)
+    hint = f", about {empties_hint} empty cells" if empties_hint else ""
+    board = f"Sudoku {size}x{size}{hint}. Givens (row column box=digit): {givens}. Stage {stage} candidates for"
+    for cell, values in stage_sets(puzzle.grid, stage).items():
+        yield {
+            "prompt": f"{board} {_label(cell, size)}",
+            "completion": serialise(values),
+            "cell": [cell // size + 1, cell % size + 1],
+            "values": values,
+            "solution": puzzle.solution[cell],
+            "stage": stage,
+            "size": size,
+        }
+
+
+def serialise(values: Sequence[int]) -> str:
+    return json.dumps({"values": list(values)}, separators=(",", ":"))
+
+
+def split(
+    data: Sequence[str], eval_data: Sequence[str], stage: int, limit: int, eval_rows: int
+) -> tuple[list[Puzzle], list[Puzzle]]:
+    """Puzzles to train on, and held-out ones."""
+    held_out = read(eval_data, stage, eval_rows) if eval_data else []
+    puzzles = read(data, stage, limit)
+    if not held_out:
+        _, held = hold_out(np.array([zlib.crc32(bytes(puzzle.grid)) for puzzle in puzzles]), eval_rows)
+        held_out = [puzzles[n] for n in held]
+    grids = {puzzle.grid for puzzle in held_out}
+    train = [puzzle for puzzle in puzzles if puzzle.grid not in grids]
+    if eval_data and len(train) < len(puzzles):
+        say(f"{len(puzzles) - len(train):,} puzzles of --data are also evaluated on, and are not trained on")
+    return train, held_out
+
+
+class PuzzleData:
+    """`data[row]` is the cells of a puzzle to train on, and `held_out` has those of each puzzle to evaluate on."""
+
+    def __init__(
+        self, data: Sequence[str], eval_data: Sequence[str], stage: int, limit: int, eval_rows: int, empties_hint: int
+    ) -> None:
+        from common.world import join  # the puzzle tool does without torch
+
+        self._stage, self._hint = stage, empties_hint
+        self._train, held_out = join().on_main(lambda: split(data, eval_data, stage, limit, eval_rows))
+        self.held_out = [list(cells(puzzle, stage, empties_hint)) for puzzle in held_out]
+        self.fingerprints = {"data": sources.fingerprint(data), "eval_data": sources.fingerprint(eval_data)}
+
+    def __len__(self) -> int:
+        return len(self._train)
+
+    def __getitem__(self, row: int) -> list[dict[str, Any]]:
+        return list(cells(self._train[row], self._stage, self._hint))

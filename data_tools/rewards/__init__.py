@@ -1,0 +1,1 @@
+"""Judging samples: answer checking, and reward functions, built in or the user's own."""

@@ -1,0 +1,153 @@
+"""A reward model: one number for a whole conversation, learned from preferences (Bradley-Terry; arXiv 2203.02155).
+
+    r    = w . (the last layer's state at the conversation's last token)
+    loss = -log sigmoid(r(chosen) - r(rejected)) + c x (r(chosen) + r(rejected))^2,  a mean over the pairs
+
+It reads the rows that dpo.py reads, and computes a pair's prompt once. The export, with any adapter folded in, loads
+with AutoModelForSequenceClassification, and scores a chat in the model's template as training did.
+
+    torchrun --nproc-per-node 8 recipes/reward_model.py --model runs/sft --data pairs.jsonl --out runs/reward
+"""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AutoModelForSequenceClassification, PreTrainedModel
+
+from common import Engine, Example, Metrics, Model, Plan, Run, Source, decay_groups, flag, join, launch, require
+from data_tools import ChatData, ChatFlags, Encoder, Row
+
+
+@dataclass(kw_only=True)
+class Config(ChatFlags):
+    center_coef: float = flag(0.0, at_least=0)
+    """The c of the loss, which keeps rewards around 0 (arXiv 2312.09244; 0.01 is usual)."""
+    max_length: int | None = None
+    """Tokens in a conversation; the model's context by default. A longer pair is dropped, since its end is scored."""
+    lr: float = 1e-5
+
+
+def example_of(row: Row, encoder: Encoder) -> Example | None:
+    """Two branches without targets, the chosen one first."""
+    chosen, rejected = (encoder.whole(chat) for chat in encoder.sides(row))
+    for ids in (chosen, rejected):
+        while len(ids) > 1 and ids[-1] == encoder.tokenizer.pad_token_id:  # the stock class scores the token before
+            ids.pop()
+    longest = max(len(chosen), len(rejected))
+    if chosen == rejected or longest > encoder.max_length:
+        encoder.note("dropped: equal sides" if chosen == rejected else "dropped: longer than --max-length")
+        return None
+    return Example.of(chosen, rejected, first_target=longest)
+
+
+def pair_terms(rewards: Tensor, cfg: Config) -> dict[str, Tensor]:
+    """From each branch's reward to the loss and the other metrics, each [pairs]."""
+    chosen, rejected = rewards.view(-1, 2).T
+    margin = chosen - rejected
+    return {
+        "loss": -F.logsigmoid(margin) + cfg.center_coef * (chosen + rejected) ** 2,
+        "margin": margin,
+        "accuracy": (1 + margin.sign()) / 2,
+        "chosen_reward": chosen,
+        "rejected_reward": rejected,
+    }
+
+
+def empty_classifier(model: Model, source: Source) -> PreTrainedModel:
+    """The stock class that the export is for, without weights."""
+    config = copy.deepcopy(model.base.config)
+    config.num_labels = 1
+    config.get_text_config().pad_token_id = source.tokenizer.pad_token_id
+    with source.loading("class for sequence classification"), torch.device("meta"):
+        classifier = AutoModelForSequenceClassification.from_config(config, attn_implementation="eager")
+    body = f"{classifier.base_model_prefix}."
+    has_plain_head = [name for name in classifier.state_dict() if not name.startswith(body)] == ["score.weight"]
+    has_same_body = type(classifier.base_model) is type(model.base.base_model)
+    require(has_plain_head and has_same_body, f"a reward model cannot be exported as {type(classifier).__name__}")
+    return classifier
+
+
+def make_head(classifier: PreTrainedModel, source: Source, seed: int) -> nn.Linear:
+    """A new one, unless --model is a reward model already."""
+    torch.manual_seed(seed)
+    head = nn.Linear(classifier.score.in_features, 1, bias=False)
+    nn.init.normal_(head.weight, std=0.02)
+    if type(classifier).__name__ in (source.config.architectures or ()) and join().is_main:
+        with source.loading("reward head") as options:
+            stored = AutoModelForSequenceClassification.from_pretrained(source.base, **options)
+            head.load_state_dict(stored.score.state_dict())
+    return head
+
+
+def filled(model: nn.Module, _: Path, classifier: PreTrainedModel, head: nn.Linear) -> PreTrainedModel:
+    assert isinstance(model, Model)
+    setattr(classifier, classifier.base_model_prefix, model.base.base_model)
+    classifier.score = copy.deepcopy(head).to("cpu", model.base.dtype)
+    return classifier
+
+
+def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(decay_groups(parameters, cfg.weight_decay), cfg.lr, cfg.betas, cfg.eps, fused=True)
+
+
+def evaluate(engine: Engine, head: nn.Linear, pairs: Sequence[Example], cfg: Config) -> dict[str, float]:
+    if not pairs:
+        return {}
+    metrics = Metrics()
+    for batch in engine.evaluate(pairs):
+        metrics.add(**pair_terms(head(engine(batch, hidden=True).branch_ends), cfg))
+    return metrics.pop(per=len(pairs))
+
+
+def main(cfg: Config) -> None:
+    encoder = Encoder.of(cfg)
+    source = encoder.source
+    if encoder.tokenizer.pad_token is None:  # the stock class needs one to score a batch
+        encoder.tokenizer.pad_token = encoder.tokenizer.eos_token
+    data = ChatData(cfg, encoder, partial(example_of, encoder=encoder))
+    plan = Plan(cfg, join().size, data.sizes, cfg.weights)
+    if cfg.dry_run:
+        return
+    run = Run("reward_model", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
+    if run.finished:
+        return
+    model = Model.load(source, cfg, dropout=False, head=False)
+    classifier = empty_classifier(model, source)
+    head = make_head(classifier, source, cfg.seed)
+    engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg), extras={"score": head})
+    metrics = Metrics()
+    if not run.resume(engine):
+        run.log_eval("initial_eval", evaluate(engine, head, data.held_out, cfg))
+
+    for step in run.remaining_steps():
+        pairs = [data[row] for row in plan.rows(step)]
+        for batch in engine.accumulate(pairs):
+            out = engine(batch, hidden=True)
+            means = {name: term.sum() / len(pairs) for name, term in pair_terms(head(out.branch_ends), cfg).items()}
+            balance = out.balance / len(pairs)  # 0, unless the model is a mixture of experts
+            loss = means.pop("loss") + cfg.balance_coef * balance
+            engine.backward(loss)
+            metrics.add(loss=loss, **means)
+            metrics.add_routing(balance, out.load)
+        grad_norm = engine.step(plan.lr(step))
+        run.log(grad_norm=grad_norm, tokens=sum(pair.n_tokens for pair in pairs), **metrics.pop())
+        if run.eval_due():
+            run.log_eval("eval", evaluate(engine, head, data.held_out, cfg))
+        if run.save_due():
+            run.save(engine)
+        if run.interrupted():
+            run.exit()
+
+    run.log_eval("final_eval", evaluate(engine, head, data.held_out, cfg))
+    run.export(engine, merge=True, convert=partial(filled, classifier=classifier, head=head))
+    run.finish()
+
+
+if __name__ == "__main__":
+    launch(main, Config)
