@@ -15,11 +15,10 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from common import cli
-from common.forward import TreeLM
+from common import Model, cli
+from common.example import Example, branch
+from common.models.patches import Features
 from common.tree.batch import Batch
-from common.example import Example
-from common.example import branch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -37,8 +36,8 @@ def update(lm: Any, path: str, rows: int, seq_len: int) -> Callable[[], float]:
     ids = np.random.RandomState(0).randint(0, lm.config.vocab_size, (rows, seq_len))
     lm.to(DEVICE).train()
     if path == "onepan":
-        model = TreeLM(lm)
-        model.use_tree(True)
+        model = Model(lm)
+        model.use(Features.without(()))
 
     def run() -> float:
         start = time.perf_counter()

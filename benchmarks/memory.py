@@ -12,14 +12,13 @@ import torch
 from transformers import LlamaConfig
 
 from benchmarks.peak import Peak
-from common import cli
-from common.models import head
-from common import models
-from common import engine as engines
-from common.flags import Flags
+from benchmarks.training import start
+from common import Example, Source, cli
 from common.console import say
-from common.example import Example
 from common.example import branch
+from common.flags import Flags
+from common.models import head
+from common.models.loading import DTYPES
 from common.world import join
 from data_tools.shared.table import table
 
@@ -79,7 +78,7 @@ def measured(shape: Shape, tokens: int, **flags: Any) -> float:
     with tempfile.TemporaryDirectory() as folder:
         LlamaConfig(vocab_size=shape.vocab, **sizes, **heads).save_pretrained(folder)
         cfg, peak = Flags(model=folder, data=["-"], out="-", micro_tokens=tokens, **flags), Peak()
-        engine = engines.start(models.trainable(models.Source(folder, seed=0), cfg, world), cfg, world)
+        engine = start(Source(folder, seed=0), cfg)
     for update in ([Example([branch(rows[0, :2])])], examples):  # the first makes Adam's moments
         peak.forget()
         for batch in engine.accumulate(update):
@@ -96,7 +95,7 @@ def check(cfg: Config) -> None:
     runs = [(engine, dtype, 4, False) for dtype in ("fp32", "bf16") for engine in ENGINES]
     for engine, dtype, tokens, checkpointing in [*runs, *(("fsdp", "fp32", cfg.tokens, on) for on in (False, True))]:
         found = measured(SMALL, tokens, engine=engine, dtype=dtype, gradient_checkpointing=checkpointing)
-        expected = formula(engine, SMALL, world.size, models.DTYPES[dtype].itemsize, tokens, checkpointing, chunk)
+        expected = formula(engine, SMALL, world.size, DTYPES[dtype].itemsize, tokens, checkpointing, chunk)
         run = {"engine": engine, "dtype": dtype, "tokens": tokens, "checkpointing": checkpointing}
         records.append(run | {"measured MB": round(found), "formula MB": round(expected / 2**20)})
         records[-1]["ratio"] = f"{found * 2**20 / expected:.2f}"

@@ -14,17 +14,15 @@ from typing import Any, Literal
 import torch
 from transformers import AutoModelForCausalLM
 
-from data_tools.reading import chat
-from common import cli
-from common.models import head
-from common import models
-from data_tools.reading import prompts
-from common import sampling
-from common import engine as engines
-from common.flags import Flags
-from common.example import Example
+from common import Engine, Example, Model, Source, cli
 from common.example import branch
+from common.flags import Flags
+from common.models import head
+from common.sampling.local import Sample
+from common.sampling.options import Options
+from common.sampling.sampler import sample_on_ranks
 from common.world import join
+from data_tools.reading import chat, prompts
 
 
 @dataclass(kw_only=True)
@@ -41,11 +39,11 @@ class Config:
 
 def compare(name: str, ours: Callable[[], Any], theirs: Callable[[], Any], rounds: int) -> None:
     def seconds(work: Callable[[], Any]) -> float:
-        start = time.perf_counter()
+        began = time.perf_counter()
         work()
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        return time.perf_counter() - start
+        return time.perf_counter() - began
 
     times = [(seconds(ours), seconds(theirs)) for _ in range(rounds)]
     mine, stock = map(statistics.median, zip(*times))
@@ -53,10 +51,10 @@ def compare(name: str, ours: Callable[[], Any], theirs: Callable[[], Any], round
 
 
 def main(cfg: Config) -> None:
-    world, source = join(), models.Source(cfg.model)
+    world, source = join(), Source(cfg.model)
     flags = Flags(model=cfg.model, data=cfg.data, out="-", dtype=cfg.dtype)
     prompt = prompts.read(cfg.data, chat.Encoder(source.tokenizer), None, limit=1)[0].ids.tolist()
-    engine = engines.start(models.trainable(source, flags, world), flags, world)
+    engine = Engine(Model.load(source, flags), flags, lambda named: torch.optim.AdamW(named.values(), 2e-5, fused=True))
     stock = AutoModelForCausalLM.from_pretrained(cfg.model, dtype=torch.float32).to(world.device)
     optimizer = torch.optim.AdamW(stock.parameters(), 2e-5)
     shared: dict[str, Any] = {
@@ -67,8 +65,8 @@ def main(cfg: Config) -> None:
     }
     print(f"a prompt of {len(prompt)} tokens, {cfg.samples} samples of {cfg.new_tokens}")
 
-    def sample() -> list[sampling.Sample]:
-        return sampling.sample_on_ranks(engine, [prompt] * cfg.samples, sampling.Options(stop=(), **shared))
+    def sample() -> list[Sample]:
+        return sample_on_ranks(engine, [prompt] * cfg.samples, Options(stop=(), **shared))
 
     def generate(count: int = cfg.samples, cache: bool = True) -> torch.Tensor:
         ids = torch.tensor([prompt] * count, device=world.device)

@@ -17,14 +17,13 @@ from typing import Any
 from transformers import LlamaConfig
 
 from benchmarks.peak import Peak
-from common import cli
-from common import models
-from common import tree
-from common import engine as engines
-from common.examples import ChatData, ChatFlags, encoder_for
+from benchmarks.training import start
+from common import Batch, Example, Source, cli
 from common.console import say
+from common.packing import pack
 from common.schedule import Plan
 from common.world import join
+from data_tools import ChatData, ChatFlags, Encoder
 from data_tools.shared.table import table
 
 
@@ -42,9 +41,9 @@ def compare(
     name: str, size: int, work: Callable[[int], Callable[[], Any]], rounds: int, on_host: bool
 ) -> dict[str, Any]:
     def measure(amount: int) -> tuple[float, float]:
-        ready, peak, start = work(amount), Peak(on_host), time.perf_counter()
+        ready, peak, began = work(amount), Peak(on_host), time.perf_counter()
         ready()
-        return time.perf_counter() - start, peak.megabytes()
+        return time.perf_counter() - began, peak.megabytes()
 
     work(size)()
     found = [(*measure(size), *measure(10 * size)) for _ in range(rounds)]
@@ -55,14 +54,16 @@ def compare(
 
 def main(cfg: Config) -> None:
     world, flags = join(), ChatFlags(model=cfg.tokenizer, data=[cfg.data], out="-", eval_rows=0)
-    encoder, lines = encoder_for(models.Source(cfg.tokenizer), flags), Path(cfg.data).read_text().splitlines()
+    encoder, lines = Encoder.of(flags), Path(cfg.data).read_text().splitlines()
     with tempfile.TemporaryDirectory() as folder:
 
         def read(count: int) -> ChatData:
             with open(f"{folder}/rows.jsonl", "w") as file:
                 file.writelines(lines[n % len(lines)] + "\n" for n in range(count))
             with contextlib.redirect_stdout(io.StringIO()):
-                data = ChatData(replace(flags, data=[file.name]), encoder, world)
+                data = ChatData(
+                    replace(flags, data=[file.name]), encoder, lambda row: encoder.example(encoder.conversation(row))
+                )
             Plan(flags, 1, data.sizes).rows(1)
             return data
 
@@ -71,25 +72,25 @@ def main(cfg: Config) -> None:
         # A small model, so that any cost beyond the linear would stand out.
         body = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
         LlamaConfig(vocab_size=2048, **body).save_pretrained(folder)
-        engine = engines.start(models.trainable(models.Source(folder, seed=0), flags, world), flags, world)
+        engine = start(Source(folder, seed=0), flags)
 
-        def examples_of(tokens: int) -> list[tree.Example]:
-            examples: list[tree.Example] = []
+        def examples_of(tokens: int) -> list[Example]:
+            examples: list[Example] = []
             total = 0
             while total < tokens:
-                examples.append(tree.Example([b._replace(ids=b.ids % 2048) for b in data[len(examples)].branches]))
+                examples.append(Example([b._replace(ids=b.ids % 2048) for b in data[len(examples)].branches]))
                 total += examples[-1].n_tokens
             return examples
 
-        def update(examples: list[tree.Example]) -> None:
+        def update(examples: list[Example]) -> None:
             engine.micro_tokens = sum(example.n_tokens for example in examples)
             for batch in engine.accumulate(examples):
                 engine.backward(-engine(batch, summed=True).score)
             engine.step(0)
 
-        def build(examples: list[tree.Example]) -> None:
-            for indices in tree.pack(examples, 1, cfg.micro_tokens)[0]:
-                tree.Batch([examples[n] for n in indices], indices, world.device).layout(tree=True)
+        def build(examples: list[Example]) -> None:
+            for indices in pack(examples, 1, cfg.micro_tokens)[0]:
+                Batch([examples[n] for n in indices], indices, world.device).layout(tree=True)
 
         records += [
             compare("a micro-batch, tokens", cfg.micro_tokens, lambda n: partial(update, examples_of(n)), 3, False),

@@ -11,13 +11,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from common import cli
-from common import models
-from data_tools.reading import rows
-from common import sampling
-from data_tools.reading import shapes
+from common import Model, Source, cli
 from common.console import say
+from common.sampling.local import sample
+from common.sampling.options import Options
 from common.world import join
+from data_tools.reading import rows, shapes
 from data_tools.shared.table import table
 from recipes import seminat_fsdp
 
@@ -55,10 +54,9 @@ def plot(records: list[dict[str, Any]], path: str) -> None:
 
 def main(cfg: Config) -> None:
     world = join()
-    model, encoder, chunker = seminat_fsdp.load(
-        cfg.model, world, seminat_fsdp.Config(model=cfg.model, prompt=["-"], dtype=cfg.dtype)
-    )
-    twin = models.frozen(models.Source(cfg.twin), world, cfg.dtype).to(world.device)
+    flags = seminat_fsdp.Config(model=cfg.model, prompt=["-"], dtype=cfg.dtype)
+    model, encoder, chunker = seminat_fsdp.load_export(flags)
+    twin = Model.frozen(Source(cfg.twin), flags).to(world.device)
     held_out = list(itertools.islice(rows.read(cfg.data, shapes.COLUMNS), cfg.limit))
     prompts = [encoder.prompt(shapes.prompt(row)) for row in held_out]
     references = [shapes.conversation(row).messages[-1]["content"] for row in held_out]
@@ -70,9 +68,9 @@ def main(cfg: Config) -> None:
         return speed, encoder.tokenizer.batch_decode(answers, skip_special_tokens=True)
 
     def decoder(batch: int, confidence: float | None) -> Callable[[], list[list[int]]]:
-        options = sampling.Options(stop=list(chunker.stop), max_new_tokens=cfg.max_new_tokens, sample_batch=batch)
+        options = Options(stop=list(chunker.stop), max_new_tokens=cfg.max_new_tokens, sample_batch=batch)
         if confidence is None:
-            return lambda: [sample.ids for sample in sampling.sample(twin, prompts, options)]
+            return lambda: [one.ids for one in sample(twin, prompts, options)]
         return lambda: [[*itertools.chain(*chunks)] for chunks in model.generate(prompts, chunker, options, confidence)]
 
     records = []

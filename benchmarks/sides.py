@@ -46,11 +46,7 @@ class Turns:
 def onepan(link: Connection, case: workloads.Case, words: list[str]) -> None:
     from transformers import LlamaForCausalLM, PreTrainedTokenizerFast  # noqa: F401 (start-up is timed after these)
 
-    from common import cli
-    from common import forward
-    from common import run
-    from common import torch_engines
-    from common import tree
+    from common import Batch, Engine, Model, Run, cli
 
     if case.lora:
         importlib.import_module("peft")
@@ -68,16 +64,16 @@ def onepan(link: Connection, case: workloads.Case, words: list[str]) -> None:
 
         setattr(owner, name, wrapper)
 
-    timed(forward.TreeLM, "forward", "model")
-    timed(torch_engines.DDPEngine, "backward", "model")
-    timed(torch_engines.DDPEngine, "step", "model")
-    timed(tree.Batch, "layout", "layout")  # runs inside the forward
+    timed(Model, "forward", "model")
+    timed(Engine, "backward", "model")
+    timed(Engine, "step", "model")
+    timed(Batch, "layout", "layout")  # runs inside the forward
     if case.recipe == "dpo":
-        timed(recipe, "reference_logp", "reference")
-    turns, steps, log_train = Turns(link), run.Run.steps, run.Run.log_train
+        timed(recipe, "reference_table", "reference")
+    turns, steps, log = Turns(link), Run.remaining_steps, Run.log
     logged: dict[str, Any] = {}
 
-    def in_turns(self: run.Run) -> Iterator[int]:
+    def in_turns(self: Run) -> Iterator[int]:
         turns.end(reference=spent["reference"])
         spent.clear()
         for step in steps(self):
@@ -85,12 +81,12 @@ def onepan(link: Connection, case: workloads.Case, words: list[str]) -> None:
             turns.end(inside=spent["model"] - spent["layout"], **logged)
             spent.clear()
 
-    def noted(self: run.Run, **figures: Any) -> None:
+    def noted(self: Run, **figures: Any) -> None:
         logged.update({name: figures[name] for name in ("loss", "grad_norm", "tokens")})
-        log_train(self, **figures)
+        log(self, **figures)
 
-    run.Run.steps, run.Run.log_train = in_turns, noted  # type: ignore[method-assign]
-    run.Run.resume = lambda *_: True  # type: ignore[method-assign]  # so there is no first evaluation
+    Run.remaining_steps, Run.log = in_turns, noted  # type: ignore[method-assign]
+    Run.resume = lambda *_: True  # type: ignore[method-assign]  # so there is no first evaluation
     cfg = cli.parse(recipe.Config, words)
     cfg.max_steps += 1  # never reached: the last step would save
     with open(os.devnull, "w") as quiet, contextlib.redirect_stdout(quiet):

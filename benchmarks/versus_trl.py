@@ -22,11 +22,11 @@ from typing import Any
 import torch
 
 from benchmarks import sides, workloads
-from common import cli
-from common import models
-from common.errors import Failure
-from common.errors import require
+from common import Source, cli
 from common.console import say
+from common.errors import Failure, require
+from common.flags import Bounded, flag
+from common.models.loading import compute_dtype
 from common.world import join
 from data_tools.shared.table import table
 
@@ -35,7 +35,7 @@ Record = dict[str, Any]
 
 
 @dataclass(kw_only=True)
-class Config:
+class Config(Bounded):
     text: str | None = None
     gsm8k: str | None = None
     sudoku: str | None = None
@@ -43,13 +43,13 @@ class Config:
     cases: list[str] = field(default_factory=lambda: list(workloads.CASES))
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     teacher: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    updates: int = 3
+    updates: int = flag(3, at_least=1)
     """Timed updates, after one that is not timed."""
     usual_updates: int = 1
     """The same for TRL's usual setting, which takes most of the time (0: leave it out)."""
     trl_best: list[str] = field(default_factory=list)
     """Settings of TRL's config to try, as JSON, without gradient checkpointing; by default each case's own."""
-    scale: int = 1
+    scale: int = flag(1, at_least=1)
     """Multiplies the batches, which are sized for a CPU."""
     micro_tokens: int = 0
     """For onepan (0: each case's own)."""
@@ -63,7 +63,7 @@ def matmul_rate() -> float:
     """Floating-point operations a second in a large product, at its best."""
     device = join().device
     size = 2048 if device.type == "cpu" else 8192
-    x = torch.randn(size, size, device=device, dtype=models.compute_dtype("auto", device))
+    x = torch.randn(size, size, device=device, dtype=compute_dtype("auto", device))
 
     def seconds() -> float:
         start = sides.now()
@@ -126,7 +126,7 @@ def measure(name: str, cfg: Config, folder: Path) -> Record:
         for process in processes:
             process.kill()
     start, runs = found[OURS][0], {side: records[1:] for side, records in found.items()}
-    student, teacher = (models.Source(model).config for model in (cfg.model, cfg.teacher))
+    student, teacher = (Source(model).config for model in (cfg.model, cfg.teacher))
     flops = [workloads.needed_flops(case, update, student, teacher) for update in updates]
     for record, work in zip(runs[OURS], flops):  # DPO's reference pass ran ahead, for all the updates
         share = start["reference"] * work / sum(flops)
@@ -187,7 +187,6 @@ def plot(results: dict[str, Record], path: str) -> None:
 
 def main(cfg: Config) -> None:
     require(set(cfg.cases) <= set(workloads.CASES), f"--cases are {', '.join(workloads.CASES)}")
-    cli.at_least(cfg, 1, "updates", "scale")
     results = json.loads(Path(cfg.out).read_text()) if cfg.out and Path(cfg.out).exists() else {}
     for name in cfg.cases:
         if name not in results and getattr(cfg, workloads.CASES[name].data):

@@ -4,25 +4,18 @@ import importlib
 import json
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from data_tools.reading import chat
-from common import cli
-from common import models
-from data_tools.reading import prompts
-from data_tools.reading import shapes
-from common.examples import ChatData, encoder_for
+from common import Example, Source, cli
+from common.example import Branch, branch
 from common.schedule import Plan
-from common.example import Branch
-from common.example import Example
 from common.tree.layout import as_tree
-from common.example import branch
-from common.world import join
-from data_tools import pack
-from data_tools import sudoku
+from data_tools import ChatData, PackedData, PuzzleData, pack
+from data_tools.reading import chat, prompts, puzzles
 
 LORA_R, GROUP, NEW_TOKENS = 16, 8, 64
 
@@ -65,12 +58,12 @@ def flags_of(case: Case, data: str, model: str, teacher: str, batch: int, folder
         pack.main(cli.parse(pack.Config, packing))
         words = ["--plain-blocks"]  # TRL has no isolated documents without flash attention
     elif case.recipe == "sft_lora_sudoku":  # TRL's batches are all of one size, so the puzzles need as many cells
-        grids = [puzzle.grid for puzzle in sudoku.read([data], limit=400)]
+        grids = [puzzle.grid for puzzle in puzzles.read([data], limit=400)]
         empties = Counter(grid.count(0) for grid in grids if grid.count(0) % 4 == 0).most_common(1)[0][0]
         data = str(folder / "puzzles.txt")
         Path(data).write_text("\n".join("".join(map(str, grid)) for grid in grids if grid.count(0) == empties))
     elif case.recipe == "grpo":  # no sample may stop early, so that both sides have the same number of tokens
-        words += ["--suppress-tokens", *map(str, chat.Encoder(models.Source(model).tokenizer).stop_ids())]
+        words += ["--suppress-tokens", *map(str, chat.Encoder(Source(model).tokenizer).stop_ids())]
         words += ["--reward", f"{__file__}:reward", "--group-size", str(GROUP), "--max-new-tokens", str(NEW_TOKENS)]
     elif case.recipe == "distill":  # TRL has no cross-entropy term
         words += ["--teacher", teacher, "--kd-coef", "1"]
@@ -81,31 +74,26 @@ def flags_of(case: Case, data: str, model: str, teacher: str, batch: int, folder
 
 def updates_of(case: Case, cfg: Any) -> list[list[Example]]:
     """The examples that the recipe will train on, for TRL to train on too. GRPO's samples are stand-ins."""
-    recipe, source = importlib.import_module(f"recipes.{case.recipe}"), models.Source.of(cfg)
-    encoder = chat.Encoder(source.tokenizer, source.context)
+    recipe, encoder = importlib.import_module(f"recipes.{case.recipe}"), chat.Encoder.of(cfg)
+    source = encoder.source
 
     def in_order(sizes: list[int]) -> list[list[int]]:
         return [Plan(cfg, 1, sizes).rows(step + 1) for step in range(cfg.max_steps)]
-
-    def example_of(cell: dict[str, Any]) -> Any:
-        turns = [{"role": "user", "content": cell["prompt"]}, {"role": "assistant", "content": cell["completion"]}]
-        return encoder.example(shapes.Chat(turns, plain=True))
 
     def group_of(prompt: list[int]) -> list[Example]:
         return [Example([branch(prompt + [n] * NEW_TOKENS, len(prompt))]) for n in range(GROUP)]
 
     if case.recipe == "cpt_packed":
-        corpus = recipe.Corpus(cfg, source)
-        return [[Example([branch(corpus.folders[0].train[n])]) for n in rows] for rows in in_order(corpus.sizes)]
+        corpus = PackedData(source, cfg.data, [])
+        return [[Example.of(ids) for ids, _ in corpus.blocks(rows)] for rows in in_order(corpus.sizes)]
     if case.recipe == "sft_lora_sudoku":
-        puzzles = recipe.read_puzzles(cfg)[0]
-        return [[example_of(c) for n in rows for c in sudoku.cells(puzzles[n], 1)] for rows in in_order([len(puzzles)])]
+        cells = PuzzleData(cfg.data, [], cfg.stage, 0, cfg.eval_rows, 0)
+        return [[recipe.example_of(c, encoder) for n in rows for c in cells[n]] for rows in in_order([len(cells)])]
     if case.recipe == "grpo":
         problems = prompts.split(cfg, encoder, source.context)[0]
         return [[e for n in rows for e in group_of(problems[n].ids.tolist())] for rows in in_order([len(problems)])]
-    encoder = encoder_for(source, cfg)
-    encode = (lambda row: recipe.pair_of(row, encoder, cfg)) if case.recipe == "dpo" else None
-    data = ChatData(cfg, encoder, join(), encode)
+    flags = {"cfg": cfg} if case.recipe == "distill" else {}
+    data = ChatData(cfg, encoder, partial(recipe.example_of, encoder=encoder, **flags))
     return [[data[n] for n in rows] for rows in in_order(data.sizes)]
 
 

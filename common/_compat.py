@@ -528,6 +528,7 @@ SPELLINGS: dict[str, dict[str, object]] = {
     "recipes.seminat_fsdp": {"load": load_seminat, "export": export_seminat, "answer_prompts": answer_prompts},
     "recipes.sft_lora_sudoku": {"cells_of": cells_of, "read_puzzles": read_puzzles, "on_gpu": on_gpu},
 }
+_ORIGINALS: dict[tuple[str, str], object] = {}
 
 
 def _namespaces(module: str) -> list[dict[str, Any]]:
@@ -554,8 +555,17 @@ class _Moved(ModuleType):
     def __setattr__(self, name: str, value: object) -> None:
         is_own = name.startswith("__") or isinstance(value, ModuleType)
         homes = [] if is_own else [namespace for namespace in _namespaces(self.__name__) if name in namespace]
+        if homes:
+            _ORIGINALS.setdefault((self.__name__, name), homes[0][name])
         for namespace in homes or [vars(self)]:
             namespace[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        """This is how a mock undoes its change."""
+        if (self.__name__, name) in _ORIGINALS:
+            setattr(self, name, _ORIGINALS[self.__name__, name])
+        else:
+            super().__delattr__(name)
 
 
 class _Loader(Loader):

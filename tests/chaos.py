@@ -18,26 +18,19 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-import cases
-import forks
-import harness
-import tiny
-
 from common import cli
+from helpers import cases, runs, tiny
+from helpers.ranks import Job, die
 
 # The functions that make up each moment, by file and name.
 MOMENTS = {
     "save": {("checkpoint", "save")},
-    "prune": {("checkpoint", "_remove")},
-    "export": {("export", "export"), ("seminat_fsdp", "export"), ("run", "finish")},
-    "rollout": {("grpo", "roll_out"), ("sampling", "sample_on_ranks"), ("dpo", "reference_logp")},
+    "prune": {("store", "_remove")},
+    "export": {("export", "export"), ("run", "finish")},
+    "rollout": {("grpo", "roll_out"), ("sampler", "sample_on_ranks"), ("dpo", "reference_table")},
     "resume": {("run", "_claim"), ("run", "resume")},
 }
 OURS = tuple(str(Path(cli.__file__).parents[1] / folder) + os.sep for folder in ("common", "recipes"))
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 @dataclass
@@ -93,8 +86,8 @@ def torment(recipe, flags, kills, draw, folder):
     output, notes, hits = folder / "output", folder / "notes.json", []
 
     def attempt(name, around=None):
-        argv = harness.words(**flags, out=folder / name)
-        codes = forks.finish(forks.start(recipe, argv, output, size=2, around=around), grace=draw.choice([0, 0.3]))
+        argv = runs.words(**flags, out=folder / name)
+        codes = Job.of(recipe, argv, output, size=2, around=around).finish(grace=draw.choice([0, 0.3]))
         assert codes == [0, 0] or (around and codes[around.rank] == -signal.SIGKILL), output.read_text()[-3000:]
         return codes != [0, 0]
 
@@ -112,7 +105,7 @@ def torment(recipe, flags, kills, draw, folder):
             break
         hits.append(moment)
     assert not attempt("killed")
-    harness.assert_identical(folder / "twin", folder / "killed")
+    runs.assert_identical(folder / "twin", folder / "killed")
     names = [{path.relative_to(folder / name) for path in (folder / name).rglob("*")} for name in ("twin", "killed")]
     assert names[0] <= names[1]
     for name in names[0]:
@@ -130,7 +123,7 @@ class Config:
 
 
 def main(cfg):
-    draw, tally, runs = random.Random(cfg.seed), Counter(), 0
+    draw, tally, count = random.Random(cfg.seed), Counter(), 0
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model, teacher = tiny.save(folder / "model", "dropout"), tiny.save(folder / "teacher", "qwen3")
@@ -138,14 +131,14 @@ def main(cfg):
         flags = cases.flags_by_recipe(folder, model, teacher, cases.packed(folder / "text", model), cases.pairs(folder))
         recipes, engines = (draw.sample(names, len(names)) for names in (cases.RECIPES, cases.ENGINES))
         while tally.total() < cfg.kills:
-            recipe, engine = recipes[runs % 8], engines[runs % 5]  # 40 runs meet every pair
+            recipe, engine = recipes[count % 9], engines[count % 5]  # 45 runs meet every pair
             changes = dict(engine=engine, max_steps=6, save_steps=1, keep=draw.choice([1, 2]), eval_steps=3)
-            (place := folder / str(runs)).mkdir()
+            (place := folder / str(count)).mkdir()
             hits = torment(recipe, flags[recipe] | changes, min(cfg.per_run, cfg.kills - tally.total()), draw, place)
             print(f"{recipe} under {engine} equals its twin after kills in: {', '.join(hits) or 'none'}", flush=True)
             tally.update(hits)
-            runs += 1
-    print(f"{tally.total()} kills of {runs} runs: {dict(tally)}")
+            count += 1
+    print(f"{tally.total()} kills of {count} runs: {dict(tally)}")
     return tally
 
 

@@ -13,10 +13,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
 import transformers
-from harness import ROOT, column, jsonl, run, words
+
+from helpers import tiny
+from helpers.runs import ROOT, column, jsonl, run, words
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 

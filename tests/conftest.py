@@ -1,13 +1,11 @@
 import gc
 from functools import cache
 
-import cases
-import harness
 import pytest
-import tiny
 import torch
 
-torch.set_num_threads(1)  # the models are too small to gain from more
+from helpers import cases, runs, tiny
+from helpers.ranks import Ranks
 
 
 def pytest_collection_modifyitems(items):
@@ -17,13 +15,21 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _fast_collection():
+def _session():
+    torch.set_num_threads(1)
     gc.freeze()  # otherwise every collection walks all of torch and transformers
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """The models are too small to gain from more, and ranks have one. TRL's trainers change the number."""
+    yield
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
 def ranks(tmp_path_factory):
-    pool = harness.Ranks(tmp_path_factory.mktemp("ranks"))
+    pool = Ranks(tmp_path_factory.mktemp("ranks"))
     yield pool
     pool.stop()
 
@@ -58,7 +64,7 @@ def alone(flags_of, tmp_path_factory):
     @cache
     def get(recipe, **changes):
         out = tmp_path_factory.mktemp(recipe)
-        harness.run(recipe, **flags_of(recipe, **changes), out=out)
+        runs.run(recipe, **flags_of(recipe, **changes), out=out)
         return out
 
     return get

@@ -49,6 +49,7 @@ class ZeRO(Backend):
             "managed_gradient_accumulation": False,  # an update has as many micro-batches as its tokens need
             "gradient_clipping": 0.0,  # its norm would leave the extras out
             "zero_force_ds_cpu_optimizer": False,  # the same optimizer under every engine
+            "zero_allow_untested_optimizer": True,  # optimizers.py has tested it
             "bf16": {"enabled": self.dtype == torch.bfloat16, "check_grad_overflow": True},
             "fp16": {"enabled": self.dtype == torch.float16, "loss_scale": 1.0},  # each backward sets it
             # At stage 1 this would switch DeepSpeed to another optimizer class, with another layout.

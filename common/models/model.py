@@ -77,8 +77,7 @@ class Model(nn.Module):
         if obstacles:
             fallbacks = (f"{FALLBACKS[name]}: {reason}" for name, reason in obstacles.items())
             say(f"{source.name} runs with {'; and with '.join(fallbacks)}")
-        off = {*cfg.disable, *obstacles, *(["decoder"] if "tree" in obstacles else [])}
-        self.use(Features(*(name not in off for name in Features._fields)))
+        self.use(Features.without(obstacles, cfg.disable))
         return self
 
     def obstacles(self) -> dict[str, str]:

@@ -5,7 +5,7 @@ A module is patched by giving it a subclass of its class, so copies keep the pat
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -29,6 +29,12 @@ class Features(NamedTuple):
     head: bool = False  # logits exist only at targets, a chunk at a time
     fused: bool = False  # the layers of fused.py
     decoder: bool = False  # sampling has onepan's KV cache, and mixes prompts in a batch
+
+    @classmethod
+    def without(cls, obstacles: Collection[str], disabled: Collection[str] = ()) -> "Features":
+        """All the others. The decoder attends as the tree does, so an obstacle to that is one to both."""
+        off = {*obstacles, *disabled, *(["decoder"] if "tree" in obstacles else [])}
+        return cls(*(name not in off for name in cls._fields))
 
 
 def window_of(config: PreTrainedConfig, layer: int) -> int | None:

@@ -18,7 +18,7 @@ from common.models.patches import Features
 from common.tree.batch import Batch
 
 TOLERANCE = 1e-3  # of the logits' spread; fp32 rounding stays about a hundred times below
-CHECKED = ("tree", "head", "fused")  # the decoder attends as the tree does, and shares its verdict
+CHECKED = ("tree", "head", "fused")
 
 Logits = Callable[[Features, Batch], Tensor]
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import pytest
+
 from compat.released_names import parameters
 
 RELEASED = defaultdict(list)

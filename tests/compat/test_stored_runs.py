@@ -10,8 +10,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+
 from compat.stored_runs import RUNS, SHARED
-from harness import log, run
+from helpers.runs import log, run
 
 HERE = Path(__file__).parent
 FROZEN, CURRENT = "compat.recipes", "recipes"

@@ -1,0 +1,127 @@
+"""Resuming under another layout, and the launchers of a cluster, with loopback as its network."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from common import Run
+from helpers.cases import ENGINES, RECIPES
+from helpers.ranks import Job, free_port, wait_for_step, workers
+from helpers.runs import ROOT, assert_identical, assert_same_log, run, run_until, weights, words
+
+pytestmark = pytest.mark.slow
+RECIPE = ROOT / "recipes" / "cpt_packed.py"
+PIPED = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def test_every_engine_resumes_from_every_other(ranks, flags_of, alone, tmp_path):
+    """One update under each layout of a walk that has every pair of engines, with one or two ranks on either side."""
+    walk = [ENGINES[int(n)] for n in "00102030411213142232433440"]
+    sizes = [1 + n // 2 % 2 for n in range(len(walk))]
+    assert len(set(itertools.pairwise(walk))) == 25 and len(set(zip(walk, sizes))) == 10
+    changes = dict(max_steps=len(walk) + 1, lr=1e-3)
+    for step, (engine, size) in enumerate(zip(walk, sizes), 1):
+        ranks.run_until(step, "cpt_packed", size=size, **flags_of("cpt_packed", engine=engine, **changes), out=tmp_path)
+    ranks.run("cpt_packed", **flags_of("cpt_packed", engine="zero2", offload=True, **changes), out=tmp_path)
+    assert_same_log(tmp_path, alone("cpt_packed", **changes))
+    for name, value in weights(alone("cpt_packed", **changes)).items():
+        assert (value - weights(tmp_path)[name]).abs().mean() < 2e-6, name
+
+
+@pytest.mark.parametrize("recipe", RECIPES[1:])
+def test_every_recipe_moves_between_layouts(ranks, flags_of, alone, recipe, tmp_path):
+    first, second, third = (ENGINES[(RECIPES.index(recipe) + 2 * n) % 5] for n in range(3))
+    ranks.run_until(1, recipe, size=2, **flags_of(recipe, engine=first), out=tmp_path)
+    ranks.run_until(2, recipe, size=1, **flags_of(recipe, engine=second), out=tmp_path)
+    assert "checkpoint-2" in ranks.run(recipe, **flags_of(recipe, engine=third), out=tmp_path)
+    assert_same_log(tmp_path, alone(recipe))
+
+
+def test_three_ranks_resume_what_two_began(ranks, flags_of, alone, tmp_path):
+    ranks.run_until(1, "cpt_packed", size=2, **flags_of("cpt_packed", engine="fsdp"), out=tmp_path / "out")
+    argv = words(**flags_of("cpt_packed", engine="zero3"), out=tmp_path / "out")
+    assert Job.of("cpt_packed", argv, tmp_path / "said", size=3).finish() == [0] * 3
+    assert "resuming from" in (tmp_path / "said").read_text()
+    assert_same_log(tmp_path / "out", alone("cpt_packed"))
+
+
+def reporting_its_shards(main):
+    resume = Run.resume
+
+    def reported(run, engine):
+        embeddings = engine.parameters["model.embed_tokens.weight"]
+        print(f"holds {len(embeddings.to_local())} of {len(embeddings)}", flush=True)
+        return resume(run, engine)
+
+    Run.resume = reported
+    return main
+
+
+def test_sharding_within_nodes_and_replicating_across_them(flags_of, alone, tmp_path):
+    run_until(1, "cpt_packed", **flags_of("cpt_packed"), out=tmp_path / "out")
+    argv = words(**flags_of("cpt_packed", engine="fsdp"), shard_within_node=True, micro_tokens=32, out=tmp_path / "out")
+    job = Job.of("cpt_packed", argv, tmp_path / "said", size=4, per_node=2, around=reporting_its_shards)
+    assert job.finish() == [0] * 4
+    assert (tmp_path / "said").read_text().count("holds 200 of 400") == 4
+    assert_same_log(tmp_path / "out", alone("cpt_packed"))
+
+
+def test_an_elastic_restart_after_a_rank_is_killed(ranks, flags_of, saved, tmp_path):
+    flags = flags_of("cpt_packed", model=saved("dropout"), max_steps=30, save_steps=2)
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2", "--max-restarts", "1"]
+    job = subprocess.Popen([sys.executable, *launcher, RECIPE, *words(**flags, out=tmp_path / "out")], **PIPED)
+    wait_for_step(job, tmp_path / "out", 5)
+    workers(job)[-1].kill()
+    printed, _ = job.communicate(timeout=120)
+    assert job.returncode == 0 and "resuming from" in printed, printed
+    ranks.run("cpt_packed", **flags, out=tmp_path / "whole")
+    assert_identical(tmp_path / "out", tmp_path / "whole")
+
+
+def test_accelerate_launch_with_the_shipped_config(flags_of, alone, tmp_path):
+    launcher = ["-m", "accelerate.commands.launch", "--config_file", ROOT / "launch" / "accelerate.yaml"]
+    launcher += ["--num_processes", "2", "--main_process_port", str(free_port())]
+    argv = words(**flags_of("cpt_packed", engine="fsdp"), out=tmp_path)
+    done = subprocess.run([sys.executable, *launcher, RECIPE, *argv], **PIPED)
+    assert done.returncode == 0 and '"ranks": 2' in (tmp_path / "train_config.json").read_text(), done.stdout
+    assert_same_log(tmp_path, alone("cpt_packed"))
+
+
+# SLURM's commands for a cluster of two nodes, both of which are this machine.
+SLURM = {
+    "srun": 'for n in 1 2; do "$@" & echo $! >> tasks; done; for p in $(<tasks); do wait $p || s=$?; done; exit $s',
+    "scancel": 'kill "-${1#--signal=}" $(<tasks)',
+    "scontrol": 'if [[ $1 == show ]]; then echo 127.0.0.1; else echo "$@" >> asked; fi',
+}
+
+
+def test_two_nodes_under_slurm_save_and_requeue_before_the_time_limit(flags_of, tmp_path):
+    for name, body in SLURM.items():
+        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    path = os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.environ["PATH"]])
+    env = os.environ | dict(PATH=path, SLURM_JOB_ID="7", SLURM_NNODES="2", SLURM_JOB_NODELIST="n[1-2]", NPROC="1")
+    flags, out = flags_of("cpt_packed", engine="fsdp", max_steps=30, save_steps=0), tmp_path / "my run"
+
+    def submit():
+        (tmp_path / "tasks").unlink(missing_ok=True)
+        command = ["bash", ROOT / "launch" / "slurm.sbatch", RECIPE, *words(**flags, out=out)]
+        variables = dict(PORT=str(free_port()), OMP_NUM_THREADS="1", PET_LOCAL_ADDR="127.0.0.1")
+        return subprocess.Popen(command, cwd=tmp_path, env=env | variables, **PIPED)
+
+    job = submit()
+    wait_for_step(job, out, 2)
+    assert sum("torchrun" in " ".join(p.cmdline()[:2]) for p in psutil.Process(job.pid).children(recursive=True)) == 2
+    job.send_signal(signal.SIGUSR1)
+    assert "stopped by a signal and saved" in job.communicate(timeout=120)[0]
+    assert (tmp_path / "asked").read_text() == "requeue 7\n" and not (out / "DONE").exists()
+    printed, _ = (job := submit()).communicate(timeout=240)
+    assert job.returncode == 0 and "resuming from" in printed, printed
+    assert (tmp_path / "asked").read_text() == "requeue 7\n"
+    run("cpt_packed", **flags | dict(engine="ddp"), out=tmp_path / "alone")
+    assert_same_log(out, tmp_path / "alone")

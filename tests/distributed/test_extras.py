@@ -1,0 +1,169 @@
+"""What a recipe adds to a model: it trains, is saved and is exported, or is refused before training."""
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+from torch import nn
+
+from common import Engine, Example, Flags, Model, Source, log_prob
+from common.errors import UserError
+from common.models import head
+from common.run import checkpoint, store
+from common.run.export import check_exportable, export
+from helpers.cases import ENGINES, adamw, start
+
+EXAMPLES = [Example.of(np.arange(n, 2 * n + 9)) for n in (3, 8, 20)]
+
+
+def train_head(model, name, frozen, dtype, out):
+    """Two updates with a resume between them. A running sum and a temperature ride along."""
+    cfg = Flags(model=model, data=["-"], out="-", engine=name, dtype=dtype, micro_tokens=20)
+    for step in (1, 2):
+        torch.manual_seed(0)
+        extras = {"head": nn.Linear(32, 1), "log_t": nn.Parameter(torch.zeros(())), "seen": torch.zeros(2).long()}
+        engine = Engine((Model.frozen if frozen else Model.load)(Source(model), cfg), cfg, adamw, extras)
+        if step == 2:
+            checkpoint.load(out, store.newest(out), engine)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(head, "CPU_CHUNK", 0)
+            patch.setattr(head, "MIN_ROWS", 4)
+            for batch in engine.accumulate(EXAMPLES):
+
+                def score(logits, at, batch=batch, log_t=extras["log_t"]):
+                    return log_prob(logits / log_t.exp(), batch.targets[at])
+
+                output = engine(batch, score, hidden=True)
+                engine.backward(extras["head"](output.example_ends).square().sum() - output.logp.sum() / 50)
+        norm = engine.step(1e-2)
+        extras["seen"] += step
+        checkpoint.save(out, step, engine, {}, keep=1)
+    export(engine, out, torch.float32)
+    return norm
+
+
+@pytest.mark.parametrize(
+    ("engine", "frozen", "dtype"),
+    [
+        *((name, False, "fp32") for name in ENGINES),
+        *((name, True, "fp32") for name in ("ddp", "zero2", "zero3")),
+        *((name, False, "bf16") for name in ("ddp", "fsdp", "zero3")),
+    ],
+)
+def test_two_ranks_equal_one_process(ranks, saved, engine, frozen, dtype, tmp_path):
+    two, one = tmp_path / "two", tmp_path / "one"
+    two.mkdir(), one.mkdir()
+    tolerance = 1e-4 if dtype == "fp32" else 0.08
+    expected = train_head(saved(), "ddp", frozen, "fp32", one)
+    assert ranks.call(train_head, saved(), engine, frozen, dtype, two) == pytest.approx([expected] * 2, rel=tolerance)
+    assert load_file(two / "extras" / "seen.safetensors")["seen"].tolist() == [3, 3]
+    assert load_file(two / "extras" / "log_t.safetensors")["log_t"] > 0.015
+    for name in ("head", "log_t"):
+        ours, theirs = (load_file(out / "extras" / f"{name}.safetensors") for out in (two, one))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance / 2)
+
+
+def poisoned_extra(model, name):
+    """The NaN is in the extra's gradient alone, and on one rank."""
+    extra = nn.Parameter(torch.ones(2))
+    engine, moved = start(model, extras={"extra": extra}, engine=name), []
+    for factor in (float("nan"), 1.0):
+        before = [engine.read(name).clone() for name in ("extra", "model.norm.weight")]
+        for batch in engine.accumulate(EXAMPLES):
+            engine.backward(extra.sum() * (factor if engine.world.rank else 1) - engine(batch).logp.sum())
+        engine.step(1e-2)
+        after = [engine.read(name) for name in ("extra", "model.norm.weight")]
+        assert all(value.isfinite().all() for value in after)
+        moved.append([not torch.equal(a, b) for a, b in zip(before, after)])
+    return moved
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_gradient_that_is_not_finite_skips_the_whole_update(ranks, saved, engine):
+    assert ranks.call(poisoned_extra, saved(), engine) == [[[False, False], [True, True]]] * 2
+
+
+class Around(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.policy, self.value = model, nn.Linear(32, 1)
+
+    def forward(self, batch):
+        return self.value(self.policy(batch, hidden=True).hidden)
+
+
+def train_around(model, name, out):
+    cfg = Flags(model=model, data=["-"], out="-", engine=name, lora_r=2)
+    engine = Engine(Around(Model.load(Source(model), cfg)), cfg, adamw)
+    for batch in engine.accumulate(EXAMPLES):
+        engine.backward(engine.forward(batch).square().sum())
+    engine.step(1e-2)
+    export(engine, out, torch.float32)
+    return engine.trained[-2:]
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+def test_a_module_around_the_model_is_sharded_with_it_and_its_own_parts_are_exported(ranks, saved, engine, tmp_path):
+    assert ranks.call(train_around, saved(), engine, tmp_path / "two")[0] == ["value.weight", "value.bias"]
+    train_around(saved(), "ddp", tmp_path / "one")
+    for name in ("extras/value.safetensors", "adapter_model.safetensors"):
+        torch.testing.assert_close(*(load_file(tmp_path / out / name) for out in ("two", "one")), rtol=0, atol=1e-4)
+
+
+def add_inside(model):
+    model.base.model.gate = nn.Linear(32, 1)
+
+
+def replace_head(model):
+    model.base.lm_head = nn.Linear(32, 1, bias=False)
+
+
+def resize(model):
+    model.base.resize_token_embeddings(416, mean_resizing=False)
+
+
+def adapt(model):
+    model.lm = get_peft_model(model.lm, LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"]))
+
+
+@pytest.mark.parametrize(
+    ("change", "lora_r", "refused"),
+    [
+        (add_inside, 0, "model.gate.bias"),
+        (add_inside, 2, "model.gate.weight"),
+        (replace_head, 0, "lm_head.weight"),
+        (resize, 2, "model.embed_tokens.weight"),
+        (resize, 0, None),
+        (adapt, 0, None),
+    ],
+)
+def test_a_change_that_stock_readers_would_lose_is_refused(saved, change, lora_r, refused):
+    cfg = Flags(model=saved(), data=["-"], out="-", lora_r=lora_r)
+    model = Model.load(Source(saved()), cfg)
+    change(model)
+    engine = Engine(model, cfg, adamw)
+    if refused:
+        with pytest.raises(UserError, match=f"could not be exported: .*{refused}"):
+            check_exportable(engine)
+    else:
+        check_exportable(engine)
+        assert engine.reshaped
+
+
+def test_the_refusal_comes_before_training(flags_of, tmp_path):
+    from helpers.runs import ROOT, run
+
+    line = "    model = Model.load(source, cfg)\n"
+    code = (ROOT / "recipes" / "sft.py").read_text()
+    (tmp_path / "mine.py").write_text(code.replace(line, line + "    model.base.gate = torch.nn.Linear(2, 2)\n"))
+    with pytest.raises(UserError, match="could not be exported: gate"):
+        run(tmp_path / "mine.py", **flags_of("sft"), out=tmp_path / "out")
+    assert not (tmp_path / "out" / "train_log.jsonl").exists()
+
+
+def test_a_checkpoint_with_other_extras_is_refused(saved, tmp_path):
+    checkpoint.save(tmp_path, 1, start(saved(), extras={"mean": torch.zeros(2)}), {}, keep=1)
+    for extras, message in [({}, r"other weights.*mean"), ({"mean": torch.zeros(3)}, r"mean with shape \(2,\)")]:
+        with pytest.raises(UserError, match=message):
+            checkpoint.load(tmp_path, store.newest(tmp_path), start(saved(), extras=extras))

@@ -1,0 +1,70 @@
+"""Faults from outside: random kills, a dead rank, a second job, wandb going down, and too little memory."""
+
+import os
+import signal
+
+import chaos
+import psutil
+import pytest
+
+from helpers.ranks import AtStep, Job, die, wait_for_step
+from helpers.runs import assert_identical, log, run, words
+
+pytestmark = pytest.mark.slow
+
+
+def test_random_kills():
+    assert chaos.main(chaos.Config(kills=6, seed=1, per_run=3)).total() == 6
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_the_other_ranks_name_a_dead_one_and_leave(ranks, flags_of, engine, tmp_path):
+    flags = flags_of("sft", engine=engine, save_steps=1)
+    job = Job.of("sft", words(**flags, out=tmp_path / "out"), tmp_path / "said", 2, around=AtStep(2, die))
+    assert job.finish() == [1, -signal.SIGKILL]
+    said = (tmp_path / "said").read_text()
+    assert said.count("onepan: error: another rank has died") == 1 and "Traceback" not in said
+    assert "checkpoint-1" in ranks.run("sft", **flags, out=tmp_path / "out")
+
+
+def pause():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def test_a_second_job_on_one_folder_is_refused_and_harms_nothing(flags_of, alone, tmp_path):
+    argv = words(**flags_of("sft"), out=tmp_path / "out")
+    first = Job.of("sft", argv, tmp_path / "first", around=AtStep(2, pause))
+    wait_for_step(None, tmp_path / "out", 2)
+    assert Job.of("sft", argv, tmp_path / "second", size=2).finish() == [2, 2]
+    assert (tmp_path / "second").read_text().count("in use by a run that is still going") == 1
+    os.kill(first.processes[0].pid, signal.SIGCONT)
+    assert first.finish() == [0]
+    assert_identical(tmp_path / "out", alone("sft"))
+
+
+def kill_wandb():
+    (service,) = [child for child in psutil.Process().children() if "wandb" in child.name()]
+    service.kill()
+    service.wait()
+
+
+def test_training_outlives_wandb(flags_of, tmp_path):
+    flags = flags_of("grpo", max_steps=6)
+    argv = words(**flags, use_wandb=True, wandb_mode="offline", out=tmp_path / "out")
+    assert Job.of("grpo", argv, tmp_path / "said", around=AtStep(2, kill_wandb)).finish() == [0]
+    assert (tmp_path / "said").read_text().count("warning: wandb has failed") == 1
+    run("grpo", **flags, out=tmp_path / "plain")
+    assert_identical(tmp_path / "out", tmp_path / "plain")
+
+
+def test_running_out_of_memory_names_the_flags_that_help(flags_of, saved, tmp_path):
+    """The KV cache would take petabytes."""
+    flags = flags_of(
+        "one_shot_em", model=saved(max_position_embeddings=2**46), max_new_tokens=2**45, out=tmp_path / "out"
+    )
+    assert Job.of("one_shot_em", words(**flags), tmp_path / "said").finish() == [1]
+    said = (tmp_path / "said").read_text()
+    assert "onepan: error: out of memory: lower --micro-tokens or --sample-batch" in said and "Traceback" not in said
+    assert "--gradient-checkpointing" in said and not (tmp_path / "out" / "DONE").exists()
+    run("one_shot_em", **flags | dict(max_new_tokens=2))
+    assert len(log(tmp_path / "out")) == 3

@@ -1,0 +1,73 @@
+"""Every recipe gives one result on any engine, and resumes exactly."""
+
+import pytest
+
+from helpers import cases
+from helpers.ranks import kill_at_step
+from helpers.runs import assert_identical, assert_same_log, column, samples
+
+ENGINES, SAMPLING = cases.ENGINES, cases.SAMPLING
+RECIPES = cases.RECIPES[1:]  # cpt_packed has test_engines.py
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_two_ranks_equal_one_process(ranks, flags_of, alone, recipe, engine, tmp_path):
+    """Small micro-batches, a short last update that leaves a rank without targets, and a second epoch."""
+    ranks.run(recipe, **flags_of(recipe, engine=engine), micro_tokens=120 if "sudoku" in recipe else 48, out=tmp_path)
+    assert_same_log(tmp_path, alone(recipe))
+    assert min(column(tmp_path, "grad_norm")) > 0
+    if recipe in SAMPLING:
+        assert samples(tmp_path) == samples(alone(recipe))
+
+
+@pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if recipe != "seminat_fsdp"])
+def test_a_mixture_of_experts_has_its_balance_loss_in_every_recipe(ranks, flags_of, alone, saved, recipe, tmp_path):
+    changes = dict(model=saved("moe"), balance_coef=0.5, max_steps=2)
+    ranks.run(recipe, **flags_of(recipe, engine="fsdp", **changes), out=tmp_path / "two")
+    assert_same_log(tmp_path / "two", alone(recipe, **changes), ("loss", "grad_norm", "balance_loss"))
+    without = alone(recipe, **changes | dict(balance_coef=0, max_steps=1))
+    added = column(tmp_path / "two", "loss")[0] - column(without, "loss")[0]
+    assert added == pytest.approx(0.5 * column(without, "balance_loss")[0], rel=1e-3) and added > 0.9
+    assert column(tmp_path / "two", "loss", "initial_eval") == pytest.approx(
+        column(without, "loss", "initial_eval"), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("recipe", "engine"),
+    list(zip(RECIPES, ["zero2", "zero3", "fsdp", "zero1", "fsdp", "ddp", "zero3", "zero2"], strict=True)),
+)
+def test_resume_is_exact_with_dropout(ranks, flags_of, saved, recipe, engine, tmp_path):
+    """Step 3 is in the second epoch, or in GRPO between the updates of one rollout."""
+    dropout = dict(lora_dropout=0.1) if "sudoku" in recipe else {}
+    flags = flags_of(recipe, model=saved("dropout"), engine=engine, max_steps=5, eval_steps=2, **dropout)
+    ranks.run(recipe, **flags, out=tmp_path / "whole")
+    ranks.run_until(3, recipe, **flags, out=tmp_path / "broken")
+    assert "checkpoint-3" in ranks.run(recipe, **flags, out=tmp_path / "broken")
+    assert_identical(tmp_path / "whole", tmp_path / "broken")
+    if recipe in SAMPLING:
+        assert samples(tmp_path / "whole") == samples(tmp_path / "broken")
+
+
+def test_kill_9_between_the_updates_of_a_rollout(ranks, flags_of, tmp_path):
+    flags = flags_of("grpo", updates_per_rollout=4, max_steps=24, save_steps=5)
+    kill_at_step(11, "grpo", **flags, out=tmp_path / "killed")
+    assert "resuming from" in ranks.run("grpo", **flags, out=tmp_path / "killed")
+    ranks.run("grpo", **flags, out=tmp_path / "whole")
+    assert_identical(tmp_path / "whole", tmp_path / "killed")
+    assert samples(tmp_path / "whole") == samples(tmp_path / "killed")
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+@pytest.mark.parametrize(
+    ("recipe", "changes"),
+    [
+        ("grpo", dict(lora_r=2, gradient_checkpointing=True)),
+        ("seminat_fsdp", dict(use_lora=True, gradient_checkpointing=True, new_parts_lr=1e-3)),
+        ("distill", dict(student_samples=True, reverse_kl=True, max_new_tokens=4, sample_sharded=True)),
+    ],
+)
+def test_options_under_sharding(ranks, flags_of, alone, recipe, changes, engine, tmp_path):
+    ranks.run(recipe, **flags_of(recipe, engine=engine, **changes), out=tmp_path)
+    assert_same_log(tmp_path, alone(recipe, **changes))

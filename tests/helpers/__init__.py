@@ -1,0 +1,1 @@
+"""What the tests share. runs.py and ranks.py are the harness."""

@@ -1,0 +1,69 @@
+"""A few seconds' run of each recipe, on tiny models."""
+
+from pathlib import Path
+
+import torch
+
+from common import Engine, Flags, Model, Source, decay_groups
+from helpers import runs, tiny
+
+ENGINES = ["ddp", "fsdp", "zero1", "zero2", "zero3"]
+RECIPES = ["cpt_packed", "sft", "sft_lora_sudoku", "grpo", "one_shot_em", "seminat_fsdp", "dpo", "distill"]
+RECIPES += ["reward_model"]
+SAMPLING = ["grpo", "one_shot_em"]
+REWARDS = Path(__file__).with_name("example_rewards.py")
+
+
+def adamw(parameters):
+    return torch.optim.AdamW(decay_groups(parameters, 0.0), 2e-5)
+
+
+def start(model, make_optimizer=adamw, extras=None, **changes):
+    """The model in that folder under an engine, without a recipe."""
+    cfg = Flags(model=model, data=["unused"], out="unused", **changes)
+    return Engine(Model.load(Source(model), cfg), cfg, make_optimizer, extras)
+
+
+def packed(folder, model):
+    """22 blocks of 32 tokens to train on and 3 held out, from documents of many lengths."""
+    start = 0
+    for n in range(21):
+        length = 5 + n * 37 % 130
+        (folder / f"{n:02d}.txt").write_text(tiny.TEXT[start : start + length])
+        start += length
+    runs.run("data_tools.pack", data=folder, tokenizer=model, seq_len=32, out=folder / "out", eval_fraction=0.125)
+    return folder / "out"
+
+
+def pairs(folder):
+    """Seven rows that every chat recipe can read, with answers of 1 to 40 words or so."""
+    words = tiny.TEXT.split()
+    rows = [
+        {
+            "prompt": f"Say {n}:",
+            "completion": " ".join(words[n : n + length]),
+            "chosen": " ".join(words[n : n + length]),
+            "rejected": " ".join(words[n + 50 : n + 55]),
+        }
+        for n, length in enumerate([1, 3, 12, 2, 7, 1, 20])
+    ]
+    return runs.jsonl(folder / "pairs.jsonl", rows)
+
+
+def flags_by_recipe(folder, model, teacher, packed, pairs):
+    (folder / "a.txt").write_text("\n".join("0" * n + "1234341221434321"[n:12] + "4320" for n in range(1, 4)))
+    (folder / "b.txt").write_text("0004341221434321")
+    reward = f"{REWARDS}:varied"
+    own = {
+        "cpt_packed": dict(data=packed, eval_data=None, eval_rows=None, global_batch=8),
+        "sft_lora_sudoku": dict(data=folder / "a.txt", eval_data=folder / "b.txt", global_batch=2, lora_dropout=0)
+        | dict(max_completion_length=3),
+        "grpo": dict(reward=reward, group_size=3, max_new_tokens=5, updates_per_rollout=2, beta=0.1, global_batch=5),
+        "one_shot_em": dict(max_new_tokens=5, sample_temp=1.5, temperature=2),
+        "seminat_fsdp": dict(max_length=24),
+        "dpo": dict(nll_coef=0.2, label_smoothing=0.1),
+        "reward_model": dict(center_coef=0.01),
+        "distill": dict(teacher=teacher, temperature=2),
+    }
+    shared = dict(model=model, data=pairs, eval_data=pairs, eval_rows=3, global_batch=6, max_steps=3, lr=1e-4)
+    return {recipe: shared | dict(engine="ddp") | own.get(recipe, {}) for recipe in RECIPES}

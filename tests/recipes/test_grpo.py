@@ -1,0 +1,198 @@
+import itertools
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from common import Sampler
+from common.errors import UserError
+from common.example import Example, branch
+from common.models import head
+from common.tree.batch import Batch
+from helpers import tiny
+from helpers.cases import REWARDS
+from helpers.oracle import checked, trl_arguments
+from helpers.runs import assert_same_gradients, column, gradients, jsonl, log, run, samples
+from recipes import grpo
+
+VARIANTS = list(itertools.product(["token", "sequence"], ["sequence", "token", "constant"], [0.0, 0.3]))
+
+
+@pytest.fixture
+def flags(saved, pairs, tmp_path):
+    sampling = dict(group_size=4, max_new_tokens=6, reward=f"{REWARDS}:varied", temperature=2.0)
+    return dict(model=saved(), data=pairs, out=tmp_path / "out", max_steps=1, **sampling)
+
+
+def padded_logp(lm, prompts, answers, temperature):
+    rows = torch.nn.utils.rnn.pad_sequence([torch.tensor(p + a) for p, a in zip(prompts, answers)], batch_first=True)
+    logp = (lm(rows).logits[:, :-1] / temperature).log_softmax(-1).gather(-1, rows[:, 1:, None])[..., 0]
+    return [row[len(p) - 1 : len(p) + len(a) - 1] for row, p, a in zip(logp, prompts, answers)]
+
+
+def naive_loss(logps, olds, references, advantages, cfg):
+    losses = []
+    for logp, old, reference, advantage in zip(logps, olds, references, advantages):
+        ratio = (logp - old).exp() if cfg.ratio == "token" else (logp - old).mean().exp()
+        surrogate = torch.min(ratio * advantage, ratio.clamp(1 - cfg.clip_low, 1 + cfg.clip_high) * advantage)
+        losses.append(-surrogate + cfg.beta * ((reference - logp).exp() - (reference - logp) - 1))
+    if cfg.average == "sequence":
+        return torch.stack([loss.mean() for loss in losses]).mean()
+    return (
+        torch.cat(losses).mean()
+        if cfg.average == "token"
+        else torch.cat(losses).sum() / len(losses) / cfg.max_new_tokens
+    )
+
+
+@pytest.mark.parametrize(("ratio", "average", "beta"), VARIANTS)
+def test_each_variant_equals_a_padded_implementation_and_trl(ratio, average, beta, saved, tmp_path):
+    import datasets
+    import trl
+
+    options = dict(ratio=ratio, average=average, beta=beta, clip_low=0.1, clip_high=0.15, max_new_tokens=9)
+    cfg, random = grpo.Config(model="m", data=["d"], out="o", **options), np.random.RandomState(0)
+    prompts, answers = (
+        [[9, 10, 11]] * 3 + [[12, 13, 14]] * 3,
+        [random.randint(1, 400, n).tolist() for n in (1, 9, 4, 2, 7, 3)],
+    )
+    advantages = torch.tensor(random.randn(6), dtype=torch.float32)
+    lm, model = tiny.model(), checked(tiny.model())
+    logps = padded_logp(lm, prompts, answers, 0.7)
+    olds, references = ([x.detach() + 0.3 * torch.randn(len(x)) for x in logps] for _ in range(2))
+    expected = naive_loss(logps, olds, references, advantages, cfg)
+    expected.backward()
+
+    batch = Batch([Example([branch(p + a, 3)]) for p, a in zip(prompts, answers)], range(6), torch.device("cpu"))
+    logp = model(batch, score=lambda logits, at: head.log_prob(logits / 0.7, batch.targets[at])).score
+    losses, clipped, _ = grpo.token_losses(
+        logp, torch.cat(olds), torch.cat(references), advantages[batch.owner], batch, cfg
+    )
+    loss = (losses * torch.tensor(grpo.weights_of(batch.lengths.numpy(), np.ones(6), cfg))[batch.owner]).sum()
+    loss.backward()
+    ours = {name: p.grad for name, p in model.lm.named_parameters()}
+    assert 0 < clipped.sum() < len(clipped) and loss.item() == pytest.approx(expected.item(), rel=1e-4)
+    assert_same_gradients(ours, lm)
+
+    kind = {"sequence": "grpo", "token": "bnpo", "constant": "dr_grpo"}[average]  # in one batch, bnpo is dapo
+    settings = dict(loss_type=kind, importance_sampling_level=ratio, beta=beta, epsilon=0.1, epsilon_high=0.15)
+    settings |= dict(temperature=0.7, max_completion_length=9, num_generations=3, per_device_train_batch_size=6)
+    arguments = trl_arguments(trl.GRPOConfig, tmp_path, use_bias_correction_kl=False, **settings)
+    trainer = trl.GRPOTrainer(saved(), lambda **_: [], arguments, datasets.Dataset.from_list([{"prompt": "a"}]))
+    trainer.current_gradient_accumulation_steps = 1
+    padded = dict(
+        completion_ids=map(torch.tensor, answers), completion_mask=(torch.ones(len(a)).long() for a in answers)
+    )
+    padded |= dict(old_per_token_logps=olds, ref_per_token_logps=references)
+    inputs = {name: torch.nn.utils.rnn.pad_sequence(list(rows), batch_first=True) for name, rows in padded.items()}
+    inputs |= dict(prompt_ids=torch.tensor(prompts), prompt_mask=torch.ones(6, 3).long(), advantages=advantages)
+    trainer.compute_loss(trainer.model.train(), inputs).backward()
+    assert_same_gradients(ours, trainer.model)
+
+
+@pytest.mark.parametrize("average", ["sequence", "token", "constant"])
+def test_a_real_update_uses_the_sampled_ids_and_skips_only_what_cannot_matter(flags, average, monkeypatch):
+    drawn, sample = [], Sampler.sample
+
+    def recorded(sampler, prompts, keys):
+        drawn.extend([[prompt.tolist() for prompt in prompts], sample(sampler, prompts, keys)])
+        return drawn[-1]
+
+    monkeypatch.setattr(Sampler, "sample", recorded)
+    flags |= dict(reward=f"{REWARDS}:by_prompt", average=average, max_grad_norm=0, top_p=0.8)
+    run("grpo", **flags)
+    prompts, answers, tokenizer = drawn[0], [s.ids for s in drawn[1]], tiny.tokenizer()
+    assert any(tokenizer.encode(tokenizer.decode(ids)) != ids for ids in answers)
+    rewards = torch.tensor([line["reward"] for line in samples(flags["out"])], dtype=torch.float64).view(-1, 4)
+    spread = 1 if average == "constant" else rewards.std(1, keepdim=True) + 1e-4
+    advantages = ((rewards - rewards.mean(1, keepdim=True)) / spread).flatten().float()
+    lm = tiny.model()
+    logps = padded_logp(lm, prompts, answers, 2.0)
+    same = [logp.detach() for logp in logps]
+    naive_loss(
+        logps, same, same, advantages, grpo.Config(model="m", data=["d"], out="o", average=average, max_new_tokens=6)
+    ).backward()
+    assert_same_gradients(gradients(flags["out"]), lm)
+    (line,) = log(flags["out"])
+    assert line["tied_share"] >= 5 / 7 and line["tokens"] < 0.3 * sum(map(len, prompts + answers))
+    assert line["sampler_gap"] < 1e-4 and line["clip_share"] == 0
+
+
+def test_a_reused_rollout_starts_at_ratio_one_and_the_schedule_counts_updates(flags, saved):
+    flags |= dict(model=saved(sharp=1.0))
+    flags |= dict(max_steps=None, temperature=0.6, top_p=0.8, ratio="sequence", clip_low=1e-6, clip_high=1e-6)
+    run("grpo", **flags, updates_per_rollout=4, global_batch=4, lr=1e-3, schedule="linear", suppress_tokens=[3, 4])
+    assert column(flags["out"], "lr") == pytest.approx([1e-3 * (1 - n / 8) for n in range(8)])
+    assert [share > 0 for share in column(flags["out"], "clip_share")] == [False, True, True, True] * 2
+    assert {line["step"] for line in samples(flags["out"])} == {1, 5}
+
+
+def test_ties(flags):
+    assert not grpo.advantages_of(np.full((2, 8), 0.7), scaled=True).any()
+    assert grpo.advantages_of(np.array([[1, np.nan, 0]]), scaled=False).tolist() == [[0.5, 0, -0.5]]
+    printed = run("grpo", **flags | dict(reward=f"{REWARDS}:constant", max_steps=3))
+    assert "every group has tied" in printed and column(flags["out"], "grad_norm") == [0, 0, 0]
+    with pytest.raises(UserError, match="--group-size must be at least 2"):
+        run("grpo", **flags | dict(group_size=1))
+
+
+def test_resampling_unties_groups_and_masking_drops_cut_off_samples(flags, tmp_path):
+    flags |= dict(group_size=2, temperature=1)
+    run("grpo", **flags)
+    run("grpo", **flags | dict(out=tmp_path / "again"), resample_tied=20, mask_cut_off=True)
+    (before,), (after,) = log(flags["out"]), log(tmp_path / "again")
+    assert before["tied_share"] > after["tied_share"] == 0
+    assert after["cut_off"] == 1 and after["grad_norm"] == 0 < before["grad_norm"]
+
+
+@pytest.mark.parametrize("lora_r", [0, 4])
+def test_the_reference_is_the_starting_model(flags, lora_r):
+    run("grpo", **flags | dict(max_steps=3), beta=0.1, lr=3e-3, lora_r=lora_r)
+    first, *later = column(flags["out"], "kl")
+    assert first < 1e-7 and min(later) > 1e-5
+
+
+@pytest.mark.parametrize("ratio", ["token", "sequence"])
+def test_it_learns_and_stops_at_its_threshold(flags, saved, ratio):
+    flags |= dict(model=saved(sharp=1.0), reward=f"{REWARDS}:low_ids", temperature=1, max_steps=100, ratio=ratio)
+    run("grpo", **flags, eval_data=flags["data"], lr=1e-2, eval_steps=5, stop_at="reward=0.9")
+    first, last = (log(flags["out"], event)[0] for event in ("initial_eval", "final_eval"))
+    assert first["reward"] < 0.6 and last["reward"] >= 0.9 and last["step"] < 100
+
+
+def test_a_trl_reward_function_gets_all_that_trl_gives(flags, tmp_path):
+    rows = [{"prompt": "a", "Level": "hard"}, {"prompt": [{"role": "user", "content": "b"}], "Level": "skip"}]
+    flags |= dict(
+        data=jsonl(tmp_path / "a.jsonl", rows), max_steps=2, reward=[f"{REWARDS}:everything", f"{REWARDS}:constant"]
+    )
+    run("grpo", **flags, reward_weights=[2, 10], use_wandb=True, wandb_mode="offline")
+    assert column(flags["out"], "seen_step") == [0, 1]
+    for line in samples(flags["out"]):
+        assert (line["reward/everything"] is None) == (line["level"] == "skip")
+        assert line["reward"] == pytest.approx(2 * (line["reward/everything"] or 0) + 7)
+    tables = [
+        json.loads(path.read_text()) for path in flags["out"].glob("wandb/offline-run-*/files/media/table/*.json")
+    ]
+    assert [len(table["data"]) for table in tables] == [8, 8] and "reward" in tables[0]["columns"]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("raises", "raised ZeroDivisionError"),
+        ("nan", "returned NaN"),
+        ("short", "returned 1 values"),
+        ("absent", "no function"),
+    ],
+)
+def test_a_bad_reward_stops_all_ranks_by_name(ranks, flags, name, message):
+    with pytest.raises(UserError, match=f"example_rewards.py:{name}.*{message}"):
+        ranks.run("grpo", **flags | dict(reward=f"{REWARDS}:{name}"))
+
+
+def test_built_in_rewards_need_an_answer(flags, tmp_path):
+    some = jsonl(tmp_path / "b.jsonl", [{"prompt": "a", "answer": "1"}, {"prompt": "b", "answer": ""}])
+    assert "1 dropped for having no answer" in run("grpo", **flags | dict(data=some, reward=["math", "format"]))
+    with pytest.raises(UserError, match=r"line 1: no answer.*found prompt"):
+        run("grpo", **flags | dict(data=jsonl(tmp_path / "a.jsonl", [{"prompt": "a"}]), reward="math"))

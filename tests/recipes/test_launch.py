@@ -1,0 +1,181 @@
+"""The shell scripts, each really run at a tiny size, from and on paths with spaces."""
+
+import importlib
+import json
+import os
+import select
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from common import cli
+from helpers import tiny
+from helpers.runs import ROOT, column, jsonl, run
+
+pytestmark = pytest.mark.slow
+
+# Stands in for torchrun and python, and hands the command to the test's process, which has the libraries loaded.
+RELAY = """#!/usr/bin/env bash
+[[ "$1" != -c ]] || exec "$REAL_PYTHON" "$@"
+printf '%s\\0' "$@" > "$RELAY/command"; echo > "$RELAY/asked"; read -r < "$RELAY/answered"
+"""
+BRIEF = ["--max-steps", "1", "--global-batch", "2"]
+
+
+@pytest.fixture
+def launch(tmp_path, monkeypatch):
+    """Run a script in a copy of launch/ that installs nothing. Returns the recipes' configs; `dry` only parses them."""
+    monkeypatch.chdir(tmp_path)
+    scripts = shutil.copytree(ROOT / "launch", tmp_path / "my clone" / "launch")
+    (scripts / "install.sh").write_text("")
+    (scripts.parent / "data_tools").symlink_to(ROOT / "data_tools")
+    (relay := tmp_path / "relay").mkdir()
+    for name in ("torchrun", "python"):
+        (relay / name).write_text(RELAY)
+        (relay / name).chmod(0o755)
+    for name in ("asked", "answered"):
+        os.mkfifo(relay / name)
+    asked, answered = (os.open(relay / name, os.O_RDWR) for name in ("asked", "answered"))
+    env = os.environ | dict(PATH=f"{relay}:{os.environ['PATH']}", VIRTUAL_ENV="-", OUT="my runs", NPROC="1")
+    env |= dict(RELAY=str(relay), REAL_PYTHON=sys.executable)
+
+    def obey(dry):
+        argv = (relay / "command").read_text().split("\0")[:-1]
+        at, path = next((n, Path(word)) for n, word in enumerate(argv) if word.endswith(".py"))
+        assert path.parents[1] == scripts.parent
+        module, argv = importlib.import_module(f"{path.parent.name}.{path.stem}"), argv[at + 1 :]
+        if path.stem == "sudoku":
+            return module.main(argv)
+        cfg = cli.parse(module.Config, argv, getattr(module, "ALIASES", None))
+        if not dry:
+            run(module.__name__, *argv, *["--limit", "2", "--rounds", "1"] * (path.parent.name == "benchmarks"))
+        elif path.parent.name == "recipes":
+            Path(cfg.out).mkdir(parents=True)
+            Path(cfg.out, "DONE").touch()
+        return cfg if path.parent.name == "recipes" else None
+
+    def launch(script, *words, dry=False, **variables):
+        configs = []
+        process = subprocess.Popen(["bash", scripts / script, *words], env=env | variables, stderr=subprocess.PIPE)
+        try:
+            while process.poll() is None:
+                if select.select([asked], [], [], 0.05)[0] and os.read(asked, 1):
+                    try:
+                        configs += filter(None, [obey(dry)])
+                    finally:
+                        os.write(answered, b"\n")
+        finally:
+            process.kill()
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, script, stderr=process.stderr.read().decode())
+        assert all(Path(cfg.out, "DONE").exists() for cfg in configs)
+        return configs
+
+    yield launch
+    os.close(asked)
+    os.close(answered)
+
+
+@pytest.fixture
+def files(flags_of, tmp_path):
+    """Copies, under names with a space."""
+    shutil.copytree(flags_of("sft")["model"], tmp_path / "my model")
+    shutil.copytree(flags_of("cpt_packed")["data"], tmp_path / "my blocks")
+    shutil.copy(flags_of("sft")["data"], tmp_path / "my rows.jsonl")
+    shutil.copy(flags_of("sft_lora_sudoku")["data"], tmp_path / "my puzzles.txt")
+    shutil.copy(flags_of("sft_lora_sudoku")["eval_data"], tmp_path / "other puzzles.txt")
+
+
+@pytest.mark.parametrize(
+    ("script", "words", "expected"),
+    [
+        ("cpt_packed.sh", ["my blocks"], dict(batch_size=2, grad_accum=4, weight_decay=0.1)),
+        (
+            "sft_lora_sudoku.sh",
+            ["my puzzles.txt", "--eval-data", "other puzzles.txt"],
+            dict(lora_r=16, eval_value_recall_stop=0.98),
+        ),
+        ("gspo.sh", ["my rows.jsonl", "--max-new-tokens", "3"], dict(ratio="sequence", clip_high=4e-4)),
+        ("one_shot_em.sh", ["my rows.jsonl", "--max-new-tokens", "3"], dict(engine="zero2", offload=True)),
+        ("seminat_olmo2.sh", ["my rows.jsonl"], dict(engine="fsdp", chunk_size_limit=4)),
+    ],
+)
+def test_a_preset_and_flags_that_override_it(launch, files, script, words, expected):
+    (cfg,) = launch(script, "--model", "my model", "--out", "my run", "--lr", "0.5", "--data", *words, *BRIEF)
+    assert {name: getattr(cfg, name) for name in expected} == expected and column("my run", "lr") == [0.5]
+
+
+def test_a_preset_under_the_real_torchrun(files, tmp_path):
+    env = os.environ | dict(PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}", VIRTUAL_ENV="-", NPROC="2")
+    words = ["--model", "my model", "--data", "my blocks", "--out", "my run", *BRIEF]
+    subprocess.run(["bash", ROOT / "launch" / "cpt_packed.sh", *words], cwd=tmp_path, env=env, check=True)
+    card = (tmp_path / "my run" / "README.md").read_text()
+    assert "torchrun --nproc-per-node 2 recipes/cpt_packed.py " in card and "--data 'my blocks'" in card
+
+
+def test_a_preset_passes_sigterm_on_and_waits_for_the_save(tmp_path):
+    (tmp_path / "torchrun").write_text(
+        "#!/bin/bash\ntrap 'sleep .2; echo saved; exit 1' TERM; echo up; while :; do sleep .05; done"
+    )
+    (tmp_path / "torchrun").chmod(0o755)
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "VIRTUAL_ENV": "-"}
+    with subprocess.Popen(["bash", ROOT / "launch" / "gspo.sh"], env=env, stdout=subprocess.PIPE, text=True) as script:
+        assert script.stdout.readline() == "up\n"
+        script.terminate()
+        assert (script.communicate(timeout=20)[0], script.returncode) == ("saved\n", 143)
+
+
+def test_the_quickstart(launch, files):
+    (cfg,) = launch("quickstart.sh", *BRIEF, MODEL="my model")
+    assert cfg.max_steps == 1 and Path("my runs/report.png").exists()
+
+
+def test_the_curriculum_hands_one_adapter_on(launch, files):
+    phases = launch("sudoku_curriculum.sh", "my puzzles.txt", "other puzzles.txt", *BRIEF, MODEL="my model")
+    assert [cfg.model for cfg in phases[1:]] == [cfg.out for cfg in phases[:-1]]
+    assert [cfg.stage for cfg in phases[::2]] == [1, 2, 3] and "value_recall=0.98" in phases[5].stop_at
+
+
+def test_the_seminat_demo_trains_both_sides_alike(launch):
+    Path("my runs/data").mkdir(parents=True)
+    for name in ("train", "eval"):
+        jsonl(Path(f"my runs/data/{name}.jsonl"), [{"prompt": f"{name} {n}", "completion": "one"} for n in range(4)])
+    jsonl(Path("my runs/data/text.jsonl"), [{"text": tiny.TEXT[:999]}])
+    first, second = launch("seminat_demo.sh", *BRIEF)
+    assert (first.model, first.lr, first.max_steps) == (second.model, second.lr, 1)
+
+
+def test_the_tokenizer_swap(launch, files):
+    tiny.tokenizer(size=350).save_pretrained("my tokenizer")
+    Path("my text.txt").write_text(tiny.TEXT[:900])
+    Path("other text.txt").write_text(tiny.TEXT[900:1300])
+    words = ["my model", "my tokenizer", "my text.txt", "other text.txt", *BRIEF]
+    configs = launch("tokenizer_swap.sh", *words, SEQ_LEN="32", EMBEDDING_STEPS="1")
+    assert [json.loads(Path(cfg.out, "config.json").read_text())["vocab_size"] for cfg in configs] == [350, 400]
+
+
+def test_the_tiny_pipeline_goes_on_where_it_stopped(launch):
+    run("data_tools.toy_data", task="arithmetic", out="my runs/data")
+    for path in Path("my runs/data").iterdir():
+        path.write_text("".join(path.read_text().splitlines(keepends=True)[:12]))
+    assert len(launch("pipeline.sh", "tiny", "pretrain", "long", *BRIEF)) == 2
+    written = Path("my runs/long/model.safetensors").stat().st_mtime_ns
+    assert [cfg.max_steps for cfg in launch("pipeline.sh", "tiny", *BRIEF)] == [1] * 7
+    assert Path("my runs/long/model.safetensors").stat().st_mtime_ns == written
+
+
+def test_the_full_pipeline_has_the_published_settings(launch, tmp_path):
+    (tmp_path / "data" / "pretrain").mkdir(parents=True)
+    for name in ("long", "reasoning", "rl", "rl.eval", "mixed", "dpo", "distill"):
+        (tmp_path / "data" / f"{name}.jsonl").touch()
+    for stage, message in (("dpo", "starts from mixed, which has not finished"), ("typo", "no stage typo")):
+        with pytest.raises(subprocess.CalledProcessError) as failure:
+            launch("pipeline.sh", "full", stage, dry=True, DATA="data")
+        assert message in failure.value.stderr
+    stages = launch("pipeline.sh", "full", dry=True, DATA="data", NPROC="4")
+    assert [cfg.lr for cfg in stages] == pytest.approx([2e-3, 1.2e-3, 2e-4, 5e-6, 2e-4, 5e-6, 2e-4])
+    assert [cfg.model for cfg in stages[1:6]] + [stages[6].teacher] == [cfg.out for cfg in stages[:6]]
+    assert (stages[3].data, stages[3].eval_data) == (["data/rl.jsonl"], ["data/rl.eval.jsonl"])

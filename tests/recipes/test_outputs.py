@@ -1,0 +1,83 @@
+"""What is made of a finished run: its model card, and the report that compares it with others."""
+
+import shlex
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from common.errors import UserError
+from common.run import card, curves
+from helpers import tiny
+from helpers.cases import RECIPES
+from helpers.runs import assert_identical, column, run, run_until, weights
+
+
+def test_the_cards_command_makes_the_same_model(flags_of, tmp_path):
+    run("sft", **flags_of("sft", lora_r=2), wandb_project="it's $HOME", out=tmp_path / "first")
+    written = ModelCard.load(tmp_path / "first" / "README.md")
+    assert written.data.library_name == "peft" and written.data.base_model is None
+    launcher, program, *argv = shlex.split(next(line for line in written.text.splitlines() if line.startswith("    ")))
+    assert (launcher, program) == ("python", "recipes/sft.py") and "it's $HOME" in argv
+    run("sft", *argv, out=tmp_path / "second")
+    assert_identical(tmp_path / "first", tmp_path / "second")
+
+
+def test_a_card_names_a_base_model_from_the_hub(tmp_path):
+    card.write(tmp_path, "Qwen/Qwen3-0.6B", is_adapter=False)
+    assert ModelCard.load(tmp_path / "README.md").data.base_model == "Qwen/Qwen3-0.6B"
+
+
+def test_a_card_follows_the_run_until_someone_edits_it(flags_of, tmp_path):
+    path = tmp_path / "README.md"
+    for steps in (1, 2):
+        run("sft", **flags_of("sft", max_steps=steps), out=tmp_path)
+        assert f"--max-steps {steps}" in path.read_text()
+    path.write_text(edited := path.read_text().replace("A model", "My model"))
+    run("sft", **flags_of("sft"), out=tmp_path)
+    assert path.read_text() == edited
+
+
+def test_a_report_compares_runs(alone, flags_of, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_until(2, "sft", **flags_of("sft", eval_data=None), out="_$x^$")
+    printed = run("data_tools.report", alone("dpo"), "_$x^$")
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in printed.splitlines()]
+    margins = [f"{column(alone('dpo'), 'margin', event)[0]:.4f}" for event in ("initial_eval", "final_eval")]
+    assert [str(alone("dpo")), "3", "margin", "held out", *margins] in rows
+    assert ["_$x^$ (unfinished)", "2", "loss", "train", *(f"{x:.4f}" for x in column("_$x^$", "loss"))] in rows
+    assert curves.is_ours(tmp_path / "report.png")
+    assert "margin" not in run("data_tools.report", alone("dpo"), figures=["grad_norm"])
+
+
+def test_a_report_names_what_is_wrong_and_replaces_no_other_file(alone, tmp_path):
+    (tmp_path / "mine.png").write_text("mine")
+    for message, folder, flags in [
+        ("has no train_log", tmp_path, {}),
+        ("logged no typo", alone("sft"), dict(figures="typo")),
+        ("not an earlier report", alone("sft"), dict(plot=tmp_path / "mine.png")),
+    ]:
+        with pytest.raises(UserError, match=message):
+            run("data_tools.report", folder, **flags)
+    assert (tmp_path / "mine.png").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), [("tied", {}), ("moe", {}), ("gpt2", {}), ("llama", dict(lora_r=2))], ids=str
+)
+def test_a_checkpoint_opens_as_the_model_and_holds_it_once(flags_of, saved, family, changes, tmp_path):
+    run("sft", **flags_of("sft", model=saved(family), lr=1e-2, **changes), out=tmp_path)
+    reader, ids = AutoPeftModelForCausalLM if changes else AutoModelForCausalLM, torch.arange(20)[None]
+    exported, stored = (reader.from_pretrained(folder) for folder in (tmp_path, tmp_path / "checkpoint-3"))
+    assert torch.equal(exported(ids).logits, stored(ids).logits)
+    assert AutoTokenizer.from_pretrained(tmp_path / "checkpoint-3").chat_template == tiny.CHATML
+    assert all(key.startswith("optimizer/") for key in weights(tmp_path / "checkpoint-3" / "training"))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe_draws_its_curves(flags_of, saved, recipe, tmp_path):
+    model = saved("moe" if recipe == "sft" else "llama")  # whose log has lists too
+    run(recipe, **flags_of(recipe, model=model, max_steps=1), draw=True, out=tmp_path)
+    assert curves.is_ours(tmp_path / "curves.png")

@@ -1,0 +1,152 @@
+import itertools
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from common.errors import UserError
+from common.example import Branch, Example, branch
+from common.sampling.options import Options
+from common.tree.batch import Batch
+from common.tree.layout import as_tree
+from helpers import tiny
+from helpers.oracle import checked, stock_logp
+from helpers.runs import assert_same_gradients, column, jsonl, log, run
+from recipes.seminat_fsdp import Chunker, SemiNAT, Shape, unit
+
+CPU = torch.device("cpu")
+STOP = list(range(0, 400, 25))
+
+
+def built(family="llama", limit=4, trained=True):
+    model = SemiNAT(checked(tiny.model(family)), Shape(limit)).eval()
+    for parameter in model.new.parameters() if trained else ():
+        torch.nn.init.normal_(parameter, std=0.3)
+    return model, Chunker.of(model.shape, tiny.tokenizer(), STOP)
+
+
+def test_chunking_loses_no_token_and_keeps_its_boundaries():
+    random, tokenizer = np.random.RandomState(0), tiny.tokenizer()
+    starts_word = Chunker.of(Shape(), tokenizer, STOP).starts_word
+    for trial in range(300):
+        at, limit = random.randint(10**4), 1 + trial % 11
+        text = np.array(tokenizer.encode(tiny.TEXT[at : at + 1 + trial] + "日本"))
+        ids = random.randint(0, 400, 1 + trial % 50) if trial % 2 else text
+        is_target = np.cumsum(random.rand(len(ids)) < 0.1) % 2 == 1
+        is_target[0] = False
+        chunker = Chunker(Shape(limit), starts_word, STOP)
+        ((numbers, marks),) = chunker.example(Example([Branch(ids, is_target)])).branches
+        chunks = [chunker.chunks[n] for n in numbers]
+        assert [*itertools.chain(*chunks)] == ids.tolist()
+        assert np.repeat(marks, list(map(len, chunks))).tolist() == is_target.tolist()
+        assert all(1 <= len(chunk) <= limit and not set(chunk[:-1]) & set(STOP) for chunk in chunks)
+    chunks = Chunker(Shape(5), starts_word, []).cut(tokenizer.encode("~~ ~ ~~ ~~~~~~"))
+    assert [tokenizer.decode(chunk) for chunk in chunks] == ["~~ ~", " ~~", " ~~~~", "~~"]
+
+
+@pytest.mark.parametrize("family", ["llama", "olmo2", "qwen2", "qwen3"])
+def test_with_chunks_of_one_a_new_model_is_the_original(family):
+    (model, chunker), lm = built(family, limit=1, trained=False), tiny.model(family)
+    examples = [Example([branch(np.arange(30, 30 + n), 4)]) for n in (9, 14)]
+    length_nll, token_nll, _ = model(Batch([chunker.example(e) for e in examples], [0, 1], CPU), chunker)
+    expected = -stock_logp(lm, [e.branches[0] for e in examples]).sum()
+    token_nll.backward()
+    expected.backward()
+    assert length_nll == 0 and token_nll.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert_same_gradients({name: p.grad for name, p in model.backbone.lm.named_parameters()}, lm)
+
+
+def teacher_forced(model, chunker, chunks, first):
+    """For each chunk from `first` on: its length's logits and its tokens' logits."""
+    states = model.states(as_tree([branch([chunker.number(chunk) for chunk in chunks], first)]), chunker, CPU)
+    lengths = [len(chunk) for chunk in chunks[first:]]
+    logits = model.backbone.base.lm_head(model.new.decode(states, np.array(lengths)))
+    return model.new.length_head(unit(states)), logits.split(lengths)
+
+
+def test_a_chunks_logits_depend_on_earlier_chunks_alone():
+    model, chunker = built()
+    chunks = [(1, 2), (3,), (4, 5, 6), (7, 8)]
+    lengths, logits = teacher_forced(model, chunker, chunks, 1)
+    for changed, same in (([(1, 2), (3,), (9, 9, 9), (9,)], True), ([(1, 2), (9,), (4, 5, 6), (7, 8)], False)):
+        other_lengths, other = teacher_forced(model, chunker, changed, 1)
+        assert torch.allclose(other[1], logits[1], atol=1e-5) == same
+        assert torch.allclose(other_lengths[1], lengths[1], atol=1e-5) == same
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_cached_decoding_equals_teacher_forcing(family):
+    model, chunker = built(family)
+    prompts = [list(range(30, 30 + n)) for n in (1, 9, 4, 17)]
+    answers = model.generate(prompts, chunker, Options(stop=STOP, max_new_tokens=30, sample_batch=3))
+    assert len(set(map(len, answers))) > 1
+    for prompt, chunks in zip(prompts, answers):
+        given = chunker.cut(prompt)
+        lengths, logits = teacher_forced(model, chunker, given + chunks, len(given))
+        assert (lengths.argmax(-1) + 1).tolist()[:-1] == [len(chunk) for chunk in chunks[:-1]]
+        assert [tuple(x.argmax(-1).tolist()) for x in logits][:-1] == chunks[:-1]
+        assert chunks[-1][-1] in STOP or sum(map(len, chunks)) == 30
+
+
+def test_confidence_shortens_chunks_and_samples_follow_the_seed():
+    model, chunker = built()
+    options = Options(stop=(), max_new_tokens=24)
+    counts = [len(model.generate([[30, 31]], chunker, options, confidence)[0]) for confidence in (0, 1)]
+    assert counts[0] < counts[1]
+    hot = Options(stop=(), max_new_tokens=8, temperature=5.0)
+    a, b, c = (model.generate([[30, 31]] * 2, chunker, hot, seed=seed) for seed in (0, 0, 1))
+    assert a == b != c and a[0] != a[1]
+
+
+@pytest.fixture
+def flags(saved, tmp_path):
+    rows = [{"prompt": "a", "completion": "the first answer"}, {"prompt": "b", "completion": "another one"}]
+    data = jsonl(tmp_path / "a.jsonl", rows)
+    return dict(model=saved(sharp=1.0), data=data, eval_data=data, out=tmp_path / "out", max_steps=1, engine="ddp")
+
+
+@pytest.mark.parametrize("start", [{"fresh_weights": True}, {"use_lora": True}], ids=str)
+def test_the_export_generates_and_continues(flags, start, tmp_path):
+    run("seminat_fsdp", **flags | start | dict(max_steps=70), lr=1e-2, chunk_size_limit=5)
+    (final,) = log(flags["out"], "final_eval")
+    assert final["exact_match"] == final["length_accuracy"] == 1 and final["mean_chunk_length"] > 2
+    assert final["nll_bound"] == pytest.approx(final["nat_loss"] + final["length_loss"] / final["mean_chunk_length"])
+    assert run("seminat_fsdp", model=flags["out"], prompt=["b", "a"]) == "another one\nthe first answer\n"
+    printed = run("seminat_fsdp", model=flags["out"], data=flags["data"], generate=True)
+    assert json.loads(printed.splitlines()[-1]) == {"prompt": "b", "completion": "another one"}
+    flags |= dict(model=flags["out"], out=tmp_path / "next")
+    run("seminat_fsdp", **flags)
+    assert column(flags["out"], "loss", "initial_eval") == pytest.approx([final["loss"]], rel=1e-3)
+    with pytest.raises(UserError, match=r"--chunk-size-limit is 3, but .* 5"):
+        run("seminat_fsdp", **flags, chunk_size_limit=3)
+
+
+def test_the_published_command_line(flags, tmp_path):
+    line = "--batch-size 2 --data_type MSMarco --save_name s --run_name r --max_length 64 --chunk_size_limit 4 --seed 1"
+    line += " --save_steps 9 --data_processess_num 4 --epochs 2 --lr 1e-4 --weight_decay 0.01 --eps 1e-8 --engine ddp"
+    line += " --warmup_ratio 0.1 --use_lora --use_wandb False --dtype bf16"
+    run(
+        "seminat_fsdp",
+        *line.split(),
+        betas="(0.9, 0.95)",
+        model_path=flags["model"],
+        data_path=flags["data"],
+        save_path=tmp_path,
+    )
+    assert [line["loss"] - line["length_loss"] - line["nat_loss"] for line in log(tmp_path / "s")] == pytest.approx(
+        [0, 0], abs=1e-6
+    )
+    assert json.loads((tmp_path / "s" / "train_config.json").read_text())["settings"]["betas"] == [0.9, 0.95]
+
+
+def test_mistakes(flags, saved, tmp_path):
+    mistakes = {
+        "--chunk-size-limit must be from 1": dict(chunk_size_limit=0),
+        "is a gpt2 model; the backbone must be": dict(model=saved("gpt2")),
+        "no usable row": dict(data=jsonl(tmp_path / "b.jsonl", [{"prompt": "a", "completion": ""}])),
+        "has no seminat_config.json": dict(prompt="a"),
+    }
+    for message, change in mistakes.items():
+        with pytest.raises(UserError, match=message):
+            run("seminat_fsdp", **flags | change)

@@ -1,0 +1,200 @@
+import json
+import random
+
+import pytest
+
+from common import cli
+from common.errors import UserError
+from data_tools import sudoku
+from data_tools.reading import puzzles, sudoku_rules
+from data_tools.rewards.sudoku import score_cell
+from helpers.runs import column, jsonl, log, run, weights
+from recipes import sft_lora_sudoku as recipe
+
+TEXT = "0000301220030300"
+GRID = tuple(map(int, TEXT))
+
+
+def naive(grid, cell, stage):
+    size = 4 if len(grid) == 16 else 9
+    root, (row, col) = int(size**0.5), divmod(cell, size)
+    near = [
+        n
+        for n in range(len(grid))
+        if n // size == row or n % size == col or (n // size // root, n % size // root) == (row // root, col // root)
+    ]
+    for digit in set(range(1, size + 1)) - {grid[n] for n in near}:
+        after = (*grid[:cell], digit, *grid[cell + 1 :])
+        if stage == 1 or all(any(naive(after, d, stage - 1)) for d in range(len(grid)) if not after[d]):
+            yield digit
+
+
+@pytest.mark.parametrize(
+    ("stage", "expected"),
+    [(1, "14 124 34 4 4 14 4 14 24 14"), (2, "1 12 3 4 4 1 4 14 2 1"), (3, "1 2 3 4 4 1 4 4 2 1")],
+)
+def test_the_worked_example(stage, expected):
+    assert " ".join("".join(map(str, v)) for v in sudoku_rules.stage_sets(GRID, stage).values()) == expected
+
+
+@pytest.mark.parametrize(
+    ("size", "empties", "stage", "count"), [(4, 11, 2, 20), (4, 11, 3, 8), (4, 8, 4, 3), (9, 40, 2, 1)]
+)
+def test_stage_sets_equal_the_definition(size, empties, stage, count):
+    for seed in range(count):
+        grid, solution = sudoku_rules.generate(size, empties, random.Random(seed))
+        sets = sudoku_rules.stage_sets(grid, stage)
+        assert sets == {cell: sorted(naive(grid, cell, stage)) for cell in range(size**2) if not grid[cell]}
+        assert all(solution[cell] in values for cell, values in sets.items())
+
+
+def test_the_deepest_stage_leaves_the_digits_that_some_solution_has():
+    for empties in (12, 14, 16):
+        grid, _ = sudoku_rules.generate(4, empties, random.Random(0))
+        solved = list(sudoku_rules.solutions(grid))
+        for cell, values in sudoku_rules.stage_sets(grid, 16).items():
+            assert values == sorted({solution[cell] for solution in solved})
+
+
+def test_the_solver_finds_all_288_small_grids():
+    grids = set(sudoku_rules.solutions((0,) * 16))
+    assert len(grids) == 288 and not any(sudoku_rules.clash(grid) or 0 in grid for grid in grids)
+
+
+def test_rewards_and_parsing():
+    answers = {"1,2,4": 6, "1,2": 3, "1,2,3,4": 4.25, "2": -0.5, "3": -3.25, "1,1": -4, "": -0.5, "5": -4, "true": -4}
+    texts = [f'{{"values":[{answer}]}}' for answer in answers]
+    assert sudoku.reward(texts, texts, [[1, 2, 4]] * 9, [1] * 9, [4] * 9) == list(answers.values())
+    cell = dict(values=[1, 2, 4], stage=1, size=4, solution=4)
+    for text in (
+        '{"values":[1],"x":1}',
+        '{"values":[1]} ok',
+        '[["values",[1]]]',
+        '{"values":[1],"values":[2]}',
+        "[" * 9999,
+    ):
+        assert not any(value for name, value in score_cell(text, cell).items() if name != "reward")
+    assert score_cell('{"values":[4,1,2]}', cell)["strict_canonical_rate"]
+    assert score_cell('<think>\n\n</think>\n\n{"values":[1,2,4]}', cell)["exact_set_match_rate"]
+    spaced = score_cell('{"values": [1, 3]}', cell)
+    assert list(spaced.values()) == [True, False, False, False, 0.5, pytest.approx(1 / 3), 2, 1, 1, -0.75]
+
+
+TRIPLES = " ".join(f"({n // 4 + 1},{n % 4 + 1},{digit})" for n, digit in enumerate(GRID))
+FILES = {
+    "dots.txt": f"# a comment\r\n{TEXT.replace('0', '.')} \r\n\r\n",
+    "a.csv": f"My puzzles\nid;Puzzle\n1;{TEXT}\n",
+    "a.jsonl": json.dumps(
+        {"prompt": f"Cells look like (1,1,0). Grid: {TRIPLES} Go!", "metadata": {"target_triples_1based": [[1, 1, 1]]}}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_puzzle_files(name, tmp_path):
+    (tmp_path / name).write_text(FILES[name], encoding="utf-16")
+    assert puzzles.read([str(tmp_path / name)]) == [(GRID, tuple(map(int, "1234341221434321")))]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (TEXT[1:], "16 or 81 cells, not 15"),
+        (TEXT[1:] + "5", "'5' is not a digit"),
+        ("11" + "0" * 14, "row 1 has a digit twice"),
+        ("1200003000400000", "no solution"),
+        ("3.01220E+11", "a spreadsheet"),
+        ("0" * 60 + "000" + "456789123123456789", "stage 9 is too deep"),
+    ],
+)
+def test_a_bad_puzzle_is_named_by_line(line, message, tmp_path):
+    (tmp_path / "a.txt").write_text(f"{TEXT}\n{line}\n")
+    with pytest.raises(UserError, match=f"a.txt, line 2: .*{message}"):
+        puzzles.read([str(tmp_path / "a.txt")], stage=9)
+
+
+def test_make_and_cells(tmp_path):
+    a, b, cells = (str(tmp_path / name) for name in ("a.txt", "b.csv", "cells.jsonl"))
+    sudoku.main(["make", "--count", "200", "--empties", "1", "--out", a])
+    sudoku.main(["make", "--count", "200", "--empties", "1", "--out", b, "--exclude", a])
+    assert len({*puzzles.read([a, b])}) == 400
+    sudoku.main(["make", "--count", "5", "--unique", "--needs-stage", "3", "--out", a + "2"])
+    for grid, _ in puzzles.read([a + "2"]):
+        assert grid.count(0) == 11 and len(list(sudoku_rules.solutions(grid))) == 1
+        assert sudoku_rules.stage_sets(grid, 3) != sudoku_rules.stage_sets(grid, 2)
+    (tmp_path / "one.txt").write_text(TEXT)
+    sudoku.main(["cells", "--data", str(tmp_path / "one.txt"), "--stage", "2", "--out", cells])
+    second = json.loads((tmp_path / "cells.jsonl").read_text().splitlines()[1])
+    assert (second["cell"], second["values"], second["completion"]) == ([1, 2], [1, 2], '{"values":[1,2]}')
+    with pytest.raises(UserError, match="already exists"):
+        sudoku.main(["make", "--out", a])
+    with pytest.raises(UserError, match="found only"):
+        sudoku.main(["make", "--empties", "16", "--out", a + "3"])
+
+
+@pytest.mark.parametrize(
+    ("stops", "expected"),
+    [
+        ({}, False),
+        ({"exact_set_match": 0.5}, True),
+        ({"solve_rate": 0.5}, False),
+        ({"value_precision": 0.9}, True),
+        ({"value_recall": 0.6}, True),
+        ({"value_precision": 0.9, "value_recall": 0.9}, False),
+        ({"value_recall": 0.9, "solve_rate": 0.1}, True),
+    ],
+)
+def test_stop_rules(stops, expected):
+    cfg = recipe.Config(model="m", data=["d"], out="o", **{f"eval_{name}_stop": bar for name, bar in stops.items()})
+    assert (
+        recipe.reached(cfg, dict(exact_set_match_rate=0.5, solve_rate=0.1, value_precision=0.95, value_recall=0.7))
+        == expected
+    )
+
+
+@pytest.fixture
+def flags(saved, tmp_path):
+    data = jsonl(tmp_path / "a.jsonl", [{"puzzle": "0234341221434321"}, {"puzzle": TEXT}])
+    held = jsonl(tmp_path / "b.jsonl", [{"puzzle": "1234340221434321"}])
+    return dict(model=saved(sharp=1.0), data=data, eval_data=held, out=tmp_path / "out", max_completion_length=16)
+
+
+def test_it_learns_stops_on_its_threshold_and_the_adapter_goes_on(flags, tmp_path):
+    flags |= dict(train_target_size_max=1, lora_dropout=0, lr=2e-2, eval_steps=20, max_steps=200)
+    flags |= dict(data=jsonl(tmp_path / "c.jsonl", [{"puzzle": "0234341221434321"}, {"puzzle": "1234341220434321"}]))
+    run("sft_lora_sudoku", **flags, eval_solve_rate_stop=1, min_steps_before_stop=70)
+    final = log(flags["out"], "final_eval")[0]
+    assert (final["step"], final["solve_rate"], final["strict_canonical_rate"]) == (80, 1, 1)
+    assert "is finished" in run("sft_lora_sudoku", **flags)
+    run(
+        "sft_lora_sudoku",
+        **flags | dict(out=tmp_path / "next"),
+        init_adapter_dir=flags["out"],
+        max_wall_clock_seconds=1e-9,
+    )
+    assert column(tmp_path / "next", "loss", "initial_eval") == pytest.approx([final["loss"]], rel=1e-4)
+    assert (
+        column(tmp_path / "next", "step") == [1] and weights(tmp_path / "next").keys() == weights(flags["out"]).keys()
+    )
+
+
+def test_the_published_command_line(flags, tmp_path):
+    line = """--seed 0 --gpu_id 0 --stage_i 2 --total_empties_hint 10 --per_device_train_batch_size 1
+        --gradient_accumulation_steps 2 --num_epochs 1.0 --learning_rate 2e-4 --weight_decay 0 --max_grad_norm 1
+        --enable_gradient_checkpointing --logging_steps 1 --save_steps 1 --eval_steps 1 --eval_rows 20 --lora_r 16
+        --max_completion_length 4 --lora_alpha 32 --lora_dropout 0.05 --wandb_entity e --wandb_project p
+        --wandb_run_name r --wandb_mode offline --debug_print_limit 1 --limit_train_rows 5 --max_steps 0
+        --eval_exact_set_match_stop 0 --eval_value_precision_stop 0.98 --eval_value_recall_stop 0.98
+        --eval_solve_rate_stop 0 --min_steps_before_stop 50 --max_wall_clock_seconds 0 --train_target_size_min 2
+        --train_target_size_max 0 --eval_target_size_min 0 --eval_target_size_max 0""".split()  # noqa: SIM905
+    paths = dict(
+        model_name=flags["model"], train_jsonl=flags["data"], eval_jsonl=flags["eval_data"], cache_dir=tmp_path
+    )
+    for factor in (1, 3):
+        printed = run(
+            "sft_lora_sudoku", *line, **paths, output_dir=tmp_path / str(factor), multi_value_oversample_factor=factor
+        )
+    assert 'cell [2, 3]: expected {"values":[1]}' in printed
+    assert column(tmp_path / "3", "tokens") == [3 * column(tmp_path / "1", "tokens")[0]]
+    cfg = cli.parse(recipe.Config, ["--use_wandb", "--model_name", "m", "--data", "d", "--out", "o"], recipe.ALIASES)
+    assert cfg.use_wandb and (cfg.lora_r, cfg.lr, cfg.schedule) == (16, 2e-4, "constant")

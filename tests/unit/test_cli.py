@@ -1,0 +1,66 @@
+import dataclasses
+import importlib
+import io
+
+import pytest
+from torch.distributed.run import get_args_parser
+
+from common import Flags, cli, flag
+from common.console import printable, say
+from common.errors import UserError
+from common.flags import spelled
+from helpers.runs import ROOT
+from recipes.cpt_packed import Config
+
+PROGRAMS = [
+    f"{p.parent.name}.{p.stem}" for d in ("recipes", "data_tools") for p in sorted((ROOT / d).glob("[a-z]*.py"))
+]
+BASE = ["--model", "m", "--data", "d", "--out", "o"]
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_torchrun_passes_every_flag_on_and_help_works(program, capsys):
+    module, torchrun = importlib.import_module(program), get_args_parser()
+    configs = [c for c in vars(module).values() if dataclasses.is_dataclass(c) and c.__module__ == program]
+    aliases = getattr(module, "ALIASES", {})
+    for name in [field.name for config in configs for field in dataclasses.fields(config)] + list(aliases):
+        for spelling in (f"--{name}", spelled(name)):
+            assert torchrun.parse_args(["script.py", spelling, "1"]).training_script_args == [spelling, "1"]
+    if hasattr(module, "Config"):
+        assert set(aliases.values()) <= {field.name for field in dataclasses.fields(module.Config)}
+        with pytest.raises(SystemExit, match="0"):
+            cli.parse(module.Config, ["--help"], aliases)
+        assert "options" in capsys.readouterr().out
+
+
+def test_spellings_and_switches():
+    cfg = cli.parse(Config, [*BASE, "--max_steps=3", "--use_wandb", "False", "--compile", "--plain-blocks=true"])
+    assert (cfg.max_steps, cfg.use_wandb, cfg.compile, cfg.plain_blocks) == (3, False, True, True)
+    with pytest.raises(UserError, match="--compile takes no value"):
+        cli.parse(Config, [*BASE, "--compile", "maybe"])
+
+
+def test_text_cannot_drive_the_terminal():
+    assert printable("a\x1b[2J\tb\n") == "a\\x1b[2J\tb\n"
+
+
+def test_an_ascii_terminal_is_no_obstacle(monkeypatch):
+    monkeypatch.setattr("sys.stdout", stream := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    say("café")
+    assert stream.buffer.getvalue() == b"caf\\xe9\n"
+
+
+def test_a_flag_keeps_its_rule_under_another_default():
+    @dataclasses.dataclass(kw_only=True)
+    class Mine(Flags):
+        micro_tokens: int = 8
+        share: float = flag(0.5, above=0, at_most=1, may_change=True)
+
+    assert Mine.rules()["micro_tokens"].may_change and Mine.rules()["share"].may_change
+    for name, value, message in [
+        ("micro_tokens", 0, "--micro-tokens must be at least 1, not 0"),
+        ("share", 0, "--share must be above 0 and at most 1, not 0"),
+        ("lr", float("nan"), "--lr must be at least 0, not nan"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            Mine(model="m", data=["d"], out="o", **{name: value})

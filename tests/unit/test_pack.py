@@ -1,0 +1,81 @@
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+from common.errors import UserError
+from common.models import vocab
+from data_tools.reading import documents
+from helpers import tiny
+from helpers.runs import run
+
+
+def pack(tmp_path, data, tokenizer, name="out", **flags):
+    run("data_tools.pack", data=data, tokenizer=tokenizer, out=tmp_path / name, **{"seq_len": 16} | flags)
+    manifest = json.loads((tmp_path / name / "manifest.json").read_text())
+    splits = [[np.load(tmp_path / name / e["path"]) for e in manifest[f"{s}_shards"]] for s in ("train", "eval")]
+    return manifest, *([block.tolist() for shard in shards for block in shard] for shards in splits)
+
+
+def test_every_token_is_packed_or_reported(tmp_path, saved):
+    tok, texts = tiny.tokenizer(), ["~" * n for n in (1, 16, 17, 48)]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    manifest, train, held = pack(tmp_path, tmp_path / "a.jsonl", saved(), shard_tokens=48)
+    stream = [n for text in texts for n in [*tok.encode(text), tok.eos_token_id]]
+    assert manifest["tokens"] == {"read": 86, "train": 64, "eval": 16, "remainder": 6} and len(stream) == 86
+    assert np.ravel(train + held).tolist() == stream[:80]
+    assert [entry["blocks"] for entry in manifest["train_shards"]] == [3, 1] and manifest["documents"] == 4
+
+
+@pytest.mark.parametrize("kind", [{}, {"bos": True}, {"sentencepiece": True, "bos": True}], ids=str)
+def test_a_long_file_in_pieces_equals_the_file_tokenized_whole(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "PIECE", 300)
+    tok, text = tiny.tokenizer(600, **kind), tiny.TEXT[:30000] + " naïve 日本語"
+    tok.save_pretrained(tmp_path / "tok")
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(text.replace("\n", "\r\n").encode("utf-8-sig")))
+    manifest, train, held = pack(tmp_path, tmp_path / "a.txt.gz", tmp_path / "tok", eval_fraction=0.1)
+    stream = [*tok.encode(text), tok.eos_token_id]
+    blocks = [stream[at : at + 16] for at in range(0, len(stream) - 15, 16)]
+    assert held == blocks[9::10] and train == [block for n, block in enumerate(blocks) if n % 10 != 9]
+    assert manifest["tokens"]["read"] == len(stream) and manifest["bytes"]["read"] == len(text.encode())
+    table = vocab.token_bytes(tok)
+    assert b"".join(table[n] for n in stream).lstrip() == text.encode().lstrip()
+
+
+def test_markers_in_the_text_stay_text_unless_asked(tmp_path, saved):
+    (tmp_path / "a.txt").write_text("one two <|endoftext|>" * 20)
+    assert 0 not in np.ravel(pack(tmp_path, tmp_path / "a.txt", saved())[1])
+    assert 0 in np.ravel(pack(tmp_path, tmp_path / "a.txt", saved(), "other", special_tokens=True)[1])
+
+
+def test_a_named_column_and_separate_evaluation_text(tmp_path, saved):
+    (tmp_path / "a.csv").write_text("id;Story\n1;" + "~" * 31)
+    (tmp_path / "b.txt").write_text("^" * 15)
+    _, train, held = pack(tmp_path, tmp_path / "a.csv", saved(), text_column="story", eval_data=tmp_path / "b.txt")
+    assert [tiny.tokenizer().decode(block, skip_special_tokens=True) for block in train + held] == [
+        "~" * 16,
+        "~" * 15,
+        "^" * 15,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"text": "hi"}', "less than one block"),
+        ('{"story": "hi"}', "line 1: no column text .* found story"),
+        ('{"text": "a"}\n{"text": 5}', "line 2: expected text"),
+        ('{"text": "\\ud83d"}', "half of a Unicode character"),
+    ],
+)
+def test_bad_input_leaves_nothing_behind(content, message, tmp_path, saved):
+    (tmp_path / "a.jsonl").write_text(content)
+    with pytest.raises(UserError, match=message):
+        pack(tmp_path, tmp_path / "a.jsonl", saved())
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_packed_data_is_not_overwritten(packed, saved):
+    with pytest.raises(UserError, match="already holds"):
+        run("data_tools.pack", data=packed.parent / "00.txt", tokenizer=saved(), out=packed)

@@ -1,0 +1,83 @@
+"""What keeps the recipes fast, as far as it can be counted rather than timed."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from common import Engine, Model, Source
+from common.flags import ModelFlags
+from common.tree.batch import Batch
+from helpers import tiny
+from helpers.cases import RECIPES
+from helpers.oracle import CPU, checked, random_examples, stock_logp
+from helpers.runs import assert_same_gradients, run
+
+WAITS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__float__", "__int__", "__index__"}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_host_never_waits_for_the_device_between_micro_batches(flags_of, recipe, tmp_path, monkeypatch):
+    calls, accumulate = [], Engine.accumulate
+
+    class Recorder(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            calls.append((function.__name__, Path(sys._getframe(1).f_code.co_filename).name))
+            return function(*args, **kwargs or {})
+
+    def recorded(engine, examples):
+        with Recorder():
+            yield from accumulate(engine, examples)
+
+    monkeypatch.setattr(Engine, "accumulate", recorded)
+    run(recipe, **flags_of(recipe, max_steps=2), micro_tokens=64, out=tmp_path)
+    assert len(calls) > 100 and [call for call in calls if call[0] in WAITS] == []
+
+
+@pytest.mark.parametrize("summed", [True, False])
+def test_the_head_makes_three_products_and_recomputes_none(summed):
+    def flops(vocab_size):
+        with FlopCounterMode(display=False) as counter:
+            checked_model[vocab_size](batch, summed=summed).score.sum().backward()
+        return counter.get_total_flops()
+
+    checked_model = {size: checked(tiny.model(vocab_size=size)) for size in (400, 500)}
+    batch = Batch(random_examples(0), range(8), CPU)
+    assert flops(500) - flops(400) == 3 * 2 * len(batch.targets) * 32 * 100
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_the_fused_layers_save_less_and_give_the_stock_gradients(family):
+    torch.manual_seed(0)
+    lm = get_peft_model(tiny.model(family), LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+    for name, parameter in lm.named_parameters():
+        if "norm" in name:
+            parameter.requires_grad_().data.uniform_(0.5, 1.5)
+    model, batch = checked(lm), Batch(random_examples(1), range(8), CPU)
+    stock_logp(lm, batch.branches).sum().backward()
+
+    def saved_bytes():
+        sizes = {}
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: sizes.update({x.data_ptr(): x.nbytes}) or x, lambda x: x
+        ):
+            score = model(batch, summed=True).score
+        score.backward()
+        return sum(sizes.values())
+
+    fused_bytes = saved_bytes()
+    assert model.tree
+    assert_same_gradients({name: p.grad for name, p in model.lm.named_parameters()}, lm)
+    with model.lm.disable_adapter(), lm.disable_adapter():
+        torch.testing.assert_close(model(batch).score, stock_logp(lm, batch.branches), rtol=1e-5, atol=5e-5)
+    model.use(model.features._replace(fused=False))
+    assert fused_bytes < 0.9 * saved_bytes()
+
+
+def test_the_fused_layers_outlast_a_change_of_mode(saved):
+    norm = Model.frozen(Source(saved()), ModelFlags()).train().eval().train().base.model.norm
+    assert norm.forward.__module__ == "common.models.fused"
