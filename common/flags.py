@@ -135,6 +135,7 @@ class EngineFlags(Bounded):
     """Compile each layer with torch.compile."""
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     lr: float = 2e-5
+    seed: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()

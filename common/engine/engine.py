@@ -182,7 +182,10 @@ class Engine:
     def step(self, lr: float) -> float:
         """Clip and apply the gradient; return its norm before clipping. If it is not finite, all ranks skip."""
         self.backend.optimizers.set_lr(lr)
-        norm = self.backend.step(self.loss_scale)
+        device = self.world.device
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            torch.manual_seed(self.cfg.seed + self.updates)  # or an optimizer's noise would make the replicas differ
+            norm = self.backend.step(self.loss_scale)
         if math.isfinite(norm):
             self.updates, self.skips = self.updates + 1, 0
             if self.dtype == torch.float16 and self.updates % SCALE_PATIENCE == 0:

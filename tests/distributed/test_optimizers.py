@@ -50,6 +50,14 @@ class Counting(Optimizer):
                 p.sub_(p.grad * (100 * group["lr"] * group["k"] / total))
 
 
+class Noisy(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        for p in [p for group in self.param_groups for p in group["params"]]:
+            p.add_(torch.randn_like(p), alpha=LR)
+
+
 class Opaque(torch.optim.SGD):
     def step(self):
         self.state[self.param_groups[0]["params"][0]]["projector"] = range(3)
@@ -58,7 +66,7 @@ class Opaque(torch.optim.SGD):
 
 ELEMENTWISE = ["Adadelta", "Adagrad", "Adam", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "SGD"]
 CLASSES = {name: getattr(torch.optim, name) for name in [*ELEMENTWISE, "Adafactor", "LBFGS"]}
-CLASSES |= {kind.__name__: kind for kind in (Lookback, Counting, Opaque)}
+CLASSES |= {kind.__name__: kind for kind in (Lookback, Counting, Noisy, Opaque)}
 WALKS = dict.fromkeys(ELEMENTWISE, ("zero2", "fsdp", "zero3", "ddp"))
 WALKS |= {"Adafactor": ("fsdp", "ddp", "fsdp", "fsdp"), "Lookback": ("fsdp", "ddp", "fsdp"), "Counting": ("ddp",) * 3}
 
@@ -102,6 +110,22 @@ def test_it_gives_the_plain_result_through_a_resume_on_each_engine(ranks, saved,
         assert error < 0.01 * (parameter - before[key]).abs().mean() + 1e-7, key
 
 
+def noisy_weights(model):
+    engine = start(model, partial(make, "Noisy"), lr=LR)
+    for _ in range(2):
+        torch.manual_seed(engine.world.rank)  # as a run does, for dropout
+        for batch in engine.accumulate(EXAMPLES):
+            engine.backward(-engine(batch).logp.sum())
+        engine.step(LR)
+    return engine.read("lm_head.weight").numpy()
+
+
+def test_an_optimizers_noise_is_the_same_on_every_rank(ranks, saved):
+    first, second = ranks.call(noisy_weights, saved())
+    assert np.array_equal(first, second)
+    np.testing.assert_allclose(first, noisy_weights(saved()), atol=LR / 100)
+
+
 def two_kinds(parameters):
     values = list(parameters.values())
     return [torch.optim.SGD(values[:3], LR), torch.optim.Adam(values[3:], LR)]
@@ -117,6 +141,7 @@ def started(model, make_optimizer, engine):
         (partial(make, "Adafactor"), "zero1", "zero1 cannot run Adafactor.*use ddp or fsdp"),
         (partial(make, "Lookback"), "zero3", "zero3 cannot run Lookback"),
         (partial(make, "Counting"), "fsdp", "fsdp cannot run Counting.*use ddp"),
+        (partial(make, "Noisy"), "fsdp", "fsdp cannot run Noisy.*use ddp"),
         (partial(make, "Opaque"), "ddp", "Opaque keeps a range in its state"),
         (two_kinds, "zero2", "zero2 runs one optimizer, not SGD and Adam"),
     ],

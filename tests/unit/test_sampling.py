@@ -4,9 +4,9 @@ import torch
 import transformers as hf
 
 from common.example import branch
-from common.sampler import sample_on_ranks
 from common.sampling.local import sample
 from common.sampling.options import Options
+from common.sampling.sampler import sample_on_ranks
 from helpers import tiny
 from helpers.cases import start
 from helpers.oracle import checked, stock_logp
