@@ -15,6 +15,8 @@ Group = dict[str, Any]
 State = dict[str, Any]
 Needs = Literal["elements", "tensors", "everything"]
 
+PIECES = 3  # that the trial cuts a tensor into
+
 
 class Optimizers:
     """What `make_optimizer` returned. A group's own `lr` is its peak, and follows the schedule of --lr from there."""
@@ -111,18 +113,18 @@ def step_alone(optimizer: Optimizer, group: Group, parameter: Tensor) -> None:
     optimizer.param_groups = groups
 
 
-def _trial(optimizer: Optimizer, way: Needs) -> Tensor:
-    """Three updates of made-up weights by a twin that sees them all, one tensor at a time, or flat and in pieces."""
+def _trial(optimizer: Optimizer, way: Needs, piece: int = 0) -> list[Tensor]:
+    """Three updates of made-up weights by a twin that sees them all, one tensor at a time, or a flat piece of each."""
     random = torch.Generator().manual_seed(0)
     device = optimizer.param_groups[0]["params"][0].device
     groups, tensors = [], []
     for group in optimizer.param_groups:
         members = []
         for size, original in ((1.0, group["params"][0]), (3.0, group["params"][-1])):
-            shape = (160, 130, 2, 2, 2)[: original.ndim]  # some optimizers treat small tensors apart
-            weight, *gradients = (0.01 * size * torch.randn(4, *shape, generator=random)).to(device)
-            pieces = [x.flatten().chunk(3) if way == "elements" else [x] for x in (weight, *gradients)]
-            members += [(nn.Parameter(start.clone()), start, grads) for start, *grads in zip(*pieces)]
+            shape = (160, 130, 2, 2, 2)[: original.ndim] or (PIECES,)  # some optimizers treat small tensors apart
+            values = (0.01 * size * torch.randn(4, *shape, generator=random)).to(device)
+            start, *gradients = values.flatten(1).chunk(PIECES, dim=1)[piece] if way == "elements" else values
+            members.append((nn.Parameter(start.clone()), start, gradients))
         settings = {"lr": 0.01} if group.get("lr") is not None else {}
         groups.append({**group, **settings, "params": [parameter for parameter, _, _ in members]})
         tensors += members
@@ -138,7 +140,13 @@ def _trial(optimizer: Optimizer, way: Needs) -> Tensor:
     for state in twin.state.values():
         unstorable = _unstorable(state)
         require(not unstorable, f"{kind(optimizer)} keeps a {unstorable} in its state, which no checkpoint can hold")
-    return torch.cat([(parameter.detach() - start).flatten() for parameter, start, _ in tensors])
+    return [(parameter.detach() - start).flatten() for parameter, start, _ in tensors]
+
+
+def _trial_update(optimizer: Optimizer, way: Needs) -> Tensor:
+    """Each piece has a twin of its own, as it would have a rank of its own."""
+    by_piece = [_trial(optimizer, way, piece) for piece in range(PIECES if way == "elements" else 1)]
+    return torch.cat([torch.cat(pieces) for pieces in zip(*by_piece)])
 
 
 def _unstorable(value: object) -> str:
@@ -156,7 +164,7 @@ def _needs(optimizer: Optimizer) -> Needs:
     ways: tuple[Needs, ...] = ("everything", "elements", "tensors")
     for way in ways:
         try:
-            update = _trial(optimizer, way)
+            update = _trial_update(optimizer, way)
         except (ValueError, RuntimeError, TypeError, KeyError, IndexError, AttributeError, AssertionError):
             continue  # Muon, for one, refuses flat weights
         if way == "everything":

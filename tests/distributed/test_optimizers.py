@@ -141,6 +141,7 @@ def started(model, make_optimizer, engine):
         (partial(make, "Adafactor"), "zero1", "zero1 cannot run Adafactor.*use ddp or fsdp"),
         (partial(make, "Lookback"), "zero3", "zero3 cannot run Lookback"),
         (partial(make, "Counting"), "fsdp", "fsdp cannot run Counting.*use ddp"),
+        (partial(make, "Counting"), "zero2", "zero2 cannot run Counting.*use ddp$"),
         (partial(make, "Noisy"), "fsdp", "fsdp cannot run Noisy.*use ddp"),
         (partial(make, "Opaque"), "ddp", "Opaque keeps a range in its state"),
         (two_kinds, "zero2", "zero2 runs one optimizer, not SGD and Adam"),
@@ -205,7 +206,7 @@ def test_muon_under_fsdp_resumes_exactly_and_equals_one_process(ranks, muon, lay
 def test_zero_refuses_muon_before_the_first_update(ranks, muon):
     with pytest.raises(UserError, match="--engine zero2 cannot run Muon"):
         ranks.run("cpt_packed", **muon | dict(engine="zero2"))
-    run("cpt_packed", **muon)
+    ranks.run("cpt_packed", **muon)
     assert len(column(muon["out"], "loss")) == 4
 
 

@@ -23,7 +23,8 @@ def test_two_ranks_equal_one_process(ranks, flags_of, alone, recipe, engine, tmp
 
 @pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if recipe != "seminat_fsdp"])
 def test_a_mixture_of_experts_has_its_balance_loss_in_every_recipe(ranks, flags_of, alone, saved, recipe, tmp_path):
-    changes = dict(model=saved("moe"), balance_coef=0.5, max_steps=2)
+    family = "mixtral" if recipe == "reward_model" else "moe"  # Ernie has no class for sequence classification
+    changes = dict(model=saved(family), balance_coef=0.5, max_steps=2)
     ranks.run(recipe, **flags_of(recipe, engine="fsdp", **changes), out=tmp_path / "two")
     assert_same_log(tmp_path / "two", alone(recipe, **changes), ("loss", "grad_norm", "balance_loss"))
     without = alone(recipe, **changes | dict(balance_coef=0, max_steps=1))

@@ -71,7 +71,8 @@ def test_a_checkpoint_opens_as_the_model_and_holds_it_once(flags_of, saved, fami
     run("sft", **flags_of("sft", model=saved(family), lr=1e-2, **changes), out=tmp_path)
     reader, ids = AutoPeftModelForCausalLM if changes else AutoModelForCausalLM, torch.arange(20)[None]
     exported, stored = (reader.from_pretrained(folder) for folder in (tmp_path, tmp_path / "checkpoint-3"))
-    assert torch.equal(exported(ids).logits, stored(ids).logits)
+    torch.testing.assert_close(exported.state_dict(), stored.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(exported(ids).logits, stored(ids).logits)
     assert AutoTokenizer.from_pretrained(tmp_path / "checkpoint-3").chat_template == tiny.CHATML
     assert all(key.startswith("optimizer/") for key in weights(tmp_path / "checkpoint-3" / "training"))
 
