@@ -38,8 +38,8 @@ class Engine:
     """Puts `model`, a Model or a module of the recipe's around one, under --engine.
 
     `make_optimizer` gets the trained parameters by name. Without it the model is only read, or changed by `write`.
-    `extras` are the recipe's own modules and tensors, which stay whole on every rank and so work anywhere, or other
-    engines. All are saved and exported with the model, and those that require a gradient are trained with it.
+    `extras` are saved and exported with the model. The recipe's own modules and tensors stay whole on every rank, and
+    are trained with the model if they require a gradient. Another engine is trained in a loop of its own, if at all.
     """
 
     def __init__(
@@ -55,6 +55,9 @@ class Engine:
         self.dtype = compute_dtype(cfg.dtype, self.world.device)
         self.updates = 0  # those applied
         self.skips = 0
+        self.written: set[str] = set()  # frozen parameters that `write` has changed, and which are therefore saved
+        self._in_update = False  # inside `accumulate`
+        self._has_accumulated = False  # since the last step
         self.loss_scale = 2.0**16 if self.dtype == torch.float16 else 1.0
         self.companions = {name: extra for name, extra in (extras or {}).items() if isinstance(extra, Engine)}
         self.extras = _container({name: x for name, x in (extras or {}).items() if not isinstance(x, Engine)})
@@ -151,22 +154,39 @@ class Engine:
         """A teacher's view: a function that gives the logits of the batch's targets `at`."""
         return self.forward(batch, method="logits")
 
-    def _batches(self, examples: Sequence[Example], training: bool) -> list[Batch]:
+    def _set_mode(self, training: bool) -> None:
         self.model.train(training)
         self.extras.train(training)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """No dropout and no gradients. An update that is under way goes on afterwards."""
+        self._set_mode(training=False)
+        try:
+            yield
+        finally:
+            self._set_mode(training=self._in_update)
+
+    def _batches(self, examples: Sequence[Example]) -> list[Batch]:
         mine = pack(examples, self.world.size, self.micro_tokens, self.tree)[self.world.rank]
         return [Batch([examples[n] for n in indices], indices, self.world.device, examples) for indices in mine]
 
     def accumulate(self, examples: Sequence[Example]) -> Iterator[Batch]:
         """This rank's micro-batches of an update. Every rank passes all examples, and runs each batch it gets."""
-        batches = self._batches(examples, training=True)
-        for batch in batches:
-            with nullcontext() if batch is batches[-1] else self.backend.deferred_sync():
-                yield batch
+        batches = self._batches(examples)
+        self._set_mode(training=True)
+        self._in_update = self._has_accumulated = True
+        try:
+            for batch in batches:
+                with nullcontext() if batch is batches[-1] else self.backend.deferred_sync():
+                    yield batch
+        finally:
+            self._in_update = False
 
     def evaluate(self, examples: Sequence[Example]) -> Iterator[Batch]:
         """The same, without dropout or gradients."""
-        yield from self._batches(examples, training=False)
+        with self.reading():
+            yield from self._batches(examples)
 
     def collect(self, found: Sequence[tuple[Batch, Tensor]]) -> list[list[float]]:
         """From this rank's batches, each with a value per target, to a list per example of all ranks' batches."""
@@ -186,6 +206,8 @@ class Engine:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             torch.manual_seed(self.cfg.seed + self.updates)  # or an optimizer's noise would make the replicas differ
             norm = self.backend.step(self.loss_scale)
+        require(norm or self._has_accumulated, "an engine has no gradient: only its own accumulate gives one")
+        self._has_accumulated = False
         if math.isfinite(norm):
             self.updates, self.skips = self.updates + 1, 0
             if self.dtype == torch.float16 and self.updates % SCALE_PATIENCE == 0:
@@ -214,6 +236,8 @@ class Engine:
     def write(self, name: str, value: Tensor) -> None:
         """The reverse of `read`. All ranks pass the same value."""
         self.backend.write(self._tensor(name), value)
+        if name in self.parameters and not self.parameters[name].requires_grad:
+            self.written.add(name)
 
     def whole_copy(self, names: Sequence[str], device: torch.device | None, dtype: torch.dtype) -> nn.Module:
         """A plain, unsharded copy of the model with the named weights. A rank that passes no device only helps."""
@@ -231,8 +255,8 @@ class Engine:
     @contextmanager
     def gathered(self) -> Iterator[Any]:
         """The whole model on every rank, which can then generate at its own pace."""
-        model = self.whole_copy(list(self.paths), self.world.device, self.dtype) if self.sharded else self.model.eval()
-        with torch.no_grad(), self.autocast():
+        model = self.whole_copy(list(self.paths), self.world.device, self.dtype) if self.sharded else self.model
+        with self.reading(), torch.no_grad(), self.autocast():
             yield model
 
 

@@ -11,7 +11,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
 from common.engine.backend import Backend, local, receive
-from common.engine.optimizers import Optimizers, State, kind, step_alone
+from common.engine.optimizers import Optimizers, State
+from common.engine.trial import kind, step_alone
 from common.errors import require
 from common.models.parts import blocks
 
@@ -28,7 +29,13 @@ class FSDP(Backend):
         self.replicas = world.size // node
         return init_device_mesh(world.device.type, (self.replicas, node), mesh_dim_names=("replicate", "shard"))
 
+    def _refuse_hooks(self, model: nn.Module) -> None:
+        """Gradients reach gathered copies of the parameters, so a hook on one would silently never run."""
+        hooked = [name for name, p in model.named_parameters() if p._backward_hooks or p._post_accumulate_grad_hooks]
+        require(not hooked, f"--engine fsdp cannot run a gradient hook, as on {hooked[:2]}; use ddp or zero3")
+
     def _wrap(self, model: nn.Module, make_optimizers: Callable[[], Optimizers]) -> nn.Module:
+        self._refuse_hooks(model)
         mesh = self._mesh()
         precision = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32)
         offload = OffloadPolicy()
@@ -55,6 +62,7 @@ class FSDP(Backend):
 
     def _apply(self) -> None:
         self._reshard()
+        self._refuse_hooks(self.wrapped)  # any that came after the engine was made
         for optimizer in self.optimizers.all:
             if optimizer in self._need_whole:
                 self._step_whole(optimizer)

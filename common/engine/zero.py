@@ -14,9 +14,11 @@ import torch.distributed as dist
 from deepspeed import utils as fragments
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils import _pytree as pytree
 
 from common.engine.backend import Backend, receive, squared_norm
-from common.engine.optimizers import Optimizers, State, kind
+from common.engine.optimizers import Optimizers, State
+from common.engine.trial import kind
 from common.errors import require
 
 
@@ -27,6 +29,29 @@ def _prepare_process() -> None:
         os.environ["PATH"] += os.pathsep + programs
     os.environ.setdefault("LOCAL_RANK", "0")
     warnings.filterwarnings("ignore", r"`torch\.distributed\..*` is deprecated", FutureWarning)
+
+
+class _Together(torch.autograd.Function):
+    """If any of the tensors gets a gradient, the others get zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensor.clone() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        return gradients
+
+
+def _tie_outputs(module: nn.Module, inputs: object, output: object) -> object:
+    """ZeRO hangs unless every rank's backward pass takes the same way, whichever outputs its loss has used."""
+    leaves, structure = pytree.tree_flatten(output)
+    trained = [n for n, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
+    if len(trained) < 2:
+        return output
+    for n, tied in zip(trained, _Together.apply(*(leaves[n] for n in trained))):
+        leaves[n] = tied
+    return pytree.tree_unflatten(leaves, structure)
 
 
 class ZeRO(Backend):
@@ -89,6 +114,7 @@ class ZeRO(Backend):
             remote = "cpu" if self.cfg.offload_params else None
             deepspeed.zero.Init(module=model, config_dict_or_path=settings, remote_device=remote, dtype=self.dtype)
         wrapped, self.zero, _, _ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
+        wrapped.register_forward_hook(_tie_outputs)
         self._unclipped_step, self.zero.optimizer.step = self.zero.optimizer.step, self._clipped_step
         for module, name, buffer in buffers:  # RoPE's frequencies must not be rounded to half precision
             setattr(module, name, buffer)

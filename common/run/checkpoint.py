@@ -15,8 +15,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from common import files
+from common.engine.backend import Backend
 from common.engine.engine import Engine
-from common.engine.optimizers import kind
+from common.engine.trial import kind
 from common.errors import Failure, first_line, require
 from common.models import parts
 from common.models.source import ADAPTER_WEIGHTS
@@ -111,13 +112,35 @@ def _decode(value: Any, read: Callable[[str], Tensor]) -> Any:
     return value
 
 
-def _changing(engine: Engine, prefix: str = "") -> dict[str, tuple[Engine, str]]:
-    """What a resume restores: all but the stock model's frozen parameters, and the same of any companion engines."""
-    frozen = set(engine.stock_names).intersection(engine.parameters).difference(engine.trained)
-    found = {prefix + name: (engine, name) for name in engine.shapes if name not in frozen}
+def _engines(engine: Engine, prefix: str = "") -> dict[str, Engine]:
+    """The engine and those among its extras, each under the prefix that its names get."""
+    found = {prefix: engine}
     for name, companion in engine.companions.items():
-        found |= _changing(companion, f"{prefix}{name}.")
+        found |= _engines(companion, f"{prefix}{name}.")
     return found
+
+
+def _tensors(engine: Engine) -> dict[str, tuple[Engine, str]]:
+    """For every tensor, its engine and its name there."""
+    return {prefix + name: (one, name) for prefix, one in _engines(engine).items() for name in one.shapes}
+
+
+def _changing(engine: Engine) -> list[str]:
+    """What a resume restores: all but the stock parameters that are still as they were loaded."""
+    names = []
+    for prefix, one in _engines(engine).items():
+        as_loaded = set(one.stock_names).intersection(one.parameters).difference(one.trained, one.written)
+        names += [prefix + name for name in one.shapes if name not in as_loaded]
+    return names
+
+
+def _optimized(engine: Engine) -> dict[str, tuple[Backend, Tensor]]:
+    trainers = {prefix: one for prefix, one in _engines(engine).items() if one.backend.optimizers.all}
+    return {p + name: (one.backend, one.parameters[name]) for p, one in trainers.items() for name in one.trained}
+
+
+def _counters(engine: Engine) -> dict[str, float]:
+    return {"updates": engine.updates, "skips": engine.skips, "loss_scale": engine.loss_scale}
 
 
 def save(out: Path, step: int, engine: Engine, state: dict[str, Any], keep: int) -> None:
@@ -130,17 +153,19 @@ def save(out: Path, step: int, engine: Engine, state: dict[str, Any], keep: int)
         writer.add(f"weight/{name}", engine.read(name), key, finite=name in trained)
     writer.start("training/tensors-{:05d}.safetensors")
     weight_map = {key: file for file, key in writer.index.values()}
-    changing = _changing(engine)
-    for name, (owner, own_name) in changing.items():
+    tensors, changing = _tensors(engine), _changing(engine)
+    for name in changing:
         if name not in keys:
+            owner, own_name = tensors[name]
             writer.add(f"weight/{name}", owner.read(own_name), finite=name in trained)
-    optimizers, optimizer_state = engine.backend.optimizers, {}
-    for name in engine.trained:
-        parameter = engine.parameters[name]
+    optimizer_state = {}
+    for name, (backend, parameter) in _optimized(engine).items():
+        optimizer, _ = backend.optimizers.homes[parameter]
         optimizer_state[name] = {
-            "class": kind(optimizers.homes[parameter][0]),
-            "state": writer.encode(f"optimizer/{name}", engine.backend.read_state(parameter)),
-            "group": writer.encode(f"group/{name}", optimizers.group_state(parameter)),
+            "class": kind(optimizer),
+            "state": writer.encode(f"optimizer/{name}", backend.read_state(parameter)),
+            "group": writer.encode(f"group/{name}", backend.optimizers.group_state(parameter)),
+            "attributes": writer.encode(f"attribute/{name}", backend.optimizers.attribute_state(optimizer)),
         }
     writer.flush()
 
@@ -150,8 +175,9 @@ def save(out: Path, step: int, engine: Engine, state: dict[str, Any], keep: int)
         if keys and not is_adapter:
             index = {"metadata": {}, "weight_map": weight_map}
             files.write_json(out / store.PARTIAL / "model.safetensors.index.json", index)
-        counters = {"step": step, "updates": engine.updates, "skips": engine.skips, "loss_scale": engine.loss_scale}
-        contents = {"files": writer.checksums, "tensors": writer.index, "weights": list(changing)}
+        companions = {prefix: _counters(one) for prefix, one in _engines(engine).items() if prefix}
+        counters = {"step": step, **_counters(engine), "companions": companions}
+        contents = {"files": writer.checksums, "tensors": writer.index, "weights": changing}
         store.commit(out, {**counters, **state, **contents, "optimizer": optimizer_state}, keep)
 
     writer.on_main(commit)
@@ -167,21 +193,23 @@ def _from_format_1(folder: Path, state: dict[str, Any], engine: Engine) -> dict[
         index[f"weight/{name}"] = index[f"weight/{path}"]
         moments = {moment: {"tensor": f"{moment}/{path}"} for moment in ("exp_avg", "exp_avg_sq")}
         adam = {"step": {"tensor": "updates"}, **moments} if state["updates"] else {}
-        optimizer[name] = {"class": "AdamW", "state": {"dict": adam}, "group": {"dict": {}}}
+        optimizer[name] = {"class": "AdamW", "state": {"dict": adam}, "group": {"dict": {}}, "attributes": {"dict": {}}}
     buffers = [name for name in _changing(engine) if name in engine.paths and name not in engine.trained]
-    return state | {"tensors": index, "optimizer": optimizer, "weights": [*optimizer, *buffers]}
+    return state | {"tensors": index, "optimizer": optimizer, "weights": [*optimizer, *buffers], "companions": {}}
 
 
 def load(out: Path, state: dict[str, Any], engine: Engine) -> None:
     world, folder = engine.world, out / f"checkpoint-{state['step']}"
     if state["format"] == 1:
         state = world.on_main(lambda: _from_format_1(folder, state, engine))
-    changing, optimizers = _changing(engine), engine.backend.optimizers
-    differing = sorted({*state["weights"]} ^ {*changing} | {*state["optimizer"]} ^ {*engine.trained})
+    tensors, optimized, weights = _tensors(engine), _optimized(engine), set(state["weights"])
+    differing = sorted(
+        (weights - {*tensors}) | ({*_changing(engine)} - weights) | ({*state["optimizer"]} ^ {*optimized})
+    )
     require(not differing, f"{folder} holds other weights than this model trains, such as {differing[:2]}")
-    for name, stored in state["optimizer"].items():
-        now = kind(optimizers.homes[engine.parameters[name]][0])
-        require(now == stored["class"], f"{folder} trained {name} with {stored['class']}, not {now}")
+    for name, (backend, parameter) in optimized.items():
+        before, now = state["optimizer"][name]["class"], kind(backend.optimizers.homes[parameter][0])
+        require(now == before, f"{folder} trained {name} with {before}, not {now}")
     opened = cache(lambda file: safe_open(folder / file, "pt"))
 
     def read(name: str) -> Tensor:
@@ -190,16 +218,21 @@ def load(out: Path, state: dict[str, Any], engine: Engine) -> None:
         file, key = state["tensors"][name]
         return world.broadcast(opened(file).get_tensor(key) if world.is_main else None)
 
-    engine.updates, engine.skips = state["updates"], state["skips"]
-    if engine.dtype == torch.float16 and state["loss_scale"] > 1:
-        engine.loss_scale = state["loss_scale"]
-    for name, (owner, own_name) in changing.items():
+    for prefix, one in _engines(engine).items():
+        counters = state["companions"][prefix] if prefix else state
+        one.updates, one.skips = counters["updates"], counters["skips"]
+        if one.dtype == torch.float16 and counters["loss_scale"] > 1:
+            one.loss_scale = counters["loss_scale"]
+    for name in state["weights"]:
         if f"weight/{name}" in state["tensors"]:
+            owner, own_name = tensors[name]
             value, shape = read(f"weight/{name}"), tuple(owner.shapes[own_name])
             require(value.shape == shape, f"{folder} holds {name} with shape {tuple(value.shape)}, not {shape}")
             owner.write(own_name, value)
-    for name, stored in state["optimizer"].items():
-        parameter = engine.parameters[name]
+    for name, (backend, parameter) in optimized.items():
+        stored = state["optimizer"][name]
         if own_state := _decode(stored["state"], read):
-            engine.backend.write_state(parameter, own_state)
-        optimizers.homes[parameter][1].update(_decode(stored["group"], read))
+            backend.write_state(parameter, own_state)
+        optimizer, group = backend.optimizers.homes[parameter]
+        group.update(_decode(stored["group"], read))
+        vars(optimizer).update(_decode(stored["attributes"], read))

@@ -100,14 +100,14 @@ def save_configs(model: Model, folder: Path) -> None:
 def file_keys(engine: Engine) -> dict[str, str]:
     """The tensors that the model's own files hold, and their keys there.
 
-    An adapter's file also gets the base weights that are trained, or that the adapter came with.
+    An adapter's file also gets the base weights that are trained or written, or that the adapter came with.
     """
     model = engine.inner
     if model is None or not parts.is_adapted(model.lm):
         return {name: name for name in engine.stock_names}
     carried = model.source.adapter_keys() if model.source else set()
-    trained = set(engine.trained)
-    changed = [name for name in engine.stock_names if name in trained or parts.base_key(name) in carried]
+    touched = {*engine.trained, *engine.written}
+    changed = [name for name in engine.stock_names if name in touched or parts.base_key(name) in carried]
     return {name: parts.base_key(name) for name in changed} | parts.adapter_keys(model.lm, engine.stock_names)
 
 

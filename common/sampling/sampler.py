@@ -85,7 +85,8 @@ def sample_on_ranks(
     my_prompts = [np.asarray(prompt).tolist() for prompt in prompts[mine]]
     my_keys = (keys or [(n,) for n in range(len(prompts))])[mine]
     if sharded and engine.sharded:
-        shares = world.each(lambda: _in_step(engine, my_prompts, options, my_keys))
+        with engine.reading():
+            shares = world.each(lambda: _in_step(engine, my_prompts, options, my_keys))
     else:
         with engine.gathered() as model:
             shares = world.each(lambda: sample(model, my_prompts, options, my_keys))
@@ -95,7 +96,7 @@ def sample_on_ranks(
 def _in_step(
     engine: Engine, prompts: Sequence[Sequence[int]], options: Options, keys: Sequence[Sequence[int]]
 ) -> list[Sample]:
-    world, model = engine.world, engine.model.eval()
+    world, model = engine.world, engine.model
     assert isinstance(model, Model)
 
     def forward(*args: object, **more: object) -> Any:

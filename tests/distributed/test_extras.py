@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from torch import nn
 
@@ -82,6 +82,103 @@ def poisoned_extra(model, name):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_gradient_that_is_not_finite_skips_the_whole_update(ranks, saved, engine):
     assert ranks.call(poisoned_extra, saved(), engine) == [[[False, False], [True, True]]] * 2
+
+
+def train_pair(model, names, out):
+    """An update under each engine, of an adapter and of a second model. The first also halves a frozen weight."""
+    norms, frozen = [], "model.norm.weight"
+    for step, name in enumerate(names, 1):
+        if step == 1 or name:
+            peer = start(model, engine=name)
+            engine = start(model, extras={"peer": peer}, engine=name, lora_r=2)
+            if step > 1:
+                checkpoint.load(out, store.newest(out), engine)
+        for one in (engine, peer):
+            for batch in one.accumulate(EXAMPLES):
+                one.backward(-one(batch).logp.sum() / 50)
+            norms.append(one.step(1e-2))
+        if step == 1:
+            engine.write(frozen, engine.read(frozen) / 2)
+        checkpoint.save(out, step, engine, {}, keep=1)
+    export(engine, out, torch.float32)
+    return [*norms, peer.updates]
+
+
+def test_a_second_trained_engine_and_a_written_frozen_weight_survive_resumes(ranks, saved, tmp_path):
+    two, one = tmp_path / "two", tmp_path / "one"
+    two.mkdir(), one.mkdir()
+    unbroken = train_pair(saved(), ["ddp", None, None, None], one)
+    resumed = ranks.call(train_pair, saved(), ["zero3", "fsdp", "zero2", "ddp"], two)[0]
+    assert resumed == pytest.approx(unbroken, rel=1e-3)
+    exported = AutoPeftModelForCausalLM.from_pretrained(two).get_base_model().model.norm.weight
+    assert torch.equal(exported, load_file(f"{saved()}/model.safetensors")["model.norm.weight"] / 2)
+
+
+def test_a_second_engine_that_got_no_gradient_says_so(saved):
+    peer = start(saved())
+    engine = start(saved(), extras={"peer": peer})
+    for batch in engine.accumulate(EXAMPLES):
+        engine.backward(-engine(batch).logp.sum() - peer(batch).logp.sum())
+    with pytest.raises(UserError, match="only its own accumulate"):
+        peer.step(1e-2)
+
+
+def test_reading_the_model_in_the_middle_of_an_update_leaves_the_gradient(saved):
+    def look(engine):
+        with engine.gathered():
+            pass
+
+    def norm(between):
+        torch.manual_seed(0)
+        head = nn.Linear(32, 1)
+        engine = start(saved(), extras={"head": head})
+        for batch in engine.accumulate(EXAMPLES):
+            between(engine)
+            engine.backward(head(engine(batch, hidden=True).hidden).sum())
+        return engine.step(1e-2)
+
+    assert norm(look) == norm(lambda engine: list(engine.evaluate(EXAMPLES))) == norm(lambda engine: None)
+
+
+def train_unevenly(model, name):
+    """Each micro-batch's loss uses other outputs."""
+    torch.manual_seed(0)
+    head = nn.Linear(32, 1)
+    engine, norms = start(model, extras={"head": head}, engine=name, micro_tokens=1), []
+    for _ in range(3):
+        for batch in engine.accumulate(EXAMPLES):
+            out = engine(batch, hidden=True)
+            ends, logp = head(out.example_ends).sum(), out.logp.sum()
+            engine.backward({(0,): ends, (1,): ends - logp}.get(tuple(batch.indices), -logp))
+        norms.append(engine.step(1e-3))
+    return norms
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_ranks_may_use_different_outputs(ranks, saved, engine):
+    assert ranks.call(train_unevenly, saved(), engine)[0] == pytest.approx(train_unevenly(saved(), "ddp"), rel=1e-3)
+
+
+def train_masked(model, name, early):
+    cfg = Flags(model=model, data=["-"], out="-", engine=name)
+    model, key = Model.load(Source(model), cfg), "model.embed_tokens.weight"
+    if early:
+        model.base.get_parameter(key).register_hook(torch.zeros_like)
+    engine = Engine(model, cfg, adamw)
+    if not early:
+        engine.parameters[key].register_hook(torch.zeros_like)
+    before = engine.read(key).clone()
+    for batch in engine.accumulate(EXAMPLES):
+        engine.backward(-engine(batch).logp.sum())
+    engine.step(1e-2)
+    return torch.equal(before, engine.read(key))
+
+
+@pytest.mark.parametrize("early", [True, False])
+def test_a_gradient_hook_runs_or_is_refused(ranks, saved, early):
+    assert all(ranks.call(train_masked, saved(), name, early)[0] for name in ("ddp", "zero2", "zero3"))
+    with pytest.raises(UserError, match=r"fsdp cannot run a gradient hook.*embed_tokens"):
+        ranks.call(train_masked, saved(), "fsdp", early)
 
 
 class Around(nn.Module):

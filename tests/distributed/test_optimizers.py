@@ -50,6 +50,41 @@ class Counting(Optimizer):
                 p.sub_(p.grad * (100 * group["lr"] * group["k"] / total))
 
 
+class Ticking(Optimizer):
+    """It counts on itself."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+        self.t = 0
+
+    @torch.no_grad()
+    def step(self):
+        self.t += 1
+        for group in self.param_groups:
+            for p in group["params"]:
+                p.sub_(p.grad, alpha=group["lr"] * self.t)
+
+
+class Geared(Optimizer):
+    """A setting that is in no group."""
+
+    def __init__(self, params, lr, gain=1):
+        super().__init__(params, {"lr": lr})
+        self._gain = gain
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                p.sub_(p.grad, alpha=group["lr"] * self._gain)
+
+
+class Hoarding(torch.optim.SGD):
+    def step(self):
+        self.norms = [*getattr(self, "norms", []), self.param_groups[0]["params"][0].norm()]
+        super().step()
+
+
 class Noisy(torch.optim.SGD):
     @torch.no_grad()
     def step(self):
@@ -66,9 +101,11 @@ class Opaque(torch.optim.SGD):
 
 ELEMENTWISE = ["Adadelta", "Adagrad", "Adam", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "SGD"]
 CLASSES = {name: getattr(torch.optim, name) for name in [*ELEMENTWISE, "Adafactor", "LBFGS"]}
-CLASSES |= {kind.__name__: kind for kind in (Lookback, Counting, Noisy, Opaque)}
+CLASSES |= {kind.__name__: kind for kind in (Lookback, Counting, Ticking, Hoarding, Noisy, Opaque)}
+CLASSES["Geared"] = partial(Geared, gain=10)
 WALKS = dict.fromkeys(ELEMENTWISE, ("zero2", "fsdp", "zero3", "ddp"))
 WALKS |= {"Adafactor": ("fsdp", "ddp", "fsdp", "fsdp"), "Lookback": ("fsdp", "ddp", "fsdp"), "Counting": ("ddp",) * 3}
+WALKS |= {"Ticking": ("ddp",) * 3, "Geared": ("fsdp", "zero2")}
 
 
 def make(name, parameters):
@@ -142,6 +179,8 @@ def started(model, make_optimizer, engine):
         (partial(make, "Lookback"), "zero3", "zero3 cannot run Lookback"),
         (partial(make, "Counting"), "fsdp", "fsdp cannot run Counting.*use ddp"),
         (partial(make, "Counting"), "zero2", "zero2 cannot run Counting.*use ddp$"),
+        (partial(make, "Ticking"), "zero3", "zero3 cannot run Ticking"),
+        (partial(make, "Hoarding"), "ddp", "Hoarding keeps state in self.norms"),
         (partial(make, "Noisy"), "fsdp", "fsdp cannot run Noisy.*use ddp"),
         (partial(make, "Opaque"), "ddp", "Opaque keeps a range in its state"),
         (two_kinds, "zero2", "zero2 runs one optimizer, not SGD and Adam"),
