@@ -72,9 +72,8 @@ def _trial(optimizer: Optimizer, way: Needs, piece: int = 0) -> list[Tensor]:
         else:
             twin.step()
     for name, value in _other_attributes(twin).items():
-        require(
-            value == before.get(name), f"{kind(optimizer)} keeps state in self.{name}, which no checkpoint can hold"
-        )
+        is_same = value == before.get(name)
+        require(is_same, f"{kind(optimizer)} keeps state in self.{name}, which no checkpoint can hold")
     for state in twin.state.values():
         unstorable = _unstorable(state)
         require(not unstorable, f"{kind(optimizer)} keeps a {unstorable} in its state, which no checkpoint can hold")

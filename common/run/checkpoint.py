@@ -203,9 +203,9 @@ def load(out: Path, state: dict[str, Any], engine: Engine) -> None:
     if state["format"] == 1:
         state = world.on_main(lambda: _from_format_1(folder, state, engine))
     tensors, optimized, weights = _tensors(engine), _optimized(engine), set(state["weights"])
-    differing = sorted(
-        (weights - {*tensors}) | ({*_changing(engine)} - weights) | ({*state["optimizer"]} ^ {*optimized})
-    )
+    unknown = weights.difference(tensors)
+    lacking = set(_changing(engine)) - weights
+    differing = sorted(unknown | lacking | set(state["optimizer"]).symmetric_difference(optimized))
     require(not differing, f"{folder} holds other weights than this model trains, such as {differing[:2]}")
     for name, (backend, parameter) in optimized.items():
         before, now = state["optimizer"][name]["class"], kind(backend.optimizers.homes[parameter][0])
