@@ -1,5 +1,6 @@
 """The process group: who we are, and the few collectives that recipes need."""
 
+import atexit
 import ctypes
 import os
 import time
@@ -158,6 +159,9 @@ def _start() -> World:
     patience = timedelta(hours=2)  # the others wait while the first rank loads, encodes or saves
     store = _fresh_store(rank, size, patience) if size > 1 else dist.HashStore()
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
+    # Gloo's threads need the GIL to free the last collective's tensors. If they still wait for it when Python shuts
+    # down, a finished run aborts. They cannot be joined while a model holds the group, so give them their turn.
+    atexit.register(time.sleep, 0.1)
     return World(rank, size, device, store)
 
 

@@ -2,13 +2,15 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import chaos
 import psutil
 import pytest
 
 from helpers.ranks import AtStep, Job, die, wait_for_step
-from helpers.runs import assert_identical, log, run, words
+from helpers.runs import ROOT, assert_identical, log, run, words
 
 pytestmark = pytest.mark.slow
 
@@ -68,3 +70,23 @@ def test_running_out_of_memory_names_the_flags_that_help(flags_of, saved, tmp_pa
     assert "--gradient-checkpointing" in said and not (tmp_path / "out" / "DONE").exists()
     run("one_shot_em", **flags | dict(max_new_tokens=2))
     assert len(log(tmp_path / "out")) == 3
+
+
+# A collective that is still under way as the program ends stands for a thread that is slow to free its tensor.
+ENDS_ON_A_COLLECTIVE = """
+import atexit, weakref
+import torch
+from common import join
+
+atexit.register(lambda: print("still held" if last else "freed"))
+join()
+tensor = torch.ones(10**6)
+last = weakref.WeakValueDictionary(tensor=tensor)
+torch.distributed.all_gather([torch.empty(10**6)], tensor, async_op=True)
+del tensor
+"""
+
+
+def test_the_last_collective_is_freed_before_python_shuts_down():
+    done = subprocess.run([sys.executable, "-c", ENDS_ON_A_COLLECTIVE], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "freed\n"), done.stderr
