@@ -181,6 +181,28 @@ def logp_under(engine: Engine, rollout: Rollout, sampler: Sampler) -> list[list[
     return engine.collect([(batch, engine(batch, score=policy_logp(batch, sampler)).logp) for batch in batches])
 
 
+def accumulate_gradient(
+    engine: Engine, rollout: Rollout, sampler: Sampler, metrics: Metrics, cfg: Config
+) -> list[tuple[Batch, Tensor]]:
+    """Returns log p_old by micro-batch. Outside `main`, so that no graph is held while the next rollout is sampled."""
+    examples = rollout.examples()
+    n_targets = max(1, sum(example.n_targets for example in examples))
+    old_logp = []
+    for batch in engine.accumulate(examples):
+        out = engine(batch, score=policy_logp(batch, sampler))
+        old = batch["old"] if rollout.old_logp else out.logp.detach()
+        start = batch["reference"] if cfg.beta else out.logp.detach()
+        losses, clipped, kl = token_losses(out.logp, old, start, batch["advantage"], batch, cfg)
+        balance = out.balance / max(1, len(examples))  # 0, unless the model is a mixture of experts
+        loss = (losses * batch["weight"]).sum() + cfg.balance_coef * balance
+        engine.backward(loss)
+        gap = (old - batch["sampled"]).abs()
+        metrics.add(loss=loss, clip_share=clipped / n_targets, kl=kl / n_targets, sampler_gap=gap / n_targets)
+        metrics.add_routing(balance, out.load)
+        old_logp.append((batch, old))
+    return old_logp
+
+
 def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Optimizer:
     return torch.optim.AdamW(decay_groups(parameters, cfg.weight_decay), cfg.lr, cfg.betas, cfg.eps, fused=True)
 
@@ -250,29 +272,15 @@ def main(cfg: Config) -> None:
                     rollout.reference_logp = logp_under(reference, rollout, sampler)
         sampled = time.monotonic()
 
-        examples = rollout.examples()
-        n_targets = max(1, sum(example.n_targets for example in examples))
-        first_logp = []
-        for batch in engine.accumulate(examples):
-            out = engine(batch, score=policy_logp(batch, sampler))
-            old = batch["old"] if rollout.old_logp else out.logp.detach()
-            start = batch["reference"] if cfg.beta else out.logp.detach()
-            losses, clipped, kl = token_losses(out.logp, old, start, batch["advantage"], batch, cfg)
-            balance = out.balance / max(1, len(examples))  # 0, unless the model is a mixture of experts
-            loss = (losses * batch["weight"]).sum() + cfg.balance_coef * balance
-            engine.backward(loss)
-            gap = (old - batch["sampled"]).abs()
-            metrics.add(loss=loss, clip_share=clipped / n_targets, kl=kl / n_targets, sampler_gap=gap / n_targets)
-            metrics.add_routing(balance, out.load)
-            first_logp.append((batch, old))
+        old_logp = accumulate_gradient(engine, rollout, sampler, metrics, cfg)
         grad_norm = engine.step(plan.lr(step))
         is_reused = step % cfg.updates_per_rollout > 0
         if is_reused and not rollout.old_logp:
-            rollout.old_logp = engine.collect(first_logp)
+            rollout.old_logp = engine.collect(old_logp)
         run.state["rollout"] = vars(rollout) if is_reused else None
 
         seconds = {"sampling_sec": sampled - started, "update_sec": time.monotonic() - sampled}
-        tokens = sum(example.n_tokens for example in examples)
+        tokens = sum(example.n_tokens for example in rollout.examples())
         run.log(grad_norm=grad_norm, tokens=tokens, **(rollout.figures | metrics.pop() | seconds))
         good_enough = False
         if run.eval_due():
