@@ -182,15 +182,14 @@ def logp_under(engine: Engine, rollout: Rollout, sampler: Sampler) -> list[list[
 
 
 def accumulate_gradient(
-    engine: Engine, rollout: Rollout, sampler: Sampler, metrics: Metrics, cfg: Config
+    engine: Engine, examples: list[Example], has_old_logp: bool, sampler: Sampler, metrics: Metrics, cfg: Config
 ) -> list[tuple[Batch, Tensor]]:
     """Returns log p_old by micro-batch. Outside `main`, so that no graph is held while the next rollout is sampled."""
-    examples = rollout.examples()
     n_targets = max(1, sum(example.n_targets for example in examples))
     old_logp = []
     for batch in engine.accumulate(examples):
         out = engine(batch, score=policy_logp(batch, sampler))
-        old = batch["old"] if rollout.old_logp else out.logp.detach()
+        old = batch["old"] if has_old_logp else out.logp.detach()
         start = batch["reference"] if cfg.beta else out.logp.detach()
         losses, clipped, kl = token_losses(out.logp, old, start, batch["advantage"], batch, cfg)
         balance = out.balance / max(1, len(examples))  # 0, unless the model is a mixture of experts
@@ -272,7 +271,8 @@ def main(cfg: Config) -> None:
                     rollout.reference_logp = logp_under(reference, rollout, sampler)
         sampled = time.monotonic()
 
-        old_logp = accumulate_gradient(engine, rollout, sampler, metrics, cfg)
+        examples = rollout.examples()
+        old_logp = accumulate_gradient(engine, examples, bool(rollout.old_logp), sampler, metrics, cfg)
         grad_norm = engine.step(plan.lr(step))
         is_reused = step % cfg.updates_per_rollout > 0
         if is_reused and not rollout.old_logp:
@@ -280,7 +280,7 @@ def main(cfg: Config) -> None:
         run.state["rollout"] = vars(rollout) if is_reused else None
 
         seconds = {"sampling_sec": sampled - started, "update_sec": time.monotonic() - sampled}
-        tokens = sum(example.n_tokens for example in rollout.examples())
+        tokens = sum(example.n_tokens for example in examples)
         run.log(grad_norm=grad_norm, tokens=tokens, **(rollout.figures | metrics.pop() | seconds))
         good_enough = False
         if run.eval_due():
