@@ -1,5 +1,6 @@
 """Writing files so that a kill leaves the old content or the new, and never half of either."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -55,6 +56,23 @@ def new_folder(name: str) -> Path:
     path = Path(name)
     empty = path.is_dir() and all(child.name.startswith(".") for child in path.iterdir())
     return path if empty else new_file(name)
+
+
+def lock(out: Path, holder: str = "a run") -> int:
+    """A file descriptor that keeps other writers out of --out until it is closed."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(out / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
+    except OSError as error:
+        raise UserError(f"--out {out} cannot be used as a folder: {error.strerror}") from None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise UserError(f"--out {out} is in use by {holder} that is still going") from None
+    except OSError:
+        pass  # some cluster file systems have no locks
+    return descriptor
 
 
 @contextmanager

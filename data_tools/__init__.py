@@ -16,14 +16,14 @@ if TYPE_CHECKING:
     from data_tools.reading.flags import PromptFlags as PromptFlags
     from data_tools.reading.prompts import PromptData as PromptData
     from data_tools.reading.puzzles import PuzzleData as PuzzleData
-    from data_tools.reading.rows import Row as Row
+    from data_tools.reading.row import Row as Row
     from data_tools.rewards.functions import Rewards as Rewards
     from data_tools.rewards.sudoku import score_cell as score_cell
 
 _HOMES = {
     "ChatFlags": "reading.flags",
     "PromptFlags": "reading.flags",
-    "Row": "reading.rows",
+    "Row": "reading.row",
     "Encoder": "reading.chat",
     "ChatData": "reading.examples",
     "PromptData": "reading.prompts",

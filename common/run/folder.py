@@ -1,8 +1,6 @@
 """Whose folder --out is: free, this run's to resume, finished, or another's and refused."""
 
-import fcntl
 import json
-import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,23 +22,6 @@ class Claim(NamedTuple):
     finished: bool
     run_id: str
     saved: dict[str, Any] | None  # the state of the checkpoint to resume from
-
-
-def lock(out: Path) -> int:
-    """A file descriptor that keeps other runs out until it is closed."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(out / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
-    except OSError as error:
-        raise UserError(f"--out {out} cannot be used as a folder: {error.strerror}") from None
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        raise UserError(f"--out {out} is in use by a run that is still going") from None
-    except OSError:
-        pass  # some cluster file systems have no locks
-    return descriptor
 
 
 def _read(path: Path) -> Record:

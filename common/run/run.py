@@ -74,7 +74,7 @@ class Run:
         return {name for name, rule in self.cfg.rules().items() if rule.may_change}
 
     def _claim(self, record: folder.Record) -> folder.Claim:
-        self._lock = folder.lock(self.out)
+        self._lock = files.lock(self.out)
         claim = folder.claim(self.out, record, self._may_change())
         if not claim.finished:
             self._log = RunLog(self.cfg, record["settings"], claim.run_id, resumed=bool(claim.saved))

@@ -6,40 +6,16 @@ import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from common.errors import UserError, first_line, require
 from data_tools.reading import sources
+from data_tools.reading.row import Row, is_blank, key, row_of
 
 MAX_ROW = 2**24  # characters in one row
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")  # joined files have byte-order marks inside, and DOS ends a file with ^Z
 _MESSAGES = re.compile(r'\[\s*\{(\s*"[^"]*"\s*:\s*("([^"\\]|\\.)*"|[\w.]+)\s*,)*?\s*"(role|from)"\s*:', re.IGNORECASE)
 _WRAPPER = re.compile(r'\{\s*"(data|rows|examples|records|items|train)"\s*:\s*(?=\[\s*[\[{])', re.IGNORECASE)
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-class Row(NamedTuple):
-    where: str
-    value: Any  # a dict with lower-case keys, a list, or a line of text
-    original: Any = None  # the same with its keys as they were written
-
-    def error(self, message: str) -> UserError:
-        return UserError(f"{self.where}: {message}")
-
-    def check_text(self, text: str) -> str:
-        if _SURROGATE.search(text):
-            raise self.error("holds half of a Unicode character (a lone \\ud800-\\udfff escape)")
-        return text
-
-
-def key(name: Any) -> str:
-    return str(name).strip().lower()
-
-
-def is_blank(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
-    return value is None or value != value or (isinstance(value, str) and not value.strip())
 
 
 class _JsonStream:
@@ -192,7 +168,7 @@ def read_one(item: Path | str, columns: Collection[str] = ()) -> Iterator[Row]:
     """The rows of one file or hub dataset, without the wholly empty ones. `columns` helps to find a CSV's header."""
     for where, value in _values(item, columns):
         if not is_blank(value):
-            yield Row(where, {key(k): v for k, v in value.items()} if isinstance(value, dict) else value, value)
+            yield row_of(where, value)
 
 
 def items(specs: Sequence[str]) -> list[Path | str]:

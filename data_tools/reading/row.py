@@ -1,0 +1,83 @@
+"""One record of a file: where it stands, and which of its columns have been read."""
+
+import re
+from collections import Counter
+from typing import Any, Literal, NamedTuple
+
+from common.errors import UserError
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def key(name: Any) -> str:
+    return str(name).strip().lower()
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+class Columns(dict[str, Any]):
+    """A dict that remembers the keys that were asked for, so that the others can be named as unused."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__(values)
+        self.used: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.used.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.used.add(name)
+        return super().get(name, default)
+
+
+class Row(NamedTuple):
+    where: str
+    value: Any  # a dict with lower-case keys, a list, or a line of text
+    original: Any = None  # the same with its keys as they were written
+    origin: Literal["json", "csv", "semicolon csv", "arrow", "text"] = "json"  # arrow includes Parquet and the hub
+    notes: set[str] | None = None  # what the user should know about this row
+
+    def error(self, message: str) -> UserError:
+        return UserError(f"{self.where}: {message}")
+
+    def check_text(self, text: str) -> str:
+        if not text.isascii() and _SURROGATE.search(text):
+            raise self.error("holds half of a Unicode character (a lone \\ud800-\\udfff escape)")
+        return text
+
+    def peek(self, name: str) -> Any:
+        """A column's value, or None, without counting it as used."""
+        return dict.get(self.value, name) if isinstance(self.value, dict) else None
+
+    def note(self, remark: str) -> None:
+        """The remark follows a count of rows, as in "3 with an unused column 'id'"."""
+        if self.notes is not None:
+            self.notes.add(remark)
+
+    def remarks(self) -> set[str]:
+        """Once the row has been read: its notes, and one for each column that holds something and was not used."""
+        columns = self.value.items() if isinstance(self.value, Columns) else ()
+        unused = [name for name, value in columns if name not in self.value.used and not is_blank(value)]
+        return {f"with an unused column {name[:40]!r}" for name in unused} | (self.notes or set())
+
+
+def row_of(where: str, value: Any, origin: Any = "json") -> Row:
+    """A row that keeps track of what is read from it."""
+    if not isinstance(value, dict):
+        return Row(where, value, value, origin, set())
+    row = Row(where, Columns({key(name): cell for name, cell in value.items()}), value, origin, set())
+    if len(row.value) < len(value):
+        for name, cell in value.items():
+            if cell != row.peek(key(name)) and not is_blank(cell):
+                row.note(f"with an unused column {str(name)[:40]!r}, whose name a later column has too")
+    return row
+
+
+def counted(remarks: Counter[str]) -> str:
+    """The remarks with their counts, to follow a line about a source."""
+    return "".join(f"; {count:,} {remark}" for remark, count in sorted(remarks.items()))
