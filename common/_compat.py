@@ -26,7 +26,7 @@ from common import example, files, flags
 from common.console import progress, say
 from common.models import head, loading, patches
 from common.models.source import Source
-from common.run import checkpoint, export
+from common.run import checkpoint, export, folder
 from common.sampling import decoders, sampler
 from common.sampling.options import Options
 from common.tree import attention
@@ -325,8 +325,10 @@ class Run(common.Run):
         if self.finished:
             raise Finished(0)
 
-    def _may_change(self) -> set[str]:
-        return super()._may_change() | self._free
+    def _rules(self) -> folder.Rules:
+        rules = super()._rules()
+        shape_export = {*rules.shape_export, *self._free.intersection(["merge"])}
+        return rules._replace(may_change={*rules.may_change, *self._free}, shape_export=shape_export)
 
     def resume(self, engine: Any) -> bool:
         return super().resume(engine.new)

@@ -19,6 +19,7 @@ class Rule:
     above: float | None = None
     at_most: float | None = None
     may_change: bool = False
+    shapes_export: bool = False
 
     def check(self, name: str, value: object) -> None:
         if not isinstance(value, int | float):  # not given, or a word such as auto
@@ -45,9 +46,13 @@ def flag(
     above: float | None = None,
     at_most: float | None = None,
     may_change: bool = False,
+    shapes_export: bool = False,
 ) -> T:
-    """A field of a Config, with its bounds. A resume refuses another value for it, unless it `may_change`."""
-    metadata = {"rule": Rule(at_least, above, at_most, may_change)}
+    """A field of a Config, with its bounds. A resume refuses another value for it, unless it `may_change`.
+
+    One that `shapes_export` may change too, and a finished run is then exported again.
+    """
+    metadata = {"rule": Rule(at_least, above, at_most, may_change or shapes_export, shapes_export)}
     if isinstance(default, list):
         return cast(T, field(default_factory=default.copy, metadata=metadata))
     return field(default=default, metadata=metadata)
@@ -100,6 +105,10 @@ class PlanFlags(Bounded):
     """Share of the updates in which wsd decays."""
     seed: int = flag(0, at_least=0)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.lr_floor <= self.lr, f"--lr-floor {self.lr_floor} is above the peak learning rate, {self.lr}")
+
 
 @dataclass(kw_only=True)
 class ModelFlags(Bounded):
@@ -110,7 +119,7 @@ class ModelFlags(Bounded):
     """Run the model's own code in place of the prefix tree, the chunked head, the fused layers or the fast decoder."""
     lora_r: int = flag(0, at_least=0)
     """LoRA rank; 0 trains all weights."""
-    lora_alpha: float | None = None
+    lora_alpha: float | None = flag(None, at_least=0)
     """Twice the rank by default."""
     lora_dropout: float = flag(0.0, at_least=0, at_most=1)
     lora_targets: list[str] = flag([])
@@ -148,13 +157,15 @@ class EngineFlags(Bounded):
 class RunFlags(Bounded):
     out: str = flag(may_change=True)
     """The run's folder. Running the same command again resumes it."""
+    allow_change: list[str] = flag([], may_change=True)
+    """Resume although these have changed, such as data, model or lr. The change is logged."""
     log_steps: int = flag(1, at_least=0, may_change=True)
     """0 turns this, or either of the next two intervals, off."""
     eval_steps: int = flag(100, at_least=0, may_change=True)
     save_steps: int = flag(500, at_least=0, may_change=True)
     keep: int = flag(2, at_least=1, may_change=True)
     """How many checkpoints stay."""
-    export_dtype: Literal["fp32", "bf16", "fp16"] = flag("fp32", may_change=True)
+    export_dtype: Literal["fp32", "bf16", "fp16"] = flag("fp32", shapes_export=True)
     """Precision of the exported weights."""
     use_wandb: bool = flag(False, may_change=True)
     wandb_project: str = flag("onepan", may_change=True)

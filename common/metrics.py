@@ -17,10 +17,13 @@ class Metrics:
         self._sums: dict[str, Tensor | float] = defaultdict(float)
         self._loads: list[Tensor] = []
 
-    def add(self, **values: Tensor | float) -> None:
-        """Add a number, or all elements of a tensor, to the sum of that name."""
+    def add(self, **values: Tensor | np.ndarray | float) -> None:
+        """Add a number, or all elements of a tensor or array, to the sum of that name."""
         for name, value in values.items():
-            self._sums[name] += value.detach().sum(dtype=torch.float64) if isinstance(value, Tensor) else value
+            if isinstance(value, Tensor):
+                self._sums[name] += value.detach().sum(dtype=torch.float64)
+            else:
+                self._sums[name] += float(np.sum(value, dtype=np.float64))
 
     def add_routing(self, balance: Tensor, load: Tensor) -> None:
         """A mixture of experts' balance loss and tokens per expert. A dense model logs nothing."""

@@ -22,7 +22,7 @@ from data_tools import ChatData, ChatFlags, Encoder, Row
 
 @dataclass(kw_only=True)
 class Config(ChatFlags):
-    merge: bool = flag(False, may_change=True)
+    merge: bool = flag(False, shapes_export=True)
     """With LoRA, also write the model with the adapter folded in, to <out>/merged."""
 
 

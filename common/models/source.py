@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from transformers import (
     AutoConfig,
@@ -30,9 +31,10 @@ from transformers import (
 from transformers.initialization import no_init_weights
 
 from common.errors import UserError, first_line, require
+from common.fingerprint import Fingerprint, digest
 from common.flags import SourceFlags
 from common.models import vocab
-from common.world import World
+from common.world import World, join
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -42,6 +44,36 @@ def quieten_libraries() -> None:
     transformers.logging.set_verbosity_error()  # what matters in its warnings is checked below
     transformers.logging.disable_progress_bar()
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)  # a save imports it
+
+
+def _weights_digest(name: str) -> str:
+    """A hub model's name, or a digest of samples from a folder's weights, which survives moving the folder."""
+    if not Path(name).is_dir():
+        return name
+    samples = hashlib.sha256()
+    for file in sorted(path for pattern in ("*.safetensors", "*.bin") for path in Path(name).glob(pattern)):
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            for offset in range(0, size, max(2**16, size // 256)):
+                stream.seek(offset)
+                samples.update(stream.read(2**16))
+    return samples.hexdigest()[:16]
+
+
+def _settings_digest(config: dict[str, Any]) -> str:
+    """Without the entries that say where the file lies, or what wrote it."""
+    about_file = ("name_or_path", "_version", "_commit_hash")
+    return digest({name: value for name, value in config.items() if not name.endswith(about_file)})
+
+
+def _download_weights(name: str, cache_dir: str | None) -> None:
+    """One format of them, without the copies that many repositories hold in others and in subfolders."""
+    small = ["*.json", "*.py"]
+    for weights in ("model*.safetensors", "pytorch_model*.bin"):
+        folder = snapshot_download(name, cache_dir=cache_dir, allow_patterns=[*small, weights], ignore_patterns="*/*")
+        if any(Path(folder).glob(weights)):
+            return
+    raise OSError("its repository has none")
 
 
 @dataclass
@@ -123,18 +155,28 @@ class Source:
         """Equal for two models whose ordinary ids mean the same."""
         return vocab.fingerprint(self.tokenizer)
 
-    def fingerprint(self) -> str:
-        """A hub model's name, or a digest of samples from a folder's weights, which survives moving the folder."""
-        if not Path(self.name).is_dir():
-            return self.name
-        digest = hashlib.sha256()
-        for file in sorted(path for pattern in ("*.safetensors", "*.bin") for path in Path(self.name).glob(pattern)):
-            size = file.stat().st_size
-            with file.open("rb") as stream:
-                for offset in range(0, size, max(2**16, size // 256)):
-                    stream.seek(offset)
-                    digest.update(stream.read(2**16))
-        return digest.hexdigest()[:16]
+    def fingerprint(self) -> Fingerprint:
+        """Of the weights, with parts for all else that makes this the same model."""
+        with self.loading("config") as options:
+            config, _ = PreTrainedConfig.get_config_dict(self.base, cache_dir=options["cache_dir"])
+        parts = {"config.json": _settings_digest(config)}
+        if self.is_adapter:
+            parts["base model"] = _weights_digest(self.base)
+            parts[ADAPTER_CONFIG] = _settings_digest(json.loads(Path(self.name, ADAPTER_CONFIG).read_bytes()))
+        with suppress(UserError):  # a recipe may have no use for this model's tokenizer
+            parts["tokenizer"] = digest(self.tokenizer.get_vocab())
+            parts["chat template"] = digest(self.tokenizer.chat_template)
+        return Fingerprint(_weights_digest(self.name), parts)
+
+    def fetch(self) -> None:
+        """Download what `weights` will read, so that a node without a network can train."""
+
+        def download() -> None:
+            with self.loading("weights") as options:
+                _download_weights(self.base, options["cache_dir"])
+
+        if not Path(self.base).is_dir():
+            join().on_main(download)
 
     def _build(self, dtype: torch.dtype) -> PreTrainedModel:
         config = copy.deepcopy(self.config)  # a model changes its config, and this source may make another

@@ -22,6 +22,7 @@ from common.run import card
 Convert = Callable[[nn.Module, Path], PreTrainedModel]
 
 EXTRAS = "extras"
+_WEIGHT_FILES = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json")
 
 
 def _add_old_spellings(folder: Path) -> None:
@@ -61,6 +62,13 @@ def _save_model(lm: PreTrainedModel, folder: Path) -> None:
     (folder / card.NAME).unlink(missing_ok=True)  # PEFT's blank one
 
 
+def _remove_earlier_weights(folder: Path, written: set[str]) -> None:
+    """An earlier export may have had another number of shards, and readers prefer a single file to an index."""
+    for path in [path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)]:
+        if path.name not in written:
+            path.unlink()
+
+
 def save_pretrained(
     lm: PreTrainedModel | None,
     tokenizer: PreTrainedTokenizerBase,
@@ -79,6 +87,9 @@ def save_pretrained(
                 card.write(partial, lm.config.name_or_path, parts.is_adapted(lm))
         tokenizer.save_pretrained(partial)
         _add_old_spellings(partial)
+        written = {path.name for path in partial.iterdir()}
+    if lm is not None and not parts.is_adapted(lm):
+        _remove_earlier_weights(folder, written)
 
 
 def save_configs(model: Model, folder: Path) -> None:

@@ -2,26 +2,36 @@
 
 import json
 from collections.abc import Collection
+from datetime import date
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import files
+from common.console import say
 from common.errors import UserError, require
-from common.flags import spelled
-from common.run import log, store
+from common.run import changes, log, store
+from common.run.changes import Change, Record
 
 FORMAT = 2
-CONFIG, DONE = "train_config.json", "DONE"
-_OUTPUTS = ("*.safetensors", "*config.json", "tokenizer.json", "checkpoint-*", "step-*", "merged", "extras")
+CONFIG, DONE, MERGED = "train_config.json", "DONE", "merged"
+_OUTPUTS = ("*.safetensors", "*config.json", "tokenizer.json", "checkpoint-*", "step-*", MERGED, "extras")
 _RECORDS = ("curves.png", DONE, log.LOG, log.SAMPLES)
 
-Record = dict[str, Any]  # what CONFIG holds
+
+class Rules(NamedTuple):
+    """What the flags say about a resume."""
+
+    defaults: Record
+    may_change: Collection[str]
+    shape_export: Collection[str]
+    allowed: Collection[str]
 
 
 class Claim(NamedTuple):
     finished: bool
-    run_id: str
-    saved: dict[str, Any] | None  # the state of the checkpoint to resume from
+    record: Record  # for CONFIG
+    saved: dict[str, Any] | None = None  # the state of the checkpoint to resume from
+    changes: tuple[Change, ...] = ()  # in spite of which it resumes
 
 
 def _read(path: Path) -> Record:
@@ -31,41 +41,58 @@ def _read(path: Path) -> Record:
         raise UserError(f"{path} is damaged or not from onepan; choose another --out") from None
 
 
-def _changes(before: Record, now: Record, may_change: Collection[str]) -> list[str]:
-    changes = [f"it was made by {before['recipe']}"] if before["recipe"] != now["recipe"] else []
-    old, new = before["fingerprints"], now["fingerprints"]
-    for name in old | new if before["format"] > 1 else old:  # format 1 has none for the values of examples
-        if old.get(name) != new.get(name):
-            numbers = f"was {old.get(name)}, now {new.get(name)}"
-            how = numbers if isinstance(old.get(name), int) else "has other content"
-            changes.append(f"{spelled(name.partition('.')[0])} {how}")
-    for name, value in before["settings"].items():
-        if name not in may_change and now["settings"].get(name, value) != value:
-            changes.append(f"{spelled(name)} was {value}, now {now['settings'][name]}")
-    return changes
+@cache
+def _first_asked(out: Path) -> date:
+    """So that a start which lasts past midnight has one date."""
+    return date.today()
 
 
-def claim(out: Path, record: Record, may_change: Collection[str]) -> Claim:
-    """Unless the run there is finished, `record` becomes the folder's CONFIG."""
-    saved = None
+def start_date(out: Path) -> date:
+    """The day on which the run in `out` began, or begins. Some chat templates put the date into every prompt."""
+    path = out / CONFIG
+    if not path.is_file():
+        return _first_asked(out.absolute())
+    stated = _read(path).get("date")
+    return date.fromisoformat(stated) if stated else date.fromtimestamp(path.stat().st_mtime)
+
+
+def _wants_export(out: Path, before: Record, now: Record, names: Collection[str]) -> bool:
+    if (out.absolute().parent / CONFIG).exists():  # a first phase, from whose export the run around it has started
+        return False
+    return any(now["settings"].get(name) and now["settings"][name] != before["settings"].get(name) for name in names)
+
+
+def claim(out: Path, record: Record, rules: Rules) -> Claim:
+    """Changes nothing in the folder."""
     if not (out / CONFIG).exists():
         taken = [path.name for pattern in (*_OUTPUTS, *_RECORDS) for path in out.glob(pattern)]
         require(not taken, f"--out {out} holds files that a run would overwrite ({', '.join(taken[:3])})")
-    else:
-        before, is_done = _read(out / CONFIG), (out / DONE).exists()
-        require("fingerprints" in before, f"--out {out} holds a run that is not from onepan")
-        require(before["format"] <= FORMAT, f"--out {out} was written by a newer onepan")
-        trained = any(line["step"] for line in log.read(out / log.LOG))
-        if trained or is_done or any(out.glob("checkpoint-*")):  # else there is nothing to protect
-            changes = _changes(before, record, may_change)
-            require(not changes, f"--out {out} holds another run: {'; '.join(changes[:4])}. Choose another --out")
-            record = record | {"id": before["id"]}
-        if is_done and record["steps"] <= before["steps"]:
-            return Claim(True, record["id"], None)
-        saved = store.newest(out)
-        require(saved or not is_done, f"{out} has no checkpoint left to extend; pass it as --model")
-        reached = saved["step"] if saved else 0
-        require(reached <= record["steps"], f"{out} is at step {reached}, past this --max-steps or --epochs")
-    (out / DONE).unlink(missing_ok=True)
-    files.write_json(out / CONFIG, record)
-    return Claim(False, record["id"], saved)
+        return Claim(False, record)
+    before, is_done = _read(out / CONFIG), (out / DONE).exists()
+    require("fingerprints" in before, f"--out {out} holds a run that is not from onepan")
+    require(before["format"] <= FORMAT, f"--out {out} was written by a newer onepan")
+    trained = any(line["step"] for line in log.read(out / log.LOG))
+    if not (trained or is_done or any(out.glob("checkpoint-*"))):  # there is nothing to protect
+        return Claim(False, record)
+    found = changes.between(before, record, rules.defaults, rules.may_change)
+    refusal = changes.refusal(found, rules.allowed)
+    require(not refusal, f"--out {out} holds another run: {refusal}")
+    is_extended = record["steps"] > before["steps"]
+    if is_done and not is_extended and not _wants_export(out, before, record, rules.shape_export):
+        return Claim(True, before)
+    saved = store.newest(out)
+    reached = saved["step"] if saved else 0
+    if is_done and is_extended:
+        require(saved, f"{out} has no checkpoint left to extend; pass it as --model")
+    elif is_done:
+        require(saved, f"{out} has no checkpoint left to export from")
+    require(reached <= record["steps"], f"{out} is at step {reached}, past this --max-steps or --epochs")
+    history = before.get("changes", []) + [{"step": reached, "change": change.text} for change in found]
+    return Claim(False, record | {"id": before["id"], "changes": history}, saved, tuple(found))
+
+
+def retire_merged(out: Path, step: int) -> None:
+    """Call before training on from `step`, since the next export need not write a merged model."""
+    if (out / MERGED).is_dir() and not (out / f"{MERGED}-step-{step}").exists():
+        (out / MERGED).rename(out / f"{MERGED}-step-{step}")
+        say(f"{out / MERGED} is now {MERGED}-step-{step}, since training goes on")

@@ -14,19 +14,42 @@ from common.flags import RunFlags
 LOG, SAMPLES = "train_log.jsonl", "samples.jsonl"
 
 
-def read(path: Path) -> list[dict[str, Any]]:
-    """The complete lines of a log. A kill can leave half a line at the end."""
+def _parsed(line: bytes, path: Path) -> Any:
     try:
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        return [json.loads(line) for line in lines if line.strip()]
+        return json.loads(line)
     except ValueError:
         raise UserError(f"{path} has a line that is not JSON") from None
 
 
+def read(path: Path) -> list[dict[str, Any]]:
+    """The complete lines of a log. A kill can leave half a line at the end."""
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    return [_parsed(line, path) for line in lines if line.strip()]
+
+
+def plain(value: Any) -> Any:
+    """As JSON can hold it: numpy's and torch's values as Python's, and null for a number that is not finite."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {name: plain(inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(inner) for inner in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def _line(record: dict[str, Any]) -> str:
-    """JSON has no NaN, so a metric that is not finite is null."""
-    clean = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
-    return json.dumps(clean) + "\n"
+    return json.dumps(plain(record)) + "\n"
+
+
+def _cut_after(path: Path, step: int) -> None:
+    """A line at a time, since a long run's samples outgrow the memory."""
+    with path.open("r+b") as stream:
+        size = 0
+        for line in stream if step else ():
+            if not line.endswith(b"\n") or (line.strip() and _parsed(line, path)["step"] > step):
+                break
+            size += len(line)
+        stream.truncate(size)
 
 
 class RunLog:
@@ -67,14 +90,15 @@ class RunLog:
 
         If the run is being extended, its final evaluation stays as an ordinary one.
         """
-        for path in (self.out / LOG, self.out / SAMPLES):
-            if path.exists():
-                kept = [record for record in read(path) if step and record["step"] <= step]
-                evaluated = {record["step"] for record in kept if record.get("event") == "eval"}
-                evaluated |= {step} if is_last else set()
-                kept = [r for r in kept if r.get("event") != "final_eval" or r["step"] not in evaluated]
-                kept = [{**r, "event": "eval"} if r.get("event") == "final_eval" else r for r in kept]
-                files.write_text(path, "".join(map(_line, kept)))
+        if (self.out / SAMPLES).exists():
+            _cut_after(self.out / SAMPLES, step)
+        if (self.out / LOG).exists():
+            kept = [record for record in read(self.out / LOG) if step and record["step"] <= step]
+            evaluated = {record["step"] for record in kept if record.get("event") == "eval"}
+            evaluated |= {step} if is_last else set()
+            kept = [r for r in kept if r.get("event") != "final_eval" or r["step"] not in evaluated]
+            kept = [{**r, "event": "eval"} if r.get("event") == "final_eval" else r for r in kept]
+            files.write_text(self.out / LOG, "".join(map(_line, kept)))
 
     def _append(self, name: str, records: Sequence[dict[str, Any]]) -> None:
         with (self.out / name).open("a", encoding="utf-8") as stream:
@@ -83,7 +107,7 @@ class RunLog:
     def write(self, event: str, step: int, figures: dict[str, Any]) -> None:
         self._append(LOG, [{"event": event, "step": step, **figures}])
         section = "train" if event == "train" else "eval"
-        numbers = {f"{section}/{k}": v for k, v in figures.items() if isinstance(v, int | float)}
+        numbers = {f"{section}/{k}": v for k, v in plain(figures).items() if isinstance(v, int | float)}
         self._to_wandb(lambda run: run.log({"step": step, **numbers}))
 
     def samples(self, step: int, records: Sequence[dict[str, Any]]) -> None:

@@ -1,14 +1,10 @@
 """One run of a recipe: the steps that remain, the log, and saving, stopping and exporting when the recipe says so."""
 
-import dataclasses
-import json
 import os
 import signal
 import sys
 import time
-import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -16,15 +12,15 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from common import cli, files
+from common import files
 from common.console import progress, say
 from common.engine.engine import Engine
 from common.errors import Failure, require
 from common.flags import RunFlags
 from common.models.loading import DTYPES
-from common.run import checkpoint, curves, folder
+from common.run import checkpoint, curves, folder, record
 from common.run.export import Convert, check_exportable, export
-from common.run.log import LOG, RunLog, read
+from common.run.log import LOG, RunLog, plain, read
 from common.schedule import Plan, due
 from common.world import join
 
@@ -54,43 +50,50 @@ class Run:
         self._log: RunLog | None = None
         self._bar: tqdm | None = None
         self._handlers: dict[signal.Signals, Any] = {}
-        record = {
-            "format": folder.FORMAT,
-            "recipe": recipe,
-            "command": cli.command(),
-            "id": uuid.uuid4().hex[:12],
-            "settings": json.loads(json.dumps(dataclasses.asdict(cfg))),
-            "fingerprints": {**inputs, "global_batch": plan.batch},
-            "steps": plan.steps,
-            "ranks": self.world.size,
-            "versions": {name: metadata.version(name) for name in ("torch", "transformers", "peft", "deepspeed")},
-        }
-        self.finished, _, self._saved = self.world.on_main(lambda: self._claim(record))
+        self._claim = self.world.on_main(lambda: self._take_folder(record.describe(recipe, cfg, plan, inputs)))
+        self.finished = self._claim.finished
         if self.finished:
             say(f"{self.out} is finished. A higher --max-steps or --epochs extends it.")
             self.close()
 
-    def _may_change(self) -> set[str]:
-        return {name for name, rule in self.cfg.rules().items() if rule.may_change}
+    def _rules(self) -> folder.Rules:
+        rules = self.cfg.rules()
+        may_change = {name for name, rule in rules.items() if rule.may_change}
+        shape_export = {name for name, rule in rules.items() if rule.shapes_export}
+        return folder.Rules(record.defaults(self.cfg), may_change, shape_export, self.cfg.allow_change)
 
-    def _claim(self, record: folder.Record) -> folder.Claim:
+    def _take_folder(self, described: folder.Record) -> folder.Claim:
         self._lock = files.lock(self.out)
-        claim = folder.claim(self.out, record, self._may_change())
+        claim = folder.claim(self.out, described, self._rules())
         if not claim.finished:
-            self._log = RunLog(self.cfg, record["settings"], claim.run_id, resumed=bool(claim.saved))
+            if not claim.saved:  # otherwise the folder stays as it is until the checkpoint has loaded
+                files.write_json(self.out / folder.CONFIG, claim.record)
+            self._log = RunLog(self.cfg, described["settings"], claim.record["id"], resumed=bool(claim.saved))
         return claim
+
+    def _open_records(self) -> None:
+        assert self._log
+        (self.out / folder.DONE).unlink(missing_ok=True)
+        files.write_json(self.out / folder.CONFIG, self._claim.record)
+        is_last = self._ended or self.step == self.plan.steps
+        self._log.rewind(self.step, is_last)
+        if not is_last:
+            folder.retire_merged(self.out, self.step)
+        for change in self._claim.changes:
+            say(f"note: since this run last started, {change.text}")
+        if allowed := [change.text for change in self._claim.changes if change.name]:
+            self._log.write("change", self.step, {"allowed": allowed})
 
     def resume(self, engine: Engine) -> bool:
         """Load the newest complete checkpoint, and say if there was one. From here on, a signal asks for a save."""
         require(not self.finished, f"{self.out} is finished; a recipe returns when `run.finished` is true")
         check_exportable(engine)
-        if saved := self._saved:
+        if saved := self._claim.saved:
             checkpoint.load(self.out, saved, engine)
             self.step, self.tokens, self.state = saved["step"], saved["tokens"], saved["recipe"]
             self._ended = saved["stopped"] and saved["planned"] >= self.plan.steps
             say(f"resuming from {self.out / f'checkpoint-{self.step}'}")
-        if self._log:
-            self._log.rewind(self.step, is_last=self._ended or self.step == self.plan.steps)
+        self.world.on_main(self._open_records)
         self._start = time.monotonic() - (saved["elapsed_sec"] if saved else 0)
         self._handlers = {number: signal.signal(number, self._on_signal) for number in SIGNALS}
         return bool(saved)
@@ -133,7 +136,9 @@ class Run:
         """Empty metrics, from a run with nothing held out, leave no line."""
         if self._log and metrics:
             self._log.write(event, self.step, dict(metrics))
-            shown = ", ".join(f"{name} {value:.4f}" for name, value in metrics.items() if isinstance(value, float))
+            shown = ", ".join(
+                f"{name} {value:.4f}" for name, value in plain(dict(metrics)).items() if isinstance(value, float)
+            )
             say(f"{event} at step {self.step}: {shown}")
 
     def log_samples(self, records: Sequence[dict[str, Any]]) -> None:
