@@ -84,7 +84,9 @@ def encoder_for(source: Source, cfg: ChatFlags) -> Encoder:
     length = cfg.max_length or source.context
     fits = not source.context or (length or 0) <= source.context
     common.require(fits, f"--max-length is beyond the context, {source.context}")
-    return Encoder(source.tokenizer, length, cfg.last_turn_only)
+    encoder = Encoder(source.tokenizer, length, cfg.last_turn_only)
+    encoder.follow(cfg)
+    return encoder
 
 
 class Encoded(examples.Encoded):
@@ -466,7 +468,7 @@ HOMES = {
     "common.answers": ["data_tools.reading.answers", "data_tools.rewards.checking"],
     "common.attention": ["common.tree.attention", "common.models.patches"],
     "common.card": ["common.run.card"],
-    "common.chat": ["data_tools.reading.chat", "data_tools.reading.templates"],
+    "common.chat": ["data_tools.reading.chat", "data_tools.reading.templates", "data_tools.reading.tokenizing"],
     "common.checkpoint": ["common.run.checkpoint", "common.run.store"],
     "common.curves": ["common.run.curves"],
     "common.decoding": ["common.sampling.decoders"],
@@ -486,7 +488,7 @@ HOMES = {
     "common.runlog": ["common.run.log"],
     "common.sampling": ["common.sampling.local", "common.sampling.options"],
     "common.schedule": ["data_tools.reading.held_out"],
-    "common.shapes": ["data_tools.reading.shapes"],
+    "common.shapes": ["data_tools.reading.shapes", "data_tools.reading.messages", "data_tools.reading.cells"],
     "common.sources": ["data_tools.reading.sources"],
     "common.torch_engines": [],
     "common.tree": ["common.example", "common.tree.layout", "common.tree.batch", "common.tree.packing"],

@@ -1,34 +1,31 @@
-"""Chats to token ids and targets, on any chat template.
+"""Chats to token ids and targets, on any chat template."""
 
-A turn's targets are what the template adds when that turn is appended to its generation prompt, up to the
-end-of-turn token. No mask comes from comparing ids or searching for the answer.
-"""
-
-import json
-import os
-import re
-import threading
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from jinja2 import TemplateError
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from common.errors import first_line, require
-from common.example import Branch, Example
-from common.flags import SourceFlags
+from common.errors import require
+from common.example import Branch, Example, branch
+from common.flags import RunFlags, SourceFlags
 from common.models import vocab
 from common.models.source import Source
-from data_tools.reading import pairs, shapes
-from data_tools.reading.flags import ChatFlags, PromptFlags
-from data_tools.reading.rows import Row
-from data_tools.reading.shapes import Chat, Message
-from data_tools.reading.templates import MARKER, set_template
-
-CHARACTERS_PER_TOKEN = 64  # text beyond this many a token cannot fit, so it is not even tokenized
+from common.run.folder import start_date
+from common.world import join
+from data_tools.reading import pairs, pieces, shapes
+from data_tools.reading.flags import ChatFlags, PromptFlags, TemplateFlags
+from data_tools.reading.rendering import Renderer
+from data_tools.reading.row import Row
+from data_tools.reading.shapes import Chat
+from data_tools.reading.targets import Dropped, Targets, answers_of
+from data_tools.reading.templates import MARKER, options_of, set_template
+from data_tools.reading.tokenizing import Tokens
 
 
 class Encoder:
@@ -37,6 +34,7 @@ class Encoder:
     source: Source  # from `of`: the model with the template, new tokens and stop tokens that go with this encoder
     prompt_column: str | None = None
     completion_column: str | None = None
+    special_tokens = False  # whether markers in a message are read as those tokens
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, max_length: int | None = None, last_turn_only: bool = False
@@ -44,11 +42,9 @@ class Encoder:
         self.tokenizer, self.last_turn_only = tokenizer, last_turn_only
         self.max_length = max_length or 2**24
         self.notes: Counter[str] = Counter()
-        self._noting = threading.Lock()
-        self._template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
-        self._special = vocab.special_ids(tokenizer)
+        self.renderer = Renderer(tokenizer)
+        self._tokens = Tokens(tokenizer, self.renderer.template)
         self._leading = vocab.leading_ids(tokenizer)
-        self._openers = tuple(tokenizer.convert_ids_to_tokens(list(self._special)))
 
     @classmethod
     def of(cls, cfg: SourceFlags, source: Source | None = None, most: int | None = None) -> Self:
@@ -62,11 +58,27 @@ class Encoder:
             fits = not length or length <= (source.context or length)
             require(fits, f"--max-length is beyond the context, {source.context}")
         encoder = cls(source.tokenizer, min(filter(None, (length, most)), default=None), last_turn_only)
+        encoder.follow(cfg)
+        encoder.renderer.date = join().on_main(lambda: encoder.renderer.date)
         if isinstance(cfg, ChatFlags):
             encoder.prompt_column, encoder.completion_column = cfg.prompt_column, cfg.completion_column
         source.stop_ids = encoder.stop_ids(source.generation_config)
         encoder.source = source
         return encoder
+
+    def follow(self, cfg: object) -> None:
+        """Take the template's options from the flags, and its date from the run."""
+        self.renderer.options = options_of(getattr(cfg, "chat_template_kwargs", None))
+        self.special_tokens = isinstance(cfg, TemplateFlags) and cfg.special_tokens
+        if isinstance(cfg, RunFlags):
+            self.renderer.date = start_date(Path(cfg.out))
+
+    def settings(self) -> dict[str, Any]:
+        """All that the ids depend on, beside the row and the code."""
+        derived = ("notes", "renderer", "source", "end_of_turn", "_end_text", "_tokens")
+        own = {name: value for name, value in vars(self).items() if name not in derived}
+        date = self.renderer.date if "strftime_now" in str(self.tokenizer.chat_template) else None
+        return own | {"options": self.renderer.options, "date": date}
 
     def conversation(self, row: Row) -> Chat:
         """A row to fine-tune on, whatever its shape."""
@@ -85,156 +97,156 @@ class Encoder:
         return vocab.token_bytes(self.tokenizer)
 
     def note(self, reason: str) -> None:
-        with self._noting:  # rows are encoded on several threads
-            self.notes[reason] += 1
+        self.notes[reason] += 1
 
-    def _adapted(self, message: Message, arguments_as_text: bool) -> Message:
-        """Templates differ in where they look for reasoning, and some never do."""
-        message = dict(message)
-        if "reasoning_content" in message and "reasoning_content" not in self._template:
-            thought = message.pop("reasoning_content")
-            if re.search(r"\.thinking\b|\[.thinking.\]", self._template):
-                message["thinking"] = thought
-            else:
-                message["content"] = f"<think>{thought}</think>{message['content']}"
-        if arguments_as_text and "tool_calls" in message:
-            message["tool_calls"] = [
-                call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
-                for call in message["tool_calls"]
-            ]
-        return message
-
-    def _render(self, chat: Chat, count: int, generation_prompt: bool) -> str:
-        if not self._template:
-            raise chat.row.error("is a chat, but the model has no chat template; add --chat-template chatml or plain")
-        for arguments_as_text in (False, True):
-            messages = [self._adapted(message, arguments_as_text) for message in chat.messages[:count]]
-            try:
-                options = {"tools": chat.tools, "add_generation_prompt": generation_prompt, "tokenize": False}
-                return str(self.tokenizer.apply_chat_template(messages, **options))
-            except (TemplateError, TypeError, ValueError) as error:
-                problem = first_line(error)
-        raise chat.row.error(f"the chat template refuses this chat: {problem}")
-
-    def _tokenize(self, text: str) -> Any:
-        clipped = text[: CHARACTERS_PER_TOKEN * self.max_length]
-        return self.tokenizer(
-            clipped, add_special_tokens=False, return_offsets_mapping=True, return_attention_mask=False
-        )
+    @contextmanager
+    def _counting(self, chat: Chat) -> Iterator[Chat]:
+        """A file's row collects the remarks about it. Those about a chat that a recipe made are counted here."""
+        if chat.row.notes is not None:
+            yield chat
+            return
+        remarks: set[str] = set()
+        yield replace(chat, row=chat.row._replace(notes=remarks))
+        self.notes.update(remarks)
 
     @cached_property
     def end_of_turn(self) -> int:
         """The first special token that the template puts after an answer; without one, the end-of-text token."""
-        if self._template:
-            probe = Chat([{"role": "user", "content": "?"}, {"role": "assistant", "content": "onepan"}])
-            after = self._render(probe, 2, False).rpartition("onepan")[2]
-            for token in self._tokenize(after)["input_ids"]:
-                if token in self._special or MARKER.fullmatch(self.tokenizer.convert_ids_to_tokens(token)):
-                    return int(token)
+        for token in self._tokens.ids(self.renderer.after_answer()) if self.renderer.template else ():
+            text = self.tokenizer.convert_ids_to_tokens(token)
+            if text in self._tokens.special or MARKER.fullmatch(text):
+                return token
         require(self.tokenizer.eos_token_id is not None, "the tokenizer has no end-of-text token to end an answer with")
         return int(self.tokenizer.eos_token_id)
+
+    @cached_property
+    def _end_text(self) -> str:
+        return str(self.tokenizer.convert_ids_to_tokens(self.end_of_turn))
 
     def stop_ids(self, generation_config: GenerationConfig | None = None) -> list[int]:
         declared = getattr(generation_config, "eos_token_id", None)
         ids = [self.end_of_turn, self.tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
         return [n for n in dict.fromkeys(ids) if n is not None]
 
+    # From a chat to text.
+
+    def _is_templated(self, chat: Chat) -> bool:
+        """Whether a bare string has been through a template already, as its first token shows."""
+        if not (chat.plain or chat.text):
+            return False
+        content = chat.messages[0]["content"]
+        first = self._tokens.any_marker.match(content)
+        if not first or chat.text or not self.renderer.template:
+            return bool(first)
+        opens_turn = first[0] in self.renderer.template and first[0] != self._end_text
+        has_more = self._tokens.any_marker.search(content, first.end())  # as a fill-in-the-middle prompt has
+        return bool(opens_turn or first[0] == self.tokenizer.bos_token or has_more)
+
     def _is_raw(self, chat: Chat) -> bool:
-        """Bare strings go without a template if there is none, or if the prompt has been through one already."""
-        return chat.text or (
-            chat.plain and (not self._template or chat.messages[0]["content"].startswith(self._openers))
-        )
+        return chat.text or (chat.plain and not self.renderer.template) or self._is_templated(chat)
+
+    def _escaped(self, chat: Chat) -> Chat:
+        if self.special_tokens or self._is_templated(chat):
+            return chat
+        found: set[str] = set()
+        messages, tools = self._tokens.escaped([chat.messages, chat.tools], found)
+        if not found:
+            return chat
+        chat.row.note("with a special token in the text, which stays text (see --special-tokens)")
+        for old, new in zip(chat.messages, messages):
+            if "given" in old:
+                new["given"] = len(self._tokens.escaped(old["content"][: old["given"]], found))
+        return replace(chat, messages=messages, tools=tools)
+
+    def _switched(self, chat: Chat) -> Chat:
+        """With reasoning turned on if the chat has some to train, unless the user has said otherwise."""
+        switch = self.renderer.thinking_switch
+        if not switch or switch in self.renderer.options or switch in chat.options:
+            return chat
+        trained = chat.messages[chat.first_trained :] + chat.other_side[chat.first_trained :]
+        if not any(message["role"] == "assistant" and self.renderer.split_thought(message)[0] for message in trained):
+            return chat
+        chat.row.note(f"with reasoning, for which the chat template gets {switch}=true")
+        return replace(chat, options=chat.options | {switch: True})
+
+    # From text to ids.
+
+    def _raw_prompt(self, text: str) -> list[int]:
+        return self._with_bos(self._tokens.after("", text, self.max_length))
 
     def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[:1] == self._leading else self._leading + ids
 
+    def _raw(self, chat: Chat) -> Branch:
+        """Bare strings, and the end-of-text token."""
+        *asked, last = chat.messages
+        unended = last | {"content": last["content"].removesuffix(self.tokenizer.eos_token or "")}
+        *asked, last = self._escaped(replace(chat, messages=[*asked, unended])).messages
+        if chat.tools or chat.options or self.renderer.options or last.keys() & {"tool_calls", "reasoning_content"}:
+            chat.row.note("with tools, reasoning or options that are left out, since no template is applied")
+        prompt = "".join(message["content"] for message in asked)
+        answer_ids = [*self._tokens.after(prompt, last["content"], self.max_length), self.tokenizer.eos_token_id]
+        if not prompt:
+            return branch(self._with_bos(answer_ids))
+        prompt_ids = self._raw_prompt(prompt)
+        return branch(prompt_ids + answer_ids, len(prompt_ids))
+
     def prompt(self, chat: Chat, template: bool = True) -> list[int]:
-        """The ids to sample from."""
-        if template and self._template and not self._is_raw(chat):
-            return list(self._tokenize(self._render(chat, len(chat.messages), True))["input_ids"])
-        text = "\n\n".join(message["content"] for message in chat.messages)
-        return self._with_bos(self._tokenize(text)["input_ids"])
+        """The ids to sample from. Those of a prompt that is longer than `max_length` may end early."""
+        is_raw = not template or not self.renderer.template or self._is_raw(chat)
+        with self._counting(chat) as chat:
+            chat = self._escaped(chat)
+            if is_raw:
+                return self._raw_prompt("\n\n".join(message["content"] for message in chat.messages))
+            text = self.renderer.prompt(chat, chat.messages)
+            pieces.check_prompt(chat, chat.messages, text, self.renderer)
+        return self._tokens.after("", text, self.max_length)
 
     def whole(self, chat: Chat) -> list[int]:
-        """The ids of a finished conversation as its template gives them, never cut."""
+        """The ids of a finished conversation as its template gives them. They too may end early, past `max_length`."""
+        with self._counting(chat) as chat:
+            if self._is_raw(chat):
+                return list(self._raw(chat).ids.tolist())
+            chat = self._escaped(chat)
+            text = self.renderer.text(chat, chat.messages, False)
+            pieces.check_prompt(chat, chat.messages, text, self.renderer)
+            pieces.check_thought(chat, self.renderer.split_thought(chat.messages[-1])[0], text)
+        return self._tokens.after("", text, self.max_length)
+
+    def _branches(self, chat: Chat) -> list[Branch]:
+        if chat.rejected:
+            raise Dropped("labelled false")
+        if chat.tokens:
+            if not chat.tokens.is_target.any():
+                raise Dropped("no answer")
+            if not 0 <= chat.tokens.ids.min() <= chat.tokens.ids.max() < len(self.tokenizer):
+                raise chat.row.error(f"has input_ids outside this tokenizer's {len(self.tokenizer):,}")
+            return [chat.tokens]
+        answers = answers_of(chat)
         if self._is_raw(chat):
-            return self._turn(chat, len(chat.messages) - 1)[0]
-        return list(self.tokenizer.encode(self._render(chat, len(chat.messages), False), add_special_tokens=False))
-
-    def _prompt_and_answer(self, chat: Chat, index: int) -> tuple[str, str]:
-        """The text that the model is given at inference, and the text that it should add."""
-        message, before = chat.messages[index], self._render(chat, index, True)
-        prompt, whole = before, self._render(chat, index + 1, False)
-        answer = whole[len(before) :]
-        if not whole.startswith(before):
-            # The template changes the prompt once an answer follows: Mistral's moves the system text, and some open
-            # a think block that they leave out later. So take the answer from the shortest chat that has it.
-            short = replace(chat, messages=[{"role": "user", "content": "?"}, message], tools=None)
-            asked, answered = self._render(short, 1, True), self._render(short, 2, False)
-            shared = len(os.path.commonprefix([asked, answered]))  # noqa: RUF071
-            prompt, answer = before.removesuffix(asked[shared:]), answered[shared:]
-        inline, closed, _ = message["content"].rpartition("</think>")
-        thought = (inline.replace("<think>", "", 1) if closed else message.get("reasoning_content", "")).strip()
-        if thought and "</think>" not in prompt[-12:] + answer and thought not in answer:  # DeepSeek's drops it
-            answer = "<think>\n" * ("<think>" not in prompt[-12:]) + f"{thought}\n</think>\n\n{answer.lstrip()}"
-        whole = prompt + answer
-        return (before, whole[len(before) :]) if whole.startswith(before) else (prompt, answer)
-
-    def _turn(self, chat: Chat, index: int) -> tuple[list[int], int]:
-        """The ids up to the end of one answer, and where that answer starts."""
-        raw = self._is_raw(chat)
-        if raw:
-            prompt, answer = "".join(m["content"] for m in chat.messages[:index]), chat.messages[index]["content"]
-        else:
-            prompt, answer = self._prompt_and_answer(chat, index)
-        whole, shared = prompt + answer, len(prompt)
-        for call in chat.messages[index].get("tool_calls", ()):
-            if call["function"]["name"] not in answer:
-                raise chat.row.error("has tool calls, which this chat template leaves out; try --chat-template chatml")
-        encoded = self._tokenize(whole)
-        ids, ends = encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]
-        start = next((n for n, end in enumerate(ends) if end > shared), len(ids))
-        if len(whole) > CHARACTERS_PER_TOKEN * self.max_length:
-            return ids + [0] * self.max_length * (len(ids) >= self.max_length), start  # cut; so no end token
-        if raw:
-            eos, full = self.tokenizer.eos_token_id, self._with_bos(ids)
-            return full + [eos] * (ids[-1:] != [eos]), start + len(full) - len(ids)
-        # A tool call may end with another special token than an answer does.
-        stops = [n for n in range(start, len(ids)) if ids[n] == self.end_of_turn]
-        if not stops and chat.messages[index].get("tool_calls") and ids[-1] in self._special:
-            stops = [len(ids) - 1]
-        return (ids[: stops[-1] + 1] if stops else [*ids, self.end_of_turn]), start
+            return [self._raw(chat)]
+        chat = self._switched(self._escaped(chat))
+        targets = Targets(self.renderer, self._tokens, self._end_text, self.max_length)
+        return targets.branches(chat, answers[-1:] if self.last_turn_only else answers)
 
     def example(self, chat: Chat) -> Example | None:
-        """One branch, unless the template rewrites history; then a new one wherever it does. None if dropped."""
-        answers = [
-            index
-            for index, message in enumerate(chat.messages)
-            if message["role"] == "assistant" and index >= max(chat.first_trained, not chat.text)
-            if message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"}
-        ]
-        if answers and not chat.text and not any(m["content"].strip() for m in chat.messages[: answers[-1]]):
-            self.note("dropped: empty prompt")
+        """None if the chat is dropped, which `notes` then counts."""
+        try:
+            with self._counting(chat) as chat:
+                branches = self._branches(chat)
+        except Dropped as reason:
+            self.note(f"dropped: {reason}")
             return None
-        branches: list[Branch] = []
-        cut = False
-        for index in answers[-1:] if self.last_turn_only else answers:
-            tokens, start = self._turn(chat, index)
-            start, cut = max(1, start), len(tokens) > self.max_length
-            if start >= min(self.max_length, len(tokens)):
-                break
-            ids = np.array(tokens[: self.max_length])
-            is_target = np.arange(len(ids)) >= start
-            last = branches[-1] if branches else None
-            if last and len(last.ids) <= start and np.array_equal(last.ids, ids[: len(last.ids)]):
-                is_target[: len(last.ids)] = branches.pop().is_target
-            branches.append(Branch(ids, is_target))
-        if not branches:
-            self.note("dropped: prompt longer than --max-length" if answers else "dropped: no answer")
+        fitting = []
+        for ids, is_target in branches:
+            if len(targets := np.flatnonzero(is_target[: self.max_length])):
+                fitting.append(Branch(ids[: targets[-1] + 1], is_target[: targets[-1] + 1]))
+        if not fitting:
+            self.note("dropped: prompt longer than --max-length")
             return None
-        if cut:
+        if any(len(ids) > self.max_length for ids, _ in branches):
             self.note("cut at --max-length")
-        return Example(branches)
+        return Example(fitting)
 
     def exchange(self, prompt: str, answer: str) -> Example | None:
         """The example of one question and its answer."""

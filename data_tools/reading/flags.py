@@ -2,11 +2,19 @@
 
 from dataclasses import dataclass
 
-from common.flags import Flags, flag
+from common.flags import Bounded, Flags, flag
 
 
 @dataclass(kw_only=True)
-class ChatFlags(Flags):
+class TemplateFlags(Bounded):
+    chat_template_kwargs: str | None = None
+    """A JSON object for the chat template, such as '{"enable_thinking": false}'. A row's own column overrides it."""
+    special_tokens: bool = False
+    """Read markers such as <|im_end|> in a message as those tokens, not as ordinary characters."""
+
+
+@dataclass(kw_only=True)
+class ChatFlags(TemplateFlags, Flags):
     weights: list[float] = flag([])
     """Each --data source's share of the examples. By default, in proportion to size."""
     eval_rows: int = flag(200, at_least=0)
@@ -20,11 +28,11 @@ class ChatFlags(Flags):
     prompt_column: str | None = None
     completion_column: str | None = None
     dry_run: bool = False
-    """Show an example and what was dropped, and stop before the weights load."""
+    """Encode the data into the cache, show an example and what was dropped, fetch the model, and stop."""
 
 
 @dataclass(kw_only=True)
-class PromptFlags(Flags):
+class PromptFlags(TemplateFlags, Flags):
     eval_rows: int = flag(100, at_least=0)
     """Evaluate on at most this many prompts (0: hold nothing out, and use all of --eval-data)."""
     prompt_column: str | None = None

@@ -1,43 +1,75 @@
 """Preference rows, in the shapes that people have them, as two conversations."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
-from data_tools.reading.rows import Row, key
-from data_tools.reading.shapes import Chat, Message, context_of, decoded, turns, unknown
+from data_tools.reading import shapes
+from data_tools.reading.cells import decoded
+from data_tools.reading.messages import Message, turns
+from data_tools.reading.row import Columns, Row, is_blank, key
+from data_tools.reading.shapes import Chat
 
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant):[ ]?")
 
 
-def _transcript(value: Any, row: Row) -> list[Message]:
+def _transcript(value: Any, chat: Chat) -> list[Message]:
     """Messages, a "Human: ... Assistant: ..." transcript, or one answer."""
     if isinstance(value, str) and (parts := _SPEAKER.split(value))[0].strip() == "" and parts[1:2] == ["Human"]:
         return [
-            turns(text, "user" if speaker == "Human" else "assistant", row)[0]
+            {"role": "user" if speaker == "Human" else "assistant", "content": chat.row.check_text(text)}
             for speaker, text in zip(parts[1::2], parts[2::2])
         ]
-    return turns(value, "assistant", row)
+    return turns(value, "assistant", chat.row, chat.tools)
+
+
+def _side_columns(row: Row) -> tuple[str, str]:
+    """The names of the chosen and of the rejected one."""
+    columns = row.value.keys() if isinstance(row.value, dict) else set()
+    if columns >= {"output_1", "output_2", "label"}:
+        label = key(row.value["label"]).removesuffix(".0")
+        if label not in ("1", "2"):
+            raise row.error(f"label must be 1 or 2, the better output, not {label!r}")
+        return f"output_{label}", f"output_{3 - int(label)}"
+    for names in (("chosen", "rejected"), ("preferred_output", "non_preferred_output")):
+        if columns >= set(names):
+            return names
+    raise shapes.unknown(row, "chosen and rejected")
+
+
+def _context(row: Row, prompt_column: str | None) -> Chat:
+    request = decoded(row.peek("input"))
+    if isinstance(request, dict) and "messages" in request and not prompt_column:  # OpenAI's, with any tools
+        inner = row._replace(value=Columns({key(name): value for name, value in decoded(row.value["input"]).items()}))
+        context = _context(inner, None)
+        for remark in inner.remarks():
+            row.note(remark)
+        return context
+    chat = shapes.context_of(row, prompt_column)
+    if chat is None:
+        raise shapes.unknown(row, "a prompt beside chosen and rejected")
+    if not chat.listed and len(transcript := _transcript(chat.messages[-1]["content"], chat)) > 1:
+        spoken = [message for message in transcript if not is_blank(message["content"])]
+        chat = replace(chat, messages=chat.messages[:-1] + spoken, plain=False)
+    return chat
 
 
 def sides_of(row: Row, prompt_column: str | None = None) -> tuple[Chat, Chat]:
     """The chosen and the rejected conversation. What the two have in common, in whole turns, is the prompt."""
-    if isinstance(row.value, dict) and {"output_1", "output_2", "label"} <= set(row.value):
-        if (label := key(row.value["label"])) not in ("1", "2"):
-            raise row.error(f"label must be 1 or 2, the better output, not {label!r}")
-        better, worse = (row.value[f"output_{n}"] for n in (label, 3 - int(label)))
-        row = row._replace(value=row.value | {"chosen": better, "rejected": worse})
-    if not isinstance(row.value, dict) or not {"chosen", "rejected"} <= set(row.value):
-        raise unknown(row, "chosen and rejected")
-    sides = [_transcript(row.value[name], row) for name in ("chosen", "rejected")]
-    start = Chat([], tools=decoded(row.value.get("tools")) or None)
-    if sides[0][0]["role"] in ("assistant", "tool"):  # answers alone; whole conversations bring their own prompt
-        context = context_of(row, prompt_column)
-        if context is None:
-            raise unknown(row, "a prompt beside chosen and rejected")
-        start = context
-        if start.plain and len(transcript := _transcript(start.messages[0]["content"], row)) > 1:
-            start = Chat([message for message in transcript if message["content"]], start.tools)
-    chosen, rejected = (start.messages + side for side in sides)
+    names = _side_columns(row)
+    start = shapes.empty_chat(row)
+    sides = [_transcript(row.value[name], start) for name in names]
+    are_answers = [side[0]["role"] in ("assistant", "tool") for side in sides]
+    if any(are_answers):  # a whole conversation brings its own prompt
+        start = _context(row, prompt_column)
+        start = shapes.without_answer(start, prompt_column, [side[-1]["content"] for side in sides])
+    chats = []
+    for side, is_answer in zip(sides, are_answers):
+        chats.append(replace(start, messages=shapes.answered(start.messages, side) if is_answer else side, row=row))
+        shapes.add_system(chats[-1])
+    chosen, rejected = (chat.messages for chat in chats)
     same = next((n for n, (a, b) in enumerate(zip(chosen, rejected)) if a != b), min(len(chosen), len(rejected)))
-    first, second = (Chat(side, start.tools, same, start.plain, row=row) for side in (chosen, rejected))
+    first = replace(chats[0], first_trained=same, other_side=rejected)
+    second = replace(chats[1], first_trained=same, other_side=chosen)
+    shapes.count_copies(first)
     return first, second

@@ -34,6 +34,10 @@ class Columns(dict[str, Any]):
         self.used.add(name)
         return super().get(name, default)
 
+    def unused(self) -> list[str]:
+        """The keys that hold something, and were never asked for."""
+        return [name for name, value in self.items() if name not in self.used and not is_blank(value)]
+
 
 class Row(NamedTuple):
     where: str
@@ -61,8 +65,7 @@ class Row(NamedTuple):
 
     def remarks(self) -> set[str]:
         """Once the row has been read: its notes, and one for each column that holds something and was not used."""
-        columns = self.value.items() if isinstance(self.value, Columns) else ()
-        unused = [name for name, value in columns if name not in self.value.used and not is_blank(value)]
+        unused = self.value.unused() if isinstance(self.value, Columns) else ()
         return {f"with an unused column {name[:40]!r}" for name in unused} | (self.notes or set())
 
 

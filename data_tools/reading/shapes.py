@@ -1,21 +1,26 @@
-"""From the rows that people have to one shape: a list of messages, or a plain prompt and completion."""
+"""From the rows that people have to one shape: a list of messages, or a plain prompt and completion.
 
-import json
-from contextlib import suppress
-from dataclasses import dataclass, field
+Probing a row uses `row.peek`, and `row.value[name]` is kept for what goes into the chat: the rest is named as unused.
+"""
+
+import re
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from data_tools.reading.rows import Row, is_blank, key
-
-Message = dict[str, Any]
+from common.example import Branch
+from data_tools.reading.cells import MEDIA, decoded, text_of
+from data_tools.reading.messages import Message, listed_messages, messages_of, refuse_printed, truth, turns
+from data_tools.reading.row import Columns, Row, is_blank, key
+from data_tools.reading.tokenized import branch_of
+from data_tools.reading.tools import schemas_of
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialog")
 PROMPT_COLUMNS = ("instruction", "problem", "prompt", "question", "query", "input")
 ANSWER_COLUMNS = ("completion", "output", "response", "solution", "answer", "target")
 COLUMNS = (*CHAT_COLUMNS, *PROMPT_COLUMNS, *ANSWER_COLUMNS, "system", "text", "chosen", "rejected")
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "human": "user"}
-_ROLES |= dict.fromkeys(("gpt", "bot", "model", "chatgpt", "function_call"), "assistant")
-_ROLES |= dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool")
+_MEDIA_FILE = re.compile(
+    r"data:|https?:|.*\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp[34]|flac|ogg|avi|webm)$|\S{200}", re.I
+)
 
 
 @dataclass
@@ -27,81 +32,22 @@ class Chat:
     listed: bool = False  # the row had messages, not text
     text: bool = False  # one text with no speakers, all of which is trained
     row: Row = field(default=Row("the prompt", None), compare=False)
+    options: dict[str, Any] = field(default_factory=dict)  # for the template, such as enable_thinking
+    other_side: list[Message] = field(default_factory=list, compare=False)  # of a pair, which gets the same prompt
+    rejected: bool = False  # the row is labelled as a bad example
+    tokens: Branch | None = None  # the row had ids in place of text
 
 
-def decoded(value: Any) -> Any:
-    """A table's cell often holds its list or object as JSON text."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-    return value
-
-
-def text_of(value: Any, row: Row) -> str:
-    """A string, a number, nothing, or a list of text parts."""
-    if isinstance(value, list):
-        if len(value) > 1 and not any(isinstance(part, dict) for part in value):
-            raise row.error(f"expected text, found a list of {len(value)} values, starting with {str(value[0])[:40]!r}")
-        return "".join(text_of(part, row) for part in value)
-    if isinstance(value, dict):
-        if value.get("type", "text") not in ("text", "input_text", "output_text"):
-            raise row.error(f"has a part of type {value['type']!r}; only text can be trained")
-        if "text" not in value:
-            raise row.error(f"expected text, found an object with the keys {', '.join(value)}")
-        return text_of(value["text"], row)
-    return (
-        ""
-        if value is None or value != value
-        else row.check_text(value)
-        if isinstance(value, str)
-        else json.dumps(value)
-    )
-
-
-def _tool_call(call: Any, row: Row) -> dict[str, Any]:
-    function = decoded(call.get("function") or call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise row.error("has a tool call without a name")
-    arguments = decoded(function.get("arguments") or {})
-    identity = {"id": call["id"]} if call.get("id") else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-def _message(value: Any, row: Row) -> Message:
-    given = {key(k): v for k, v in value.items() if v is not None} if isinstance(value, dict) else {}
-    speaker = key(given.get("role", given.get("from")))
-    if speaker not in _ROLES:
-        found = f"the role {speaker!r}" if speaker != "none" else f"no role (keys: {', '.join(given)})"
-        raise row.error(f"a message has {found}; expected system, user, assistant or tool")
-    message: Message = {"role": _ROLES[speaker], "content": text_of(given.get("content", given.get("value")), row)}
-    calls = given.get("tool_calls") or given.get("function_call")
-    if speaker == "function_call":
-        calls, message["content"] = message["content"], ""
-    if calls := decoded(calls):
-        message["tool_calls"] = [_tool_call(call, row) for call in (calls if isinstance(calls, list) else [calls])]
-    if thought := given.get("reasoning_content") or given.get("think") or given.get("thinking"):
-        message["reasoning_content"] = text_of(thought, row)
-    return message | {name: given[name] for name in ("name", "tool_call_id") if name in given}
-
-
-def _is_messages(value: Any) -> bool:
-    first = value[0] if isinstance(value, list) and value else value
-    names = set(map(key, first)) if isinstance(first, dict) else set()
-    return bool(names & {"role", "from"} and names & {"content", "value", "tool_calls"})
-
-
-def turns(value: Any, role: str, row: Row) -> list[Message]:
-    """Messages as they are, or text as one turn of `role`."""
-    if _is_messages(found := decoded(value)):
-        return [_message(message, row) for message in (found if isinstance(found, list) else [found])]
-    return [{"role": role, "content": text_of(value, row)}]
+def _filled(row: Row, names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if name in row.value and not is_blank(row.peek(name))), None)
 
 
 def _column(row: Row, names: tuple[str, ...], chosen: str | None = None) -> str | None:
     if chosen and key(chosen) not in row.value:
         raise row.error(f"has no column {chosen!r}; found {', '.join(row.value)}")
-    present = [key(chosen)] if chosen else [name for name in names if name in row.value]
-    return next((name for name in present if not is_blank(row.value[name])), present[0] if present else None)
+    if chosen:
+        return key(chosen)
+    return _filled(row, names) or next((name for name in names if name in row.value), None)
 
 
 def unknown(row: Row, expected: str) -> Exception:
@@ -109,78 +55,219 @@ def unknown(row: Row, expected: str) -> Exception:
     return row.error(f"expected {expected}; found {found}")
 
 
-def _history(row: Row) -> list[Message]:
+def _refuse_media(row: Row) -> None:
+    """A column called image may also hold a container's name."""
+    for name in filter(MEDIA.fullmatch, row.value):
+        value = decoded(row.peek(name))
+        if not is_blank(value) and (not isinstance(value, str) or _MEDIA_FILE.match(value) or value[0] == "["):
+            raise row.error(f"has the column {name!r}; only text can be trained")
+
+
+def _tools(row: Row) -> list[Any] | None:
+    name = _filled(row, ("tools", "functions"))
+    if name and schemas_of(row.peek(name), row) is not None:
+        return schemas_of(row.value[name], row) or None
+    return None
+
+
+def _options(row: Row) -> dict[str, Any]:
+    if is_blank(row.peek("chat_template_kwargs")):
+        return {}
+    options = decoded(row.value["chat_template_kwargs"])
+    if not isinstance(options, dict):
+        raise row.error('chat_template_kwargs must be a JSON object, such as {"enable_thinking": false}')
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def empty_chat(row: Row) -> Chat:
+    """With all that a row says beside its turns."""
+    _refuse_media(row)
+    return Chat([], _tools(row), row=row, options=_options(row))
+
+
+def add_system(chat: Chat) -> None:
+    """The row's system column, unless the chat opens with a system turn of its own."""
+    row = chat.row
+    name = _filled(row, ("system", "system_prompt"))
+    if name and chat.messages and chat.messages[0]["role"] != "system":
+        chat.messages.insert(0, {"role": "system", "content": text_of(row.value[name], row)})
+        chat.first_trained, chat.plain = chat.first_trained + 1, False
+
+
+def _history(chat: Chat) -> list[Message]:
     """Earlier turns, as messages or as [question, answer] pairs."""
-    history = decoded(row.value.get("history"))
-    if not isinstance(history, list) or not history:
+    row = chat.row
+    if listed_messages(row.peek("history"), "user", row):
+        return turns(row.value["history"], "user", row, chat.tools)
+    if not isinstance(decoded(row.peek("history")), list):
         return []
-    if _is_messages(history):
-        return turns(history, "user", row)
+    history = decoded(row.value["history"])
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise row.error("history must hold messages, or [question, answer] pairs")
     return [turns(text, role, row)[0] for pair in history for role, text in zip(("user", "assistant"), pair)]
 
 
+def _question(chat: Chat, name: str, is_named: bool) -> None:
+    row = chat.row
+    chat.listed = bool(listed_messages(row.peek(name), "user", row))
+    messages = turns(row.value[name], "user", row, chat.tools)
+    # What else belongs to the question: Alpaca's input, a passage, or the question under an instruction.
+    others = ("context", "input", "question") if name == "instruction" else ("context", "input")
+    for other in () if chat.listed or is_named else others:
+        if other != name and not is_blank(row.peek(other)):
+            extra = text_of(row.value[other], row)
+            messages[0]["content"] += "\n\n" + extra if extra != messages[0]["content"] else ""
+    earlier = _history(chat)
+    chat.messages = earlier + messages
+    chat.first_trained = 0 if earlier else len(messages)
+    chat.plain = (is_named or name == "prompt") and not chat.listed and not earlier
+
+
+def _context_column(row: Row, prompt_column: str | None) -> str | None:
+    if prompt_column:
+        return _column(row, (), prompt_column)
+    return _filled(row, CHAT_COLUMNS) or _column(row, PROMPT_COLUMNS) or _column(row, CHAT_COLUMNS)
+
+
 def context_of(row: Row, prompt_column: str | None) -> Chat | None:
     """The row's conversation column or its prompt, after any system text and history."""
-    value = row.value
-    name = None if prompt_column else _column(row, CHAT_COLUMNS)
-    if name and (not is_blank(value[name]) or not _column(row, PROMPT_COLUMNS)):
-        listed = decoded(value[name]) or []
-        if not isinstance(listed, list):
-            raise row.error(f"{name} is not a list of messages")
-        chat = Chat([_message(message, row) for message in listed], listed=True, row=row)
-    elif name := _column(row, PROMPT_COLUMNS, prompt_column):
-        messages = turns(value[name], "user", row)
-        listed = _is_messages(decoded(value[name]))
-        # What else belongs to the question: Alpaca's input, a passage, or the question under an instruction.
-        for other in () if listed or prompt_column else ("context", "input", *["question"] * (name == "instruction")):
-            if not is_blank(value.get(other)) and (extra := text_of(value[other], row)) != messages[0]["content"]:
-                messages[0]["content"] += "\n\n" + extra
-        earlier = _history(row)
-        plain = name in ("prompt", key(prompt_column)) and not listed and not earlier
-        chat = Chat(earlier + messages, None, 0 if earlier else len(messages), plain, listed, row=row)
-    else:
+    name = _context_column(row, prompt_column)
+    if name is None:
         return None
-    system = value.get("system") or value.get("system_prompt")
-    if not is_blank(system) and chat.messages and chat.messages[0]["role"] != "system":
-        chat.messages.insert(0, {"role": "system", "content": text_of(system, row)})
-        chat.first_trained, chat.plain = chat.first_trained + 1, False
-    chat.tools = decoded(value.get("tools")) or None
+    chat = empty_chat(row)
+    if name in CHAT_COLUMNS and not prompt_column:
+        refuse_printed(row.value[name], row)
+        listed = decoded(row.value[name])
+        if not isinstance(listed, list) and not is_blank(listed):
+            raise row.error(f"{name} is not a list of messages")
+        chat.messages, chat.listed = messages_of(listed if isinstance(listed, list) else [], row, chat.tools), True
+    else:
+        _question(chat, name, bool(prompt_column))
+    add_system(chat)
     return chat
+
+
+def without_answer(chat: Chat, prompt_column: str | None, answers: list[str]) -> Chat:
+    """A conversation that ends in an assistant's turn holds an answer, while a prompt that does is prefilled.
+
+    `answers` are those that the row has in other columns.
+    """
+    messages = list(chat.messages)
+    is_conversation = _context_column(chat.row, prompt_column) in CHAT_COLUMNS or not isinstance(chat.row.value, dict)
+    while messages and messages[-1]["role"] == "assistant":
+        is_copy = messages[-1]["content"].strip() in ("", *map(str.strip, answers))
+        if not is_copy and not is_conversation and "tool_calls" not in messages[-1]:
+            chat.row.note("with a prompt that ends in the start of an answer, which is continued")
+            break
+        if not is_copy:
+            chat.row.note("with a conversation whose own last answer is left out")
+        messages.pop()
+    return replace(chat, messages=messages, first_trained=min(chat.first_trained, len(messages)))
+
+
+def answered(prompt: list[Message], answer: list[Message]) -> list[Message]:
+    """The answer continues a prefilled turn."""
+    if not prompt or not answer or prompt[-1]["role"] != "assistant" or answer[0]["role"] != "assistant":
+        return prompt + answer
+    prefill = prompt[-1]["content"]
+    turn = prompt[-1] | answer[0] | {"content": prefill + answer[0]["content"], "given": len(prefill)}
+    return [*prompt[:-1], turn, *answer[1:]]
+
+
+def count_copies(chat: Chat) -> None:
+    """A column that only repeats a message is not lost."""
+    columns = chat.row.value
+    if isinstance(columns, Columns) and (unused := columns.unused()):
+        contents = [message["content"] for message in chat.messages]
+        columns.used.update(name for name in unused if chat.row.peek(name) in (*contents, chat.messages))
+
+
+def _completed(context: Chat, name: str, prompt_column: str | None, trains_history: bool) -> Chat:
+    row = context.row
+    answer = turns(row.value[name], "assistant", row, context.tools)
+    if answer[0]["role"] in ("system", "user") and name == "chosen":  # a whole conversation
+        chat = replace(context, messages=answer, first_trained=0, plain=False, listed=True)
+        add_system(chat)
+        return chat
+    chat = without_answer(context, prompt_column, [answer[0]["content"]])
+    n_asked = len(chat.messages) - (chat.messages[-1]["role"] == "assistant") if chat.messages else 0
+    chat.first_trained = min(chat.first_trained, n_asked) if trains_history else n_asked
+    chat.messages = answered(chat.messages, answer)
+    return chat
+
+
+def _answer_column(row: Row, context: Chat, is_conversation: bool) -> str | None:
+    """Beside a finished conversation, a column such as `answer` or `solution` is only a summary."""
+    if not is_conversation:
+        return _filled(row, (*ANSWER_COLUMNS, "chosen")) or _column(row, ANSWER_COLUMNS)
+    is_finished = context.messages[-1:] and context.messages[-1]["role"] == "assistant"
+    return _filled(row, ("completion", "chosen") if is_finished else (*ANSWER_COLUMNS, "chosen"))
+
+
+def _is_rejected(row: Row, completion_column: str | None) -> bool:
+    """KTO's rows. A label that is a number may be a class, and so may any label beside an `answer`."""
+    if truth(row.peek("kto_tag")) is not None:
+        return not truth(row.value["kto_tag"])
+    is_verdict = key(row.peek("label")) in ("true", "false") and key(completion_column) != "label"
+    if is_verdict and _filled(row, ("completion", "output", "response", *CHAT_COLUMNS)):
+        return not truth(row.value["label"])
+    return False
+
+
+def _from_columns(row: Row, prompt_column: str | None, completion_column: str | None) -> Chat:
+    asked = _context_column(row, prompt_column)
+    is_conversation = not prompt_column and asked in CHAT_COLUMNS
+    has_answer = completion_column or _column(row, (*ANSWER_COLUMNS, "chosen"))
+    if asked and (has_answer or (is_conversation and not is_blank(row.peek(asked)))):
+        context = context_of(row, prompt_column)
+        assert context
+        name = _column(row, (), completion_column) or _answer_column(row, context, is_conversation)
+        trains_history = bool(completion_column) or not is_conversation
+        return _completed(context, name, prompt_column, trains_history) if name else context
+    if "text" in row.value:
+        _refuse_media(row)
+        refuse_printed(row.value["text"], row)
+        return Chat([{"role": "assistant", "content": text_of(row.value["text"], row)}], text=True, row=row)
+    if "input_ids" in row.value:
+        return Chat([], row=row, tokens=branch_of(row))
+    if any(key(m.get("role", m.get("from"))) != "assistant" for m in listed_messages(row.peek("chosen"), "user", row)):
+        return _completed(empty_chat(row), "chosen", None, False)
+    if is_conversation:
+        return Chat([], listed=True, row=row)
+    shapes = "messages, conversations, instruction/output, prompt/completion, question/answer, text or input_ids"
+    raise unknown(row, f"{shapes} (or name columns with --prompt-column and --completion-column)")
 
 
 def conversation(row: Row, prompt_column: str | None = None, completion_column: str | None = None) -> Chat:
     """A row to fine-tune on."""
     if isinstance(row.value, list):
-        return Chat([_message(message, row) for message in row.value], listed=True, row=row)
+        return Chat(messages_of(row.value, row), listed=True, row=row)
     if isinstance(row.value, str):
-        return Chat(turns(row.value, "assistant", row), text=True, row=row)
-    if isinstance(row.value, dict):
-        chat = context_of(row, prompt_column)
-        whole = not prompt_column and any(not is_blank(row.value.get(name)) for name in CHAT_COLUMNS)
-        answer = _column(row, ANSWER_COLUMNS, completion_column)
-        if chat and answer and (completion_column or not whole):
-            chat.messages += turns(row.value[answer], "assistant", row)
-            return chat
-        if chat and (whole or not chat.messages):
-            return chat
-        if "text" in row.value:
-            return Chat([{"role": "assistant", "content": text_of(row.value["text"], row)}], text=True, row=row)
-    shapes = "messages, conversations, instruction/output, prompt/completion, question/answer or text"
-    raise unknown(row, f"{shapes} (or name columns with --prompt-column and --completion-column)")
+        if listed := listed_messages(row.value, "assistant", row):
+            return Chat(messages_of(listed, row), listed=True, row=row)
+        return Chat([{"role": "assistant", "content": text_of(row.value, row)}], text=True, row=row)
+    if not isinstance(row.value, dict):
+        raise unknown(row, "an object, a list of messages or text")
+    chat = _from_columns(row, prompt_column, completion_column)
+    chat.rejected = _is_rejected(row, completion_column)
+    count_copies(chat)
+    return chat
 
 
 def prompt(row: Row, prompt_column: str | None = None) -> Chat:
-    """A row to sample from. A conversation's final answer is left out."""
+    """A row to sample from. A conversation's final answer is left out, and a prompt's is continued."""
+    chat: Chat | None = None
     if isinstance(row.value, str):
-        return Chat(turns(row.value, "user", row), plain=True, row=row)
-    chat = conversation(row) if isinstance(row.value, list) else None
-    chat = context_of(row, prompt_column) if isinstance(row.value, dict) else chat
+        chat = Chat(turns(row.value, "user", row), plain=True, row=row)
+    elif isinstance(row.value, list):
+        chat = conversation(row)
+    elif isinstance(row.value, dict):
+        chat = context_of(row, prompt_column)
     if chat is None:
         raise unknown(row, f"one of {', '.join(PROMPT_COLUMNS)} or messages (or name it with --prompt-column)")
-    while chat.messages and chat.messages[-1]["role"] == "assistant":
-        chat.messages.pop()
-    if all(is_blank(message["content"]) for message in chat.messages):
+    answers = [answer for answer in map(row.peek, ANSWER_COLUMNS) if isinstance(answer, str)]
+    chat = without_answer(chat, prompt_column, answers)
+    if isinstance(row.value, dict | list) and all(is_blank(message["content"]) for message in chat.messages):
         raise row.error("the prompt is empty")
+    count_copies(chat)
     return chat

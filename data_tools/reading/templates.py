@@ -2,11 +2,13 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from common.errors import require
 from common.models import vocab
 from common.models.source import Source
 from data_tools.reading import sources
+from data_tools.reading.cells import decoded
 
 
 def template_of(header: str, ending: str, opening: str) -> str:
@@ -24,6 +26,13 @@ TEMPLATES = {
     "plain": template_of("{{ m.role | capitalize }}:\n", "{{ eos_token }}\n", "Assistant:\n"),
 }
 MARKER = re.compile(r"<\|[\w-]+\|>|<(?:start|end)_of_turn>")
+
+
+def options_of(text: str | None) -> dict[str, Any]:
+    """What --chat-template-kwargs says."""
+    options = decoded(text) if text else {}
+    require(isinstance(options, dict), """--chat-template-kwargs takes a JSON object: '{"enable_thinking": false}'""")
+    return dict(options)
 
 
 def set_template(source: Source, choice: str | None) -> None:

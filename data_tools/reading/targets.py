@@ -1,0 +1,129 @@
+"""Which tokens of a chat are trained.
+
+A turn is trained after exactly the ids that the model gets at inference. Its targets are what the template adds for
+it, up to the end-of-turn token. No mask comes from comparing ids or searching for the answer.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from common.example import Branch, branch
+from data_tools.reading import pieces
+from data_tools.reading.messages import Message, own_text
+from data_tools.reading.rendering import Renderer
+from data_tools.reading.shapes import Chat
+from data_tools.reading.tokenizing import Tokens
+
+_MANY_TURNS = 4  # from here on it pays to find out whether the template leaves earlier turns as they were
+
+
+class Dropped(Exception):
+    """A chat cannot be trained, for this reason."""
+
+
+def _is_trained(message: Message) -> bool:
+    says_something = own_text(message).strip() or "tool_calls" in message or "reasoning_content" in message
+    return message["role"] == "assistant" and message.get("loss", True) and bool(says_something)
+
+
+def answers_of(chat: Chat) -> list[int]:
+    """The positions of the messages that are targets."""
+    first = max(chat.first_trained, 0 if chat.text else 1)
+    answers = [index for index in range(first, len(chat.messages)) if _is_trained(chat.messages[index])]
+    if not answers:
+        raise Dropped("no answer")
+    if not chat.text and not any(message["content"].strip() for message in chat.messages[: answers[-1]]):
+        raise Dropped("empty prompt")
+    if any(message["content"].strip() for message in chat.messages[answers[-1] + 1 :]):
+        chat.row.note("with messages after the last trained answer, which are left out")
+    return answers
+
+
+@dataclass
+class Targets:
+    renderer: Renderer
+    tokens: Tokens
+    end_of_turn: str
+    max_length: int
+
+    def branches(self, chat: Chat, answers: list[int]) -> list[Branch]:
+        """One branch, unless the template rewrites history; then a new one wherever it does."""
+        if len(answers) >= _MANY_TURNS and (whole := self.in_one_pass(chat, answers)):
+            return [whole]
+        return self.turn_by_turn(chat, answers)
+
+    def _turn(self, chat: Chat, messages: list[Message]) -> tuple[str, str]:
+        """The prompt of the last of these messages, and its answer up to the end-of-turn token."""
+        prompt, answer = self.renderer.turn(chat, messages)
+        if self.end_of_turn in answer:
+            return prompt, answer[: answer.rindex(self.end_of_turn)] + self.end_of_turn
+        if "tool_calls" in messages[-1] and answer.endswith(self.tokens.special):  # a call may end in its own way
+            return prompt, answer
+        return prompt, answer + self.end_of_turn
+
+    def _check(self, chat: Chat, message: Message, answer: str) -> None:
+        if "tool_calls" in message and not pieces.shows_calls(message, answer):
+            raise chat.row.error("has tool calls, which this chat template leaves out; try --chat-template chatml")
+        thought, content = self.renderer.split_thought(message | {"content": own_text(message)})
+        if not pieces.shows(content, answer):
+            if "tool_calls" not in message:
+                raise Dropped("the chat template leaves out the answer")
+            pieces.note_lost(chat, "the text beside a tool call")
+        pieces.check_thought(chat, thought, answer)
+        pieces.check_name(chat, message, answer)
+
+    def turn_by_turn(self, chat: Chat, answers: list[int]) -> list[Branch]:
+        branches: list[Branch] = []
+        for index in answers:
+            prompt, answer = self._turn(chat, chat.messages[: index + 1])
+            self._check(chat, chat.messages[index], answer)
+            prompt_ids = self.tokens.after("", prompt, self.max_length)
+            new = branch(prompt_ids + self.tokens.after(prompt, answer, self.max_length), len(prompt_ids))
+            n_before = len(branches[-1].ids) if branches else 0
+            if 0 < n_before <= len(prompt_ids) and np.array_equal(branches[-1].ids, new.ids[:n_before]):
+                new.is_target[:n_before] = branches.pop().is_target
+            branches.append(new)
+            if len(prompt_ids) >= self.max_length:
+                break
+        pieces.check_prompt(chat, chat.messages[:index], prompt, self.renderer)
+        return branches
+
+    def in_one_pass(self, chat: Chat, answers: list[int]) -> Branch | None:
+        """The same in linear time, or None if the template rewrites history.
+
+        Each turn is rendered after only the chat's opening and the answer before it. The pieces must then add up to
+        the last turn's real prompt, as text and as ids.
+        """
+        opening = chat.messages[: answers[0]]
+        texts = list(self._turn(chat, chat.messages[: answers[0] + 1]))  # prompts and answers in turn
+        for previous, index in itertools.pairwise(answers):
+            prompt, answer = self._turn(chat, opening + chat.messages[previous : index + 1])
+            known = texts[0] + texts[-1]
+            if not prompt.startswith(known):
+                return None
+            texts += [prompt[len(known) :], answer]
+        prompt, answer = self._turn(chat, chat.messages[: answers[-1] + 1])
+        if "".join(texts[:-1]) != prompt or texts[-1] != answer:
+            return None
+        whole = self._joined(texts)
+        prompt_ids = self.tokens.after("", prompt, self.max_length)[: self.max_length]
+        if whole.ids[: len(prompt_ids)].tolist() != prompt_ids:
+            return None
+        for index, answer in zip(answers, texts[1::2]):
+            self._check(chat, chat.messages[index], answer)
+        pieces.check_prompt(chat, chat.messages[: answers[-1]], prompt, self.renderer)
+        return whole
+
+    def _joined(self, texts: list[str]) -> Branch:
+        """Every second text is a target."""
+        ids: list[int] = []
+        is_target: list[bool] = []
+        for number, (before, text) in enumerate(itertools.pairwise(["", *texts])):
+            more = self.tokens.after(before, text, self.max_length)
+            ids += more
+            is_target += [number % 2 == 1] * len(more)
+            if len(ids) > self.max_length:
+                break
+        return Branch(np.array(ids, np.int64), np.array(is_target))
