@@ -112,10 +112,12 @@ class Encoder:
     @cached_property
     def end_of_turn(self) -> int:
         """The first special token that the template puts after an answer; without one, the end-of-text token."""
-        for token in self._tokens.ids(self.renderer.after_answer()) if self.renderer.template else ():
-            text = self.tokenizer.convert_ids_to_tokens(token)
-            if text in self._tokens.special or MARKER.fullmatch(text):
-                return token
+        if self.renderer.template:
+            midway = self._tokens.ids(self.renderer.after_thought())  # a model must not stop after its reasoning
+            for token in self._tokens.ids(self.renderer.after_answer()):
+                text = self.tokenizer.convert_ids_to_tokens(token)
+                if token not in midway and (text in self._tokens.special or MARKER.fullmatch(text)):
+                    return token
         require(self.tokenizer.eos_token_id is not None, "the tokenizer has no end-of-text token to end an answer with")
         return int(self.tokenizer.eos_token_id)
 

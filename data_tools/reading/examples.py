@@ -1,120 +1,85 @@
-"""A fine-tuning set: rows encoded once, shared among the ranks, kept in flat arrays, and split for evaluation."""
+"""A fine-tuning set: each row's example in the cache, and the split for evaluation."""
 
-import bisect
 import hashlib
 import itertools
-import os
-from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 import numpy as np
+import pyarrow
 from safetensors.numpy import load, save
 
-from common.console import progress, say
-from common.errors import Failure, require
+from common.console import say
+from common.errors import require
 from common.example import Branch, Example
-from common.world import join
-from data_tools.reading import chat, rows, shapes
+from common.fingerprint import Fingerprint
+from data_tools.reading import batches, chat, rows, shapes
+from data_tools.reading.cache import Cached, fingerprint_files
 from data_tools.reading.flags import ChatFlags
-from data_tools.reading.held_out import hold_out, warn_of_overlap
+from data_tools.reading.held_out import hold_out, key_of, warn_of_overlap
+from data_tools.reading.row import counted
+
+# The branches lie end to end, at five bytes a token.
+_SCHEMA = pyarrow.schema(
+    {"key": pyarrow.uint64()} | dict.fromkeys(("ids", "is_target", "lengths", "values"), pyarrow.binary())
+)
 
 
-class _Flat:
-    """Examples end to end, at five bytes a token. Their values lie beside them, serialised."""
-
-    def __init__(self) -> None:
-        self.ids, self.is_target, self.keys = array("i"), array("b"), bytearray()
-        self.branch_ends, self.example_ends, self.row_numbers = array("q", [0]), array("q", [0]), array("q")
-        self.values, self.value_ends = bytearray(), array("q", [0])
-
-    def append(self, example: Example, row_number: int) -> None:
-        digest = hashlib.blake2b(digest_size=8)
-        for b in example.branches:
-            ids, is_target = b.ids.astype(np.int32).tobytes(), b.is_target.tobytes()
-            self.ids.frombytes(ids)
-            self.is_target.frombytes(is_target)
-            self.branch_ends.append(len(self.ids))
-            digest.update(ids + is_target)
-        self.example_ends.append(len(self.branch_ends) - 1)
-        self.row_numbers.append(row_number)
-        arrays = {f"example/{name}": value for name, value in example.values.items()}
-        arrays |= {f"target/{name}": value for name, value in example.target_values.items()}
-        if arrays:
-            self.values += save({name: np.array(value, order="C") for name, value in arrays.items()})
-        self.value_ends.append(len(self.values))
-        self.keys += digest.digest()
-
-    def value_bytes(self, index: int) -> bytes:
-        return bytes(self.values[self.value_ends[index] : self.value_ends[index + 1]])
-
-    def __getitem__(self, index: int) -> Example:
-        spans = itertools.pairwise(self.branch_ends[self.example_ends[index] : self.example_ends[index + 1] + 1])
-        branches = [Branch(np.array(self.ids[a:b], np.int64), np.array(self.is_target[a:b], bool)) for a, b in spans]
-        values: dict[str, dict[str, np.ndarray]] = {"example": {}, "target": {}}
-        stored = self.value_bytes(index)
-        for key, value in load(stored).items() if stored else ():
-            kind, _, name = key.partition("/")
-            values[kind][name] = value
-        return Example(branches, values["example"], values["target"])
+def _record(encode: Callable[[rows.Row], Example | None], row: rows.Row) -> dict[str, Any] | None:
+    example = encode(row)
+    if not example:
+        return None
+    ids = [b.ids.astype(np.int32).tobytes() for b in example.branches]
+    is_target = [b.is_target.tobytes() for b in example.branches]
+    arrays = {f"example/{name}": value for name, value in example.values.items()}
+    arrays |= {f"target/{name}": value for name, value in example.target_values.items()}
+    return {
+        "key": key_of(b"".join(map(bytes.__add__, ids, is_target))),
+        "ids": b"".join(ids),
+        "is_target": b"".join(is_target),
+        "lengths": np.array([len(b.ids) for b in example.branches], np.int32).tobytes(),
+        "values": save({name: np.array(value, order="C") for name, value in arrays.items()}) if arrays else b"",
+    }
 
 
-class Encoded:
-    """The usable rows of one source, in the file's order. Each rank encodes its share, and then all have all."""
+def _example(record: dict[str, Any]) -> Example:
+    edges = np.cumsum(np.frombuffer(record["lengths"], np.int32))[:-1]
+    ids = np.split(np.frombuffer(record["ids"], np.int32).astype(np.int64), edges)
+    is_target = np.split(np.frombuffer(record["is_target"], bool).copy(), edges)
+    values: dict[str, dict[str, np.ndarray]] = {"example": {}, "target": {}}
+    for key, value in load(record["values"]).items() if record["values"] else ():
+        kind, _, name = key.partition("/")
+        values[kind][name] = value
+    return Example(list(map(Branch, ids, is_target)), values["example"], values["target"])
+
+
+class Encoded(Cached):
+    """The usable rows of one source, in the file's order."""
 
     def __init__(
-        self, spec: str, encode: Callable[[rows.Row], Example | None], notes: Counter[str], columns: Collection[str]
+        self,
+        spec: str,
+        encode: Callable[[rows.Row], Example | None],
+        notes: Counter[str],
+        columns: Collection[str],
+        cache_dir: str | None = None,
     ) -> None:
-        world = join()
-
-        def located(row: rows.Row) -> Example | None:
-            try:
-                return encode(row)
-            except Exception as error:
-                if not isinstance(error, Failure):  # which names its row already
-                    error.add_note(f"while encoding {row.where}")
-                raise
-
-        def my_share() -> tuple[_Flat, Counter[str], int]:
-            flat, count = _Flat(), 0
-            notes.clear()
-            numbered = enumerate(rows.read([spec], columns), 1)
-            bar = progress(desc="encoding", unit=" rows", delay=1, leave=False)
-            with bar, ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as threads:
-                while some := list(itertools.islice(numbered, 256)):
-                    mine = {n: row for n, row in some if n % world.size == world.rank}
-                    # On long rows most time goes to the tokenizer, which runs outside the interpreter's lock.
-                    are_long = len(flat.ids) > 100 * len(flat.row_numbers)
-                    for n, example in zip(mine, (threads.map if are_long else map)(located, mine.values())):
-                        if example:
-                            flat.append(example, n)
-                    count += len(some)
-                    bar.update(len(some))
-            return flat, notes, count
-
-        self._parts, all_notes, counts = zip(*world.each(my_share))
-        self._starts = [0, *itertools.accumulate(len(part.row_numbers) for part in self._parts)]
-        self._order = np.argsort(np.concatenate([np.array(part.row_numbers) for part in self._parts]))
-        self.keys = np.frombuffer(b"".join(part.keys for part in self._parts), "<u8")[self._order]
-        reasons = "".join(f"; {n:,} {reason}" for reason, n in sorted(sum(all_notes, Counter()).items()))
-        require(len(self.keys), f"{spec} has no usable row among its {counts[0]:,}{reasons}")
-        say(f"{spec}: {len(self.keys):,} of {counts[0]:,} rows kept{reasons}")
-
-    def _locate(self, index: int) -> tuple[_Flat, int]:
-        position = int(self._order[index])
-        part = bisect.bisect_right(self._starts, position) - 1
-        return self._parts[part], position - self._starts[part]
+        super().__init__(batches.Job(spec, columns, partial(_record, encode), _SCHEMA, notes), cache_dir)
+        table, n_read, reasons = self.records
+        self.keys = table["key"].to_numpy()
+        self._columns = {name: table[name] for name in table.column_names}
+        require(len(self.keys), f"{spec} has no usable row among its {n_read:,}{counted(reasons)}")
+        say(f"{spec}: {len(self.keys):,} of {n_read:,} rows kept{counted(reasons)}")
 
     def __getitem__(self, index: int) -> Example:
-        part, position = self._locate(index)
-        return part[position]
+        return _example({name: column[index].as_py() for name, column in self._columns.items()})
 
     def value_bytes(self) -> Iterator[bytes]:
         """Each example's values, in order; nothing if no example has any."""
-        if any(part.values for part in self._parts):
-            for part, position in map(self._locate, range(len(self.keys))):
-                yield part.value_bytes(position)
+        if any(batches.each(self._columns["values"])):
+            yield from batches.each(self._columns["values"])
 
 
 class ChatData:
@@ -126,7 +91,7 @@ class ChatData:
     def __init__(self, cfg: ChatFlags, encoder: chat.Encoder, encode: Callable[[rows.Row], Example | None]) -> None:
         def read(specs: Sequence[str]) -> tuple[list[Encoded], np.ndarray]:
             columns = [*shapes.COLUMNS, *(rows.key(c) for c in (cfg.prompt_column, cfg.completion_column) if c)]
-            found = [Encoded(spec, encode, encoder.notes, columns) for spec in specs]
+            found = [Encoded(spec, encode, encoder.notes, columns, cfg.cache_dir) for spec in specs]
             return found, np.concatenate([np.empty(0, "<u8"), *(one.keys for one in found)])
 
         rows.items(cfg.data + cfg.eval_data)
@@ -140,11 +105,9 @@ class ChatData:
             self.held_out = [_at(self._sources, n) for n in held]
         edges = np.cumsum([0, *(len(source.keys) for source in self._sources)])
         self.sizes: list[int] = np.diff(np.searchsorted(self._train, edges)).tolist()
-        named = {"data": keys, "eval_data": eval_keys}
-        self.fingerprints = {name: hashlib.sha256(k.tobytes()).hexdigest()[:16] for name, k in named.items()}
-        for name, sources in (("data", self._sources), ("eval_data", eval_sources)):
-            if digest := _values_digest(sources):
-                self.fingerprints[f"{name}.values"] = digest
+        self.fingerprints = _fingerprints("data", self._sources, keys) | _fingerprints(
+            "eval_data", eval_sources, eval_keys
+        )
         say(f"the first example, with its [[targets]]:\n{encoder.show(self[0])}\n")
 
     def __len__(self) -> int:
@@ -154,12 +117,15 @@ class ChatData:
         return _at(self._sources, int(self._train[row]))
 
 
-def _values_digest(sources: Sequence[Encoded]) -> str | None:
-    digest, count = hashlib.sha256(), 0
+def _fingerprints(flag: str, sources: Sequence[Encoded], keys: np.ndarray) -> dict[str, str]:
+    tokens = hashlib.sha256(keys.tobytes()).hexdigest()[:16]
+    found: dict[str, str] = {flag: Fingerprint(tokens, files=fingerprint_files(sources))}
+    values = hashlib.sha256()
     for stored in itertools.chain.from_iterable(source.value_bytes() for source in sources):
-        digest.update(len(stored).to_bytes(8) + stored)
-        count += 1
-    return digest.hexdigest()[:16] if count else None
+        values.update(len(stored).to_bytes(8) + stored)
+    if values.digest() != hashlib.sha256().digest():
+        found[f"{flag}.values"] = values.hexdigest()[:16]
+    return found
 
 
 def _at(sources: Sequence[Encoded], index: int) -> Example:

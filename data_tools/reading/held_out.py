@@ -1,8 +1,14 @@
 """Which rows are evaluated on and never trained on. The choice follows from their content alone."""
 
+import hashlib
+
 import numpy as np
 
 from common.console import say
+
+
+def key_of(tokens: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(tokens, digest_size=8).digest(), "little")
 
 
 def warn_of_overlap(keys: np.ndarray, eval_keys: np.ndarray) -> None:

@@ -64,7 +64,7 @@ def check_prompt(chat: Chat, messages: list[Message], prompt: str, renderer: Ren
             note_lost(chat, "an earlier tool call")
         check_name(chat, message, prompt)
     functions = [tool.get("function", tool) for tool in chat.tools or () if isinstance(tool, dict)]
-    if not all(shows(str(function.get("name", "")), prompt) for function in functions):
+    if not all(shows(str(function.get(key, "")), prompt) for function in functions for key in ("name", "description")):
         note_lost(chat, "the list of tools")
     for name in renderer.options | chat.options:
         if name not in renderer.template:

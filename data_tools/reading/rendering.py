@@ -51,7 +51,9 @@ class Renderer:
         self.template: str = tokenizer.get_chat_template() if tokenizer.chat_template else ""
         self.options: dict[str, Any] = {}
         self.date = datetime.date.today()
-        self.channel = next((channel for channel in thoughts.CHANNELS if channel.closer in self.template), None)
+        self.channel = next(
+            (c for c in thoughts.CHANNELS if c.opener in self.template or c.closer in self.template), None
+        )
         self._thought_key = None
         if "reasoning_content" in self.template:
             self._thought_key = "reasoning_content"
@@ -150,6 +152,11 @@ class Renderer:
     def after_answer(self) -> str:
         """What the template puts behind an answer."""
         return self.text(_PROBE, _PROBE.messages, False).rpartition(_ANSWER["content"])[2]
+
+    def after_thought(self) -> str:
+        """What it puts between reasoning and its answer."""
+        text = self._tried([_QUESTION, self._adapted(_ANSWER | {"reasoning_content": "onepan thinks"}, False)])
+        return text.partition("onepan thinks")[2].partition(_ANSWER["content"])[0]
 
     # A prompt and its answer.
 

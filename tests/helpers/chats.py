@@ -1,6 +1,11 @@
 """Chat templates of the usual kinds, and a short way to write a chat."""
 
+import json
+from pathlib import Path
+
 from helpers import tiny
+
+INPUTS = Path(__file__).parents[1] / "inputs"
 
 # TRL trains whatever the template puts after the end token, so here it puts nothing.
 TIGHT = tiny.CHATML.replace("<|im_end|>\n", "<|im_end|>")
@@ -22,6 +27,11 @@ FORGETFUL = tiny.CHATML.replace(
     "{{ m.content }}",
     "{% if loop.last and m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}",
 )
+
+
+def given(name):
+    """The first row of a file in tests/inputs."""
+    return json.loads((INPUTS / f"{name}.jsonl").read_text().splitlines()[0])
 
 
 def messages(*texts):

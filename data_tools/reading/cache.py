@@ -1,0 +1,125 @@
+"""A source's rows, encoded once on all cores into a file that every rank maps."""
+
+import fcntl
+import itertools
+import os
+import pickle
+import random
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import torch
+
+from common import files
+from common.console import say
+from common.errors import require
+from common.fingerprint import digest
+from common.world import join
+from data_tools.reading import batches, dependencies, rows, workers
+from data_tools.reading.batches import Job, Records
+
+_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"  # tells backup tools, and --data, to skip the folder
+
+
+def folder_of(cache_dir: str | None) -> Path:
+    usual = cache_dir or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("ONEPAN_CACHE") or Path(usual, "onepan"), "encoded").expanduser()
+
+
+def _mapped(path: Path) -> Records | None:
+    """None if the file is missing or cut short."""
+    with suppress(OSError, pyarrow.ArrowInvalid):
+        return batches.read(pyarrow.memory_map(str(path)))
+    return None
+
+
+def _in_memory(job: Job, encoded: Iterable[Records]) -> pyarrow.Buffer:
+    sink = pyarrow.BufferOutputStream()
+    batches.write(sink, job.schema, encoded)
+    return sink.getvalue()
+
+
+class Cached:
+    """`records` are those of the job's source, and `content` is a digest of its files. All ranks call this."""
+
+    records: Records
+
+    def __init__(self, job: Job, cache_dir: str | None) -> None:
+        self._job, self._folder = job, folder_of(cache_dir)
+        world = join()
+        job.notes.clear()
+        self.content = world.on_main(lambda: rows.content_digest(job.spec))
+        found = world.on_main(self._on_first_rank)
+        if isinstance(found, str):
+            world.each(
+                lambda: None if world.is_main else self._open(found, workers.in_order(job.encode, job.batches()))
+            )
+        else:
+            self.records = batches.read(found)
+        job.notes.update(self.records.notes)
+
+    def _state(self) -> tuple[str | None, bytes]:
+        draws = random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()
+        return dependencies.digest(self._job.convert), pickle.dumps(draws)
+
+    def _on_first_rank(self) -> str | pyarrow.Buffer:
+        """The name of the file, or the records themselves if they may be different another time."""
+        job = self._job
+        code, draws = self._state()
+        rest = job.batches()
+        first = [job.encode(batch) for batch in itertools.islice(rest, 1)]
+        if code is None or (code, draws) != self._state():
+            say(f"{job.spec} is not cached, since its encoding is random, keeps state or uses an open resource")
+            return _in_memory(job, itertools.chain(first, map(job.encode, rest)))
+        # The first records stand for whatever the digest of the code cannot see, such as the environment.
+        sample = [(str(records.table.to_pydict()), records.notes) for records in first]
+        name = digest([self.content, sorted(job.columns), code, sample])
+        self._open(name, itertools.chain(first, workers.in_order(job.encode, rest)))
+        return name
+
+    def _open(self, name: str, encoded: Iterable[Records]) -> None:
+        """`encoded` is used only if the file is not there: the first time, and on a node with a disk of its own."""
+        path = self._folder / f"{name}.arrow"
+        self.records = _mapped(path) or self._filled(path, encoded)
+
+    def _filled(self, path: Path, encoded: Iterable[Records]) -> Records:
+        """A second writer waits for the first, and finds the work done. After a kill, the next starts afresh."""
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            (self._folder / "CACHEDIR.TAG").write_text(_TAG)
+            lock = path.with_suffix(".lock").open("a")
+        except OSError as error:
+            say(
+                f"warning: {self._job.spec} is kept in memory, since {self._folder} cannot be written: {error.strerror}"
+            )
+            return batches.read(_in_memory(self._job, encoded))
+        with lock:
+            partial = path.with_suffix(".partial")
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            except OSError:  # some cluster file systems have no locks
+                partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
+            return _mapped(path) or self._written(partial, path, encoded)
+
+    def _written(self, partial: Path, path: Path, encoded: Iterable[Records]) -> Records:
+        job = self._job
+        try:
+            with partial.open("wb") as sink:
+                batches.write(sink, job.schema, encoded)
+            is_same = rows.content_digest(job.spec) == self.content
+            require(is_same, f"{job.spec} has changed while it was read, or differs between nodes")
+            files.sync(partial)
+            partial.replace(path)
+        except OSError as error:
+            error.add_note(f"while filling {self._folder}; ONEPAN_CACHE names another place")
+            raise
+        finally:
+            partial.unlink(missing_ok=True)
+        return batches.read(pyarrow.memory_map(str(path)))
+
+
+def fingerprint_files(sources: Iterable[Cached]) -> str:
+    return digest([source.content for source in sources])

@@ -1,0 +1,82 @@
+"""Mapping a function over batches on all cores. The workers are forked, so it need not be picklable."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, TypeVar
+
+import psutil
+import torch
+
+from common.errors import Failure
+
+B = TypeVar("B")
+R = TypeVar("R")
+
+MOST_WORKERS = 32  # one process reads for them all, and could not keep more busy
+_work: Callable[[Any], Any]  # in a worker
+
+
+def cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
+
+
+def _start(work: Callable[[Any], Any]) -> None:
+    global _work
+    _work = work
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # threads do not survive a fork
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _attempt(batch: Any) -> Any:
+    try:
+        return _work(batch)
+    except Exception:
+        return None
+
+
+def in_order(work: Callable[[B], R], batches: Iterable[B]) -> Iterator[R]:
+    """A batch that fails in a worker is done again here, so that the error has its own traceback."""
+    batches = iter(batches)
+    first = list(itertools.islice(batches, min(cores(), MOST_WORKERS)))
+    if len(first) < 2:
+        yield from map(work, itertools.chain(first, batches))
+        return
+
+    pending: deque[tuple[B, Future[R | None]]] = deque()
+
+    def oldest() -> R:
+        batch, future = pending.popleft()
+        result = future.result()
+        return work(batch) if result is None else result
+
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # the default, which if unstated gives a warning a fork
+    pool = ProcessPoolExecutor(len(first), multiprocessing.get_context("fork"), _start, (work,))
+    try:
+        for batch in itertools.chain(first, batches):
+            pending.append((batch, pool.submit(_attempt, batch)))
+            if len(pending) > 2 * len(first):
+                yield oldest()
+        while pending:
+            yield oldest()
+    except BrokenProcessPool:
+        raise Failure("a process that was encoding rows has died, perhaps for lack of memory") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
