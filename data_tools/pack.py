@@ -6,6 +6,7 @@ and an evenly spaced share of the blocks is held out. Tokens in = tokens packed 
     python data_tools/pack.py --data corpus/ --tokenizer HuggingFaceTB/SmolLM2-135M --seq-len 2048 --out packed
 """
 
+import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ from common.errors import require
 from common.flags import Bounded, flag
 from common.models import vocab
 from common.models.source import Source
-from data_tools.reading import documents, packed, rows
+from data_tools.reading import documents, outputs, packed, rows
 from data_tools.reading.documents import Piece
 
 BATCH = 2**20  # characters handed to the tokenizer at a time; it spreads them over all cores
@@ -32,7 +33,7 @@ ANCHOR = "a"
 @dataclass(kw_only=True)
 class Config(Bounded):
     data: list[str]
-    """Text, JSONL, JSON, CSV or Parquet files (also compressed), folders, globs or hub datasets."""
+    """Text, JSONL, JSON, CSV, Parquet or Arrow files (also compressed), folders, globs or hub datasets."""
     tokenizer: str
     """Hub name or folder."""
     out: str
@@ -151,25 +152,39 @@ def write(cfg: Config, tokenizer: Any, folder: Path) -> dict[str, Any]:
     }
 
 
-def main(cfg: Config) -> None:
-    out = Path(cfg.out)
-    require(out.is_dir() or not out.exists(), f"--out {out} is a file")
+def _pack_into(out: Path, cfg: Config, tokenizer: Any) -> dict[str, Any]:
     require(not (out / packed.MANIFEST).exists(), f"--out {out} already holds packed data; choose another folder")
-    partial = out / ".pack.partial"
+    partial = out / outputs.PACK_SCRATCH
     # Shards without a manifest are ours to replace only if a killed pack left its scratch folder beside them.
     require(partial.exists() or not any(out.glob("*-[0-9]*.npy")), f"--out {out} holds other shards")
-    rows.items(cfg.data + cfg.eval_data)
-    tokenizer = Source(cfg.tokenizer, cfg.trust_remote_code, flag="--tokenizer").tokenizer
-    require(tokenizer.eos_token_id is not None, f"--tokenizer {cfg.tokenizer} has no end-of-text token")
+    inputs = rows.items(cfg.data + cfg.eval_data)
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
+    partial.mkdir()
     try:
+        # From now on --out counts as output, and a folder around it is read without it.
+        is_unchanged = rows.items(cfg.data + cfg.eval_data) == inputs
+        require(is_unchanged, f"--out {out} holds some of the data; choose another folder")
         manifest = write(cfg, tokenizer, partial)
         for shard in partial.iterdir():
             shard.replace(out / shard.name)
         files.write_json(out / packed.MANIFEST, manifest)
     finally:
         shutil.rmtree(partial)
+    return manifest
+
+
+def main(cfg: Config) -> None:
+    out = Path(cfg.out)
+    require(out.is_dir() or not out.exists(), f"--out {out} is a file")
+    rows.items(cfg.data + cfg.eval_data)
+    tokenizer = Source(cfg.tokenizer, cfg.trust_remote_code, flag="--tokenizer").tokenizer
+    require(tokenizer.eos_token_id is not None, f"--tokenizer {cfg.tokenizer} has no end-of-text token")
+    lock = files.lock(out, "a pack")
+    try:
+        manifest = _pack_into(out, cfg, tokenizer)
+    finally:
+        (out / ".lock").unlink(missing_ok=True)
+        os.close(lock)
     tokens = manifest["tokens"]
     say(
         f"{manifest['documents']:,} documents, {manifest['bytes']['read']:,} bytes: {tokens['read']:,} tokens = "

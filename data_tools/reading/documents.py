@@ -1,11 +1,14 @@
 """Reading a corpus as documents: a text file is one, and so is each row of a table."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from data_tools.reading import rows, sources
+from common.console import say
+from data_tools.reading import formats, rows, sources
+from data_tools.reading.row import counted
 
 COLUMNS = ("text", "content", "document", "body")
 PIECE = 2**14  # characters
@@ -37,19 +40,37 @@ def _text(row: rows.Row, columns: Sequence[str]) -> str:
         names = [name for name in columns if name in value]
         if not names:
             raise row.error(f"no column {' or '.join(columns)}; found {', '.join(value)}. Name one with --text-column")
-        value = next((value[name] for name in names if not rows.is_blank(value[name])), "")
+        value = next((value[name] for name in names if not rows.is_blank(row.peek(name))), "")
+    if isinstance(value, bytes):  # some writers of Parquet do not mark text as text
+        try:
+            value = value.decode()
+        except UnicodeDecodeError:
+            raise row.error("expected text, found bytes that are not UTF-8") from None
     if not isinstance(value, str):
         raise row.error(f"expected text, found {type(value).__name__}")
     return row.check_text(value)
 
 
-def read(specs: Sequence[str], column: str | None = None) -> Iterator[Piece]:
-    columns = (rows.key(column),) if column else COLUMNS
-    for item in rows.items(specs):
-        if isinstance(item, Path) and sources.kind(item) in ("text", None):
+def _read_source(spec: str, columns: Sequence[str]) -> Iterator[Piece]:
+    n_rows = 0
+    remarks: Counter[str] = Counter()
+    for item in rows.items([spec]):
+        if isinstance(item, Path) and formats.format_of(item, columns) == "text":
             with sources.open_text(item) as file:
                 yield from _pieces(iter(lambda: file.read(PIECE), ""))
-        else:
-            for row in rows.read_one(item, columns):
-                text = _text(row, columns)
-                yield from _pieces(text[at : at + PIECE] for at in range(0, len(text), PIECE))
+            continue
+        for row in rows.read_one(item, columns):
+            text = _text(row, columns)
+            if not text.strip():
+                row.note("skipped for having no text")
+            n_rows += 1
+            remarks.update(row.remarks())
+            yield from _pieces(text[at : at + PIECE] for at in range(0, len(text), PIECE))
+    if remarks:
+        say(f"{spec}: {n_rows:,} rows{counted(remarks)}")
+
+
+def read(specs: Sequence[str], column: str | None = None) -> Iterator[Piece]:
+    rows.items(specs)  # a wrong name fails before any reading
+    for spec in specs:
+        yield from _read_source(spec, (rows.key(column),) if column else COLUMNS)

@@ -2,8 +2,8 @@
 
 import itertools
 import json
-import re
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,13 +11,13 @@ import numpy as np
 
 from common.console import progress, say
 from common.errors import UserError, require
-from data_tools.reading import rows, sources
+from data_tools.reading import grids, rows, sources
 from data_tools.reading.held_out import hold_out
+from data_tools.reading.row import counted
 from data_tools.reading.sudoku_rules import Grid, check_depth, clash, place, side, solutions, stage_sets
 
 COLUMNS = ("puzzle", "puzzles", "quizzes", "quiz", "grid", "board", "question", "sudoku", "prompt")
 SOLUTION_COLUMNS = ("solution", "solutions", "answer")
-_TRIPLE = re.compile(r"\(\s*(\d)\s*,\s*(\d)\s*,\s*(\d)\s*\)")
 
 
 class Puzzle(NamedTuple):
@@ -25,32 +25,14 @@ class Puzzle(NamedTuple):
     solution: Grid
 
 
-def _grid(value: Any, row: rows.Row) -> Grid:
-    if not isinstance(value, str):
-        raise row.error("the puzzle must be text; as a number it loses its leading zeros")
-    if triples := [tuple(map(int, triple)) for triple in _TRIPLE.findall(value)]:
-        # The text around the grid may quote triples as examples, so take a run that lists every cell once.
-        for size, start in itertools.product((9, 4), range(min(len(triples), 200))):
-            cells = sorted(triples[start : start + size**2])
-            if [cell[:2] for cell in cells] == list(itertools.product(range(1, size + 1), repeat=2)):
-                return _grid("".join(str(cell[2]) for cell in cells), row)
-        raise row.error(f"its {len(triples)} (row,col,value) triples do not list each cell of a 4x4 or 9x9 grid")
-    text = re.sub(r"\s", "", value).strip("\"'")
-    if re.fullmatch(r"\d[.,]\d+E\+\d+", text, re.IGNORECASE):
-        raise row.error(f"a spreadsheet has turned the puzzle into the number {text}; store the column as text")
-    if len(text) not in (16, 81):
-        raise row.error(f"a puzzle has 16 or 81 cells, not {len(text)}")
-    if wrong := re.search("[^.0-4]" if len(text) == 16 else "[^.0-9]", text):
-        raise row.error(f"{wrong[0]!r} is not a digit of this grid, nor a blank (0 or .)")
-    return tuple(0 if character == "." else int(character) for character in text)
-
-
 def _given_solution(grid: Grid, row: rows.Row) -> Grid | None:
     record = row.value if isinstance(row.value, dict) else {}
-    if stated := next((record[name] for name in SOLUTION_COLUMNS if not rows.is_blank(record.get(name))), None):
-        return _grid(stated, row)
-    metadata, size, cells = record.get("metadata"), side(grid), list(grid)
+    if stated := next((record[name] for name in SOLUTION_COLUMNS if not rows.is_blank(row.peek(name))), None):
+        return grids.parse(stated, row)
+    metadata, size, cells = row.peek("metadata"), side(grid), list(grid)
     triples = metadata.get("target_triples_1based") if isinstance(metadata, dict) else None
+    if triples:
+        record.get("metadata")  # which counts it as used
     for triple in triples if isinstance(triples, list) else ():
         if not (isinstance(triple, list) and len(triple) == 3 and all(n in range(1, size + 1) for n in triple)):
             raise row.error(f"target_triples_1based holds {triple}, not [row, col, digit]")
@@ -65,7 +47,7 @@ def _puzzle(row: rows.Row, stage: int) -> Puzzle:
         if name is None:
             raise row.error(f"no column named {' or '.join(COLUMNS[:3])}; found {', '.join(value)}")
         value = value[name]
-    grid = _grid(value, row)
+    grid = grids.parse(value, row)
     if where := clash(grid):
         raise row.error(f"the puzzle is impossible: {where} has a digit twice")
     if 0 not in grid:
@@ -83,11 +65,33 @@ def _puzzle(row: rows.Row, stage: int) -> Puzzle:
     return Puzzle(grid, solution)
 
 
+def _rows(spec: str, titles: list[str]) -> Iterator[rows.Row]:
+    for item in rows.items([spec]):
+        yield from grids.one_a_row(rows.with_blanks(item, COLUMNS), titles)
+
+
+def _read_source(spec: str, stage: int, limit: int | None) -> list[Puzzle]:
+    puzzles = []
+    titles: list[str] = []
+    remarks: Counter[str] = Counter()
+    wanted = itertools.islice(_rows(spec, titles), limit)
+    with progress(iterable=wanted, desc="solving", unit=" puzzles", delay=1) as bar:
+        for row in bar:
+            puzzles.append(_puzzle(row, stage))
+            remarks.update(row.remarks())
+    if titles:
+        remarks[f"lines skipped as titles, such as {titles[0][:40]!r}"] = len(titles)
+    if remarks:
+        say(f"{spec}: {len(puzzles):,} puzzles{counted(remarks)}")
+    return puzzles
+
+
 def read(specs: Sequence[str], stage: int = 1, limit: int = 0) -> list[Puzzle]:
-    """Lines of 16 or 81 characters, CSV with a puzzle column, or JSONL whose prompt lists (row,col,value)."""
-    lines = (row for row in rows.read(specs, COLUMNS) if not (isinstance(row.value, str) and row.value[:1] == "#"))
-    with progress(iterable=itertools.islice(lines, limit or None), desc="solving", unit=" puzzles", delay=1) as bar:
-        puzzles = [_puzzle(row, stage) for row in bar]
+    """Grids as text or lists, a table with a puzzle column, or JSONL whose prompt lists (row,col,value)."""
+    rows.items(specs)  # a wrong name fails before any solving
+    puzzles: list[Puzzle] = []
+    for spec in specs:
+        puzzles += _read_source(spec, stage, limit - len(puzzles) if limit else None)
     require(puzzles, f"{' '.join(specs)} holds no puzzle")
     return puzzles
 
@@ -129,8 +133,8 @@ def split(
     if not held_out:
         _, held = hold_out(np.array([zlib.crc32(bytes(puzzle.grid)) for puzzle in puzzles]), eval_rows)
         held_out = [puzzles[n] for n in held]
-    grids = {puzzle.grid for puzzle in held_out}
-    train = [puzzle for puzzle in puzzles if puzzle.grid not in grids]
+    evaluated = {puzzle.grid for puzzle in held_out}
+    train = [puzzle for puzzle in puzzles if puzzle.grid not in evaluated]
     if eval_data and len(train) < len(puzzles):
         say(f"{len(puzzles) - len(train):,} puzzles of --data are also evaluated on, and are not trained on")
     return train, held_out
