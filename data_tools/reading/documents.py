@@ -41,11 +41,6 @@ def _text(row: rows.Row, columns: Sequence[str]) -> str:
         if not names:
             raise row.error(f"no column {' or '.join(columns)}; found {', '.join(value)}. Name one with --text-column")
         value = next((value[name] for name in names if not rows.is_blank(row.peek(name))), "")
-    if isinstance(value, bytes):  # some writers of Parquet do not mark text as text
-        try:
-            value = value.decode()
-        except UnicodeDecodeError:
-            raise row.error("expected text, found bytes that are not UTF-8") from None
     if not isinstance(value, str):
         raise row.error(f"expected text, found {type(value).__name__}")
     return row.check_text(value)

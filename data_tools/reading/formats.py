@@ -21,7 +21,8 @@ _SAMPLE = 2**16  # characters
 _MAGIC = {b"PAR1\x15": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow"}
 _INNER_SUFFIX = re.compile(r"\.(jsonl?|ndjson|csv|tsv)(?![a-z])")
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
-_RECORD = re.compile(r'\s*(\{\s*"[^"]*"\s*:|\[\s*\{\s*"|\[\s*".*\]\s*$)')
+_RECORD = re.compile(r"""\s*(\{\s*["'][^"']*["']\s*:|\[\s*\{\s*["']|\[\s*".*\]\s*$)""")
+_COLUMN_NAME = re.compile(r" ?[^\W\d][\w .-]{0,40}")
 
 
 def _last_suffix(path: Path) -> str:
@@ -69,29 +70,37 @@ def _is_damaged_json(sample: str) -> bool:
     return records > 1 and 2 * records > len(lines)
 
 
-def _is_table(sample: str, delimiter: str, known: Collection[str]) -> bool:
-    """A header of names, above rows of its width. The fewer names are known, the more it takes."""
+def _is_header(cells: list[str], body: list[list[str]], known: Collection[str], is_first: bool) -> bool:
+    """The fewer names are known, the more it takes."""
+    names = [cell for cell in cells if cell]
+    if len(cells) < 2 or not body or not all(map(_COLUMN_NAME.fullmatch, names)):
+        return False
+    n_known = len({key(name) for name in names if key(name) in known})
+    is_even = all(len(row) == len(cells) for row in body)
+    is_terse = not any(" " in name for name in names)
+    if n_known > 1:
+        return is_even or is_terse
+    if n_known == 1:
+        return is_even and not any(name.startswith(" ") for name in names)
+    return is_even and is_terse and is_first and len(names) > 1 and len(body) > 1
+
+
+def _has_header(sample: str, delimiter: str, known: Collection[str]) -> bool:
     try:
         table = [cells for cells in csv.reader(io.StringIO(sample), delimiter=delimiter) if any(cells)]
     except csv.Error:
         return False
     if len(sample) == _SAMPLE and len(table) > 2:
         table.pop()  # it is cut off
-    for number, cells in enumerate(table[:5]):  # there may be titles above the header
-        names = [cell for cell in cells if cell]
-        if len(cells) < 2 or not all(re.fullmatch(r" ?[^\W\d][\w .-]{0,40}", name) for name in names):
-            continue
-        n_known = len({key(name) for name in names if key(name) in known})
-        body = table[number + 1 :]
-        is_even = all(len(row) == len(cells) for row in body)
-        is_terse = not any(" " in name for name in names)
-        if n_known > 1 and body and (is_terse or is_even):
-            return True
-        if n_known and body and is_even and not any(name.startswith(" ") for name in names):
-            return True
-        if number == 0 and len(names) > 1 and len(body) > 1 and is_even and is_terse:
-            return True
-    return False
+    candidates = enumerate(table[:5])  # there may be titles above the header
+    return any(_is_header(cells, table[index + 1 :], known, index == 0) for index, cells in candidates)
+
+
+def _is_table(sample: str, known: Collection[str]) -> bool:
+    top = sample.split("\n", 10)[:10]
+    if len(top) > 1 and top[0].strip('"') in known:  # a single column
+        return True
+    return any(_has_header(sample, delimiter, known) for delimiter in ",;\t|" if delimiter in "".join(top))
 
 
 def _shown_by_content(path: Path, named: str, columns: Collection[str]) -> str:
@@ -105,11 +114,9 @@ def _shown_by_content(path: Path, named: str, columns: Collection[str]) -> str:
         sample = text.read(_SAMPLE)
     if _is_all_json(sample) or (named == "text" and _is_damaged_json(sample)):
         return "json"
-    if named == "text" and suffix(path) not in (".md", ".rst"):
-        known = {*USUAL_COLUMNS, *columns}
-        top = "".join(sample.splitlines()[:10])
-        if any(delimiter in top and _is_table(sample, delimiter, known) for delimiter in ",;\t|"):
-            return "csv"
+    is_markup = suffix(path) in (".md", ".rst")
+    if named == "text" and not is_markup and _is_table(sample, {*USUAL_COLUMNS, *columns}):
+        return "csv"
     return named
 
 

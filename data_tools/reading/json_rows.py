@@ -7,36 +7,17 @@ from typing import Any, NamedTuple
 from common.errors import UserError, require
 from data_tools.reading import formats
 from data_tools.reading.json_stream import JsonStream
+from data_tools.reading.json_tables import WRAPPERS, is_record, table_of, wrapper_of
 from data_tools.reading.notices import say_once, some
 from data_tools.reading.row import Row, is_blank, key, row_of
 from data_tools.reading.text_files import open_text
-
-_WRAPPERS = ("train", "data", "rows", "examples", "records", "items")
-_SPEAKER_KEYS = {"role", "from"}
-_SPEECH_KEYS = {"content", "value", "text", "parts", "message", "tool_calls"}
 
 
 class _Whole(NamedTuple):
     """A look at a file that is one value."""
 
-    members: dict[str, Any]  # if it is an object; a list under one of _WRAPPERS keeps only its first element
+    members: dict[str, Any]  # if it is an object; a list under one of WRAPPERS keeps only its first element
     is_one_line: bool
-
-
-def _names(value: Any) -> set[str]:
-    return set(map(key, value)) if isinstance(value, dict) else set()
-
-
-def _is_message(value: Any) -> bool:
-    names = _names(value)
-    return bool(names & _SPEAKER_KEYS and names & _SPEECH_KEYS)
-
-
-def _is_record(value: Any) -> bool:
-    """An object or a conversation, which unlike a string or a message cannot be a mere part of a row."""
-    if isinstance(value, list):
-        return bool(value) and isinstance(value[0], dict)
-    return isinstance(value, dict) and not _is_message(value)
 
 
 def _member(stream: JsonStream, name: str) -> Any:
@@ -47,7 +28,7 @@ def _member(stream: JsonStream, name: str) -> Any:
         return stream.value()
     kept: list[Any] = []
     for _, element in stream.elements():
-        if not kept or key(name) not in _WRAPPERS:
+        if not kept or key(name) not in WRAPPERS:
             kept.append(element)
     return kept
 
@@ -66,18 +47,6 @@ def _whole(path: Path) -> _Whole | None:
                 pass
         is_one_line = stream.line == line
         return None if stream.peek() else _Whole(members, is_one_line)
-
-
-def _wrapper(members: dict[str, Any], known: set[str], is_json: bool) -> str | None:
-    """The key whose list holds the rows. An object that has a row's columns is itself the row."""
-    if _names(members) & known:
-        return None
-    kinds = (dict, list, str) if is_json else (dict, list)
-    for wrapper in _WRAPPERS:
-        for name, value in members.items():
-            if key(name) == wrapper and isinstance(value, list) and value and isinstance(value[0], kinds):
-                return name
-    return None
 
 
 def _wrapped_rows(path: Path, members: dict[str, Any], wrapper: str) -> Iterator[Row]:
@@ -106,73 +75,35 @@ def _wrapped_rows(path: Path, members: dict[str, Any], wrapper: str) -> Iterator
                 yield row_of(where, value, "json")
 
 
-def _table_of_objects(members: dict[str, dict[str, Any]], known: set[str]) -> list[Any] | None:
-    """pandas' column -> index -> cell, or index -> column -> cell."""
-    inner = list(dict.fromkeys(name for value in members.values() for name in value))
-    is_numbered = all(name.removeprefix("-").isdigit() for name in inner)
-    has_columns = bool(_names(members) & known)
-    is_even = all(len(value) == len(inner) for value in members.values())
-    is_labelled = has_columns and is_even and not set(map(key, inner)) & (known | _SPEAKER_KEYS | _SPEECH_KEYS)
-    if is_numbered or is_labelled:
-        return [{name: column.get(index) for name, column in members.items()} for index in inner]
-    has_rows = not has_columns and all(_names(value) & known for value in members.values())
-    if has_rows or all(name.isdigit() for name in members):
-        return list(members.values())
-    return None
-
-
-def _table_of_lists(members: dict[str, list[Any]]) -> list[Any] | None:
-    """column -> cells. One row can have lists too, but of messages, of parts or of numbers."""
-    if len({len(column) for column in members.values()}) > 1 or _names(members) & set(_WRAPPERS):
-        return None
-    cells = [cell for column in members.values() for cell in column]
-    if any(_is_message(cell) or "type" in _names(cell) for cell in cells):
-        return None
-    if not any(isinstance(cell, str) or (isinstance(cell, list) and _is_record(cell)) for cell in cells):
-        return None
-    return [dict(zip(members, row)) for row in zip(*members.values())]
-
-
-def _table(members: dict[str, Any], known: set[str], is_json: bool) -> list[Any] | None:
-    if all(isinstance(value, dict) for value in members.values()):
-        return _table_of_objects(members, known)
-    if is_json and all(isinstance(value, list) for value in members.values()):
-        return _table_of_lists(members)
-    return None
-
-
 def _holds_rows(path: Path, first_element: Any, is_first_value: bool) -> bool:
     """Whether an array is a list of rows, and not one row like a conversation or ["question", "answer"]."""
-    if isinstance(first_element, dict) or _is_record(first_element):
-        return _is_record(first_element)
+    if isinstance(first_element, dict) or is_record(first_element):
+        return is_record(first_element)
     whole = _whole(path) if is_first_value else None
     if whole is None:
         return False
     return formats.suffix(path) == ".json" or not whole.is_one_line or isinstance(first_element, list)
 
 
-def _array_rows(path: Path, stream: JsonStream, is_first_value: bool) -> Iterator[Row]:
-    may_hold_text = False
+def _array_rows(path: Path, stream: JsonStream) -> Iterator[Row]:
+    may_hold_text = formats.suffix(path) == ".json" or not is_record(stream.first_element())
     for line, value in stream.elements():
         if isinstance(value, str) and not may_hold_text:
-            may_hold_text = is_first_value and _whole(path) is not None
-            if not may_hold_text:
-                raise UserError(f"{path}, line {line}: an array holds both objects and text")
+            raise UserError(f"{path}, line {line}: an array holds both objects and text")
         yield row_of(f"{path}, line {line}", value, "json")
 
 
 def _values(path: Path) -> Iterator[Row]:
     with open_text(path) as text:
         stream = JsonStream(text)
-        name = str(path)
         is_first_value = True
         while first := stream.peek():
             if first == "[" and _holds_rows(path, stream.first_element(), is_first_value):
-                yield from _array_rows(path, stream, is_first_value)
+                yield from _array_rows(path, stream)
             elif first == ",":
                 stream.skip(",")
             else:
-                yield row_of(f"{name}, line {stream.line}", stream.value(), "json")
+                yield row_of(f"{path}, line {stream.line}", stream.value(), "json")
             is_first_value = False
 
 
@@ -183,9 +114,9 @@ def read(path: Path, columns: Collection[str]) -> Iterator[Row]:
     members = whole.members if whole else {}
     known = {*formats.USUAL_COLUMNS, *columns}
     is_json = formats.suffix(path) == ".json"
-    if wrapper := _wrapper(members, known, is_json):
+    if wrapper := wrapper_of(members, known, is_json):
         yield from _wrapped_rows(path, members, wrapper)
-    elif table := _table(members, known, is_json):
+    elif table := table_of(members, known, is_json):
         for number, value in enumerate(table, 1):
             yield row_of(f"{path}, row {number}", value, "json")
     else:

@@ -4,9 +4,6 @@ import hashlib
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-import xxhash
-
-from common.errors import UserError, first_line
 from data_tools.reading import csv_rows, formats, json_rows, sources
 from data_tools.reading.row import Row, is_blank, key, row_of
 from data_tools.reading.text_files import MAX_ROW, open_text
@@ -57,21 +54,13 @@ def read(specs: Sequence[str], columns: Collection[str] = (), download: bool = F
         yield from read_one(item, columns, download)
 
 
-def _file_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as stream:
-            return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {first_line(error)}") from None
-
-
 def content_digest(spec: str) -> str:
     """Changes whenever the source's rows could, and stays when its files are moved. A hub dataset is downloaded."""
     found = sources.resolve(spec)
     if isinstance(found, str):
         from data_tools.reading import hub_rows  # slow to import
 
-        parts = ["hub", hub_rows.split_of(found), *map(_file_digest, hub_rows.cached_files(found))]
+        parts = [hub_rows.split_of(found), *(sources.file_digest(path).hex() for path in hub_rows.cached_files(found))]
     else:
-        parts = [f"{formats.suffix(path)} {_file_digest(path)}" for path in found]
-    return xxhash.xxh3_128_hexdigest("\n".join(parts).encode())
+        parts = [formats.suffix(path) + sources.file_digest(path).hex() for path in found]
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]

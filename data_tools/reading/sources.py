@@ -8,9 +8,9 @@ from pathlib import Path
 from common.errors import require
 from data_tools.reading import folders
 from data_tools.reading.formats import KINDS, kind
-from data_tools.reading.text_files import Text, open_text
+from data_tools.reading.text_files import Text, open_text, opened
 
-__all__ = ["KINDS", "Text", "fingerprint", "kind", "open_text", "resolve"]
+__all__ = ["KINDS", "Text", "file_digest", "fingerprint", "kind", "open_text", "resolve"]
 
 
 def resolve(spec: str) -> list[Path] | str:
@@ -27,14 +27,17 @@ def resolve(spec: str) -> list[Path] | str:
     return spec.removeprefix("hf:")
 
 
+def file_digest(path: Path) -> bytes:
+    with opened(path) as stream:
+        return hashlib.file_digest(stream, "sha256").digest()
+
+
 def fingerprint(specs: Sequence[str]) -> str:
     """A digest of the files' content, whatever they are called. A hub dataset counts by its name."""
     digest = hashlib.sha256()
     for found in map(resolve, specs):
-        for item in [found] if isinstance(found, str) else found:
-            if isinstance(item, str):
-                digest.update(item.encode())
-            else:
-                with item.open("rb") as stream:
-                    digest.update(hashlib.file_digest(stream, "sha256").digest())
+        if isinstance(found, str):
+            digest.update(found.encode())
+        else:
+            digest.update(b"".join(map(file_digest, found)))
     return digest.hexdigest()[:16]

@@ -35,12 +35,16 @@ _UNPACK: dict[bytes, Callable[[Path], Any]] = {
 }
 
 
-def first_bytes(path: Path) -> bytes:
+def opened(path: Path) -> io.BufferedReader:
     try:
-        with path.open("rb") as stream:
-            return stream.read(8)
+        return path.open("rb")
     except OSError as error:
         raise UserError(f"{path} cannot be read: {first_line(error)}") from None
+
+
+def first_bytes(path: Path) -> bytes:
+    with opened(path) as stream:
+        return stream.read(8)
 
 
 def _unpacked(path: Path) -> Any:
@@ -49,7 +53,7 @@ def _unpacked(path: Path) -> Any:
     for mark, opener in _UNPACK.items():
         if re.match(mark, magic):
             return opener(path)
-    return path.open("rb")
+    return opened(path)
 
 
 class Text:
