@@ -2,11 +2,13 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from common.errors import UserError, require
 from data_tools.reading import formats, tsv_quotes
+from data_tools.reading.notices import say_once
 from data_tools.reading.row import Row, key, row_of
 from data_tools.reading.text_files import MAX_ROW, open_text
 
@@ -22,7 +24,8 @@ def _find_header(start: list[str], delimiters: str, columns: Collection[str]) ->
         delimiter, index = candidate
         names = [key(cell) for cell in _cells(start[index], delimiter)]
         known = len(set(names) & set(columns))
-        return known, -index if known else 0, sum(map(bool, names)), -index
+        width = sum(map(bool, names[1:]))  # pandas leaves the first column without a name
+        return known, -index if known else 0, width, any(names), -index
 
     return max(itertools.product(delimiters, range(len(start))), key=merit)
 
@@ -49,6 +52,8 @@ def read(path: Path, columns: Collection[str]) -> Iterator[Row]:
         names = [key(name) for name in header]
         twice = sorted({name for name in names if name in columns and names.count(name) > 1})
         require(not twice, f"{path}, line {index + 1}: two columns are called {', '.join(twice)}")
+        if any(re.search(r"\w", line) for line in start[:index]):
+            say_once(f"{path}: line {index + 1} is the header, and what stands above it is left out")
 
         is_padded = f"{delimiter} " in start[index]  # "a, b, c"
         is_quoted = delimiter != "\t" or is_padded or tsv_quotes.are_enclosing(path, start[index], index + 1)

@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 
+import data_tools.pack
 from common.errors import UserError
 from common.models import vocab
 from data_tools.reading import documents
@@ -79,3 +80,41 @@ def test_bad_input_leaves_nothing_behind(content, message, tmp_path, saved):
 def test_packed_data_is_not_overwritten(packed, saved):
     with pytest.raises(UserError, match="already holds"):
         run("data_tools.pack", data=packed.parent / "00.txt", tokenizer=saved(), out=packed)
+
+
+def test_a_second_pack_on_one_folder_is_refused_and_harms_nothing(tmp_path, saved, monkeypatch):
+    (tmp_path / "a.txt").write_text("~" * 159)
+    write = data_tools.pack.write
+
+    def write_and_pack_again(*arguments):
+        manifest = write(*arguments)
+        with pytest.raises(UserError, match="in use by a pack"):
+            pack(tmp_path, tmp_path / "a.txt", saved())
+        return manifest
+
+    monkeypatch.setattr(data_tools.pack, "write", write_and_pack_again)
+    _, train, held = pack(tmp_path, tmp_path / "a.txt", saved(), shard_tokens=32)
+    assert len(train + held) == 10
+
+
+def test_packs_inside_the_corpus_are_no_part_of_it(tmp_path, saved):
+    (tmp_path / "texts").mkdir()
+    (tmp_path / "texts" / "a.txt").write_text("~" * 63)
+    with pytest.raises(UserError, match="holds"):
+        pack(tmp_path, tmp_path, saved(), "texts")
+    assert pack(tmp_path, tmp_path, saved(), "first") == pack(tmp_path, tmp_path, saved(), "second")
+
+
+def test_unused_columns_are_named_once_with_a_count(tmp_path, saved):
+    (tmp_path / "a.csv").write_text(f"text,title,empty\n{'~' * 40},a,\nb,,\n,c,\n")
+    said = run("data_tools.pack", data=tmp_path / "a.csv", tokenizer=saved(), out=tmp_path / "out", seq_len=16)
+    assert "3 rows; 1 skipped for having no text; 2 with an unused column 'title'\n" in said
+    assert said.count("an unused") == 1
+
+
+def test_a_batch_of_long_rows_is_bounded_by_its_size(tmp_path):
+    text = "word " * 2**18
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": text}) * 3)
+    batches = data_tools.pack.batches(documents.read([str(tmp_path / "a.jsonl")]))
+    sizes = [sum(len(piece.text) for piece in batch) for batch in batches]
+    assert sum(sizes) == 3 * len(text) and max(sizes) < len(text)
