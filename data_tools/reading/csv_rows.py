@@ -74,7 +74,10 @@ def read(path: Path, columns: Collection[str]) -> Iterator[Row]:
                 if not is_quoted and len(cells) < len(names) and "".join(cells).count('"') % 2:
                     raise csv.Error("a stray quote, in a row that lacks cells")
                 if [key(cell) for cell in cells] != names:  # joined files repeat their header
-                    yield row_of(f"{path}, line {line}", _record(header, cells), origin)
+                    row = row_of(f"{path}, line {line}", _record(header, cells), origin)
+                    if any(names[len(cells) :]):
+                        row.note("with fewer cells than the header")
+                    yield row
                 line = index + 2 + reader.line_num
         except csv.Error as error:
             raise UserError(f"{path}, line {line}: not valid CSV ({error})") from None

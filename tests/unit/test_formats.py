@@ -71,6 +71,11 @@ def test_lines_above_a_header_are_named(tmp_path, capsys):
     assert "line 2 is the header" in capsys.readouterr().out
 
 
+def test_a_short_row_is_remarked_on(tmp_path):
+    path = written(tmp_path / "a.tsv", "prompt\tcompletion\na\tbroken\nline\n")
+    assert [row.notes for row in rows.read([str(path)])] == [set(), {"with fewer cells than the header"}]
+
+
 def test_a_table_of_one_column_is_no_text(tmp_path):
     path = written(tmp_path / "train", FRAME[["completion"]].to_csv(index=False, header=["text"]))
     assert [piece.text for piece in documents.read([str(path)])] == [row["completion"] for row in ROWS]

@@ -100,7 +100,8 @@ def test_a_second_pack_on_one_folder_is_refused_and_harms_nothing(tmp_path, save
 def test_packs_inside_the_corpus_are_no_part_of_it(tmp_path, saved):
     (tmp_path / "texts").mkdir()
     (tmp_path / "texts" / "a.txt").write_text("~" * 63)
-    with pytest.raises(UserError, match="holds"):
+    (tmp_path / "b.txt").write_text("^" * 63)
+    with pytest.raises(UserError, match="holds some of the data"):
         pack(tmp_path, tmp_path, saved(), "texts")
     assert pack(tmp_path, tmp_path, saved(), "first") == pack(tmp_path, tmp_path, saved(), "second")
 
