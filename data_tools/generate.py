@@ -12,7 +12,7 @@ from common import cli, files
 from common.console import say
 from common.errors import UserError, require
 from common.flags import flag
-from data_tools.reading import answers, rows, shapes
+from data_tools.reading import answers, rows, shapes, thoughts
 from data_tools.reading.shapes import Chat, Message
 from data_tools.shared.inference import Sampler, SamplingFlags
 
@@ -93,7 +93,8 @@ def converse(sampler: Sampler, cfg: Config) -> None:
                 say(f"{error}; /reset starts afresh")
                 continue
             say(reply)
-            history = [*asked, {"role": "assistant", "content": reply}]
+            content = thoughts.last_message(reply)  # gpt-oss's template refuses its own markers in a message
+            history = [*asked, {"role": "assistant", "content": content}]
 
 
 def main(cfg: Config) -> None:

@@ -350,9 +350,10 @@ def answer(cfg: Config) -> None:
         top_p=cfg.top_p,
         sample_batch=cfg.sample_batch,
     )
+    tokenizer = encoder.tokenizer
+    silent = {*chunker.stop, tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
     for n, chunks in enumerate(model.generate(prompts, chunker, options, cfg.confidence, cfg.seed)):
-        tokens = [token for chunk in chunks for token in chunk if token not in chunker.stop]
-        text = encoder.tokenizer.decode(tokens, skip_special_tokens=True)
+        text = tokenizer.decode([token for chunk in chunks for token in chunk if token not in silent])
         say(text if cfg.prompt else json.dumps({"prompt": problems[n].prompt, "completion": text}))
 
 

@@ -27,7 +27,10 @@ class Sample(NamedTuple):
     entropy: float = 0.0  # of the policy, summed over the ids; only `with_entropy`
 
     def text(self, tokenizer: PreTrainedTokenizerBase) -> str:
-        return str(tokenizer.decode(self.ids[: -1 if self.finished else None], skip_special_tokens=True))
+        """What the model wrote, special tokens included, but for the stop token, BOS, EOS and padding."""
+        written = self.ids[:-1] if self.finished else self.ids
+        silent = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
+        return str(tokenizer.decode([token for token in written if token not in silent]))
 
 
 def _decode(

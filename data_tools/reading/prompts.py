@@ -22,6 +22,7 @@ class Problem(NamedTuple):
     columns: dict[str, Any]
     answer: str | None
     where: str
+    also_right: tuple[str, ...] = ()  # the row's other accepted answers
 
 
 def read(
@@ -46,7 +47,9 @@ def read(
                 dropped += 1
                 continue
             others = row.original if isinstance(row.original, dict) else {}
-            problems.append(Problem(ids, prompt, others, answers.reference(row.value), row.where))
+            accepted = answers.references(row.value, decimal_comma=row.origin == "semicolon csv")
+            answer = accepted[0] if accepted else None
+            problems.append(Problem(ids, prompt, others, answer, row.where, tuple(accepted[1:])))
             if len(problems) == limit:
                 break
     too_long = f"; {dropped:,} dropped for being longer than {longest} tokens" if dropped else ""

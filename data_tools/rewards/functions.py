@@ -39,6 +39,11 @@ class Scores(NamedTuple):
     metrics: dict[str, float]  # means, for the log
 
 
+def passes(check: Callable[[str, Any], bool], text: str, problem: Problem) -> bool:
+    """Whether the text passes the check against any of the problem's answers."""
+    return any(check(text, answer) for answer in (problem.answer, *problem.also_right))
+
+
 def _raised(what: str, error: Exception) -> UserError:
     """The user's own code has failed. Its traceback travels with the message to the rank that prints."""
     failure = UserError(f"{what} raised {type(error).__name__}: {first_line(error)}")
@@ -122,10 +127,10 @@ class Rewards:
         texts = [answers.opening(self.tokenizer, p.ids) + text for p, text in zip(problems, texts)]
         parts = np.zeros((len(samples), len(self.specs)))
         for n, spec in enumerate(self.specs if samples else ()):
-            built_in = BUILT_IN.get(spec)
-            parts[:, n] = (
-                [built_in(t, p.answer) for t, p in zip(texts, problems)] if built_in else self._call(spec, given)
-            )
+            if check := BUILT_IN.get(spec):
+                parts[:, n] = [passes(check, text, problem) for text, problem in zip(texts, problems)]
+            else:
+                parts[:, n] = self._call(spec, given)
         if samples and "math" in self.specs:
             given["log_metric"]("parse_rate", np.mean([checking.is_parsable(text) for text in texts]))
         return parts, records, logged

@@ -13,6 +13,7 @@ from common.sampling.sampler import sample_on_ranks
 from common.world import join
 from data_tools.reading import answers, chat, prompts
 from data_tools.rewards import checking
+from data_tools.rewards.functions import passes
 
 
 @dataclass(kw_only=True)
@@ -74,7 +75,7 @@ class Sampler:
         def grade(problem: prompts.Problem, sample: Sample) -> dict[str, Any]:
             text = sample.text(self.tokenizer)
             whole = answers.opening(self.tokenizer, problem.ids) + text
-            marks = {"right": check(whole, str(problem.answer)), "parsable": checking.is_parsable(whole)}
+            marks = {"right": passes(check, whole, problem), "parsable": checking.is_parsable(whole)}
             return {
                 "prompt": problem.prompt,
                 "completion": text,
