@@ -31,8 +31,9 @@ from common.sampling import decoders, sampler
 from common.sampling.options import Options
 from common.tree import attention
 from common.world import World, join
-from data_tools.reading import chat, corpus, examples, pairs, puzzles, shapes, templates
+from data_tools.reading import chat, corpus, examples, pairs, puzzles, references, shapes, templates, thoughts
 from data_tools.reading.flags import ChatFlags
+from data_tools.reading.row import Row
 from data_tools.rewards import functions, sudoku
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -460,8 +461,17 @@ def answer_prompts(cfg: Any, world: World, options: Options) -> None:
     import_module("recipes.seminat_fsdp").answer(replace(cfg, **given))
 
 
+def reference(row: Any) -> str | None:
+    return next(iter(references.accepted(Row("", row))), None)
+
+
 HOMES = {
-    "common.answers": ["data_tools.reading.answers", "data_tools.rewards.checking"],
+    "common.answers": [
+        "data_tools.reading.answers",
+        "data_tools.reading.references",
+        "data_tools.reading.thoughts",
+        "data_tools.rewards.checking",
+    ],
     "common.attention": ["common.tree.attention", "common.models.patches"],
     "common.card": ["common.run.card"],
     "common.chat": ["data_tools.reading.chat", "data_tools.reading.templates"],
@@ -500,6 +510,7 @@ HOMES = {
     "data_tools.table": ["data_tools.shared.table"],
 }
 SPELLINGS: dict[str, dict[str, object]] = {
+    "common.answers": {"reference": reference},
     "common.attention": {"NAME": patches.TREE_ATTENTION, "interface": patches.attention_forward}
     | {"TreeAttention": TreeAttention},
     "common.chat": {"Encoder": Encoder, "teach_stopping": teach_stopping},
@@ -519,6 +530,7 @@ SPELLINGS: dict[str, dict[str, object]] = {
     "common.torch_engines": {"DDPEngine": DDPEngine, "FSDPEngine": FSDPEngine},
     "common.tree": {"Example": Example},
     "common.zero_engine": {"ZeroEngine": ZeroEngine},
+    "data_tools.generate": {"OPEN": thoughts.THINK.opener, "CLOSE": thoughts.THINK.closer},
     "data_tools.rewards": {"Rewards": Rewards, "Scores": Scores},
     "data_tools.sudoku": {"score": sudoku.score_cell},
     "recipes.cpt_packed": {"Corpus": Corpus, "Place": corpus.Address},

@@ -12,11 +12,9 @@ from common import cli, files
 from common.console import say
 from common.errors import UserError, require
 from common.flags import flag
-from data_tools.reading import answers, rows, shapes, thoughts
+from data_tools.reading import rows, shapes, thoughts
 from data_tools.reading.shapes import Chat, Message
 from data_tools.shared.inference import Sampler, SamplingFlags
-
-OPEN, CLOSE = "<think>", "</think>"
 
 
 @dataclass(kw_only=True)
@@ -56,14 +54,14 @@ def answer(sampler: Sampler, chats: Sequence[Chat], cfg: Config, key: int = 0) -
     tokenizer, prompts = sampler.tokenizer, [prompt_ids(sampler, chat, cfg) for chat in chats]
     if cfg.thinking_budget is None:
         return [sample.text(tokenizer) for sample in sampler.sample(prompts, key=key)]
-    opener, closer = (tokenizer.encode(tag, add_special_tokens=False) for tag in (OPEN, CLOSE))
-    opened = [answers.opening(tokenizer, ids) for ids in prompts]
+    opener = tokenizer.encode(thoughts.THINK.opener, add_special_tokens=False)
+    opened = [thoughts.opening(tokenizer, ids) for ids in prompts]
     first = min(cfg.max_new_tokens, max(1, cfg.thinking_budget + len(opener) * (not all(opened))))
     starts = sampler.sample(prompts, key=key, max_new_tokens=first)
     going = [n for n, start in enumerate(starts) if not start.finished and first < cfg.max_new_tokens]
     for n in going:
-        text = opened[n] + tokenizer.decode(starts[n].ids)
-        starts[n].ids.extend(closer if OPEN in text and CLOSE not in text else [])
+        if channel := thoughts.unclosed(opened[n] + tokenizer.decode(starts[n].ids)):
+            starts[n].ids.extend(tokenizer.encode(channel.closer, add_special_tokens=False))
     going = [n for n in going if len(prompts[n] + starts[n].ids) < (sampler.source.context or sys.maxsize)]
     rest = max(1, cfg.max_new_tokens - first)
     for n, end in zip(

@@ -10,7 +10,7 @@ import numpy as np
 from common.console import progress, say
 from common.errors import require
 from common.world import join
-from data_tools.reading import answers, rows, shapes
+from data_tools.reading import references, rows, shapes
 from data_tools.reading.chat import Encoder
 from data_tools.reading.flags import PromptFlags
 from data_tools.reading.held_out import hold_out, warn_of_overlap
@@ -47,7 +47,7 @@ def read(
                 dropped += 1
                 continue
             others = row.original if isinstance(row.original, dict) else {}
-            accepted = answers.references(row.value, decimal_comma=row.origin == "semicolon csv")
+            accepted = references.accepted(row)
             answer = accepted[0] if accepted else None
             problems.append(Problem(ids, prompt, others, answer, row.where, tuple(accepted[1:])))
             if len(problems) == limit:

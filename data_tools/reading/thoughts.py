@@ -1,7 +1,7 @@
 """The markers that models put around their reasoning."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Channel(NamedTuple):
@@ -12,36 +12,44 @@ class Channel(NamedTuple):
 THINK = Channel("<think>", "</think>")
 # Those whose answer follows the closer directly. gpt-oss and its kin open a new message for the answer.
 CHANNELS = (THINK, Channel("[THINK]", "[/THINK]"), Channel("<|channel>thought", "<channel|>"))
-ENCLOSING = (*CHANNELS, Channel("<seed:think>", "</seed:think>"), Channel("<|START_THINKING|>", "<|END_THINKING|>"))
-# Thoughts that are a message of their own: gpt-oss's, Muse's and Inkling's.
-MESSAGES = (
-    Channel("<|channel|>analysis<|message|>", "<|end|>"),
-    Channel("to=self<|message|>", "<|eom|>"),
-    Channel("<|content_thinking|>", "<|end_message|>"),
-)
-_CLOSERS = {channel.opener: channel.closer for channel in (*ENCLOSING, *MESSAGES)}
-OPENER = re.compile("|".join(map(re.escape, _CLOSERS)))
-_BODY = re.compile(r"<\|(?:message|content_(?!model_end)\w+|START_RESPONSE)\|>")
-_END = re.compile(r"<\|(?:end|eom|eot|return|call|end_message|END_RESPONSE)\|>")
-_NOT_FOR_THE_USER = re.compile(r"<\|channel\|>(?!\s*final)|\bto=(?!user\b)|<\|content_(?!text)")
+_ENCLOSING = (*CHANNELS, Channel("<seed:think>", "</seed:think>"), Channel("<|START_THINKING|>", "<|END_THINKING|>"))
+_ANALYSIS = Channel("<|channel|>analysis<|message|>", "<|end|>")  # gpt-oss
+_ALL = (*_ENCLOSING, _ANALYSIS)
+
+_MESSAGE_END = re.compile(r"<\|(?:end|return|call)\|>")
+_NOT_FOR_THE_USER = re.compile(r"<\|channel\|>(?!\s*final)")
+_RESPONSE_TAG = re.compile(r"<\|(?:START|END)_RESPONSE\|>")  # Cohere
+_START_OF_A_TURN = re.compile(r"(?:[\n>\]]|assistant:?) *\Z", re.IGNORECASE)
 
 
-def unclosed(text: str) -> re.Match[str] | None:
-    """The opener of the thought that the text ends in, if it ends in one."""
-    position = 0
-    while opener := OPENER.search(text, position):
-        position = text.find(_CLOSERS[opener[0]], opener.end())
-        if position < 0:
+def unclosed(text: str) -> Channel | None:
+    """The channel of the thought that the text ends in, if it ends in one."""
+    return next((channel for channel in _ALL if text.rfind(channel.opener) > text.rfind(channel.closer)), None)
+
+
+def opening(tokenizer: Any, prompt_ids: Any) -> str:
+    """The marker of a thought that the prompt leaves open in the model's own turn. It belongs to the answer."""
+    ids = list(map(int, prompt_ids))
+    text = tokenizer.decode(ids)
+    for channel in _ALL:
+        before, opener, thought = text.rpartition(channel.opener)
+        if not opener or channel.closer in thought:
+            continue
+        if not thought.strip():
             return opener
-    return None
+        # Text follows, so this is a thought that has begun, or a user who mentions the marker.
+        is_last_turn = tokenizer.decode(ids, skip_special_tokens=True).endswith(thought)
+        if is_last_turn and _START_OF_A_TURN.search(before[-40:]):
+            return opener
+    return ""
 
 
 def last_message(text: str) -> str:
-    """Of a text made of messages, the last one's body, or nothing if that is a thought or a call to a tool."""
-    for message in reversed(_END.split(text)):
-        if bodies := list(_BODY.finditer(message)):
-            start = bodies[-1].end()
-            return "" if _NOT_FOR_THE_USER.search(message[:start]) else message[start:]
+    """Of gpt-oss's messages, the last one's body, or nothing if that is a thought or a call. Other text is kept."""
+    for message in reversed(_MESSAGE_END.split(text)):
+        header, marker, body = message.rpartition("<|message|>")
+        if marker:
+            return "" if _NOT_FOR_THE_USER.search(header) else body
     return text
 
 
@@ -49,6 +57,6 @@ def after(text: str) -> str:
     """What a model says once it has stopped thinking: nothing, if it never stopped."""
     if unclosed(text):
         return ""
-    for channel in ENCLOSING:
+    for channel in _ENCLOSING:
         text = text.rpartition(channel.closer)[2]
-    return last_message(text)
+    return _RESPONSE_TAG.sub("", last_message(text))

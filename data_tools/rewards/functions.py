@@ -18,7 +18,7 @@ from transformers import PreTrainedTokenizerBase, TrainerState
 from common.errors import Failure, UserError, first_line, require
 from common.sampling.local import Sample
 from common.world import join
-from data_tools.reading import answers
+from data_tools.reading import thoughts
 from data_tools.reading.prompts import Problem
 from data_tools.rewards import checking
 
@@ -124,7 +124,7 @@ class Rewards:
         given: dict[str, Any] = arguments | {"prompts": [p.prompt for p in problems], "completions": completions}
         given |= {"completion_ids": [s.ids for s in samples], "trainer_state": state, "log_extra": log_extra}
         given["log_metric"] = lambda name, value: logged.append((str(name), float(value), len(samples)))
-        texts = [answers.opening(self.tokenizer, p.ids) + text for p, text in zip(problems, texts)]
+        texts = [thoughts.opening(self.tokenizer, p.ids) + text for p, text in zip(problems, texts)]
         parts = np.zeros((len(samples), len(self.specs)))
         for n, spec in enumerate(self.specs if samples else ()):
             if check := BUILT_IN.get(spec):

@@ -2,59 +2,51 @@
 
 import re
 
-# Each line holds the names of one thing. Words that are not here, such as "apples", are not compared.
+# The names of one unit stand together. Words that are not here, such as "apples", are not compared.
 _NAMES = """
-    mm millimeter millimetre | cm centimeter centimetre | dm decimeter | m meter metre | km kilometer kilometre
-    in inch inche | ft foot feet | yd yard | mi mile | acre | ha hectare
-    mg milligram | g gm gram | kg kilogram | ton tonne | oz ounce | lb pound £
-    ml milliliter millilitre | l liter litre | gal gallon | cup | pint | quart
+    mm millimeter millimetre | cm centimeter centimetre | m meter metre | km kilometer kilometre
+    in inch inches | ft foot feet | yd yard | mi mile | mg milligram | g gram | kg kilogram | oz ounce | lb pound
+    ml milliliter millilitre | l liter litre | gal gallon | dollar usd | cent | euro | rad radian | ° degree
     ms millisecond | s sec second | min minute | h hr hour | day | week | month | yr year | am | pm
-    $ dollar usd | cent ¢ | € euro | % percent | ° circ deg degree | rad radian | c celsius | f fahrenheit | k kelvin
-    j joule | kj kilojoule | w watt | kw kilowatt | hz hertz | khz | mhz | kb | mb | gb
-    2 ² sq square squared | 3 ³ cu cubic cubed
-    north | south | east | west | increase more gain profit | decrease less fewer loss | bc bce | ad ce
-    january | february | march | april | may | june | july | august | september | october | november | december
+    2 sq square squared | 3 cu cubic cubed
 """
 _GROUPS = [group.split() for group in re.split(r"[|\n]", _NAMES)]
 _UNITS = {name: group[0] for group in _GROUPS for name in group}
-_COMPOUND = {"mph": "mi h", "kph": "km h", "kmh": "km h", "kmph": "km h", "cc": "cm 3"}
-_SHORT = "[mcdk]?m|[mk]?g|m?[lL]|m?s|hr?s?|in|ft|yd|mi|oz|lbs?|sq|cu|cc|min|sec|mph|[ap]\\.?m|[AP]\\.?M|st|nd|rd|th"
-_SYMBOL = "[CFKJNVW]|k[JW]|[kM]?Hz|[KMG]B|BC|AD"
-_FUNCTION = r"(?:sin|cos|tan|log|exp|sqrt|and)\b"
-_REST = r"(?:[a-zA-Z\s/.()²³°-]|\^\{?-?[123]\}?)*"
-_TEXT = r"\\(?:text\w*|mathrm|mbox)\s*\{(?!\s*[ei]\s*\})[^{}\d]*\}(?:\^\{?-?[123]\}?)?"
-_AFTER_A_VALUE = re.compile(
-    rf"""
-    (?: (?<=[\d}})]) | (?<=\\pi) ) \s*
-    (?: (?:\^\s*\{{?\\circ\}}?|°) (?:\s*(?:{_TEXT}|[CF]))?
-      | (?:{_TEXT}[\s/]*)+
-      | (?<=\s) \(? (?!{_FUNCTION}) (?:[a-zA-Z]{{3,}}|(?:{_SHORT}|{_SYMBOL})\b) {_REST}
-    )\Z
+_FUNCTIONS = {"sin", "cos", "tan", "cot", "sec", "csc", "log", "exp", "sqrt", "and"}
+_VALUE_AND_WORDS = re.compile(
+    r"""
+    (?P<value> .*? (?:[\d})]|\\pi) )
+    (?P<words> [ ]? (?:[a-zA-Z°]) (?:[a-zA-Z°²³/. ]|\^\{?-?[23]\}?)* )
     """,
     re.VERBOSE,
 )
-_ON_A_NUMBER = re.compile(rf"[-\d.,:]+((?:{_SHORT})\b{_REST})")  # 5m is a length, but 1 + 5m is algebra
+
+
+def _words(text: str) -> list[str]:
+    text = text.lower().replace(".", "").replace("²", "2").replace("³", "3").replace("mph", "mi/h")
+    return re.findall(r"[a-z]+|[23°]", text)
+
+
+def _unit(word: str) -> str | None:
+    return _UNITS.get(word) or _UNITS.get(word.removesuffix("s"))
 
 
 def split(text: str) -> tuple[str, str]:
-    """A value and its unit, which may be empty."""
-    if unit := _AFTER_A_VALUE.search(text):
-        return text[: unit.start()], unit[0]
-    if attached := _ON_A_NUMBER.fullmatch(text):
-        return text[: attached.start(1)], attached[1]
-    return text, ""
-
-
-def _known(text: str) -> list[str]:
-    words = re.findall(r"[a-z]+|(?<=\^)[23]|(?<=\^\{)[23]|[$£€¢%°²³]", text.lower().replace(".", ""))
-    words = [part for word in words for part in _COMPOUND.get(word, word).split()]
-    units = [_UNITS.get(word) or _UNITS.get(word.removesuffix("s")) for word in words]
-    return sorted({unit for unit in units if unit})
+    """A value and its unit, which may be empty. 5m is a length, but 1 + 5m and 5m^4 are algebra."""
+    found = _VALUE_AND_WORDS.fullmatch(text)
+    if not found:
+        return text, ""
+    value, words = found["value"], found["words"]
+    first = _words(words)[0]
+    stands_apart = words.startswith(" ")
+    follows_a_number = re.fullmatch(r"-?[\d.,:]+", value)
+    is_unit = _unit(first) and (stands_apart or follows_a_number or first == "°")
+    is_noun = stands_apart and len(first) > 2 and first not in _FUNCTIONS
+    is_ordinal = words in ("st", "nd", "rd", "th")
+    return (value, words) if is_unit or is_noun or is_ordinal else (text, "")
 
 
 def differ(one: str, other: str) -> bool:
-    """Whether two texts both name units, and not the same ones."""
-    fewer, more = sorted([_known(one), _known(other)], key=len)
-    if fewer in (["$"], ["°"]):  # dollars an hour, degrees Celsius
-        return fewer[0] not in more
-    return bool(fewer) and fewer != more
+    """Whether both texts name units, and not the same ones."""
+    first, second = ({_unit(word) for word in _words(text)} - {None} for text in (one, other))
+    return bool(first and second) and first != second

@@ -11,7 +11,7 @@ from common.sampling.local import Sample
 from common.sampling.options import Options
 from common.sampling.sampler import sample_on_ranks
 from common.world import join
-from data_tools.reading import answers, chat, prompts
+from data_tools.reading import chat, prompts, thoughts
 from data_tools.rewards import checking
 from data_tools.rewards.functions import passes
 
@@ -74,7 +74,7 @@ class Sampler:
 
         def grade(problem: prompts.Problem, sample: Sample) -> dict[str, Any]:
             text = sample.text(self.tokenizer)
-            whole = answers.opening(self.tokenizer, problem.ids) + text
+            whole = thoughts.opening(self.tokenizer, problem.ids) + text
             marks = {"right": passes(check, whole, problem), "parsable": checking.is_parsable(whole)}
             return {
                 "prompt": problem.prompt,

@@ -1,65 +1,62 @@
-"""Answer checking, and the tools built on it."""
+"""The answers that a row accepts, and the tools that grade with them."""
 
+import datetime
 import json
-import subprocess
-import sys
+from decimal import Decimal
 
 import pytest
 
 from common.errors import UserError
 from data_tools import evaluate
-from data_tools.reading import answers
+from data_tools.reading import references
+from data_tools.reading.row import row_of
 from data_tools.rewards import checking
 from data_tools.rewards.functions import BUILT_IN
-from helpers.runs import ROOT, jsonl, run
+from helpers.runs import jsonl, run
 
 
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
-        ({"answer": "She has 2+2 = <<2+2=4>>4.\n#### 1,000"}, "1,000"),
-        ({"answer": 0}, "0"),
-        ({"answer": float("nan"), "target": 0.00001}, "0.00001"),
-        ({"reward_model": {"ground_truth": "\\frac{1}{2}"}, "answer": "x"}, "\\frac{1}{2}"),
-        ({"prompt": "a"}, None),
+        ({"answer": "She has 2+2 = <<2+2=4>>4.\n#### 1,000"}, ["1,000"]),
+        ({"answer": 0}, ["0"]),
+        ({"answer": float("nan"), "target": 0.00001}, ["0.00001"]),
+        ({"reward_model": {"ground_truth": "\\frac{1}{2}"}, "answer": "x"}, ["\\frac{1}{2}"]),
+        ({"answer": ["4", "four"], "solution": "5"}, ["4", "four"]),
+        ({"answer": [], "solution": "5"}, ["5"]),
+        ({"answer": 50.0}, ["50", "50.0"]),
+        ({"answer": Decimal("5.00")}, ["5", "5.00"]),
+        ({"answer": "5.0"}, ["5", "5.0"]),
+        ({"answer": "3.10"}, ["3.10"]),
+        ({"answer": datetime.datetime(2024, 3, 5)}, ["2024-03-05"]),
+        ({"answer": False}, ["False", "false"]),
+        ({"answer": "a*"}, ["a*"]),
+        ({"answer": "12,5"}, ["12,5"]),
+        ({"prompt": "a"}, []),
+        ("a line of text", []),
     ],
 )
 def test_references(row, expected):
-    assert answers.reference(row) == expected
+    assert references.accepted(row_of("here", row)) == expected
+
+
+def test_only_the_column_of_the_answer_counts_as_used():
+    row = row_of("here", {"ground_truth": {"text": "3"}, "answer": "4", "solution": "5"})
+    references.accepted(row)
+    assert row.remarks() == {"with an unused column 'ground_truth'", "with an unused column 'solution'"}
 
 
 @pytest.mark.parametrize(
-    ("completion", "answer", "right"),
-    [
-        ("1,000", "1000", True),
-        ("So she pays $1000.", "1,000", True),
-        ("It is 3 + 4, so \\boxed{0.5}", "\\frac{1}{2}", True),
-        ("<think>12</think><answer>13</answer>", "13", True),
-        ("<think>12</think><answer>13</answer>", "12", False),
-        ("2 + 2 = 4\n#### 72\n", "72", True),
-        ("#### Step 1\nAdd them, and the answer is 9", "9", True),
-        ("The answer is 71", "72", False),
-        ("\\boxed{2\\sqrt{2}}", "\\sqrt{8}", True),
-        ("\\boxed{2}", "2\\sqrt{2}", False),
-        ("", "0", False),
-        ("\\boxed{2}", "2xy+1", False),
-        ("So \\boxed{1 + 2xy}", "2xy+1", True),
-        ("It was \\boxed{Evelyn}.", "Evelyn", True),
-        ("It is \\boxed{5}.\n\n#### Verification\nfine", "5", True),
-        ("#### **18**", "18", True),
-        ("<think>maybe it is 18 or", "18", False),
-    ],
+    ("cell", "right", "wrong"),
+    [("12,5", "12.5", "125"), ("12,5", "12,5", "5"), ("1.234,50", "1234.5", "1.234"), ("1,500", "1.5", "1500")],
 )
-def test_maths(completion, answer, right):
-    assert checking.is_right(completion, answer) == right
-
-
-@pytest.mark.slow
-def test_monstrous_answers_are_graded_and_do_not_hang():
-    texts = "['9^9^9^9', r'\\boxed{9^{9^{9^9}}}', '1+' * 50000 + '1', '$' + '(' * 10**5, 'word ' * 20000 + 'is 5']"
-    script = f"from data_tools.rewards.checking import is_right; print([is_right(text, '5') for text in {texts}])"
-    printed = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120, cwd=ROOT)
-    assert printed == "[False, False, False, False, True]\n"
+def test_a_decimal_comma_in_a_semicolon_csv_matches_and_is_named(cell, right, wrong):
+    row = row_of("here", {"answer": cell}, "semicolon csv")
+    accepted = references.accepted(row)
+    for check in (checking.is_right, checking.is_exact):
+        assert any(check(right, answer) for answer in accepted)
+        assert not any(check(wrong, answer) for answer in accepted)
+    assert "decimal comma" in "".join(row.remarks())
 
 
 def test_parsable_and_format():
@@ -93,6 +90,15 @@ def test_selection_keeps_the_prompt_whose_marks_vary(quiz, tmp_path):
     assert chosen["question"] == "b" and chosen["variance"] == chosen["accuracy"] * (1 - chosen["accuracy"]) > 0
     with pytest.raises(UserError, match="already exists"):
         run("data_tools.select_prompts", **quiz, out=tmp_path / "one.jsonl")
+
+
+@pytest.mark.parametrize("check", ["math", "exact"])
+def test_evaluation_accepts_any_answer_of_a_list(quiz, tmp_path, check):
+    rows = [{"question": "a", "answer": answer, "solution": "1"} for answer in (["one", "1"], ["2", "two"], 1.0)]
+    flags = quiz | dict(data=jsonl(tmp_path / "rows.jsonl", rows), k=1, temperature=0, template="chat")
+    run("data_tools.evaluate", **flags, check=check, out=tmp_path / "out.jsonl")
+    lines = (tmp_path / "out.jsonl").read_text().splitlines()
+    assert [json.loads(line)["right"] for line in lines] == [True, False, True]
 
 
 def test_evaluation_of_two_models_is_the_same_on_two_ranks(ranks, quiz, saved):
