@@ -13,11 +13,17 @@ THINK = Channel("<think>", "</think>")
 # Those whose answer follows the closer directly. gpt-oss and its kin open a new message for the answer.
 CHANNELS = (THINK, Channel("[THINK]", "[/THINK]"), Channel("<|channel>thought", "<channel|>"))
 _ENCLOSING = (*CHANNELS, Channel("<seed:think>", "</seed:think>"), Channel("<|START_THINKING|>", "<|END_THINKING|>"))
-_ANALYSIS = Channel("<|channel|>analysis<|message|>", "<|end|>")  # gpt-oss
-_ALL = (*_ENCLOSING, _ANALYSIS)
+# Thoughts that are a message of their own: gpt-oss's, Muse's and Inkling's.
+_MESSAGES = (
+    Channel("<|channel|>analysis<|message|>", "<|end|>"),
+    Channel("to=self<|message|>", "<|eom|>"),
+    Channel("<|content_thinking|>", "<|end_message|>"),
+)
+_ALL = (*_ENCLOSING, *_MESSAGES)
 
-_MESSAGE_END = re.compile(r"<\|(?:end|return|call)\|>")
-_NOT_FOR_THE_USER = re.compile(r"<\|channel\|>(?!\s*final)")
+_MESSAGE = re.compile(r"(?P<header>.*<\|(?:message|content_(?!model_end)\w+)\|>)(?P<body>.*)", re.DOTALL)
+_MESSAGE_END = re.compile(r"<\|(?:end|return|call|eom|eot|end_message)\|>")
+_NOT_FOR_THE_USER = re.compile(r"<\|channel\|>(?!\s*final)|\bto=(?!user\b)|<\|content_(?!text)")
 _RESPONSE_TAG = re.compile(r"<\|(?:START|END)_RESPONSE\|>")  # Cohere
 _START_OF_A_TURN = re.compile(r"(?:[\n>\]]|assistant:?) *\Z", re.IGNORECASE)
 
@@ -45,11 +51,10 @@ def opening(tokenizer: Any, prompt_ids: Any) -> str:
 
 
 def last_message(text: str) -> str:
-    """Of gpt-oss's messages, the last one's body, or nothing if that is a thought or a call. Other text is kept."""
-    for message in reversed(_MESSAGE_END.split(text)):
-        header, marker, body = message.rpartition("<|message|>")
-        if marker:
-            return "" if _NOT_FOR_THE_USER.search(header) else body
+    """Of a text made of messages, the last one's body, or nothing if that is a thought or a call to a tool."""
+    for part in reversed(_MESSAGE_END.split(text)):
+        if message := _MESSAGE.match(part):
+            return "" if _NOT_FOR_THE_USER.search(message["header"]) else message["body"]
     return text
 
 

@@ -28,7 +28,8 @@ def _value(result: Result) -> _Value:
     if result.is_prose:
         found = parse(result.label + notation.written_out(result.text), parsing_timeout=SECONDS)
         return _value(Result(str(found[-1]) if found else ""))
-    text, unit = units.split(notation.written_out(notation.plain(result.text)))
+    text, unit = units.split(result.text)
+    text = notation.written_out(text).replace("°", "^\\circ")
     keep_letters = replace(LatexExtractionConfig().normalization_config, units=False)  # or 12 + 10t would be 22
     config = LatexExtractionConfig(boxed_match_priority=0, normalization_config=keep_letters)
     return _Value(text, unit, parse(f"\\boxed{{{text}}}", [config], parsing_timeout=SECONDS) if text else [])

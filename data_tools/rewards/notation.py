@@ -3,16 +3,22 @@
 import re
 from decimal import Decimal
 
-_DELIMITER = re.compile(r"(?<!\\)\\[()\[\]!]|\\?\$|\\(?:left|right|displaystyle)(?![a-z])|[€£]")
+_DECORATION = re.compile(
+    r"""
+      (?<!\\)\\[()\[\]!] | \\(?:left|right|displaystyle)(?![a-z]) | \\boxed(?=[ ])
+    | \\?\$ | [€£`✅✓]
+    """,
+    re.VERBOSE,
+)
 _SPACE = re.compile(r"(?<!\\)\\[ ,;:]|\\q?quad|~")
 _FONT = re.compile(r"\\(?:text\w*|math(?:rm|it|bf|sf)|mbox)\s*\{([^{}]*)\}")
 _DEGREE = re.compile(r"\^\s*(?:\\circ|\{\\circ\})")
 
 _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-_MANTISSA = r"(?<![\w.^])(?<!\d,)(\d+\.?\d*|\.\d+)"
-_E_NOTATION = re.compile(_MANTISSA + r"[eE]([-+]?\d{1,3})(?![\w^]|\.\d)")
+_SCALED = re.compile(rf"(-?\d+\.?\d*) ?({'|'.join(_SCALES)})\b.*")
+_MAYBE_EULER = re.compile(r"(\d+e)([-+]\d)")
+_E_NOTATION = re.compile(r"(?<![\w.^])(?<![\w})][-+])(\d+\.?\d*|\.\d+)[eE]([-+]?\d{1,3})(?![\w^]|\.\d)")
 _TIMES_TEN = re.compile(r"^(-?\d+\.?\d*) ?(?:\\times|\\cdot|[x*\u00d7]) ?10\^\{?([-+]?\d{1,3})\}?$")
-_SCALED = re.compile(_MANTISSA + rf" ?({'|'.join(_SCALES)})\b")
 
 _WORDS = re.compile(r"[^\W\d_]+(?:[' -][^\W\d_]+)*")
 _PRODUCT = re.compile(r"[a-df-hj-np-z]{2}|[w-z]+")  # xy is yx, but e, i and o name no variables: "no" is not "on"
@@ -30,13 +36,19 @@ _BASE = re.compile(r"[\dA-F][)}]?_\{?\(?(\d+)")
 
 def plain(text: str) -> str:
     """A bare answer without delimiters, fonts, spacing and the full stop."""
-    text = _DELIMITER.sub("", text)
+    text = _DECORATION.sub("", text)
     text = _SPACE.sub(" ", text)
     text = _FONT.sub(r" \1", text)
     text = _DEGREE.sub("°", text).replace(" OR ", " or ")
+    text = re.sub(r"√(\d+)", r"\\sqrt{\1}", text)
     text = " ".join(text.replace("{,}", ",").split()).rstrip(". ")
     is_grouped = re.fullmatch(r"-?\d{1,3}(?: \d{3})+", text)  # 1 000 000
     return text.replace(" ", "") if is_grouped else text
+
+
+def ends_in_text(text: str) -> bool:
+    """As 5 \\text{ N} does, where N is no variable."""
+    return bool(re.search(_FONT.pattern + r"\W*$", text))
 
 
 def _in_digits(found: re.Match[str]) -> str:
@@ -45,15 +57,17 @@ def _in_digits(found: re.Match[str]) -> str:
 
 
 def written_out(text: str) -> str:
-    """3.2e8, 3.2 \\times 10^8 and 320 million as 320000000."""
-    for pattern in (_E_NOTATION, _TIMES_TEN, _SCALED):
-        text = pattern.sub(_in_digits, text)
-    return text
+    """3.2e8 and 3.2 \\times 10^8 as 320000000."""
+    return _TIMES_TEN.sub(_in_digits, _E_NOTATION.sub(_in_digits, text))
 
 
-def is_words(text: str) -> bool:
-    """Letters only, and not a product or a difference of variables."""
-    return bool(_WORDS.fullmatch(text)) and not _PRODUCT.fullmatch(text)
+def other_reading(text: str) -> str | None:
+    """2 million is 2000000 as well as 2 of a unit, and 2e-1 may hold Euler's number."""
+    if scaled := _SCALED.fullmatch(text):
+        return _in_digits(scaled)
+    if euler := _MAYBE_EULER.fullmatch(text):
+        return f"{euler[1]} {euler[2]}"
+    return None
 
 
 def _numbers(text: str) -> list[str]:
@@ -63,11 +77,11 @@ def _numbers(text: str) -> list[str]:
 def verdict(answer: str, given: str) -> bool | None:
     """Whether two plain answers are equal, where that is not a matter of arithmetic. Otherwise None."""
     words = [text.strip("()\"' ") for text in (answer, given)]
-    if all(map(_WORDS.fullmatch, words)) and any(map(is_words, words)):
+    if all(map(_WORDS.fullmatch, words)) and not all(map(_PRODUCT.fullmatch, words)):
         return words[0].replace(" ", "").casefold() == words[1].replace(" ", "").casefold()
     if _CODE.fullmatch(answer) and _CODE.fullmatch(given):
         return answer == given
-    if _SEQUENCE.fullmatch(answer) or _SEQUENCE.fullmatch(given):
+    if _SEQUENCE.fullmatch(answer) or (":" in given and _SEQUENCE.fullmatch(given)):
         return _numbers(answer) == _numbers(given)
     bases = [set(_BASE.findall(text)) for text in (answer, given)]
     if all(bases) and bases[0] != bases[1]:

@@ -45,7 +45,7 @@ def _is_maths(text: str) -> bool:
         return False
     if "\n" in text and not text.startswith(("$$", "\\[", "\\begin")):
         return False
-    value, _ = units.split(notation.plain(text))
+    value, _ = units.split(text)
     return not _PROSE.search(_COMMAND.sub("+", value))
 
 
@@ -86,6 +86,9 @@ def expected(answer: str) -> Result:
 
 
 def readings(result: Result) -> list[Result]:
-    """An option such as "(B) 12" stands for its letter and for its value."""
-    option = len(result.text) <= LONGEST and _OPTION.fullmatch(notation.plain(result.text))
-    return [Result(option[1]), _labelled(option[2])] if option else [result]
+    """Most results have one. An option such as "(B) 12" stands for its letter and for its value."""
+    text = notation.plain(result.text)
+    if len(text) <= LONGEST and (option := _OPTION.fullmatch(text)):
+        return [Result(option[1]), _labelled(option[2])]
+    other = notation.other_reading(text)
+    return [result, Result(other)] if other else [result]

@@ -2,13 +2,15 @@
 
 import re
 
+from data_tools.rewards import notation
+
 # The names of one unit stand together. Words that are not here, such as "apples", are not compared.
 _NAMES = """
     mm millimeter millimetre | cm centimeter centimetre | m meter metre | km kilometer kilometre
     in inch inches | ft foot feet | yd yard | mi mile | mg milligram | g gram | kg kilogram | oz ounce | lb pound
     ml milliliter millilitre | l liter litre | gal gallon | dollar usd | cent | euro | rad radian | ° degree
     ms millisecond | s sec second | min minute | h hr hour | day | week | month | yr year | am | pm
-    2 sq square squared | 3 cu cubic cubed
+    2 sq square squared | 3 cu cubic cubed | thousand | million | billion | trillion
 """
 _GROUPS = [group.split() for group in re.split(r"[|\n]", _NAMES)]
 _UNITS = {name: group[0] for group in _GROUPS for name in group}
@@ -16,7 +18,7 @@ _FUNCTIONS = {"sin", "cos", "tan", "cot", "sec", "csc", "log", "exp", "sqrt", "a
 _VALUE_AND_WORDS = re.compile(
     r"""
     (?P<value> .*? (?:[\d})]|\\pi) )
-    (?P<words> [ ]? (?:[a-zA-Z°]) (?:[a-zA-Z°²³/. ]|\^\{?-?[23]\}?)* )
+    (?P<words> [ ]? [a-zA-Z°] (?:[a-zA-Z°²³/. ]|\^\{?-?[23]\}?)* )
     """,
     re.VERBOSE,
 )
@@ -31,8 +33,9 @@ def _unit(word: str) -> str | None:
     return _UNITS.get(word) or _UNITS.get(word.removesuffix("s"))
 
 
-def split(text: str) -> tuple[str, str]:
-    """A value and its unit, which may be empty. 5m is a length, but 1 + 5m and 5m^4 are algebra."""
+def split(written: str) -> tuple[str, str]:
+    """A plain value and its unit, which may be empty. 5m is a length, but 1 + 5m and 5m^4 are algebra."""
+    text = notation.plain(written)
     found = _VALUE_AND_WORDS.fullmatch(text)
     if not found:
         return text, ""
@@ -42,8 +45,9 @@ def split(text: str) -> tuple[str, str]:
     follows_a_number = re.fullmatch(r"-?[\d.,:]+", value)
     is_unit = _unit(first) and (stands_apart or follows_a_number or first == "°")
     is_noun = stands_apart and len(first) > 2 and first not in _FUNCTIONS
+    is_text = notation.ends_in_text(written) and first not in ("e", "i")
     is_ordinal = words in ("st", "nd", "rd", "th")
-    return (value, words) if is_unit or is_noun or is_ordinal else (text, "")
+    return (value, words) if is_unit or is_noun or is_text or is_ordinal else (text, "")
 
 
 def differ(one: str, other: str) -> bool:

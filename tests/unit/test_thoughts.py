@@ -18,6 +18,8 @@ MARKERS = {
     "mistral": ("[THINK]", "[/THINK]"),
     "gemma4": ("<|channel>thought\n", "<channel|>"),
     "gpt-oss": ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    "muse": ("to=self<|message|>", "<|eom|><|start|>assistant to=user<|message|>"),
+    "inkling": ("<|content_thinking|>", "<|end_message|><|message_model|><|content_text|>"),
 }
 SPECIAL = ["<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>", "<filename>"]
 SPECIAL += ["<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
@@ -117,7 +119,7 @@ def test_no_recipe_or_tool_rewards_an_unfinished_thought(scripted, tmp_path, ope
 def test_a_thinking_budget_closes_the_thought_in_its_own_channel(scripted, opener, closer):
     model = scripted(opener, ["Hm"])["model"]
     printed = run("data_tools.generate", model=model, prompt="Q", thinking_budget=2)
-    assert printed.strip() == f"Hm{closer.partition('<|start|>')[0]}Hm"
+    assert printed.strip() == f"Hm{thoughts.unclosed(opener).closer}Hm"
 
 
 def test_a_chat_keeps_only_the_final_message_of_gpt_oss(scripted, monkeypatch):
