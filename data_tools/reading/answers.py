@@ -1,37 +1,57 @@
-"""Where the answer is, in a row and in a text."""
+"""Where the answer is in a text."""
 
 import re
-from decimal import Decimal
-from typing import Any
+
+from data_tools.reading import thoughts
 
 TAIL = 2000  # characters; an answer is at the end, and parsing more would only use up the time
-COLUMNS = ["ground_truth", "answer", "final_answer", "expected_answer", "solution", "completion", "output"]
-COLUMNS += ["response", "target"]
+
+_BOLD = re.compile(r"(?<![\w)*])\*\*(?=\S)(.{1,200}?)(?<=\S)\*\*(?!\*)")  # but not the stars of 2**3 or a*
+_HASHES = re.compile(r"####[ \t]*([^#\n]+)\Z")  # higher up, #### is a Markdown heading
+_LABEL = re.compile(
+    r"""
+    (?: ^[ \t>\#-]* | [.!?][ ] )                       # at the start of a line or of a sentence
+    (?:the[ ])? (?:final[ ]|correct[ ])? answer [ ]*
+    (?: : | $ )                                        # without a colon it is a heading, and the answer is below
+    """,
+    re.IGNORECASE | re.MULTILINE | re.VERBOSE,
+)
+_DISPLAY = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]|\\begin.+\\end\{\w+\}", re.DOTALL)
+_SENTENCE = re.compile(r".*[a-z]{2} .*[.:]\s*")
 
 
-def opening(tokenizer: Any, prompt_ids: Any) -> str:
-    """The <think> that some templates end the prompt with, and that belongs to the answer."""
-    return "<think>" if tokenizer.decode(list(map(int, prompt_ids[-8:]))).rstrip().endswith("<think>") else ""
+def reply(text: str) -> str:
+    """What follows any reasoning, or what stands inside <answer>, without Markdown's bold."""
+    text = thoughts.after(text)
+    if "<answer>" in text:
+        text = text.rpartition("<answer>")[2].partition("</answer>")[0]
+    return _BOLD.sub(r"\1", text).strip()
+
+
+def _labelled(text: str) -> str | None:
+    labels = list(_LABEL.finditer(text))
+    if not labels:
+        return None
+    rest = text[labels[-1].end() :].strip()
+    display = _DISPLAY.match(rest)
+    line = display[0] if display else rest.partition("\n")[0]
+    below = rest.removeprefix(line)
+    more_equations = "=" in line and "=" in below
+    more_sentences = _SENTENCE.fullmatch(line) and re.search(r"\d", below)
+    if more_equations or more_sentences or "\\boxed" in below:  # the label stood over the working
+        return None
+    return line.strip()
+
+
+def closing_line(text: str) -> str | None:
+    """The X of a reply that closes with `Answer: X`, `Final answer: X` or GSM8K's `#### X`."""
+    tail = text[-TAIL:]
+    if hashes := _HASHES.search(tail):
+        return _labelled(hashes[1]) or hashes[1]
+    return _labelled(tail)
 
 
 def final(text: str) -> str:
-    """The part that holds the answer: after any reasoning, inside <answer>, or after GSM8K's ####."""
-    text = text.rpartition("</think>")[2]
-    if "<answer>" in text:
-        return text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
-    if "<think>" in text:  # cut off while still thinking
-        return ""
-    marked = re.search(r"####[ \t]*(\S{1,40})\s*$", text[-TAIL:])  # higher up, #### is a Markdown heading
-    return (marked[1] if marked else text).strip().strip("*")
-
-
-def reference(row: Any) -> str | None:
-    """The right answer that a row states, if any."""
-    if not isinstance(row, dict):
-        return None
-    nested = row.get("reward_model")
-    for value in [nested.get("ground_truth") if isinstance(nested, dict) else None, *map(row.get, COLUMNS)]:
-        value = value[0] if isinstance(value, list) and len(value) == 1 else value
-        if isinstance(value, str | int | float) and str(value).strip() and value == value:  # a table's gap is NaN
-            return final(format(Decimal(repr(value)), "f") if isinstance(value, float) else str(value))
-    return None
+    """The part that holds the answer: after any reasoning, inside <answer>, or on a closing line."""
+    text = reply(text)
+    return closing_line(text) or text

@@ -18,7 +18,7 @@ from transformers import PreTrainedTokenizerBase, TrainerState
 from common.errors import Failure, UserError, first_line, require
 from common.sampling.local import Sample
 from common.world import join
-from data_tools.reading import answers
+from data_tools.reading import thoughts
 from data_tools.reading.prompts import Problem
 from data_tools.rewards import checking
 
@@ -37,6 +37,11 @@ class Scores(NamedTuple):
     total: np.ndarray  # [samples]; NaN where no function applies
     records: list[dict[str, Any]]  # for the samples file
     metrics: dict[str, float]  # means, for the log
+
+
+def passes(check: Callable[[str, Any], bool], text: str, problem: Problem) -> bool:
+    """Whether the text passes the check against any of the problem's answers."""
+    return any(check(text, answer) for answer in (problem.answer, *problem.also_right))
 
 
 def _raised(what: str, error: Exception) -> UserError:
@@ -119,13 +124,13 @@ class Rewards:
         given: dict[str, Any] = arguments | {"prompts": [p.prompt for p in problems], "completions": completions}
         given |= {"completion_ids": [s.ids for s in samples], "trainer_state": state, "log_extra": log_extra}
         given["log_metric"] = lambda name, value: logged.append((str(name), float(value), len(samples)))
-        texts = [answers.opening(self.tokenizer, p.ids) + text for p, text in zip(problems, texts)]
+        texts = [thoughts.opening(self.tokenizer, p.ids) + text for p, text in zip(problems, texts)]
         parts = np.zeros((len(samples), len(self.specs)))
         for n, spec in enumerate(self.specs if samples else ()):
-            built_in = BUILT_IN.get(spec)
-            parts[:, n] = (
-                [built_in(t, p.answer) for t, p in zip(texts, problems)] if built_in else self._call(spec, given)
-            )
+            if check := BUILT_IN.get(spec):
+                parts[:, n] = [passes(check, text, problem) for text, problem in zip(texts, problems)]
+            else:
+                parts[:, n] = self._call(spec, given)
         if samples and "math" in self.specs:
             given["log_metric"]("parse_rate", np.mean([checking.is_parsable(text) for text in texts]))
         return parts, records, logged

@@ -11,8 +11,9 @@ from common.sampling.local import Sample
 from common.sampling.options import Options
 from common.sampling.sampler import sample_on_ranks
 from common.world import join
-from data_tools.reading import answers, chat, prompts
+from data_tools.reading import chat, prompts, thoughts
 from data_tools.rewards import checking
+from data_tools.rewards.functions import passes
 
 
 @dataclass(kw_only=True)
@@ -73,8 +74,8 @@ class Sampler:
 
         def grade(problem: prompts.Problem, sample: Sample) -> dict[str, Any]:
             text = sample.text(self.tokenizer)
-            whole = answers.opening(self.tokenizer, problem.ids) + text
-            marks = {"right": check(whole, str(problem.answer)), "parsable": checking.is_parsable(whole)}
+            whole = thoughts.opening(self.tokenizer, problem.ids) + text
+            marks = {"right": passes(check, whole, problem), "parsable": checking.is_parsable(whole)}
             return {
                 "prompt": problem.prompt,
                 "completion": text,
