@@ -4,7 +4,8 @@ import re
 
 from data_tools.rewards import notation
 
-# The names of one unit stand together. Words that are not here, such as "apples", are not compared.
+# The names of one unit stand together; 2 and 3 are powers.
+# Words that are not here, such as "apples", are not compared.
 _NAMES = """
     mm millimeter millimetre | cm centimeter centimetre | m meter metre | km kilometer kilometre
     in inch inches | ft foot feet | yd yard | mi mile | mg milligram | g gram | kg kilogram | oz ounce | lb pound

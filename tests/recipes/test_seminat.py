@@ -107,7 +107,7 @@ def flags(saved, tmp_path):
 
 
 @pytest.mark.parametrize("start", [{"fresh_weights": True}, {"use_lora": True}], ids=str)
-def test_the_export_generates_and_continues(flags, start, tmp_path):
+def test_the_export_generates_and_continues(flags, start, tmp_path, monkeypatch):
     run("seminat_fsdp", **flags | start | dict(max_steps=70), lr=1e-2, chunk_size_limit=5)
     (final,) = log(flags["out"], "final_eval")
     assert final["exact_match"] == final["length_accuracy"] == 1 and final["mean_chunk_length"] > 2
@@ -115,6 +115,9 @@ def test_the_export_generates_and_continues(flags, start, tmp_path):
     assert run("seminat_fsdp", model=flags["out"], prompt=["b", "a"]) == "another one\nthe first answer\n"
     printed = run("seminat_fsdp", model=flags["out"], data=flags["data"], generate=True)
     assert json.loads(printed.splitlines()[-1]) == {"prompt": "b", "completion": "another one"}
+    said = tiny.tokenizer().encode("<|start_header_id|>a<|im_end|>")
+    monkeypatch.setattr(SemiNAT, "generate", lambda *_: [[said]])
+    assert run("seminat_fsdp", model=flags["out"], prompt="a") == "<|start_header_id|>a\n"
     flags |= dict(model=flags["out"], out=tmp_path / "next")
     run("seminat_fsdp", **flags)
     assert column(flags["out"], "loss", "initial_eval") == pytest.approx([final["loss"]], rel=1e-3)

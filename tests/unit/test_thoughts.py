@@ -18,6 +18,8 @@ MARKERS = {
     "mistral": ("[THINK]", "[/THINK]"),
     "gemma4": ("<|channel>thought\n", "<channel|>"),
     "gpt-oss": ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    "cohere": ("<|START_THINKING|>", "<|END_THINKING|><|START_RESPONSE|>"),
+    "seed": ("<seed:think>", "</seed:think>"),
     "muse": ("to=self<|message|>", "<|eom|><|start|>assistant to=user<|message|>"),
     "inkling": ("<|content_thinking|>", "<|end_message|><|message_model|><|content_text|>"),
 }
@@ -113,6 +115,14 @@ def test_no_recipe_or_tool_rewards_an_unfinished_thought(scripted, tmp_path, ope
 
     run("one_shot_em", **flags, out=tmp_path / "em")
     assert column(tmp_path / "em", "accuracy", "final_eval") == [0.5]
+
+
+def test_a_reward_of_ones_own_gets_special_tokens_and_the_cells_as_they_are(scripted, tmp_path):
+    source = "def f(completions, answer): return [len(a) * (c == '<filename>x') for c, a in zip(completions, answer)]"
+    (tmp_path / "own.py").write_text(source)
+    flags = scripted("", ["<filename>x", "x"]) | dict(max_steps=1, global_batch=1, group_size=2)
+    run("grpo", **flags, reward=f"{tmp_path}/own.py:f", out=tmp_path / "grpo")
+    assert [sample["reward"] for sample in samples(tmp_path / "grpo")] == [2, 0]
 
 
 @every_channel
