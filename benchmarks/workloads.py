@@ -14,8 +14,8 @@ from common import Example, Source, cli
 from common.example import Branch, branch
 from common.schedule import Plan
 from common.tree.layout import as_tree
-from data_tools import ChatData, PackedData, PuzzleData, pack
-from data_tools.reading import chat, prompts, puzzles
+from data_tools import ChatData, PackedData, PromptData, PuzzleData, pack
+from data_tools.reading import chat, puzzles
 
 LORA_R, GROUP, NEW_TOKENS = 16, 8, 64
 
@@ -90,7 +90,7 @@ def updates_of(case: Case, cfg: Any) -> list[list[Example]]:
         cells = PuzzleData(cfg.data, [], cfg.stage, 0, cfg.eval_rows, 0)
         return [[recipe.example_of(c, encoder) for n in rows for c in cells[n]] for rows in in_order([len(cells)])]
     if case.recipe == "grpo":
-        problems = prompts.split(cfg, encoder, source.context)[0]
+        problems = list(PromptData(cfg, encoder).train)
         return [[e for n in rows for e in group_of(problems[n].ids.tolist())] for rows in in_order([len(problems)])]
     flags = {"cfg": cfg} if case.recipe == "distill" else {}
     data = ChatData(cfg, encoder, partial(recipe.example_of, encoder=encoder, **flags))

@@ -31,8 +31,21 @@ from common.sampling import decoders, sampler
 from common.sampling.options import Options
 from common.tree import attention
 from common.world import World, join
-from data_tools.reading import chat, corpus, examples, pairs, puzzles, references, shapes, templates, thoughts
-from data_tools.reading.flags import ChatFlags
+from data_tools.reading import (
+    chat,
+    corpus,
+    examples,
+    held_out,
+    pairs,
+    prompts,
+    puzzles,
+    references,
+    rows,
+    shapes,
+    templates,
+    thoughts,
+)
+from data_tools.reading.flags import ChatFlags, PromptFlags
 from data_tools.reading.row import Row
 from data_tools.rewards import functions, sudoku
 
@@ -108,6 +121,19 @@ class ChatData(examples.ChatData):
 
     def __getitem__(self, row: int) -> Any:
         return _with_split(super().__getitem__(row))
+
+
+def split_prompts(cfg: PromptFlags, encoder: chat.Encoder, context: int | None) -> tuple[list[Any], list[Any]]:
+    encoder.follow(cfg)
+    options = encoder, prompts.longest_allowed(cfg, context), cfg.prompt_column, cfg.system_prompt
+    rows.items(cfg.data + cfg.eval_data)
+    problems = prompts.read(cfg.data, *options)
+    if cfg.eval_data:
+        evaluated = prompts.read(cfg.eval_data, *options, limit=cfg.eval_rows)
+        held_out.warn_of_overlap(prompts.keys(problems), prompts.keys(evaluated))
+        return problems, evaluated
+    train, held = held_out.hold_out(prompts.keys(problems), cfg.eval_rows)
+    return [problems[n] for n in train], [problems[n] for n in held]
 
 
 class TreeAttention(attention.TreeAttention):
@@ -373,7 +399,7 @@ class Scores(NamedTuple):
 
 class Rewards(functions.Rewards):
     def __init__(self, specs: Sequence[str], weights: Sequence[float], problems: Sequence[Any]) -> None:
-        super().__init__(specs, weights, problems, None)
+        super().__init__(specs, weights, [name for problem in problems for name in problem.columns], None)
 
     def __call__(self, problems: Any, samples: Any, tokenizer: Any, world: World, step: int, steps: int) -> Scores:  # type: ignore[override]
         self.tokenizer, self.steps = tokenizer, steps
@@ -529,6 +555,7 @@ SPELLINGS: dict[str, dict[str, object]] = {
     "common.lean": {"use": use_lean},
     "common.models": {"trainable": trainable, "frozen": frozen},
     "common.probe": {"obstacle": obstacle},
+    "common.prompts": {"split": split_prompts},
     "common.run": {"Run": Run, "Finished": Finished},
     "common.sampling": {"sample_on_ranks": sample_on_ranks, "draw": draw, "survivors": decoders.Decoder.survivors},
     "common.torch_engines": {"DDPEngine": DDPEngine, "FSDPEngine": FSDPEngine},

@@ -79,7 +79,7 @@ class SourceFlags(Bounded):
     trust_remote_code: bool = flag(False, may_change=True)
     """Let the model's repository run its own Python code."""
     cache_dir: str | None = flag(None, may_change=True)
-    """Where models from the hub are kept."""
+    """Where models from the hub, and encoded data, are kept."""
 
 
 @dataclass(kw_only=True)

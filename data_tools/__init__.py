@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from data_tools.reading.examples import ChatData as ChatData
     from data_tools.reading.flags import ChatFlags as ChatFlags
     from data_tools.reading.flags import PromptFlags as PromptFlags
-    from data_tools.reading.prompts import PromptData as PromptData
+    from data_tools.reading.problems import PromptData as PromptData
     from data_tools.reading.puzzles import PuzzleData as PuzzleData
     from data_tools.reading.row import Row as Row
     from data_tools.rewards.functions import Rewards as Rewards
@@ -26,7 +26,7 @@ _HOMES = {
     "Row": "reading.row",
     "Encoder": "reading.chat",
     "ChatData": "reading.examples",
-    "PromptData": "reading.prompts",
+    "PromptData": "reading.problems",
     "PackedData": "reading.corpus",
     "PuzzleData": "reading.puzzles",
     "Rewards": "rewards.functions",

@@ -5,14 +5,16 @@ python data_tools/generate.py --model runs/sft --prompt "What is 12 + 30?"
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from common import cli, files
-from common.console import say
+from common.console import printable, say
 from common.errors import UserError, require
 from common.flags import flag
 from data_tools.reading import rows, shapes, thoughts
+from data_tools.reading.row import counted
 from data_tools.reading.shapes import Chat, Message
 from data_tools.shared.inference import Sampler, SamplingFlags
 
@@ -106,6 +108,9 @@ def main(cfg: Config) -> None:
         require(sampler.world.size == 1, "a chat needs one process; run it with python, not torchrun")
         return converse(sampler, cfg)
     texts = answer(sampler, chats, cfg)
+    remarks = Counter(remark for chat in chats for remark in chat.row.remarks())
+    if remarks and sampler.world.is_main:  # apart from the answers, which may be piped
+        print(printable(f"{len(chats):,} prompts{counted(remarks)}"), file=sys.stderr)
     lines = [
         json.dumps({"prompt": chat.messages[-1]["content"], "completion": text}) for chat, text in zip(chats, texts)
     ]

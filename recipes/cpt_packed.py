@@ -48,6 +48,8 @@ class Config(Flags):
     """Peak learning rate of that phase, which has its own schedule and goes to <out>/embeddings."""
     yarn_factor: float = flag(1.0, at_least=1)
     """Stretch the model's context this many times with YaRN (arXiv 2309.00071)."""
+    dry_run: bool = False
+    """Check the data, fetch the model, and stop."""
 
 
 def stretch_context(source: Source, factor: float) -> None:
@@ -116,6 +118,9 @@ def train(cfg: Config, embeddings_only: bool = False) -> None:
         stretch_context(source, cfg.yarn_factor)
     data = PackedData(source, cfg.data, cfg.eval_data, cfg.eval_max_batches * cfg.batch_size, cfg.num_workers)
     plan = Plan(cfg, join().size, data.sizes, cfg.weights)
+    if cfg.dry_run:
+        source.fetch()
+        return
     run = Run("cpt_packed", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
     if run.finished:
         return
@@ -156,7 +161,7 @@ def train(cfg: Config, embeddings_only: bool = False) -> None:
 
 
 def main(cfg: Config) -> None:
-    if cfg.embeddings_only_steps and not cfg.eval_only:
+    if cfg.embeddings_only_steps and not cfg.eval_only and not cfg.dry_run:
         first = replace(cfg, out=f"{cfg.out}/embeddings", max_steps=cfg.embeddings_only_steps, epochs=None)
         taken = Path(cfg.out, "train_log.jsonl").exists() or Path(cfg.out, "config.json").exists()
         require(not taken or Path(first.out).exists(), f"--out {cfg.out} holds another run or a model")

@@ -127,6 +127,8 @@ def main(cfg: Config) -> None:
     data = ChatData(cfg, encoder, partial(example_of, encoder=encoder, cfg=cfg))
     plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     if cfg.dry_run:
+        source.fetch()
+        teacher_source.fetch()
         return
     inputs = {"model": source.fingerprint(), "teacher": teacher_source.fingerprint(), **data.fingerprints}
     run = Run("distill", cfg, plan, inputs)

@@ -112,14 +112,15 @@ def main(cfg: Config) -> None:
     data = ChatData(cfg, encoder, partial(example_of, encoder=encoder))
     plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     if cfg.dry_run:
+        encoder.source.fetch()
         return
-    inputs = {"model": encoder.source.fingerprint(), **data.fingerprints}
-    run = Run("dpo", cfg, plan, inputs)
+    starting_model = encoder.source.fingerprint()
+    run = Run("dpo", cfg, plan, {"model": starting_model, **data.fingerprints})
     if run.finished:
         return
     model = Model.load(encoder.source, cfg, dropout=False)
     engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg))
-    identity = json.dumps([{name: inputs[name] for name in ("model", "data", "eval_data")}, cfg.eval_rows])
+    identity = json.dumps([starting_model, starting_model.parts, data.fingerprints, cfg.eval_rows])
     reference = reference_table(engine, data, run, identity)
     held_out = [pair.with_values(reference=sums) for pair, sums in zip(data.held_out, reference[len(data) :])]
     metrics = Metrics()

@@ -68,6 +68,8 @@ class Config(PromptFlags):
     stop_at: list[str] = flag([], may_change=True)
     """FIGURE=VALUE: end the run once an evaluation reaches all of these."""
     min_steps_before_stop: int = flag(0, may_change=True)
+    dry_run: bool = False
+    """Encode the prompts into the cache, fetch the model, and stop."""
 
     lr: float = 1e-6
     schedule: Literal["cosine", "constant", "linear", "wsd"] = "constant"
@@ -230,10 +232,13 @@ def main(cfg: Config) -> None:
     source = encoder.source
     data = PromptData(cfg, encoder, Rewards.need_answers(cfg.reward))
     plan = Plan(cfg, join().size, data.sizes, reuse=cfg.updates_per_rollout)
-    rewards = Rewards(cfg.reward, cfg.reward_weights, data.train + data.held_out, source.tokenizer, plan.steps)
+    rewards = Rewards(cfg.reward, cfg.reward_weights, data.columns, source.tokenizer, plan.steps)
     thresholds = thresholds_of(cfg)
     require(not thresholds or (data.held_out and cfg.eval_steps), "--stop-at needs held-out prompts and --eval-steps")
     require(all(0 <= n < source.vocab_size for n in cfg.suppress_tokens), "--suppress-tokens: no such token id")
+    if cfg.dry_run:
+        source.fetch()
+        return
     run = Run(
         "grpo", cfg, plan, {"model": source.fingerprint(), "reward": " ".join(rewards.names), **data.fingerprints}
     )

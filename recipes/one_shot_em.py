@@ -68,6 +68,8 @@ class Config(PromptFlags):
     max_new_tokens: int = 512
     micro_batch_size: int | Literal["auto"] | None = flag(None, at_least=1, may_change=True)
     """Full-length samples per forward pass, in place of --micro-tokens; auto measures how many fit."""
+    dry_run: bool = False
+    """Encode the prompts into the cache, fetch the model, and stop."""
     batch_size: int = 0
     """With none of the three batch flags, an update has 64 samples."""
     grad_accum: int = 0
@@ -159,7 +161,7 @@ def evaluate(engine: Engine, sampler: Sampler, data: PromptData, cfg: Config) ->
         metrics.add(loss=engine(batch, score=partial(entropy, temperature=cfg.temperature)).score)
     found = metrics.pop(per=sum(example.n_targets for example in examples)) | sampler.metrics(samples)
     if all(problem.answer for problem in data.held_out):  # for the log only: training never sees an answer
-        marks = Rewards(["math"], [], data.held_out, sampler.tokenizer)(data.held_out, samples).metrics
+        marks = Rewards(["math"], [], data.columns, sampler.tokenizer)(data.held_out, samples).metrics
         found |= {"accuracy": marks["reward"], "parse_rate": marks["parse_rate"]}
     return found
 
@@ -169,6 +171,9 @@ def main(cfg: Config) -> None:
     source = encoder.source
     data = PromptData(cfg, encoder)
     plan = Plan(cfg, join().size, data.sizes, fill=True)
+    if cfg.dry_run:
+        source.fetch()
+        return
     run = Run("one_shot_em", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
     if run.finished:
         return
@@ -187,7 +192,7 @@ def main(cfg: Config) -> None:
     resumed = run.resume(engine)
 
     size = cfg.micro_batch_size
-    longest = max(len(problem.ids) for problem in data.train)
+    longest = data.train.longest
     if size == "auto":
         length = min(cfg.max_new_tokens, (source.context or 2**30) - longest)
         fits = samples_that_fit(engine, longest, length, -(-plan.batch // join().size), score)

@@ -113,6 +113,7 @@ def main(cfg: Config) -> None:
     data = ChatData(cfg, encoder, partial(example_of, encoder=encoder))
     plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     if cfg.dry_run:
+        source.fetch()
         return
     run = Run("reward_model", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
     if run.finished:

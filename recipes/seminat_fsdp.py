@@ -328,6 +328,7 @@ def load_export(cfg: Config) -> tuple[SemiNAT, Encoder, Chunker]:
     require(is_export, f"{cfg.model} has no {SHAPE_FILE}: generating needs this recipe's export")
     source = Source.of(cfg)
     encoder = Encoder(source.tokenizer, source.context)
+    encoder.follow(cfg)
     shape = shape_of(source, cfg)
     model = build(Model.frozen(source, cfg), source, shape)
     model.new.to(model.backbone.base.dtype)
@@ -410,6 +411,7 @@ def main(cfg: Config) -> None:
     data = ChatData(cfg, encoder, lambda row: encoder.example(encoder.conversation(row)))
     plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     if cfg.dry_run:
+        source.fetch()
         return
     run = Run("seminat_fsdp", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
     if run.finished:

@@ -94,6 +94,10 @@ class Config(Flags):
     """End the run, with its export, after this much training (0: never)."""
     gpu_id: int | None = flag(None, may_change=True)
     """The GPU of a run with one process."""
+    chat_template_kwargs: str | None = None
+    """A JSON object for the chat template, such as '{"enable_thinking": false}'."""
+    dry_run: bool = False
+    """Read the puzzles, fetch the model, and stop."""
 
     batch_size: int = 1
     grad_accum: int = 8
@@ -202,6 +206,9 @@ def main(cfg: Config) -> None:
     rows, held_out = usable(data, cfg)
     encoder = Encoder.of(cfg, source)
     plan = Plan(cfg, join().size, [len(rows)])
+    if cfg.dry_run:
+        source.fetch()
+        return
     run = Run("sft_lora_sudoku", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
     if run.finished:
         return

@@ -1,4 +1,5 @@
 import gc
+import os
 from functools import cache
 
 import pytest
@@ -15,7 +16,8 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _session():
+def _session(tmp_path_factory):
+    os.environ["ONEPAN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     torch.set_num_threads(1)
     gc.freeze()  # otherwise every collection walks all of torch and transformers
 

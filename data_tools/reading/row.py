@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from common.errors import UserError
 
+Origin = Literal["json", "csv", "semicolon csv", "arrow", "text"]  # arrow includes Parquet and the hub
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -39,12 +40,20 @@ class Columns(dict[str, Any]):
         return [name for name, value in self.items() if name not in self.used and not is_blank(value)]
 
 
-class Row(NamedTuple):
+class _Fields(NamedTuple):
     where: str
     value: Any  # a dict with lower-case keys, a list, or a line of text
     original: Any = None  # the same with its keys as they were written
-    origin: Literal["json", "csv", "semicolon csv", "arrow", "text"] = "json"  # arrow includes Parquet and the hub
-    notes: set[str] | None = None  # what the user should know about this row
+
+
+class Row(_Fields):
+    origin: Origin = "json"
+    notes: set[str] | None = None  # what the user should know about this row, if anyone collects that
+
+    def with_value(self, value: Any, notes: set[str] | None) -> "Row":
+        row = Row(self.where, value, self.original)
+        row.origin, row.notes = self.origin, notes
+        return row
 
     def error(self, message: str) -> UserError:
         return UserError(f"{self.where}: {message}")
@@ -65,16 +74,17 @@ class Row(NamedTuple):
 
     def remarks(self) -> set[str]:
         """Once the row has been read: its notes, and one for each column that holds something and was not used."""
-        unused = self.value.unused() if isinstance(self.value, Columns) else ()
+        is_tracked = isinstance(self.value, Columns) and self.value.used  # unless a recipe has read a copy
+        unused = self.value.unused() if is_tracked else ()
         return {f"with an unused column {name[:40]!r}" for name in unused} | (self.notes or set())
 
 
 def row_of(where: str, value: Any, origin: Any = "json") -> Row:
     """A row that keeps track of what is read from it."""
-    if not isinstance(value, dict):
-        return Row(where, value, value, origin, set())
-    row = Row(where, Columns({key(name): cell for name, cell in value.items()}), value, origin, set())
-    if len(row.value) < len(value):
+    is_object = isinstance(value, dict)
+    row = Row(where, Columns({key(name): cell for name, cell in value.items()}) if is_object else value, value)
+    row.origin, row.notes = origin, set()
+    if is_object and len(row.value) < len(value):
         for name, cell in value.items():
             if cell != row.peek(key(name)) and not is_blank(cell):
                 row.note(f"with an unused column {str(name)[:40]!r}, whose name a later column has too")

@@ -56,7 +56,7 @@ def in_order(work: Callable[[B], R], batches: Iterable[B]) -> Iterator[R]:
     """A batch that fails in a worker is done again here, so that the error has its own traceback."""
     batches = iter(batches)
     first = list(itertools.islice(batches, min(cores(), MOST_WORKERS)))
-    if len(first) < 2:
+    if len(first) < 2 or multiprocessing.current_process().daemon:  # which may have no children
         yield from map(work, itertools.chain(first, batches))
         return
 

@@ -19,7 +19,7 @@ from common.errors import Failure, UserError, first_line, require
 from common.sampling.local import Sample
 from common.world import join
 from data_tools.reading import thoughts
-from data_tools.reading.prompts import Problem
+from data_tools.reading.prompts import Problem, answers_of
 from data_tools.rewards import checking
 
 _FORMAT = re.compile(r"<think>(?:(?!</think>).)*</think>\s*<answer>(?:(?!</?answer>).)*</answer>", re.DOTALL)
@@ -41,7 +41,7 @@ class Scores(NamedTuple):
 
 def passes(check: Callable[[str, Any], bool], text: str, problem: Problem) -> bool:
     """Whether the text passes the check against any of the problem's answers."""
-    return any(check(text, answer) for answer in (problem.answer, *problem.also_right))
+    return any(check(text, answer) for answer in answers_of(problem))
 
 
 def _raised(what: str, error: Exception) -> UserError:
@@ -68,13 +68,13 @@ def _load(spec: str) -> Callable[..., Any]:
 
 
 class Rewards:
-    """The weighted sum of the functions in `specs`. They get the columns of `problems`, and `steps` as the run's."""
+    """The weighted sum of the functions in `specs`. They get these `columns` of a row, and `steps` as the run's."""
 
     def __init__(
         self,
         specs: Sequence[str],
         weights: Sequence[float],
-        problems: Sequence[Problem],
+        columns: Sequence[str],
         tokenizer: PreTrainedTokenizerBase,
         steps: int = 0,
     ) -> None:
@@ -86,7 +86,7 @@ class Rewards:
         names = [spec.rpartition(":")[2] for spec in specs]
         self.names = [f"{name}_{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
         self.functions = {spec: _load(spec) for spec in specs if spec not in BUILT_IN}
-        self.columns = list(dict.fromkeys(name for problem in problems for name in problem.columns))
+        self.columns = list(dict.fromkeys(columns))
         self._loop: asyncio.Runner = asyncio.Runner()  # one loop for the run, since async clients bind to theirs
 
     @staticmethod

@@ -6,18 +6,19 @@ from typing import Any, Literal
 
 from common import Engine, Model, Source
 from common.console import progress
-from common.flags import Bounded, EngineFlags, ModelFlags, flag
+from common.flags import EngineFlags, ModelFlags, flag
 from common.sampling.local import Sample
 from common.sampling.options import Options
 from common.sampling.sampler import sample_on_ranks
 from common.world import join
 from data_tools.reading import chat, prompts, thoughts
+from data_tools.reading.flags import TemplateFlags
 from data_tools.rewards import checking
 from data_tools.rewards.functions import passes
 
 
 @dataclass(kw_only=True)
-class SamplingFlags(Bounded):
+class SamplingFlags(TemplateFlags):
     max_new_tokens: int = 512
     temperature: float = 0.0
     """0 is greedy."""
@@ -52,6 +53,7 @@ class Sampler:
         self.source = Source(name, cfg.trust_remote_code)
         self.tokenizer = self.source.tokenizer
         self.encoder = chat.Encoder(self.tokenizer, self.source.context)
+        self.encoder.follow(cfg)
         self._engine: Engine | None = None
 
     def read(self, specs: Sequence[str], template: bool = True) -> list[prompts.Problem]:

@@ -1,0 +1,156 @@
+"""Prompts to train on: each row's problem in the cache, and the split for evaluation."""
+
+import datetime
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+import msgpack
+import numpy as np
+import pyarrow
+import pyarrow.compute
+
+from common.fingerprint import Fingerprint, digest
+from common.world import join
+from data_tools.reading import batches, prompts, rows
+from data_tools.reading.cache import Cached, fingerprint_files
+from data_tools.reading.chat import Encoder
+from data_tools.reading.flags import PromptFlags
+from data_tools.reading.held_out import hold_out, key_of, warn_of_overlap
+from data_tools.reading.prompts import Problem
+
+_SCHEMA = pyarrow.schema(
+    {
+        "key": pyarrow.uint64(),
+        "ids": pyarrow.binary(),
+        "has_answer": pyarrow.bool_(),
+        "names": pyarrow.string(),  # of the row's columns, as JSON
+        "stated": pyarrow.binary(),  # the columns as the fingerprint takes them
+        "rest": pyarrow.binary(),  # the problem's other fields, as MessagePack
+    }
+)
+# What a column may hold and MessagePack cannot, with the way back from its text. Any other type stays text.
+_TYPES: dict[type, Callable[[str], Any]] = {
+    int: int,
+    Decimal: Decimal,
+    datetime.datetime: datetime.datetime.fromisoformat,
+    datetime.date: datetime.date.fromisoformat,
+    datetime.time: datetime.time.fromisoformat,
+    datetime.timedelta: lambda text: datetime.timedelta(seconds=float(text)),
+}
+
+
+def _tagged(value: Any) -> Any:
+    text = str(value.total_seconds() if isinstance(value, datetime.timedelta) else value)
+    code = next((code for code, kind in enumerate(_TYPES) if isinstance(value, kind)), None)
+    return text if code is None else msgpack.ExtType(code, text.encode())
+
+
+def _untagged(code: int, text: bytes) -> Any:
+    return list(_TYPES.values())[code](text.decode())
+
+
+def _record(problem_of: Callable[[rows.Row], Problem | None], row: rows.Row) -> dict[str, Any] | None:
+    problem = problem_of(row)
+    if problem is None:
+        return None
+    rest = [problem.prompt, problem.columns, prompts.answers_of(problem), problem.where]
+    return {
+        "key": key_of(problem.ids.tobytes()),
+        "ids": problem.ids.tobytes(),
+        "has_answer": bool(problem.answer),
+        "names": json.dumps(list(problem.columns)),
+        "stated": prompts.stated(problem),
+        "rest": msgpack.packb(rest, default=_tagged, unicode_errors="surrogatepass"),
+    }
+
+
+class Problems(Sequence[Problem]):
+    """Those at some `positions` of a table, which are in rising order. Each is read when it is asked for."""
+
+    def __init__(self, table: pyarrow.Table, positions: np.ndarray) -> None:
+        self._table, self._positions = table, positions
+        self._ids, self._rest = table["ids"], table["rest"]
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[n] for n in range(len(self))[index]]
+        position = int(self._positions[index])
+        options = {"ext_hook": _untagged, "unicode_errors": "surrogatepass", "strict_map_key": False}
+        prompt, columns, answers, where = msgpack.unpackb(self._rest[position].as_py(), **options)
+        ids = np.frombuffer(self._ids[position].as_py(), np.int32).copy()
+        return Problem(ids, prompt, columns, prompts.answer_of(answers), where)
+
+    @property
+    def longest(self) -> int:
+        """The tokens of the longest prompt."""
+        return int(pyarrow.compute.binary_length(self._ids).to_numpy()[self._positions].max()) // 4
+
+    def with_answers(self) -> "Problems":
+        has_answer = self._table["has_answer"].to_numpy()[self._positions]
+        if not has_answer.all():
+            prompts.report_lacking(self[int(has_answer.argmin())], int((~has_answer).sum()), len(self))
+        return Problems(self._table, self._positions[has_answer])
+
+    def fingerprint(self) -> str:
+        """As `prompts.fingerprint`, without reading each problem."""
+        is_mine = np.zeros(len(self._table), bool)
+        is_mine[self._positions] = True
+        found = hashlib.sha256()
+        for counts, ids, stated in zip(is_mine, batches.each(self._ids), batches.each(self._table["stated"])):
+            if counts:
+                found.update(ids + stated)
+        return found.hexdigest()[:16]
+
+
+class PromptData:
+    """`train` and `held_out`, sequences of problems, and the names of their `columns`.
+
+    With `need_answers`, rows that state no answer are dropped.
+    """
+
+    read = staticmethod(prompts.read)
+
+    def __init__(self, cfg: PromptFlags, encoder: Encoder, need_answers: bool = False) -> None:
+        rows.items(cfg.data + cfg.eval_data)
+        longest = prompts.longest_allowed(cfg, encoder.source.context)
+        options = encoder, longest, cfg.prompt_column, cfg.system_prompt
+        table, files = _encoded(cfg, partial(_record, prompts.Reader(*options).problem), encoder)
+        keys = table["key"].to_numpy()
+        if cfg.eval_data:
+            self.held_out = join().on_main(lambda: prompts.read(cfg.eval_data, *options, cfg.eval_rows, download=True))
+            warn_of_overlap(keys, prompts.keys(self.held_out))
+            self.train = Problems(table, np.arange(len(keys)))
+        else:
+            train, held = hold_out(keys, cfg.eval_rows)
+            self.train, self.held_out = Problems(table, train), list(Problems(table, held))
+        if need_answers:
+            self.train, self.held_out = self.train.with_answers(), prompts.with_answers(self.held_out)
+        names = [*map(json.loads, table["names"].unique().to_pylist()), *(one.columns for one in self.held_out)]
+        self.columns = list(dict.fromkeys(name for some in names for name in some))
+        self.sizes = [len(self.train)]
+        eval_files = (
+            join().on_main(lambda: digest(list(map(rows.content_digest, cfg.eval_data)))) if cfg.eval_data else files
+        )
+        self.fingerprints = {
+            "data": Fingerprint(self.train.fingerprint(), files=files),
+            "eval_data": Fingerprint(prompts.fingerprint(self.held_out), files=eval_files),
+        }
+
+
+def _encoded(cfg: PromptFlags, convert: Callable[[rows.Row], Any], encoder: Encoder) -> tuple[pyarrow.Table, str]:
+    """All of --data, and a digest of its files."""
+    jobs = [
+        batches.Job(spec, prompts.columns_of(cfg.prompt_column), convert, _SCHEMA, encoder.notes) for spec in cfg.data
+    ]
+    sources = [Cached(job, cfg.cache_dir) for job in jobs]
+    table = pyarrow.concat_tables(source.records.table for source in sources)
+    prompts.report(cfg.data, len(table), sum((source.records.notes for source in sources), Counter[str]()))
+    return table, fingerprint_files(sources)
