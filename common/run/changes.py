@@ -28,7 +28,7 @@ def _input(name: str, before: Record, now: Record) -> Change:
     if isinstance(old, int):
         return Change(flag, f"{spelled(flag)} was {old}, now {new}")
     if old_files and old_files == new_files:
-        return Change("", f"{spelled(flag)} is the same, but now gives other examples")
+        return Change("", f"{spelled(flag)} is the same, but now gives other examples, and perhaps another split")
     if flag in ("data", "eval_data") and not old_files:
         return Change(
             flag, f"{spelled(flag)} has other content, or this version of onepan encodes its rows differently"

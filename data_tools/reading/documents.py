@@ -40,7 +40,7 @@ def _text(row: rows.Row, columns: Sequence[str]) -> str:
         names = [name for name in columns if name in value]
         if not names:
             raise row.error(f"no column {' or '.join(columns)}; found {', '.join(value)}. Name one with --text-column")
-        value = next((value[name] for name in names if not rows.is_blank(row.peek(name))), "")
+        value = next((value[name] for name in names if not rows.is_blank(value[name])), "")
     if not isinstance(value, str):
         raise row.error(f"expected text, found {type(value).__name__}")
     return row.check_text(value)

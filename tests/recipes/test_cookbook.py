@@ -95,11 +95,11 @@ def test_two_ranks_after_a_kill_and_then_every_other_layout(ranks, flags, title,
 def test_other_weights_in_the_rows_are_refused(flags, tmp_path):
     mine = copy_with("A weight per row", tmp_path)
     run_until(1, mine, **flags)
-    with pytest.raises(UserError, match="--data has other content"):
-        run("sft", **flags)  # the same tokens, without values
     jsonl(flags["data"], [*ROWS[:-1], ROWS[-1] | {"weight": 2.5}])
     with pytest.raises(UserError, match="--data has other content"):
         run(mine, **flags)
+    jsonl(flags["data"], ROWS)
+    assert "--data is the same, but now gives other examples" in run("sft", **flags)  # without their weights
 
 
 def test_a_row_that_breaks_the_users_code_is_named(flags, tmp_path):

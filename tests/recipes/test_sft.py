@@ -1,5 +1,6 @@
 import io
 import json
+import re
 
 import numpy as np
 import pytest
@@ -62,7 +63,7 @@ def test_evaluating_on_training_rows_is_pointed_out(flags, tmp_path):
     (tmp_path / "set").mkdir()
     files = [jsonl(tmp_path / "set" / name, [chat]) for name, chat in zip(("train.jsonl", "test.jsonl"), CHATS)]
     printed = run("sft", **flags | dict(data=tmp_path / "set"), eval_data=files[1], dry_run=True)
-    assert "with test.jsonl beside its training files" in printed and "1 of the 1 rows of --eval-data" in printed
+    assert re.search(r"named like test.*test\.jsonl", printed) and "1 of the 1 rows of --eval-data" in printed
 
 
 def test_files_mix_by_weight(flags, tmp_path):
