@@ -6,7 +6,9 @@ python -m benchmarks.encoding --data train.jsonl --beside OTHER_CHECKOUT
 import gzip
 import json
 import os
+import random
 import statistics
+import string
 import subprocess
 import sys
 import tempfile
@@ -26,7 +28,7 @@ ROOT = Path(__file__).parents[1]
 @dataclass(kw_only=True)
 class Config:
     data: str
-    """A JSONL file with question and answer, such as GSM8K's. Its rows are numbered and repeated."""
+    """A JSONL file with question and answer, such as GSM8K's. Its rows are repeated, each time with other digits."""
     tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     rows: int = 1_000_000
     beside: str | None = None
@@ -36,10 +38,11 @@ class Config:
 
 def write_rows(path: Path, data: str, count: int) -> Path:
     found = [json.loads(line) for line in Path(data).read_text().splitlines()]
+    draws = random.Random(0)
     with path.open("w") as file:
         for n in range(count):
-            row = found[n % len(found)]
-            print(json.dumps(row | {"question": f"{n}. {row['question']}"}), file=file)
+            digits = str.maketrans(string.digits, "".join(draws.sample(string.digits, 10)))
+            print(json.dumps({name: text.translate(digits) for name, text in found[n % len(found)].items()}), file=file)
     return path
 
 

@@ -6,13 +6,14 @@ out as the ordinary tokens that spell it.
 
 import re
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from common.models import vocab
+from data_tools.reading.words import Words, ids_of
 
 CHARACTERS_PER_TOKEN = 8  # a first guess at how much of a long text can fit
 ESCAPE = "\ufdd0"  # Unicode sets it aside for a program's own use
@@ -24,17 +25,13 @@ _TAIL = 64  # characters; no token reaches further back than this from the end o
 _ANCHORS = ("\n", "a", "0")
 
 
-def _continued(ids_of: Callable[[str], list[int]], text: str) -> list[int]:
+def _continued(encode: Callable[[str], list[int]], text: str) -> list[int]:
     """The ids of a text that is not at the start, where some tokenizers would put a space before it."""
     for anchor in _ANCHORS:
-        before, both = ids_of(anchor), ids_of(anchor + text)
+        before, both = encode(anchor), encode(anchor + text)
         if both[: len(before)] == before:
             return both[len(before) :]
-    return ids_of(text)
-
-
-def _ids(backend: Tokenizer, text: str) -> list[int]:
-    return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+    return encode(text)
 
 
 class Tokens:
@@ -64,6 +61,10 @@ class Tokens:
         return self._copy()
 
     @cached_property
+    def _words(self) -> Words:
+        return Words(self._backend)
+
+    @cached_property
     def _spelling_backend(self) -> Tokenizer:
         backend = self._copy()
         backend.add_special_tokens(list(self.markers))
@@ -86,15 +87,13 @@ class Tokens:
         if ESCAPE not in piece:
             return ids_in_place
 
-        def ids_of(text: str) -> list[int]:
-            return _ids(self._spelling_backend, text)
-
+        spell = partial(ids_of, self._spelling_backend)
         text = piece.replace(ESCAPE, "")
-        return ids_of(text) if ids_of(piece) == ids_in_place else _continued(ids_of, text)
+        return spell(text) if spell(piece) == ids_in_place else _continued(spell, text)
 
     def ids(self, text: str) -> list[int]:
         if ESCAPE not in text:
-            return _ids(self._backend, text)
+            return self._words.ids(text)
         encoding, marker_ids = self._backend.encode(text, add_special_tokens=False), set(self.markers.values())
         ids: list[int] = []
         between: list[int] = []

@@ -1,5 +1,6 @@
 """Mapping a function over batches on all cores. The workers are forked, so it need not be picklable."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -40,6 +41,7 @@ def _start(work: Callable[[Any], Any]) -> None:
     _work = work
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # threads do not survive a fork
     torch.set_num_threads(1)
+    gc.freeze()  # or a collection would copy every page of the libraries
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
