@@ -6,11 +6,11 @@ Libraries and onepan count by name and version.
 
 import dis
 import hashlib
+import inspect
 import os
 import pickle
 import sys
 import sysconfig
-from dataclasses import fields
 from functools import cache, cached_property
 from importlib import metadata, util
 from pathlib import Path
@@ -24,7 +24,6 @@ from data_tools.reading.chat import Encoder
 
 _ROOT = Path(__file__).parents[2]
 _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib"))
-_METHODS = (FunctionType, property, cached_property, staticmethod, classmethod)
 
 
 @cache
@@ -74,8 +73,8 @@ class _Digester(pickle.Pickler):
         super().__init__(SimpleNamespace(write=self.hash.update))
         self.fast = True  # or two equal strings would differ from one string twice
         self._seen: dict[int, tuple[int, object]] = {}
-        self.names: set[str] = set()
-        self.namespaces: list[ModuleType | Bounded] = []  # of which only a part counts, once all names are known
+        self._names: set[str] = set()
+        self._namespaces: list[ModuleType | Bounded] = []  # of which only a part counts, once all names are known
 
     def persistent_id(self, value: Any) -> object:
         if isinstance(value, str | Path):
@@ -84,7 +83,7 @@ class _Digester(pickle.Pickler):
         if isinstance(value, set | frozenset):
             return sorted(value, key=repr)
         if isinstance(value, CodeType):
-            self.names |= _names(value)
+            self._names |= _names(value)
             return value.co_code, value.co_consts, value.co_names, value.co_exceptiontable, _imports(value)
         if isinstance(value, FunctionType | type | ModuleType | Bounded | Encoder | PreTrainedTokenizerBase):
             if id(value) in self._seen:
@@ -101,7 +100,7 @@ class _Digester(pickle.Pickler):
         if isinstance(value, PreTrainedTokenizerBase):
             return _tokenizer(value)
         if isinstance(value, Bounded) or (isinstance(value, ModuleType) and _is_users(value.__name__)):
-            self.namespaces.append(value)
+            self._namespaces.append(value)
             return None
         if isinstance(value, ModuleType):
             return value.__name__, str(getattr(value, "__version__", ""))
@@ -115,21 +114,30 @@ class _Digester(pickle.Pickler):
             return value.__module__, value.__qualname__
         return value.__bases__, [_member(name, member) for name, member in vars(value).items()]
 
-    def counted(self, namespace: ModuleType | Bounded) -> dict[str, object]:
-        """What the code names, and the flags that are the recipe's own. So --lr or --out changes nothing."""
-        names = self.names & vars(namespace).keys()
-        if isinstance(namespace, Bounded):
-            shared = [
-                base for base in type(namespace).__mro__ if issubclass(base, Bounded) and not _is_users(base.__module__)
-            ]
-            names |= vars(namespace).keys() - {field.name for base in shared for field in fields(base)} - {"dry_run"}
-        return {name: getattr(namespace, name) for name in sorted(names)}
+    def dump_namespaces(self) -> None:
+        """Only what the code names counts, so that --lr or --out changes nothing. That may name still more."""
+        done: set[tuple[int, str]] = set()
+        while todo := [
+            (number, name)
+            for number, namespace in enumerate(self._namespaces)
+            for name in sorted(self._names.intersection(dir(namespace)))
+            if (number, name) not in done
+        ]:
+            done.update(todo)
+            for number, name in todo:
+                self.dump(_member(name, inspect.getattr_static(self._namespaces[number], name, None)))
 
 
 def _member(name: str, member: Any) -> object:
-    if isinstance(member, _METHODS):
-        return name, next((getattr(member, n) for n in ("__func__", "fget", "func") if hasattr(member, n)), member)
-    return None if name.startswith(("__", "_abc")) else (name, member)
+    """Of a class, a module or a Config, without what Python has put there."""
+    if isinstance(member, staticmethod | classmethod):
+        return name, member.__func__
+    if isinstance(member, property):
+        return name, member.fget
+    if isinstance(member, cached_property):
+        return name, member.func
+    is_own = isinstance(member, FunctionType) or not name.startswith(("__", "_abc"))
+    return (name, member) if is_own else None
 
 
 def digest(function: object) -> str | None:
@@ -137,10 +145,7 @@ def digest(function: object) -> str | None:
     digester = _Digester()
     try:
         digester.dump([_installation(), function])
-        done = None
-        while done != (done := (len(digester.names), len(digester.namespaces))):
-            for namespace in list(digester.namespaces):
-                digester.dump(digester.counted(namespace))
+        digester.dump_namespaces()
     except Exception:  # pickle passes on whatever an object raises
         return None
     return digester.hash.hexdigest()

@@ -11,7 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from common.errors import UserError
 from compat.stored_runs import RUNS, SHARED
+from data_tools.reading import messages
 from helpers.runs import log, run
 
 HERE = Path(__file__).parent
@@ -53,6 +55,20 @@ def test_a_stored_run_resumes(package, name):
     recipe, flags = RUNS[name]
     assert "checkpoint-2" in run(f"{package}.{recipe}", **SHARED | flags | dict(engine="ddp"), out=name)
     assert_as_released(name, name)
+
+
+@pytest.mark.parametrize("package", [FROZEN, CURRENT])
+def test_a_stored_run_whose_rows_now_encode_differently_says_how_to_go_on(package, monkeypatch):
+    name = next(name for name, (recipe, _) in RUNS.items() if recipe == "sft")
+    flags = SHARED | RUNS[name][1] | dict(engine="ddp", out=name)
+    text_of = messages.text_of
+    monkeypatch.setattr(messages, "text_of", lambda value, row: text_of(value, row) + "!")
+    with pytest.raises(UserError, match=r"encodes its rows differently.* --allow-change ") as refusal:
+        run(f"{package}.sft", **flags)
+    assert "checkpoint-2" in run(
+        f"{package}.sft", **flags, allow_change=str(refusal.value).split("-change ")[1].split()
+    )
+    assert log(name, "change")[0]["step"] == 2
 
 
 @pytest.mark.parametrize("package", [FROZEN, CURRENT])

@@ -21,6 +21,16 @@ def test_two_ranks_equal_one_process(ranks, flags_of, alone, recipe, engine, tmp
         assert samples(tmp_path) == samples(alone(recipe))
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("recipe", cases.RECIPES)
+def test_an_extended_run_equals_an_unbroken_one(ranks, flags_of, alone, recipe, engine, tmp_path):
+    """Batches so small that the new steps have new rows, for which DPO needs the starting model once more."""
+    changes = dict(schedule="constant", warmup_ratio=0, global_batch=2, lr=1e-3)
+    for steps in (2, 4):
+        ranks.run(recipe, **flags_of(recipe, engine=engine, max_steps=steps, **changes), out=tmp_path)
+    assert_same_log(tmp_path, alone(recipe, max_steps=4, **changes), rel=1e-3)
+
+
 @pytest.mark.parametrize("recipe", [recipe for recipe in RECIPES if recipe != "seminat_fsdp"])
 def test_a_mixture_of_experts_has_its_balance_loss_in_every_recipe(ranks, flags_of, alone, saved, recipe, tmp_path):
     family = "mixtral" if recipe == "reward_model" else "moe"  # Ernie has no class for sequence classification
