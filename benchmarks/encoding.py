@@ -32,7 +32,7 @@ class Config:
     tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     rows: int = 1_000_000
     beside: str | None = None
-    """Another checkout of onepan, which takes turns with this one on a tenth of the rows."""
+    """Another checkout of onepan, which takes turns with this one."""
     rounds: int = 2
 
 
@@ -92,6 +92,8 @@ def main(cfg: Config) -> None:
                 measure("first, other checkout", tenth, folder / f"other-{n}", Path(cfg.beside).absolute())
             measure("first", tenth, folder / f"cache-{n}")
         whole = write_rows(folder / "whole.jsonl", cfg.data, cfg.rows)
+        if cfg.beside:
+            measure("first, other checkout", whole, folder / "other", Path(cfg.beside).absolute())
         measure("first", whole, folder / "cache")
         measure("second", whole, folder / "cache")
         measure("second, 2 ranks", whole, folder / "cache", ranks=2)

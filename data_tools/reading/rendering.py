@@ -10,8 +10,9 @@ from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError
 from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from common.errors import first_line
 from data_tools.reading import thoughts
@@ -34,6 +35,17 @@ _RESERVED = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_t
 def _dated(template: str, date: datetime.date) -> str:
     """The template with that date wherever it asks for today's."""
     return _CLOCK.sub(lambda call: json.dumps(date.strftime(call[2]), ensure_ascii=False), template)
+
+
+@cache
+def _compiled(template: str) -> Template:
+    compiled: Template = _compile_jinja_template(template)
+    compiled.globals = dict(compiled.globals)  # every render copies them, and a ChainMap is slow to copy
+    return compiled
+
+
+def _is_simple(message: Message) -> bool:
+    return message.keys() == {"role", "content"} and isinstance(message["content"], str)
 
 
 def _shared_start(first: str, second: str) -> int:
@@ -64,6 +76,10 @@ class Renderer:
 
     def _apply(self, messages: list[Message], **options: Any) -> str:
         template = _dated(self.tokenizer.get_chat_template(tools=options.get("tools")), self.date)
+        if options.get("tools") is None and messages and all(map(_is_simple, messages)):
+            # apply_chat_template would spend twice the time of rendering on tidying up these messages.
+            defaults = {"tools": None, "documents": None, "add_generation_prompt": False}
+            return _compiled(template).render(self.tokenizer.special_tokens_map | defaults | options, messages=messages)
         return str(self.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options))
 
     def _tried(self, messages: list[Message], **options: Any) -> str:
