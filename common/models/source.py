@@ -164,8 +164,10 @@ class Source:
             parts["base model"] = _weights_digest(self.base)
             parts[ADAPTER_CONFIG] = _settings_digest(json.loads(Path(self.name, ADAPTER_CONFIG).read_bytes()))
         with suppress(UserError):  # a recipe may have no use for this model's tokenizer
-            parts["tokenizer"] = digest(self.tokenizer.get_vocab())
-            parts["chat template"] = digest(self.tokenizer.chat_template)
+            tokenizer = self.tokenizer
+            sample = tokenizer.encode(" It's Ünder 1234\n\n  ﬁve")  # which shows how it normalises and splits
+            parts["tokenizer"] = digest([tokenizer.get_vocab(), tokenizer.bos_token, tokenizer.eos_token, sample])
+            parts["chat template"] = digest(tokenizer.chat_template)
         return Fingerprint(_weights_digest(self.name), parts)
 
     def fetch(self) -> None:

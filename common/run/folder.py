@@ -57,8 +57,11 @@ def start_date(out: Path) -> date:
 
 
 def _wants_export(out: Path, before: Record, now: Record, names: Collection[str]) -> bool:
-    if (out.absolute().parent / CONFIG).exists():  # a first phase, from whose export the run around it has started
-        return False
+    around = out.absolute().parent / CONFIG
+    if around.exists() and Path(_read(around).get("settings", {}).get("model", "")).name == out.absolute().name:
+        return False  # a first phase, from whose export the run around it has started
+    if "merge" in names and now["settings"].get("merge") and not (out / MERGED).exists():
+        return True
     return any(now["settings"].get(name) and now["settings"][name] != before["settings"].get(name) for name in names)
 
 

@@ -19,7 +19,7 @@ from common.world import join
 
 
 def _as_stored(values: dict[str, Any]) -> Record:
-    return dict(json.loads(json.dumps(values)))
+    return dict(json.loads(json.dumps(values, default=str)))
 
 
 def defaults(cfg: RunFlags) -> Record:

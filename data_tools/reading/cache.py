@@ -51,34 +51,40 @@ class Cached:
         self._job, self._folder = job, folder_of(cache_dir)
         world = join()
         job.notes.clear()
-        self.content = world.on_main(lambda: rows.content_digest(job.spec))
+        self.content, self._paths = world.on_main(lambda: (rows.content_digest(job.spec), rows.items([job.spec])))
         found = world.on_main(self._on_first_rank)
         if isinstance(found, str):
-            world.each(
-                lambda: None if world.is_main else self._open(found, workers.in_order(job.encode, job.batches()))
-            )
+            world.each(lambda: None if world.is_main else self._open(found, self._on_all_cores(job.batches())))
         else:
             self.records = batches.read(found)
         job.notes.update(self.records.notes)
 
-    def _state(self) -> tuple[str | None, bytes]:
+    def _state(self) -> tuple[str, bytes]:
+        """A digest of the encoding and all that it holds, and the state of the random generators."""
         draws = random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()
-        return dependencies.digest(self._job.convert), pickle.dumps(draws)
+        return dependencies.digest(self._job.convert, self._paths), pickle.dumps(draws)
+
+    def _on_all_cores(self, some: Iterable[list[bytes]]) -> Iterable[Records]:
+        return workers.in_order(self._job.encode, some, self._state)
 
     def _on_first_rank(self) -> str | pyarrow.Buffer:
         """The name of the file, or the records themselves if they may be different another time."""
         job = self._job
-        code, draws = self._state()
-        rest = job.batches()
-        first = [job.encode(batch) for batch in itertools.islice(rest, 1)]
-        if code is None or (code, draws) != self._state():
-            say(f"{job.spec} is not cached, since its encoding is random, keeps state or uses an open resource")
-            return _in_memory(job, itertools.chain(first, map(job.encode, rest)))
-        # The first records stand for whatever the digest of the code cannot see, such as the environment.
-        sample = [(str(records.table.to_pydict()), records.notes) for records in first]
-        name = digest([self.content, sorted(job.columns), code, sample])
-        self._open(name, itertools.chain(first, workers.in_order(job.encode, rest)))
-        return name
+        first: list[Records] = []
+        try:
+            state, rest = self._state(), job.batches()
+            first += map(job.encode, itertools.islice(rest, 1))
+            if state != self._state():
+                raise workers.KeepsState
+            # The first records stand for whatever the digest of the code cannot see, such as a patch to a library.
+            sample = [(str(records.table.to_pydict()), records.notes) for records in first]
+            name = digest([self.content, sorted(job.columns), state[0], sample])
+            self._open(name, itertools.chain(first, self._on_all_cores(rest)))
+            return name
+        except (dependencies.Opaque, workers.KeepsState) as reason:
+            say(f"{job.spec} is not cached: {str(reason) or 'its encoding draws random numbers or keeps state'}")
+            others = map(job.encode, itertools.islice(job.batches(), len(first), None))
+            return _in_memory(job, itertools.chain(first, others))
 
     def _open(self, name: str, encoded: Iterable[Records]) -> None:
         """`encoded` is used only if the file is not there: the first time, and on a node with a disk of its own."""

@@ -10,7 +10,7 @@ from typing import Any
 from data_tools.reading.row import Row, is_blank
 
 MEDIA = re.compile(r"(input_)?(image|img|audio|video)(s|_urls?|_paths?|_files?)?")
-TEXT_PARTS = ("text", "input_text", "output_text")
+TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
 _OTHER_PARTS = ("thinking", "reasoning", "tool_call", "tool_use", "tool_result", "file", "input_file", "document")
 
 
@@ -65,6 +65,11 @@ def _is_part(value: Any) -> bool:
     return bool(names) and all(name == "text" or MEDIA.fullmatch(name) for name in names)
 
 
+def is_typed_text(value: Any) -> bool:
+    listed = value if isinstance(value, list) else [value]
+    return any(isinstance(part, dict) and part.get("type") in TEXT_PARTS for part in listed)
+
+
 def parts_of(value: Any) -> list[Any]:
     """The parts of a content such as [{"type": "text", "text": ...}]; none for any other value."""
     listed = value if isinstance(value, list) else [value]
@@ -83,7 +88,7 @@ def _part_text(part: Any, row: Row) -> str:
         raise row.error(f"expected text, found a part with the keys {', '.join(filled)}")
     for other, inner in filled.items():
         if other != name and not is_blank(inner):
-            row.note(f"with an unused key {other[:40]!r} in a message")
+            row.note(f"with an unused key {other[:40]!r} beside a text")
     return text_of(filled[name], row) if name else ""
 
 
@@ -93,7 +98,11 @@ def text_of(value: Any, row: Row) -> str:
         return row.check_text(value)
     if value is None or value != value:
         return ""
+    if isinstance(value, dict) and "text" in value and "type" not in value:  # such as SQuAD's answers
+        return _part_text(value, row)
     if parts := parts_of(value):
+        if len(parts) > 1 and not is_typed_text(parts):
+            row.note("with a list of texts, which are joined")
         return "".join(_part_text(part, row) for part in parts)
     if isinstance(value, list) and not any(isinstance(inner, dict) for inner in value):
         if len(value) > 1:

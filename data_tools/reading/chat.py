@@ -20,12 +20,14 @@ from common.run.folder import start_date
 from common.world import join
 from data_tools.reading import pairs, pieces, shapes
 from data_tools.reading.flags import ChatFlags, PromptFlags, TemplateFlags
+from data_tools.reading.messages import Message
 from data_tools.reading.rendering import Renderer
 from data_tools.reading.row import Row
 from data_tools.reading.shapes import Chat
 from data_tools.reading.targets import Dropped, Targets, answers_of
 from data_tools.reading.templates import MARKER, options_of, set_template
-from data_tools.reading.tokenizing import Tokens
+from data_tools.reading.thoughts import THINK
+from data_tools.reading.tokenizing import Tokens, as_text
 
 
 class Encoder:
@@ -147,9 +149,28 @@ class Encoder:
     def _is_raw(self, chat: Chat) -> bool:
         return chat.text or (chat.plain and not self.renderer.template) or self._is_templated(chat)
 
+    def _with_mentions_escaped(self, message: Message, row: Row) -> Message:
+        """Templates cut an answer at any </think>, also at one that it only talks about."""
+        if message["role"] != "assistant" or "given" in message:
+            return message
+        opener, closer = THINK
+        start, found, rest = message["content"].partition(closer)
+        is_opened = start.lstrip().startswith(opener)
+        if not found:
+            if is_opened:
+                row.note(f"with a {opener} that is never closed")
+            return message
+        if not is_opened and (opener in start or "reasoning_content" in message):
+            found = as_text(closer)
+        elif not is_opened:
+            row.note(f"with a {closer} but no {opener}, which is read as the end of reasoning")
+        return message | {"content": start + found + rest.replace(closer, as_text(closer))}
+
     def _escaped(self, chat: Chat) -> Chat:
         if self.special_tokens or self._is_templated(chat):
             return chat
+        if self.renderer.has_channel and not self._is_raw(chat):
+            chat = replace(chat, messages=[self._with_mentions_escaped(one, chat.row) for one in chat.messages])
         found: set[str] = set()
         messages, tools = self._tokens.escaped([chat.messages, chat.tools], found)
         if not found:

@@ -1,7 +1,7 @@
 """A digest of all that a function's results depend on, so that a change to it never meets its old results.
 
-It follows the user's own code through closures, globals, classes and modules, and notices the files that it names.
-Libraries and onepan count by name and version.
+It follows the user's own code through closures, globals, classes and modules. Libraries and onepan count by name and
+version.
 """
 
 import dis
@@ -9,21 +9,33 @@ import hashlib
 import inspect
 import os
 import pickle
+import re
 import sys
 import sysconfig
 from functools import cache, cached_property
-from importlib import metadata, util
+from importlib import import_module, metadata
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from common.errors import first_line
 from common.flags import Bounded
 from data_tools.reading.chat import Encoder
 
 _ROOT = Path(__file__).parents[2]
 _LIBRARIES = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib"))
+# Code that uses one of these names gets something from outside the process.
+_OUTSIDE = re.compile(
+    r"open|read_\w+|load(txt|_\w+)?|from_?(file|pretrained)|[ir]?glob|iterdir|listdir|exists|environ|getenv|now|today"
+    r"|urlopen|requests|subprocess"
+)
+_BY_COMPUTED_NAME = {"getattr", "vars", "asdict", "astuple", "__dict__", "format"}  # these can reach any flag
+
+
+class Opaque(Exception):
+    """There is no telling what the function depends on, for this reason."""
 
 
 @cache
@@ -48,21 +60,17 @@ def _names(code: CodeType) -> set[str]:
     return {*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str))}.union(*inner)
 
 
-def _imports(code: CodeType) -> list[Path]:
-    """The files of the modules that a function imports by itself."""
-    names = [step.argval.partition(".")[0] for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
-    specs = [util.find_spec(name) for name in names if name]
-    folders = [Path(folder) for spec in specs if spec for folder in spec.submodule_search_locations or ()]
-    inside = [
-        path for folder in folders if not str(folder).startswith(_LIBRARIES) for path in sorted(folder.rglob("*.py"))
-    ]
-    return [Path(spec.origin) for spec in specs if spec and spec.origin] + inside
+def _imports(code: CodeType) -> list[ModuleType]:
+    """The modules that a function imports by itself."""
+    return [import_module(step.argval) for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
 
 
 def _tokenizer(tokenizer: PreTrainedTokenizerBase) -> object:
-    tokenizer.backend_tokenizer.no_truncation()  # these two are left over from its last call
-    tokenizer.backend_tokenizer.no_padding()
-    return tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, str(tokenizer.special_tokens_map)
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()  # these two are left over from its last call
+    backend.no_padding()
+    names = ("chat_template", "special_tokens_map", "model_max_length", "padding_side", "truncation_side")
+    return backend.to_str(), [str(getattr(tokenizer, name)) for name in names]
 
 
 class _Digester(pickle.Pickler):
@@ -73,17 +81,16 @@ class _Digester(pickle.Pickler):
         super().__init__(SimpleNamespace(write=self.hash.update))
         self.fast = True  # or two equal strings would differ from one string twice
         self._seen: dict[int, tuple[int, object]] = {}
-        self._names: set[str] = set()
+        self.names: set[str] = set()
         self._namespaces: list[ModuleType | Bounded] = []  # of which only a part counts, once all names are known
 
     def persistent_id(self, value: Any) -> object:
-        if isinstance(value, str | Path):
-            is_file = len(str(value)) < 1000 and "." in str(value) and os.path.isfile(value)
-            return f"{value} {os.path.getsize(value)} {os.path.getmtime(value)}" if is_file else None
         if isinstance(value, set | frozenset):
             return sorted(value, key=repr)
         if isinstance(value, CodeType):
-            self._names |= _names(value)
+            if outside := next(filter(_OUTSIDE.fullmatch, value.co_names), None):
+                raise Opaque(f"{value.co_name} uses `{outside}`")
+            self.names |= _names(value)
             return value.co_code, value.co_consts, value.co_names, value.co_exceptiontable, _imports(value)
         if isinstance(value, FunctionType | type | ModuleType | Bounded | Encoder | PreTrainedTokenizerBase):
             if id(value) in self._seen:
@@ -109,7 +116,7 @@ class _Digester(pickle.Pickler):
             if not _is_users(value.__module__):
                 return value.__module__, value.__qualname__, cells
             used = {name: value.__globals__[name] for name in sorted(_names(value.__code__) & value.__globals__.keys())}
-            return value.__code__, value.__defaults__, value.__kwdefaults__, cells, used
+            return value.__code__, value.__defaults__, value.__kwdefaults__, vars(value), cells, used
         if not _is_users(value.__module__):
             return value.__module__, value.__qualname__
         return value.__bases__, [_member(name, member) for name, member in vars(value).items()]
@@ -117,10 +124,17 @@ class _Digester(pickle.Pickler):
     def dump_namespaces(self) -> None:
         """Only what the code names counts, so that --lr or --out changes nothing. That may name still more."""
         done: set[tuple[int, str]] = set()
+
+        def counted(namespace: ModuleType | Bounded) -> set[str]:
+            takes_all = isinstance(namespace, Bounded) and self.names & _BY_COMPUTED_NAME
+            return self.names.intersection(dir(namespace)) | (
+                vars(namespace).keys() - {"dry_run"} if takes_all else set()
+            )
+
         while todo := [
             (number, name)
             for number, namespace in enumerate(self._namespaces)
-            for name in sorted(self._names.intersection(dir(namespace)))
+            for name in sorted(counted(namespace))
             if (number, name) not in done
         ]:
             done.update(todo)
@@ -140,12 +154,15 @@ def _member(name: str, member: Any) -> object:
     return (name, member) if is_own else None
 
 
-def digest(function: object) -> str | None:
-    """None if it depends on something that cannot be looked into, such as an open file or a connection."""
+def digest(function: object, paths: object) -> str:
+    """`paths` count only if the code looks at where a row stands."""
     digester = _Digester()
     try:
         digester.dump([_installation(), function])
         digester.dump_namespaces()
-    except Exception:  # pickle passes on whatever an object raises
-        return None
+        digester.dump(paths if "where" in digester.names else None)
+    except Opaque:
+        raise
+    except Exception as error:  # pickle passes on whatever an object raises
+        raise Opaque(first_line(error)) from None
     return digester.hash.hexdigest()

@@ -7,8 +7,9 @@ its first characters that belong to the prompt.
 import re
 from typing import Any
 
-from data_tools.reading.cells import MEDIA, as_json, decoded, parts_of, text_of
+from data_tools.reading.cells import MEDIA, as_json, decoded, is_typed_text, parts_of, text_of
 from data_tools.reading.row import Columns, Row, is_blank, key
+from data_tools.reading.thoughts import THINK
 from data_tools.reading.tools import call_of
 
 Message = dict[str, Any]
@@ -25,6 +26,7 @@ _SWITCHES = dict.fromkeys(("loss", "weight", "train", "training", "trainable", "
 _SWITCHES |= {"masked": True}
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _PRINTED = re.compile(rf"\s*\[?\s*\{{'(.*')?(role|from)': '({'|'.join(_ROLES)})'", re.DOTALL | re.IGNORECASE)
+_KNOWN_KEYS = {"role", "from", "name", "tool_call_id", *_CONTENT, *_CALLS, *_REASONING, *_SWITCHES}
 
 
 def truth(value: Any) -> bool | None:
@@ -44,35 +46,57 @@ def _first(given: Columns, names: tuple[str, ...]) -> Any:
     return given[(filled or present)[0]] if present else None
 
 
-def _take_parts(content: Any, kinds: tuple[str, ...]) -> tuple[list[Any], Any]:
+def _take_parts(content: Any, kinds: tuple[str, ...], row: Row) -> tuple[list[Any], Any]:
     """What the parts of these types hold, and the content without them."""
     parts = parts_of(content)
     taken = [part for part in parts if isinstance(part, dict) and part.get("type") in kinds]
-    values = [next(filter(None, map(part.get, ("thinking", "text", "value"))), None) for part in taken]
+    values = []
+    for part in map(Columns, taken):
+        part.get("type")
+        values.append(_first(part, (*_REASONING, *_CONTENT, "summary")))
+        for name in part.unused():
+            row.note(f"with an unused key {name[:40]!r} in a message")
     return values, [part for part in parts if part not in taken] if taken else content
 
 
+def _content(content: Any, row: Row) -> str:
+    """In a message, a list of objects is a list of parts, also of kinds that are unknown here."""
+    if isinstance(content, list) and not parts_of(content):
+        for part in (part for part in content if isinstance(part, dict) and not is_blank(part)):
+            kind = f"of type {part['type']!r}" if part.get("type") else f"with the keys {', '.join(part)}"
+            raise row.error(f"has a part {kind}; only text can be trained")
+    return text_of(content, row)
+
+
+def _reasoning(given: Columns, parts: list[Any], row: Row) -> str:
+    """Without its tags. A key such as `thinking: true` is a switch, and stays unused."""
+    names = tuple(name for name in _REASONING if key(dict.get(given, name)) not in ("on", "off", "true", "false"))
+    thought = "".join(text_of(one, row) for one in [*parts, _first(given, names) or None])
+    if thought.lstrip().startswith(THINK.opener):
+        return thought.strip().removeprefix(THINK.opener).removesuffix(THINK.closer).strip()
+    return thought
+
+
 def _answer(given: Columns, speaker: str, row: Row, tools: list[Any] | None) -> Message:
-    thoughts, content = _take_parts(_first(given, _CONTENT), ("thinking", "reasoning"))
-    calls, content = _take_parts(content, ("tool_call",))
+    thoughts, content = _take_parts(_first(given, _CONTENT), ("thinking", "reasoning"), row)
+    calls, content = _take_parts(content, ("tool_call",), row)
     listed = decoded(_first(given, _CALLS))
     if speaker in _CALLERS and not listed:
         listed, content = decoded(text_of(content, row) if parts_of(content) else content), ""
     if not is_blank(listed):
         calls += listed if isinstance(listed, list) else [listed]
-    message: Message = {"role": "assistant", "content": text_of(content, row)}
+    message: Message = {"role": "assistant", "content": _content(content, row)}
     if calls:
         message["tool_calls"] = [call_of(call, row, tools) for call in calls]
-    if thought := "".join(text_of(one, row) for one in [*thoughts, _first(given, _REASONING) or None]):
+    if thought := _reasoning(given, thoughts, row):
         message["reasoning_content"] = thought
     return message
 
 
 def _result(content: Any, row: Row) -> str:
     """A tool's result may be any JSON value."""
-    return (
-        as_json(content, row) if isinstance(content, dict | list) and not parts_of(content) else text_of(content, row)
-    )
+    is_data = isinstance(content, dict | list) and not is_typed_text(content)
+    return as_json(content, row) if is_data else text_of(content, row)
 
 
 def _is_switched_off(given: Columns, is_answer: bool) -> bool:
@@ -98,7 +122,7 @@ def message_of(value: Any, row: Row, tools: list[Any] | None = None) -> Message:
     if role == "assistant":
         message = _answer(given, speaker, row, tools)
     else:
-        read = _result if role == "tool" else text_of
+        read = _result if role == "tool" else _content
         message = {"role": role, "content": read(_first(given, _CONTENT), row)}
     if _is_switched_off(given, role == "assistant"):
         message["loss"] = False
@@ -129,7 +153,17 @@ def messages_of(values: list[Any], row: Row, tools: list[Any] | None = None) -> 
 
 def refuse_printed(value: Any, row: Row) -> None:
     if isinstance(value, str) and value.rstrip()[-1:] in ("]", "}") and _PRINTED.match(value):
+        if not any(f"'{name}': " in value for name in _CONTENT):
+            return
         raise row.error("holds messages as Python prints them, which is not JSON; save the table as JSONL or Parquet")
+
+
+def _is_only_a_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    filled = {key(name): inner for name, inner in value.items() if inner is not None}
+    has_number = any(isinstance(filled.get(name), int | float) for name in _CONTENT)
+    return not has_number and (filled.keys() <= _KNOWN_KEYS or filled.keys() >= {"role", "content"})
 
 
 def listed_messages(value: Any, role: str, row: Row) -> list[Any]:
@@ -141,7 +175,7 @@ def listed_messages(value: Any, role: str, row: Row) -> list[Any]:
         return []
     roles = [_ROLES.get(_speaker(message)) for message in listed if isinstance(message, dict)]
     if isinstance(value, str):  # which may be JSON that the model is to read or write
-        is_chat = role in roles and roles[0] is not None
+        is_chat = role in roles and roles[0] is not None and all(map(_is_only_a_message, listed))
     else:
         is_chat = any(roles) or {"role", "content"} <= set(map(key, listed[0]))
     return listed if is_chat else []

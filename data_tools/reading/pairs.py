@@ -13,9 +13,14 @@ from data_tools.reading.shapes import Chat
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant):[ ]?")
 
 
+def _is_transcript(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.match(r"(\s*\n\n)?Human:", value))
+
+
 def _transcript(value: Any, chat: Chat) -> list[Message]:
     """Messages, a "Human: ... Assistant: ..." transcript, or one answer."""
-    if isinstance(value, str) and (parts := _SPEAKER.split(value))[0].strip() == "" and parts[1:2] == ["Human"]:
+    if _is_transcript(value):
+        parts = _SPEAKER.split(value)
         return [
             {"role": "user" if speaker == "Human" else "assistant", "content": chat.row.check_text(text)}
             for speaker, text in zip(parts[1::2], parts[2::2])
@@ -45,7 +50,8 @@ def _context(row: Row, prompt_column: str | None) -> Chat:
         context = _context(inner, None)
         for remark in inner.remarks():
             row.note(remark)
-        return context
+        outer = shapes.empty_chat(row)
+        return replace(context, tools=context.tools or outer.tools, options=outer.options | context.options)
     chat = shapes.context_of(row, prompt_column)
     if chat is None:
         raise shapes.unknown(row, "a prompt beside chosen and rejected")
@@ -59,10 +65,15 @@ def sides_of(row: Row, prompt_column: str | None = None) -> tuple[Chat, Chat]:
     """The chosen and the rejected conversation. What the two have in common, in whole turns, is the prompt."""
     names = _side_columns(row)
     start = shapes.empty_chat(row)
-    sides = [_transcript(row.value[name], start) for name in names]
+    cells = [row.value[name] for name in names]
+    if all(map(_is_transcript, cells)):
+        sides = [_transcript(cell, start) for cell in cells]
+    else:
+        sides = [turns(cell, "assistant", row, start.tools) for cell in cells]
     are_answers = [side[0]["role"] in ("assistant", "tool") for side in sides]
     if any(are_answers):  # a whole conversation brings its own prompt
         start = _context(row, prompt_column)
+    if any(side[0]["role"] == "assistant" for side in sides):
         start = shapes.without_answer(start, prompt_column, [side[-1]["content"] for side in sides])
     chats = []
     for side, is_answer in zip(sides, are_answers):
@@ -70,6 +81,8 @@ def sides_of(row: Row, prompt_column: str | None = None) -> tuple[Chat, Chat]:
         shapes.add_system(chats[-1])
     chosen, rejected = (chat.messages for chat in chats)
     same = next((n for n, (a, b) in enumerate(zip(chosen, rejected)) if a != b), min(len(chosen), len(rejected)))
+    if any(message["role"] in ("system", "user") for message in chosen[same : same + 1] + rejected[same : same + 1]):
+        row.note("whose sides have different prompts")
     first = replace(chats[0], first_trained=same, other_side=rejected)
     second = replace(chats[1], first_trained=same, other_side=chosen)
     shapes.count_copies(first)

@@ -54,12 +54,14 @@ def check_name(chat: Chat, message: Message, text: str) -> None:
 
 def check_prompt(chat: Chat, messages: list[Message], prompt: str, renderer: Renderer) -> None:
     """Earlier reasoning does not count: templates drop it on purpose, as they do at inference."""
-    for message in messages:
-        if message["role"] == "assistant":
-            if not shows(renderer.split_thought(message)[1], prompt):
-                note_lost(chat, "the text of an earlier answer")
-        elif not shows(message["content"], prompt):
-            note_lost(chat, f"the text of a {message['role']} message")
+    texts = [renderer.split_thought(m)[1] if m["role"] == "assistant" else m["content"] for m in messages]
+    said = "\n".join(texts)
+    for message, text in zip(messages, texts):
+        # A short result or instruction may well be quoted in another turn, so each place must show.
+        is_missed = message["role"] in ("system", "tool") and 0 < prompt.count(text.strip()) < said.count(text.strip())
+        if text.strip() and (is_missed or not shows(text, prompt)):
+            speaker = "an earlier answer" if message["role"] == "assistant" else f"a {message['role']} message"
+            note_lost(chat, f"the text of {speaker}")
         if "tool_calls" in message and not shows_calls(message, prompt):
             note_lost(chat, "an earlier tool call")
         check_name(chat, message, prompt)

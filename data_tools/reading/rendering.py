@@ -55,6 +55,12 @@ def _shared_start(first: str, second: str) -> int:
     return unfinished.start() if unfinished else len(shared)
 
 
+def ahead_of(content: str, answer: str) -> str:
+    """The part of a rendered answer in which its reasoning would stand."""
+    start, found, _ = answer.rpartition(content.strip()) if content.strip() else ("", "", "")
+    return start if found else answer
+
+
 class Renderer:
     """`options` go to the template with every chat, and `date` is what it takes for today."""
 
@@ -71,6 +77,7 @@ class Renderer:
             self._thought_key = "reasoning_content"
         elif re.search(r"\.thinking\b|\[.thinking.\]|get\(.thinking.\)", self.template):
             self._thought_key = "thinking"
+        self.has_channel = bool(self.channel or self._thought_key)
 
     # What this template wants of a message. Templates do not say, so each is tried on a short chat.
 
@@ -123,7 +130,7 @@ class Renderer:
         for channel in dict.fromkeys(filter(None, (self.channel, THINK))):
             inline, closer, rest = content.partition(channel.closer)
             is_opened = inline.lstrip().startswith(channel.opener)
-            if closer and (is_opened or channel == self.channel):  # such a template cuts at any closer
+            if closer and (is_opened or self.has_channel):  # R1 leaves the opener to the prompt
                 inline = inline.lstrip().removeprefix(channel.opener).strip()
                 return "\n\n".join(dict.fromkeys(filter(None, (stated.strip(), inline)))), rest.lstrip()
         return stated.strip(), content
@@ -188,13 +195,13 @@ class Renderer:
         answered = self.text(short, [_QUESTION, messages[-1]], False).partition(_QUESTION["content"])[2]
         return answered[_shared_start(asked, answered) :]
 
-    def _with_thought(self, prompt: str, answer: str, thought: str) -> str:
+    def _with_thought(self, prompt: str, answer: str, thought: str, content: str) -> str:
         """Many templates drop reasoning, or do not close the block that their generation prompt opens."""
         assert self.channel
         opener, closer = self.channel
         is_open = prompt[-64:].rstrip().endswith(opener)
-        never_closed = is_open and closer not in answer and not answer.lstrip().startswith(opener)
-        if never_closed or thought not in answer:
+        never_closed = is_open and closer not in answer and not content.lstrip().startswith(opener)
+        if never_closed or thought not in ahead_of(content, answer):
             rest = answer.partition(closer)[2] if closer in answer else answer
             answer = _BLOCKS.get(opener, opener + "{}" + closer).format(thought) + rest.lstrip()
         if is_open and answer.lstrip().startswith(opener):
@@ -209,7 +216,7 @@ class Renderer:
         if prompt[-64:].rstrip().endswith(self.channel.closer):  # reasoning is switched off
             thought = ""
             messages = [*messages[:-1], messages[-1] | {"content": content, "reasoning_content": ""}]
-        return prompt, self._with_thought(prompt, self._added(chat, messages, prompt), thought)
+        return prompt, self._with_thought(prompt, self._added(chat, messages, prompt), thought, content)
 
     def turn(self, chat: Chat, messages: list[Message]) -> tuple[str, str]:
         """The text that the model is given for the last of these messages, and the text that it should add."""

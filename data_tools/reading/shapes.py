@@ -59,7 +59,8 @@ def _refuse_media(row: Row) -> None:
     """A column called image may also hold a container's name."""
     for name in filter(MEDIA.fullmatch, row.value):
         value = decoded(row.peek(name))
-        if not is_blank(value) and (not isinstance(value, str) or _MEDIA_FILE.match(value) or value[0] == "["):
+        is_file = isinstance(value, str) and (_MEDIA_FILE.match(value) or value.startswith("["))
+        if not is_blank(value) and (is_file or isinstance(value, dict | list | bytes)):
             raise row.error(f"has the column {name!r}; only text can be trained")
 
 
@@ -155,8 +156,9 @@ def without_answer(chat: Chat, prompt_column: str | None, answers: list[str]) ->
     messages = list(chat.messages)
     is_conversation = _context_column(chat.row, prompt_column) in CHAT_COLUMNS or not isinstance(chat.row.value, dict)
     while messages and messages[-1]["role"] == "assistant":
-        is_copy = messages[-1]["content"].strip() in ("", *map(str.strip, answers))
-        if not is_copy and not is_conversation and "tool_calls" not in messages[-1]:
+        is_call = "tool_calls" in messages[-1]
+        is_copy = not is_call and messages[-1]["content"].strip() in ("", *map(str.strip, answers))
+        if not is_copy and not is_conversation and not is_call:
             chat.row.note("with a prompt that ends in the start of an answer, which is continued")
             break
         if not is_copy:
@@ -182,34 +184,57 @@ def count_copies(chat: Chat) -> None:
         columns.used.update(name for name in unused if chat.row.peek(name) in (*contents, chat.messages))
 
 
+def _chosen_conversation(context: Chat, messages: list[Message]) -> Chat:
+    chat = replace(context, messages=messages, first_trained=0, plain=False, listed=True)
+    add_system(chat)
+    said = "".join(message["content"] for message in chat.messages)
+    if any(message["content"].strip() not in said for message in context.messages):
+        chat.row.note("with a prompt that is left out, since the chosen conversation lacks it")
+    return chat
+
+
 def _completed(context: Chat, name: str, prompt_column: str | None, trains_history: bool) -> Chat:
     row = context.row
-    answer = turns(row.value[name], "assistant", row, context.tools)
-    if answer[0]["role"] in ("system", "user") and name == "chosen":  # a whole conversation
-        chat = replace(context, messages=answer, first_trained=0, plain=False, listed=True)
-        add_system(chat)
-        return chat
-    chat = without_answer(context, prompt_column, [answer[0]["content"]])
-    n_asked = len(chat.messages) - (chat.messages[-1]["role"] == "assistant") if chat.messages else 0
+    cell = row.value[name]
+    answer = turns(cell, "assistant", row, context.tools)
+    if answer[0]["role"] in ("system", "user"):
+        if name == "chosen":
+            return _chosen_conversation(context, answer)
+        if isinstance(cell, str):  # the model is to write a chat as JSON
+            answer = [{"role": "assistant", "content": row.check_text(cell)}]
+    chat, n_asked = context, len(context.messages)
+    if answer[0]["role"] == "assistant":
+        chat = without_answer(context, prompt_column, [answer[0]["content"]])
+        is_prefilled = bool(chat.messages) and chat.messages[-1]["role"] == "assistant"
+        n_asked = len(chat.messages) - is_prefilled
     chat.first_trained = min(chat.first_trained, n_asked) if trains_history else n_asked
     chat.messages = answered(chat.messages, answer)
     return chat
 
 
 def _answer_column(row: Row, context: Chat, is_conversation: bool) -> str | None:
-    """Beside a finished conversation, a column such as `answer` or `solution` is only a summary."""
+    """Beside a conversation that has answers, a column may be only a summary, a copy or a score."""
+    names = (*ANSWER_COLUMNS, "chosen")
     if not is_conversation:
-        return _filled(row, (*ANSWER_COLUMNS, "chosen")) or _column(row, ANSWER_COLUMNS)
-    is_finished = context.messages[-1:] and context.messages[-1]["role"] == "assistant"
-    return _filled(row, ("completion", "chosen") if is_finished else (*ANSWER_COLUMNS, "chosen"))
+        return _filled(row, names) or _column(row, ANSWER_COLUMNS)
+    if not any(message["role"] == "assistant" for message in context.messages):
+        return _filled(row, names)
+    last = context.messages[-1]
+    is_finished = last["role"] == "assistant"
+    name = _filled(row, ("completion", "chosen") if is_finished else ("completion", "output", "response", "chosen"))
+    cell = row.peek(name or "")
+    is_copy = is_finished and isinstance(cell, str) and cell.strip() == last["content"].strip()
+    return None if is_copy or isinstance(cell, int | float) else name
 
 
 def _is_rejected(row: Row, completion_column: str | None) -> bool:
-    """KTO's rows. A label that is a number may be a class, and so may any label beside an `answer`."""
+    """KTO's rows. A label that is a number or a word may be a class, and so may any label beside an `answer`."""
     if truth(row.peek("kto_tag")) is not None:
         return not truth(row.value["kto_tag"])
-    is_verdict = key(row.peek("label")) in ("true", "false") and key(completion_column) != "label"
-    if is_verdict and _filled(row, ("completion", "output", "response", *CHAT_COLUMNS)):
+    label = row.peek("label")
+    is_verdict = isinstance(label, bool) or ("csv" in row.origin and key(label) in ("true", "false"))
+    has_answer = _filled(row, ("completion", "output", "response", *CHAT_COLUMNS))
+    if is_verdict and has_answer and key(completion_column) != "label":
         return not truth(row.value["label"])
     return False
 

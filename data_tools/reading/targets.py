@@ -12,8 +12,9 @@ import numpy as np
 from common.example import Branch, branch
 from data_tools.reading import pieces
 from data_tools.reading.messages import Message, own_text
-from data_tools.reading.rendering import Renderer
+from data_tools.reading.rendering import Renderer, ahead_of
 from data_tools.reading.shapes import Chat
+from data_tools.reading.thoughts import THINK
 from data_tools.reading.tokenizing import Tokens
 
 _MANY_TURNS = 4  # from here on it pays to find out whether the template leaves earlier turns as they were
@@ -67,11 +68,11 @@ class Targets:
         if "tool_calls" in message and not pieces.shows_calls(message, answer):
             raise chat.row.error("has tool calls, which this chat template leaves out; try --chat-template chatml")
         thought, content = self.renderer.split_thought(message | {"content": own_text(message)})
-        if not pieces.shows(content, answer):
+        if not pieces.shows(content.lstrip().removeprefix(THINK.opener), answer):  # the prompt may have the opener
             if "tool_calls" not in message:
                 raise Dropped("the chat template leaves out the answer")
             pieces.note_lost(chat, "the text beside a tool call")
-        pieces.check_thought(chat, thought, answer)
+        pieces.check_thought(chat, thought, ahead_of(content, answer))
         pieces.check_name(chat, message, answer)
 
     def turn_by_turn(self, chat: Chat, answers: list[int]) -> list[Branch]:

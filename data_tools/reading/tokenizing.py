@@ -25,6 +25,10 @@ _TAIL = 64  # characters; no token reaches further back than this from the end o
 _ANCHORS = ("\n", "a", "0")
 
 
+def as_text(marker: str) -> str:
+    return marker[0] + ESCAPE + marker[1:]
+
+
 def _continued(encode: Callable[[str], list[int]], text: str) -> list[int]:
     """The ids of a text that is not at the start, where some tokenizers would put a space before it."""
     for anchor in _ANCHORS:
@@ -80,7 +84,7 @@ class Tokens:
         if not isinstance(value, str) or not (markers := self._escapable.findall(value)):
             return value
         found.update(markers)
-        return self._escapable.sub(lambda match: match[0][0] + ESCAPE + match[0][1:], value)
+        return self._escapable.sub(lambda match: as_text(match[0]), value)
 
     def _spelled(self, piece: str, ids_in_place: list[int]) -> list[int]:
         """The ids of what stands between two markers."""

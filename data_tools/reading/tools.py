@@ -21,9 +21,12 @@ def _schema(tool: Any, row: Row) -> dict[str, Any] | None:
     if "function" not in tool and "name" in tool and tool.get("type", "function") == "function":
         function = {"parameters" if name == "input_schema" else name: v for name, v in tool.items() if name != "type"}
         tool = {"type": "function", "function": function}
-    function = tool.get("function")
-    if isinstance(function, dict) and "parameters" in function:
-        function["parameters"] = decoded(function["parameters"])
+    if "function" in tool:
+        function = tool["function"] = decoded(tool["function"])
+        if not isinstance(function, dict):
+            return None
+        if "parameters" in function:
+            function["parameters"] = decoded(function["parameters"])
     return tool
 
 
@@ -48,7 +51,7 @@ def _arguments(given: Any, declared: dict[str, Any] | None, row: Row) -> Any:
     arguments = json_ready(given, row)
     if row.origin == "arrow":
         return _without_nulls(arguments)
-    if declared is None:
+    if not isinstance(declared, dict):
         return arguments
     return {name: v for name, v in arguments.items() if v is not None or name in declared}  # JSON made from a table
 
@@ -58,6 +61,8 @@ def call_of(call: Any, row: Row, tools: list[Any] | None) -> dict[str, Any]:
     function = decoded(call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise row.error("has a tool call without a name")
+    outer = {name: value for name, value in call.items() if name != "function"}
+    function = outer | {name: value for name, value in function.items() if value is not None}
     names = [name for name in ("arguments", "parameters", "args", "input") if function.get(name) is not None]
     for name in function.keys() - {"name", "id", "type", "index", *names[:1]}:
         if function[name]:

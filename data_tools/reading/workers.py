@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.synchronize import Barrier
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import psutil
@@ -21,7 +23,11 @@ B = TypeVar("B")
 R = TypeVar("R")
 
 MOST_WORKERS = 32  # one process reads for them all, and could not keep more busy
-_work: Callable[[Any], Any]  # in a worker
+_worker: SimpleNamespace  # in a worker: its work, and what it needs to tell whether that keeps state
+
+
+class KeepsState(Exception):
+    """The results depend on which worker got which batch."""
 
 
 def cores() -> int:
@@ -36,9 +42,9 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def _start(work: Callable[[Any], Any]) -> None:
-    global _work
-    _work = work
+def _start(work: Callable[[Any], Any], state: Callable[[], object], barrier: Barrier) -> None:
+    global _worker
+    _worker = SimpleNamespace(work=work, state=state, first_state=state(), barrier=barrier)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # threads do not survive a fork
     torch.set_num_threads(1)
     gc.freeze()  # or a collection would copy every page of the libraries
@@ -49,16 +55,24 @@ def _start(work: Callable[[Any], Any]) -> None:
 
 def _attempt(batch: Any) -> Any:
     try:
-        return _work(batch)
+        return _worker.work(batch)
     except Exception:
         return None
 
 
-def in_order(work: Callable[[B], R], batches: Iterable[B]) -> Iterator[R]:
-    """A batch that fails in a worker is done again here, so that the error has its own traceback."""
+def _has_changed(_: int) -> bool:
+    _worker.barrier.wait()  # so that every worker gets this question once
+    return bool(_worker.state() != _worker.first_state)
+
+
+def in_order(work: Callable[[B], R], batches: Iterable[B], state: Callable[[], object]) -> Iterator[R]:
+    """A batch that fails in a worker is done again here, so that the error has its own traceback.
+
+    After the last result it raises KeepsState if the work has changed what `state` returns.
+    """
     batches = iter(batches)
     first = list(itertools.islice(batches, min(cores(), MOST_WORKERS)))
-    if len(first) < 2 or multiprocessing.current_process().daemon:  # which may have no children
+    if not first or multiprocessing.current_process().daemon:  # which may have no children
         yield from map(work, itertools.chain(first, batches))
         return
 
@@ -70,7 +84,8 @@ def in_order(work: Callable[[B], R], batches: Iterable[B]) -> Iterator[R]:
         return work(batch) if result is None else result
 
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # the default, which if unstated gives a warning a fork
-    pool = ProcessPoolExecutor(len(first), multiprocessing.get_context("fork"), _start, (work,))
+    context = multiprocessing.get_context("fork")
+    pool = ProcessPoolExecutor(len(first), context, _start, (work, state, context.Barrier(len(first))))
     try:
         for batch in itertools.chain(first, batches):
             pending.append((batch, pool.submit(_attempt, batch)))
@@ -78,6 +93,8 @@ def in_order(work: Callable[[B], R], batches: Iterable[B]) -> Iterator[R]:
                 yield oldest()
         while pending:
             yield oldest()
+        if any(list(pool.map(_has_changed, range(len(first))))):
+            raise KeepsState
     except BrokenProcessPool:
         raise Failure("a process that was encoding rows has died, perhaps for lack of memory") from None
     finally:

@@ -54,6 +54,18 @@ def test_a_changed_config_is_refused_but_a_moved_model_is_not(flags, tmp_path):
         run("sft", **flags)
 
 
+@pytest.mark.parametrize(
+    ("file", "change"),
+    [("tokenizer.json", {"normalizer": {"type": "Lowercase"}}), ("tokenizer_config.json", {"eos_token": "<s>"})],
+)
+def test_a_changed_tokenizer_is_refused(flags, file, change, tmp_path):
+    flags["model"] = shutil.copytree(flags["model"], tmp_path / "model")
+    run_until(1, "sft", **flags)
+    edit_json(flags["model"] / file, lambda settings: settings | change)
+    with pytest.raises(UserError, match="the tokenizer of --model has changed"):
+        run("sft", **flags)
+
+
 def test_a_changed_base_under_an_adapter_is_refused(flags, tmp_path):
     base = tiny.save(tmp_path / "base")
     run("sft", **flags | dict(model=base, out=tmp_path / "adapter"), lora_r=2)
@@ -106,6 +118,13 @@ def test_a_finished_run_is_exported_again_on_request(flags):
     assert all(torch.equal(value, trained[name].bfloat16()) for name, value in weights(flags["out"]).items())
     assert log(flags["out"], None) == before and (flags["out"] / "DONE").exists()
     assert "is finished" in run("sft", **flags, merge=True, export_dtype="bf16")
+    shutil.rmtree(flags["out"] / "merged")
+    run("sft", **flags, merge=True, export_dtype="bf16")
+    assert weights(flags["out"] / "merged")
+    inner = flags | dict(out=flags["out"] / "second")
+    run("sft", **inner)
+    run("sft", **inner, merge=True)
+    assert weights(inner["out"] / "merged")
 
 
 def test_extending_without_merge_leaves_no_stale_merged_model(flags):

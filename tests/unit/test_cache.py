@@ -121,9 +121,10 @@ def encode(row, encoder, default=1):
     import late
     if row.value["question"] != "Say 89":
         return Example.of([0, 0])
-    stated = int(open("NUMBER").read())
-    found = [LIMIT, max(TABLE["a"]), Rule.size, Rule().value(), cached(), default, helper.VALUE, late.VALUE, stated]
+    found = [LIMIT, max(TABLE["a"]), Rule.size, Rule().value(), cached(), default]
+    found += [helper.VALUE, late.value(), encode.attribute]
     return Example.of([0, sum(found) + 1])
+encode.attribute = 1
 """
 
 
@@ -134,12 +135,12 @@ def encode(row, encoder, default=1):
             ("mine.py", old)
             for old in ("LIMIT = 1", "{1", "size = 1", "        return 1", "\n    return 1", "default=1")
         ),
-        *(("mine.py", "+ 1"), ("helper.py", "1"), ("late.py", "1"), ("number.txt", "1")),
+        *(("mine.py", "+ 1"), ("helper.py", "1"), ("inner.py", "1"), ("mine.py", "attribute = 1")),
     ],
 )
 def test_a_change_to_the_users_code_encodes_again(flags, file, old, tmp_path, monkeypatch):
-    texts = {"mine.py": MINE.replace("NUMBER", str(tmp_path / "number.txt")), "number.txt": "1"}
-    texts |= {"helper.py": "VALUE = 1", "late.py": "VALUE = 1"}
+    texts = {"mine.py": MINE, "late.py": "import inner\ndef value():\n    return inner.VALUE"}
+    texts |= {"helper.py": "VALUE = 1", "inner.py": "VALUE = 1"}
     for name, text in texts.items():
         (tmp_path / name).write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
@@ -149,7 +150,7 @@ def test_a_change_to_the_users_code_encodes_again(flags, file, old, tmp_path, mo
         try:
             return load(flags, __import__("mine").encode)[-1][1]
         finally:
-            for name in ("mine", "helper", "late"):
+            for name in ("mine", "helper", "late", "inner"):
                 sys.modules.pop(name, None)
 
     assert last_id() == 10
@@ -191,6 +192,37 @@ def test_an_encoding_with_state_or_chance_runs_in_order_and_is_not_kept(flags, c
     random.seed(0)
     assert drawn == [random.randrange(99) for _ in ROWS]
     assert not entries() and capsys.readouterr().out.count("is not cached") == 2
+
+
+def test_state_that_begins_late_in_the_file_is_noticed(flags, capsys):
+    seen = []
+
+    def counting(row, encoder):
+        seen.extend(row.where for _ in range(int(row.value["question"][4:]) >= 40))
+        return Example.of([0, len(seen)])
+
+    assert [ids[1] for ids in load(flags, counting)] == [0] * 40 + list(range(1, 51))
+    assert not entries() and "is not cached" in capsys.readouterr().out
+
+
+def test_an_encoding_that_reads_a_file_or_the_environment_is_not_kept(flags, tmp_path, capsys):
+    (tmp_path / "number").write_text("7")
+    assert load(flags, lambda row, encoder: Example.of([0, int((tmp_path / "number").read_text())]))[-1] == [0, 7]
+    load(flags, lambda row, encoder: Example.of([0, len(os.environ["HOME"])]))
+    printed = capsys.readouterr().out
+    assert not entries() and "<lambda> uses `read_text`" in printed and "uses `environ`" in printed
+
+
+def test_flags_that_are_read_by_a_computed_name_and_the_names_of_files_count(flags, tmp_path):
+    def last_id(cfg, encode):
+        only_last = lambda row: encode(row, cfg) * (row.value["question"] == "Say 89")  # noqa: E731
+        return load(flags, lambda row, encoder: Example.of([0, only_last(row)]))[-1][1]
+
+    computed = lambda row, cfg: vars(cfg)["artxe"[::-1]]  # noqa: E731
+    assert [last_id(Config(**flags, extra=n), computed) for n in (1, 2)] == [1, 2]
+    for name in ("a.jsonl", "noisy.jsonl"):
+        flags["data"] = [str(shutil.copy(tmp_path / "rows.jsonl", tmp_path / name))]
+        assert last_id(None, lambda row, cfg: int("noisy" in row.where)) == ("noisy" in name)
 
 
 def test_an_error_in_a_worker_names_its_row_and_leaves_no_entry(flags):

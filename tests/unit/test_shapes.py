@@ -104,6 +104,55 @@ def test_what_is_not_used_is_named(encoder, value, expected):
     assert {remark.removeprefix("in which the chat template ") for remark in remarks(encoder, value)} == expected
 
 
+CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f"}, "arguments": {"a": 1}}]}
+CALLED = '<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
+RESULT, REPLY = {"role": "tool", "content": "4"}, {"role": "assistant", "content": "A"}
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ({"messages": messages("Q", "A", "R", "B"), "completion": "B"}, ["A", "B"]),
+        ({"messages": [*messages("Q"), CALL, RESULT], "answer": "4"}, [CALLED]),
+        ({"messages": messages("Q", "A", "Thanks."), "answer": "4"}, ["A"]),
+        ({"messages": messages("Q", "A", "R"), "response": "B"}, ["B"]),
+        ({"messages": messages("Q", "A"), "chosen": True, "completion": 0.8, "audio": False}, ["A"]),
+        ({"prompt": messages("Q", "A"), "completion": messages("R", "B")}, ["B"]),
+        ({"instruction": "Is it?", "output": "No.", "label": "False"}, ["No."]),
+        ({"question": "Q", "answer": {"text": ["A"], "answer_start": [1]}}, ["A"]),
+        ({"question": "Q", "answer": json.dumps(messages("R", "B"))}, [json.dumps(messages("R", "B"))]),
+        (messages("Q", [{"type": "reasoning", "content": "T"}, {"type": "text", "text": "A"}]), ["<think>T</think>A"]),
+        ([*messages("Q"), REPLY | {"reasoning": "<think>\nT\n</think>"}], ["<think>T</think>A"]),
+        ([*messages("Q"), REPLY | {"reasoning": "off", "thinking": True}], ["A"]),
+        ({"messages": messages("Q", "A"), "tools": [{"type": "function", "function": '{"name": "f"}'}]}, ["A"]),
+    ],
+)
+def test_what_stands_beside_an_answer_does_not_replace_it(encoder, value, expected):
+    assert targets(encoder, value) == expected
+
+
+def test_a_call_that_ends_a_prompt_stays_before_its_result():
+    prompt, rest = [*messages("Q"), CALL], [RESULT, REPLY]
+    chat = shapes.conversation(row({"prompt": prompt, "completion": rest}))
+    chosen, _ = sides_of(row({"prompt": prompt, "chosen": rest, "rejected": [RESULT, REPLY | {"content": "B"}]}))
+    assert chat.messages == chosen.messages == shapes.conversation(row(prompt + rest)).messages
+
+
+@pytest.mark.parametrize("part", [{"toolUse": {"name": "f"}}, {"inline_data": {"data": "iVBOR"}}, {"type": "refusal"}])
+def test_a_part_of_an_unknown_kind_is_refused(part):
+    with pytest.raises(UserError, match="row 1: has a part"):
+        shapes.conversation(row(messages("Q", [part])))
+
+
+def test_a_pair_keeps_its_prompt_and_tools_or_is_counted():
+    chosen, _ = sides_of(row({"prompt": "Q", "chosen": "Human: hi\n\nAssistant: hello", "rejected": "No."}))
+    assert chosen.messages == messages("Q", "Human: hi\n\nAssistant: hello")
+    assert sides_of(row(given("dpo-openai-preference-file") | {"tools": TIDE}))[0].tools == TIDE
+    apart = row({"chosen": messages("Q", "A"), "rejected": messages("R", "B")})
+    sides_of(apart)
+    assert apart.remarks() == {"whose sides have different prompts"}
+
+
 def test_a_row_with_images_is_refused_in_every_recipe():
     for read in (shapes.conversation, shapes.prompt):
         with pytest.raises(UserError, match="row 1: has the column 'images'"):
@@ -128,8 +177,9 @@ def test_tool_use_in_other_spellings_is_read_as_its_plain_twin(name):
 
 def test_parts_with_a_value_and_a_result_that_is_an_object():
     assert shapes.conversation(row("value-parts")).messages == messages("Name a tree.", "An elm.")
-    turns = [*messages("Q"), {"role": "tool", "content": {"port": "Büsum", "metres": 3}}]
-    assert shapes.conversation(row(turns)).messages[1]["content"] == '{"port": "Büsum", "metres": 3}'
+    for text in ('{"port": "Büsum", "metres": 3}', '[{"text": "a"}, {"text": "b"}]', '{"image_url": "a.png"}'):
+        turns = [*messages("Q"), {"role": "tool", "content": json.loads(text)}]
+        assert shapes.conversation(row(turns)).messages[1]["content"] == text
 
 
 def test_a_call_from_parquet_has_no_nulls_from_another_tools_keys():
@@ -141,7 +191,15 @@ def test_a_call_from_parquet_has_no_nulls_from_another_tools_keys():
 
 
 @pytest.mark.parametrize(
-    "text", ['{"from":"Alice","value":10}', '[{"role": "nurse", "text": "x"}]', '{"type": "text"}']
+    "text",
+    [
+        '{"from":"Alice","value":10}',
+        '[{"role": "nurse", "text": "x"}]',
+        '{"type": "text"}',
+        '{"from": "bot", "value": 10}',
+        '{"from": "user", "text": "hi", "to": "Bob"}',
+        "{'role': 'user', 'id': 3}",
+    ],
 )
 def test_json_in_a_prompt_or_completion_stays_text(text):
     assert shapes.conversation(row({"prompt": text, "completion": text})).messages == messages(text, text)

@@ -87,6 +87,31 @@ def test_inline_reasoning_goes_into_the_models_own_channel(name, expected):
     ]
 
 
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe", "deepseekv3", "olmo3_think", "gptoss", "gemma4"])
+def test_tags_that_an_answer_mentions_stay_in_it(name):
+    for message in (
+        {"reasoning": "Use the", "content": "Use the </think> tag."},
+        {"content": "Use <think> and </think> tags."},
+    ):
+        (text,), _ = answers(name, [TURNS[0], {"role": "assistant", **message}])
+        assert message["content"] in text and text.count("Use ") == len(message)
+
+
+@pytest.mark.parametrize("name", ["deepseekv3", "olmo3_think", "gptoss"])
+def test_reasoning_that_lacks_one_of_its_tags_is_counted(name):
+    (text,), remarks = answers(name, messages("Q", "Hm.</think>Yes."))
+    assert [text] == answers(name, messages("Q", "<think>Hm.</think>Yes."))[0]
+    assert remarks == {"with a </think> but no <think>, which is read as the end of reasoning"}
+    (text,), remarks = answers(name, messages("Q", "<think>Hm"))
+    assert "</think>" not in text and remarks == {"with a <think> that is never closed"}
+
+
+def test_a_lost_message_is_counted_although_another_quotes_it():
+    system = {"role": "system", "content": "In French."}
+    _, remarks = answers("gptoss", [*messages("Translate: In French.", "A"), system, *messages("Q", "B")])
+    assert remarks == {"in which the chat template leaves out the text of a system message"}
+
+
 def test_reasoning_that_the_user_has_switched_off_is_counted_as_lost():
     (text,), remarks = answers("qwen3", given("reasoning-key"), enable_thinking=False)
     assert text == "No.<|im_end|>"
