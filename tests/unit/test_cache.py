@@ -132,14 +132,14 @@ encode.attribute = 1
     ("file", "old"),
     [
         *(
-            ("mine.py", old)
+            ("rules.py", old)
             for old in ("LIMIT = 1", "{1", "size = 1", "        return 1", "\n    return 1", "default=1")
         ),
-        *(("mine.py", "+ 1"), ("helper.py", "1"), ("inner.py", "1"), ("mine.py", "attribute = 1")),
+        *(("rules.py", "+ 1"), ("helper.py", "1"), ("inner.py", "1"), ("rules.py", "attribute = 1")),
     ],
 )
 def test_a_change_to_the_users_code_encodes_again(flags, file, old, tmp_path, monkeypatch):
-    texts = {"mine.py": MINE, "late.py": "import inner\ndef value():\n    return inner.VALUE"}
+    texts = {"rules.py": MINE, "late.py": "import inner\ndef value():\n    return inner.VALUE"}
     texts |= {"helper.py": "VALUE = 1", "inner.py": "VALUE = 1"}
     for name, text in texts.items():
         (tmp_path / name).write_text(text)
@@ -148,13 +148,13 @@ def test_a_change_to_the_users_code_encodes_again(flags, file, old, tmp_path, mo
 
     def last_id():
         try:
-            return load(flags, __import__("mine").encode)[-1][1]
+            return load(flags, __import__("rules").encode)[-1][1]
         finally:
-            for name in ("mine", "helper", "late", "inner"):
+            for name in ("rules", "helper", "late", "inner"):
                 sys.modules.pop(name, None)
 
     assert last_id() == 10
-    with (tmp_path / "mine.py").open("a") as mine:
+    with (tmp_path / "rules.py").open("a") as mine:
         mine.write("def loss():\n    pass\n")
     assert last_id() == 10 and len(entries()) == 1
     (tmp_path / file).write_text((tmp_path / file).read_text().replace(old, old + "1"))
