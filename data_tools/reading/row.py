@@ -15,9 +15,11 @@ def key(name: Any) -> str:
 
 
 def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
     if isinstance(value, dict | list):
         return all(map(is_blank, value.values() if isinstance(value, dict) else value))
-    return value is None or value != value or (isinstance(value, str) and not value.strip())
+    return value is None or value != value
 
 
 class Columns(dict[str, Any]):

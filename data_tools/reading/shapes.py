@@ -39,7 +39,10 @@ class Chat:
 
 
 def _filled(row: Row, names: tuple[str, ...]) -> str | None:
-    return next((name for name in names if name in row.value and not is_blank(row.peek(name))), None)
+    for name in filter(row.value.__contains__, names):
+        if not is_blank(row.peek(name)):
+            return name
+    return None
 
 
 def _column(row: Row, names: tuple[str, ...], chosen: str | None = None) -> str | None:
@@ -47,7 +50,7 @@ def _column(row: Row, names: tuple[str, ...], chosen: str | None = None) -> str 
         raise row.error(f"has no column {chosen!r}; found {', '.join(row.value)}")
     if chosen:
         return key(chosen)
-    return _filled(row, names) or next((name for name in names if name in row.value), None)
+    return _filled(row, names) or next(filter(row.value.__contains__, names), None)
 
 
 def unknown(row: Row, expected: str) -> Exception:

@@ -77,14 +77,12 @@ class Tokens:
 
     def escaped(self, value: Any, found: set[str]) -> Any:
         """The value with the markers in its strings escaped, and added to `found`. Think and tool tags stay."""
+        if isinstance(value, str) and (markers := self._escapable.findall(value)):
+            found.update(markers)
+            return self._escapable.sub(lambda match: as_text(match[0]), value)
         if isinstance(value, dict):
             return {name: self.escaped(inner, found) for name, inner in value.items()}
-        if isinstance(value, list):
-            return [self.escaped(inner, found) for inner in value]
-        if not isinstance(value, str) or not (markers := self._escapable.findall(value)):
-            return value
-        found.update(markers)
-        return self._escapable.sub(lambda match: as_text(match[0]), value)
+        return [self.escaped(inner, found) for inner in value] if isinstance(value, list) else value
 
     def _spelled(self, piece: str, ids_in_place: list[int]) -> list[int]:
         """The ids of what stands between two markers."""

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models
 _SPACE = re.compile(" (?<=[!-~] )")  # after a printable character
 _SPANS_SPACE = re.compile("[!-~][ Ġ▁]")  # as vocabularies spell a space
 _PROBE = "It's  a 1234 5.\n\n x = (y+12)/3.5's \t é 字 - ... 'll z "
-_MOST_WORDS = 2**17
+_MOST_WORDS = 2**18
 _LONGEST_WORD = 100  # characters
 
 
