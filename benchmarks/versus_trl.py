@@ -13,6 +13,7 @@ import io
 import json
 import math
 import multiprocessing
+import os
 import statistics
 import tempfile
 from dataclasses import dataclass, field
@@ -191,6 +192,7 @@ def main(cfg: Config) -> None:
     for name in cfg.cases:
         if name not in results and getattr(cfg, workloads.CASES[name].data):
             with tempfile.TemporaryDirectory() as folder:
+                os.environ["ONEPAN_CACHE"] = f"{folder}/cache"  # so that start-up includes the encoding
                 results[name] = measure(name, cfg, Path(folder))
             if cfg.out:
                 Path(cfg.out).write_text(json.dumps(results))
