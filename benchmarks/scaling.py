@@ -1,16 +1,18 @@
-"""Time and memory at ten times the usual --micro-tokens, and the cost of building trees.
+"""Time and memory at ten times the usual --micro-tokens and ten times the rows, and the cost of building trees.
 
 python -m benchmarks.scaling --data train.jsonl
 """
 
 import contextlib
 import io
+import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from transformers import LlamaConfig
@@ -19,6 +21,7 @@ from benchmarks.peak import Peak
 from benchmarks.training import start
 from common import Batch, Example, Source, cli
 from common.console import say
+from common.schedule import Plan
 from common.tree.packing import pack
 from common.world import join
 from data_tools import ChatData, ChatFlags, Encoder
@@ -31,6 +34,8 @@ class Config:
     """A JSONL file that sft.py can read."""
     tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     micro_tokens: int = 4096
+    rows: int = 2000
+    rounds: int = 2
 
 
 def compare(
@@ -50,10 +55,22 @@ def compare(
 
 def main(cfg: Config) -> None:
     world, flags = join(), ChatFlags(model=cfg.tokenizer, data=[cfg.data], out="-", eval_rows=0)
-    encoder = Encoder.of(flags)
-    with contextlib.redirect_stdout(io.StringIO()):
-        data = ChatData(flags, encoder, lambda row: encoder.example(encoder.conversation(row)))
+    encoder, lines = Encoder.of(flags), Path(cfg.data).read_text().splitlines()
     with tempfile.TemporaryDirectory() as folder:
+
+        def read(count: int) -> ChatData:
+            os.environ["ONEPAN_CACHE"] = tempfile.mkdtemp(dir=folder)  # so that every round encodes
+            with open(f"{folder}/rows.jsonl", "w") as file:
+                file.writelines(lines[n % len(lines)] + "\n" for n in range(count))
+            with contextlib.redirect_stdout(io.StringIO()):
+                data = ChatData(
+                    replace(flags, data=[file.name]), encoder, lambda row: encoder.example(encoder.conversation(row))
+                )
+            Plan(flags, 1, data.sizes).rows(1)
+            return data
+
+        records = [compare("encoding, rows", cfg.rows, lambda n: partial(read, n), cfg.rounds, True)]
+        data = read(cfg.rows)
         # A small model, so that any cost beyond the linear would stand out.
         body = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
         LlamaConfig(vocab_size=2048, **body).save_pretrained(folder)
@@ -77,7 +94,7 @@ def main(cfg: Config) -> None:
             for indices in pack(examples, 1, cfg.micro_tokens)[0]:
                 Batch([examples[n] for n in indices], indices, world.device).layout(tree=True)
 
-        records = [
+        records += [
             compare("a micro-batch, tokens", cfg.micro_tokens, lambda n: partial(update, examples_of(n)), 3, False),
             compare("building trees, tokens", 10**4, lambda n: partial(build, examples_of(n)), 3, True),
         ]
