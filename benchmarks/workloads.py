@@ -90,7 +90,7 @@ def updates_of(case: Case, cfg: Any) -> list[list[Example]]:
         cells = PuzzleData(cfg.data, [], cfg.stage, 0, cfg.eval_rows, 0)
         return [[recipe.example_of(c, encoder) for n in rows for c in cells[n]] for rows in in_order([len(cells)])]
     if case.recipe == "grpo":
-        problems = list(PromptData(cfg, encoder).train)
+        problems = PromptData(cfg, encoder).train
         return [[e for n in rows for e in group_of(problems[n].ids.tolist())] for rows in in_order([len(problems)])]
     flags = {"cfg": cfg} if case.recipe == "distill" else {}
     data = ChatData(cfg, encoder, partial(recipe.example_of, encoder=encoder, **flags))

@@ -126,10 +126,10 @@ class _Digester(pickle.Pickler):
         done: set[tuple[int, str]] = set()
 
         def counted(namespace: ModuleType | Bounded) -> set[str]:
-            takes_all = isinstance(namespace, Bounded) and self.names & _BY_COMPUTED_NAME
-            return self.names.intersection(dir(namespace)) | (
-                vars(namespace).keys() - {"dry_run"} if takes_all else set()
-            )
+            names = self.names.intersection(dir(namespace))
+            if isinstance(namespace, Bounded) and self.names & _BY_COMPUTED_NAME:
+                names |= vars(namespace).keys() - {"dry_run"}
+            return names
 
         while todo := [
             (number, name)

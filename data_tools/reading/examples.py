@@ -105,9 +105,8 @@ class ChatData:
             self.held_out = [_at(self._sources, n) for n in held]
         edges = np.cumsum([0, *(len(source.keys) for source in self._sources)])
         self.sizes: list[int] = np.diff(np.searchsorted(self._train, edges)).tolist()
-        self.fingerprints = _fingerprints("data", self._sources, keys) | _fingerprints(
-            "eval_data", eval_sources, eval_keys
-        )
+        self.fingerprints = _fingerprints("data", self._sources, keys)
+        self.fingerprints |= _fingerprints("eval_data", eval_sources, eval_keys)
         say(f"the first example, with its [[targets]]:\n{encoder.show(self[0])}\n")
 
     def __len__(self) -> int:

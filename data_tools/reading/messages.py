@@ -46,23 +46,28 @@ def _first(given: Columns, names: tuple[str, ...]) -> Any:
     return given[(filled or present)[0]] if present else None
 
 
+def _note_unused(given: Columns, row: Row) -> None:
+    for name in given.unused():
+        row.note(f"with an unused key {name[:40]!r} in a message")
+
+
 def _take_parts(content: Any, kinds: tuple[str, ...], row: Row) -> tuple[list[Any], Any]:
     """What the parts of these types hold, and the content without them."""
     parts = parts_of(content)
     taken = [part for part in parts if isinstance(part, dict) and part.get("type") in kinds]
     values = []
     for part in map(Columns, taken):
-        part.get("type")
+        part.used.add("type")
         values.append(_first(part, (*_REASONING, *_CONTENT, "summary")))
-        for name in part.unused():
-            row.note(f"with an unused key {name[:40]!r} in a message")
+        _note_unused(part, row)
     return values, [part for part in parts if part not in taken] if taken else content
 
 
 def _content(content: Any, row: Row) -> str:
     """In a message, a list of objects is a list of parts, also of kinds that are unknown here."""
     if isinstance(content, list) and not parts_of(content):
-        for part in (part for part in content if isinstance(part, dict) and not is_blank(part)):
+        part = next((part for part in content if isinstance(part, dict) and not is_blank(part)), None)
+        if part:
             kind = f"of type {part['type']!r}" if part.get("type") else f"with the keys {', '.join(part)}"
             raise row.error(f"has a part {kind}; only text can be trained")
     return text_of(content, row)
@@ -127,10 +132,9 @@ def message_of(value: Any, row: Row, tools: list[Any] | None = None) -> Message:
     if _is_switched_off(given, role == "assistant"):
         message["loss"] = False
     message |= {name: given[name] for name in ("name", "tool_call_id") if name in given}
-    for name in given.unused():
-        if MEDIA.fullmatch(name):
-            raise row.error(f"a message has {name}; only text can be trained")
-        row.note(f"with an unused key {name[:40]!r} in a message")
+    if media := next(filter(MEDIA.fullmatch, given.unused()), None):
+        raise row.error(f"a message has {media}; only text can be trained")
+    _note_unused(given, row)
     return message
 
 
@@ -152,9 +156,8 @@ def messages_of(values: list[Any], row: Row, tools: list[Any] | None = None) -> 
 
 
 def refuse_printed(value: Any, row: Row) -> None:
-    if isinstance(value, str) and value.rstrip()[-1:] in ("]", "}") and _PRINTED.match(value):
-        if not any(f"'{name}': " in value for name in _CONTENT):
-            return
+    names_a_role = isinstance(value, str) and value.rstrip()[-1:] in ("]", "}") and _PRINTED.match(value)
+    if names_a_role and any(f"'{name}': " in value for name in _CONTENT):
         raise row.error("holds messages as Python prints them, which is not JSON; save the table as JSONL or Parquet")
 
 

@@ -17,15 +17,13 @@ def _is_transcript(value: Any) -> bool:
     return isinstance(value, str) and bool(re.match(r"(\s*\n\n)?Human:", value))
 
 
-def _transcript(value: Any, chat: Chat) -> list[Message]:
-    """Messages, a "Human: ... Assistant: ..." transcript, or one answer."""
-    if _is_transcript(value):
-        parts = _SPEAKER.split(value)
-        return [
-            {"role": "user" if speaker == "Human" else "assistant", "content": chat.row.check_text(text)}
-            for speaker, text in zip(parts[1::2], parts[2::2])
-        ]
-    return turns(value, "assistant", chat.row, chat.tools)
+def _transcript(text: str, row: Row) -> list[Message]:
+    """The turns of "Human: ... Assistant: ..."."""
+    parts = _SPEAKER.split(text)
+    return [
+        {"role": "user" if speaker == "Human" else "assistant", "content": row.check_text(said)}
+        for speaker, said in zip(parts[1::2], parts[2::2])
+    ]
 
 
 def _side_columns(row: Row) -> tuple[str, str]:
@@ -55,7 +53,8 @@ def _context(row: Row, prompt_column: str | None) -> Chat:
     chat = shapes.context_of(row, prompt_column)
     if chat is None:
         raise shapes.unknown(row, "a prompt beside chosen and rejected")
-    if not chat.listed and len(transcript := _transcript(chat.messages[-1]["content"], chat)) > 1:
+    asked = "" if chat.listed else chat.messages[-1]["content"]
+    if _is_transcript(asked) and len(transcript := _transcript(asked, row)) > 1:
         spoken = [message for message in transcript if not is_blank(message["content"])]
         chat = replace(chat, messages=chat.messages[:-1] + spoken, plain=False)
     return chat
@@ -67,7 +66,7 @@ def sides_of(row: Row, prompt_column: str | None = None) -> tuple[Chat, Chat]:
     start = shapes.empty_chat(row)
     cells = [row.value[name] for name in names]
     if all(map(_is_transcript, cells)):
-        sides = [_transcript(cell, start) for cell in cells]
+        sides = [_transcript(cell, row) for cell in cells]
     else:
         sides = [turns(cell, "assistant", row, start.tools) for cell in cells]
     are_answers = [side[0]["role"] in ("assistant", "tool") for side in sides]

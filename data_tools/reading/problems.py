@@ -128,17 +128,16 @@ class PromptData:
             self.held_out = join().on_main(lambda: prompts.read(cfg.eval_data, *options, cfg.eval_rows, download=True))
             warn_of_overlap(keys, prompts.keys(self.held_out))
             self.train = Problems(table, np.arange(len(keys)))
+            eval_files = join().on_main(lambda: digest(list(map(rows.content_digest, cfg.eval_data))))
         else:
             train, held = hold_out(keys, cfg.eval_rows)
             self.train, self.held_out = Problems(table, train), list(Problems(table, held))
+            eval_files = files
         if need_answers:
             self.train, self.held_out = self.train.with_answers(), prompts.with_answers(self.held_out)
         names = [*map(json.loads, table["names"].unique().to_pylist()), *(one.columns for one in self.held_out)]
         self.columns = list(dict.fromkeys(name for some in names for name in some))
         self.sizes = [len(self.train)]
-        eval_files = (
-            join().on_main(lambda: digest(list(map(rows.content_digest, cfg.eval_data)))) if cfg.eval_data else files
-        )
         self.fingerprints = {
             "data": Fingerprint(self.train.fingerprint(), files=files),
             "eval_data": Fingerprint(prompts.fingerprint(self.held_out), files=eval_files),
