@@ -165,12 +165,18 @@ class TreeLM(common.Model):
         return Output(*super().scores(batch, score, summed)[:4])
 
 
+def _read_on_main(model: TreeLM) -> TreeLM:
+    for parameter in model.parameters() if join().is_main else ():
+        parameter.data = parameter.data
+    return model
+
+
 def trainable(source: Source, cfg: flags.Flags, world: World, dropout: bool = True) -> TreeLM:
-    return TreeLM.load(source, cfg, dropout)
+    return _read_on_main(TreeLM.load(source, cfg, dropout))
 
 
 def frozen(source: Source, world: World, dtype: Any = "auto") -> TreeLM:
-    return TreeLM.frozen(source, flags.ModelFlags(dtype=dtype))
+    return _read_on_main(TreeLM.frozen(source, flags.ModelFlags(dtype=dtype)))
 
 
 def obstacle(model: TreeLM) -> str | None:

@@ -33,6 +33,12 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+    )
+
+
 def keep_traceback(error: BaseException) -> None:
     """If the switch is on, make the traceback a note, which can travel to the rank that prints."""
     if os.environ.get(TRACEBACK_SWITCH, "0") not in ("", "0") and not hasattr(error, "__notes__"):
@@ -56,7 +62,7 @@ def explained(error: Exception, memory_advice: str = "") -> Exception | None:
     if isinstance(error, Failure) or (isinstance(error, OSError) and caller == "onepan"):
         return error
     text = str(error) if isinstance(error, RuntimeError) else ""  # torch has no classes for most of these
-    if memory_advice and (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text)):
+    if memory_advice and is_out_of_memory(error):
         return Failure(f"out of memory: {memory_advice}. ({first_line(error)[:120]})")
     if _LOST_RANK.search(text) and authors[:1] != ["user"]:
         return Failure(

@@ -20,11 +20,27 @@ from common.errors import Failure, keep_traceback, require
 
 T = TypeVar("T")
 
+PATIENCE = timedelta(hours=2)  # with a rank that is alive, but still downloading, encoding or sampling
+
 
 def to_device(values: ArrayLike, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
     """An array or list as a tensor. A plain copy to a GPU would make the host wait for all the work queued there."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor if device.type == "cpu" else tensor.contiguous().pin_memory().to(device, non_blocking=True)
+
+
+def _outcome(work: Callable[[], T]) -> T | Failure:
+    try:
+        return work()
+    except Failure as failure:
+        keep_traceback(failure)
+        return failure
+
+
+def _result(outcome: T | Failure) -> T:
+    if isinstance(outcome, Failure):
+        raise outcome
+    return outcome
 
 
 @dataclass(frozen=True)
@@ -33,6 +49,7 @@ class World:
     size: int
     device: torch.device
     store: dist.Store
+    group: dist.ProcessGroup | None = None  # None is that of training
 
     @property
     def is_main(self) -> bool:
@@ -46,7 +63,7 @@ class World:
         """Each value summed over the ranks, in double precision."""
         total = torch.tensor([float(value) for value in values], dtype=torch.float64, device=self.device)
         if self.size > 1:
-            dist.all_reduce(total)
+            dist.all_reduce(total, group=self.group)
         return total.tolist()
 
     def share(self, count: int) -> slice:
@@ -60,7 +77,7 @@ class World:
         """Every rank's value, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.group)
         return values
 
     def broadcast(self, tensor: torch.Tensor | None) -> torch.Tensor:
@@ -70,7 +87,7 @@ class World:
         if tensor is not None:
             shared.copy_(tensor)
         if self.size > 1:
-            dist.broadcast(shared, 0)
+            dist.broadcast(shared, 0, self.group)
         return shared
 
     def in_order(self, mine: dict[int, T]) -> list[T]:
@@ -80,23 +97,19 @@ class World:
 
     def each(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank and gather the results. If it fails on one rank, it fails on all."""
-        result: T | Failure
-        try:
-            result = work()
-        except Failure as failure:
-            keep_traceback(failure)
-            result = failure
-        results = []
-        for item in self.gather(result):
-            if isinstance(item, Failure):
-                raise item
-            results.append(item)
-        return results
+        return [_result(outcome) for outcome in self.gather(_outcome(work))]
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Run `work` on the first rank alone. Every rank gets its result, or its failure."""
-        results: list[Any] = self.each(work if self.is_main else lambda: None)
-        return results[0]
+        """Run `work` on the first rank alone. Every rank gets its result, or its failure. The first waits for none."""
+        outcome: list[Any] = [_outcome(work) if self.is_main else None]
+        if self.size > 1:
+            dist.broadcast_object_list(outcome, 0, self.group)
+        return _result(outcome[0])
+
+    def aside(self) -> "World":
+        """The same ranks on the host, for a thread whose collectives must not mix with those of training."""
+        group = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
+        return replace(self, device=torch.device("cpu"), group=group)
 
     def is_first_to_fail(self) -> bool:
         """Needs no collective, which the other ranks might never reach."""
@@ -117,6 +130,9 @@ class World:
         dist.destroy_process_group()
 
 
+ALONE = World(0, 1, torch.device("cpu"), dist.HashStore())  # for work that one process does by itself
+
+
 def keep_freed_memory() -> None:
     """glibc returns large blocks to the system, and every update then pays again to fault them in."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
@@ -125,12 +141,12 @@ def keep_freed_memory() -> None:
         mallopt(mmap_threshold, 2**28)
 
 
-def _fresh_store(rank: int, size: int, patience: timedelta) -> dist.Store:
+def _fresh_store(rank: int, size: int) -> dist.Store:
     """torchrun keeps its store across restarts, and the ranks would wait for ever at their dead forerunners' addresses.
 
     So they agree on a new prefix. The restart count cannot serve as one, because nodes count differently.
     """
-    store, name = next(dist.rendezvous("env://", timeout=patience))[0], uuid.uuid4().hex
+    store, name = next(dist.rendezvous("env://", timeout=PATIENCE))[0], uuid.uuid4().hex
     if rank:
         store.set(f"onepan/asks/{rank}", name)
         name = store.get(f"onepan/answers/{name}").decode()
@@ -156,9 +172,8 @@ def _start() -> World:
         # Threaded scatter-adds would otherwise sum in any order, and a resumed run would drift.
         torch.use_deterministic_algorithms(True, warn_only=True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    patience = timedelta(hours=2)  # the others wait while the first rank loads, encodes or saves
-    store = _fresh_store(rank, size, patience) if size > 1 else dist.HashStore()
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
+    store = _fresh_store(rank, size) if size > 1 else dist.HashStore()
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
     # Gloo's threads need the GIL to free the last collective's tensors. If they still wait for it when Python shuts
     # down, a finished run aborts. They cannot be joined while a model holds the group, so give them their turn.
     atexit.register(time.sleep, 0.1)

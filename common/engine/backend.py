@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,19 +13,49 @@ from torch.distributed.tensor import DTensor
 
 from common.engine.optimizers import Optimizers, State
 from common.flags import EngineFlags
+from common.models.unread import Unread, whole
 from common.world import World, join
+
+
+class Piece(NamedTuple):
+    """What one rank holds of a tensor: its elements from `start` on, counted row by row."""
+
+    shape: torch.Size  # of the whole
+    start: int
+    values: Tensor  # flat, and live
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + len(self.values))
+
+    @staticmethod
+    def whole(tensor: Tensor) -> "Piece":
+        return Piece(tensor.shape, 0, tensor.detach().flatten())
 
 
 def receive(module: nn.Module, world: World, parameters: Sequence[nn.Parameter]) -> None:
     """Move these parameters and the module's buffers to the device, and give them the first rank's values."""
     for tensor in [*parameters, *module.buffers()]:
-        tensor.data = tensor.data.to(world.device).contiguous()
+        if world.is_main or not isinstance(tensor, Unread):
+            tensor.data = tensor.data.to(world.device).contiguous()
+        else:
+            tensor.data = torch.empty(tensor.shape, dtype=tensor.dtype, device=world.device)
         if world.size > 1:
             dist.broadcast(tensor.data, 0)
 
 
+def readable_everywhere(model: nn.Module, world: World) -> set[nn.Parameter]:
+    """Those of which each rank can read its own shard: all see their file, and none has changed them."""
+    mine = [isinstance(parameter, Unread) and parameter.read is not None for parameter in model.parameters()]
+    return {parameter for parameter, *votes in zip(model.parameters(), *world.gather(mine)) if all(votes)}
+
+
 def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def is_like(value: object, shape: torch.Size) -> bool:
+    return isinstance(value, Tensor) and value.shape == shape
 
 
 def squared_norm(gradients: Sequence[Tensor]) -> float:
@@ -42,7 +73,7 @@ def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
 
 
 class Backend(ABC):
-    """It gets the model on the CPU, with real weights on the first rank. `extras` are trained, and whole everywhere."""
+    """Weights that are no longer unread get the first rank's values. `extras` are trained, and whole everywhere."""
 
     sharded = False  # whether a rank holds only part of the weights
     optimizers: Optimizers
@@ -61,7 +92,7 @@ class Backend(ABC):
 
     @abstractmethod
     def _wrap(self, model: nn.Module, make_optimizers: Callable[[], Optimizers]) -> nn.Module:
-        """Send out the first rank's weights, shard them, and set `optimizers`."""
+        """Read or receive the weights, shard them, and set `optimizers`."""
 
     def deferred_sync(self) -> AbstractContextManager[object]:
         """Around each micro-batch but the last."""
@@ -107,7 +138,17 @@ class Backend(ABC):
 
     @torch.no_grad()
     def write(self, tensor: Tensor, value: Tensor) -> None:
-        tensor.copy_(value)
+        """If `value` is unread, a backend reads only what this rank holds."""
+        tensor.copy_(whole(value))
+
+    def piece(self, tensor: Tensor) -> Piece:
+        """This rank's part of a master weight."""
+        return Piece.whole(tensor)
+
+    def state_pieces(self, parameter: Tensor) -> State:
+        """As `read_state`, with this rank's Piece in place of each tensor of the parameter's shape."""
+        state = self.read_state(parameter)
+        return state | {key: Piece.whole(value) for key, value in state.items() if is_like(value, parameter.shape)}
 
     def read_state(self, parameter: Tensor) -> State:
         """The optimizer's state for one parameter, as it would be in one process."""
@@ -122,5 +163,5 @@ class Backend(ABC):
         """torch keeps a step count on the host, unless the update is one kernel."""
         _, group = self.optimizers.homes[parameter]
         on_host = () if group.get("fused") or group.get("capturable") else ("step",)
-        tensors = {k: v.to("cpu" if k in on_host else device) for k, v in state.items() if isinstance(v, Tensor)}
-        return state | tensors
+        tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+        return state | {key: whole(value).to("cpu" if key in on_host else device) for key, value in tensors.items()}

@@ -7,20 +7,23 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from common import tensor_files
 from common.console import say
-from common.engine.backend import Backend, receive
+from common.engine.backend import Backend, Piece, receive
 from common.engine.ddp import DDP
 from common.engine.optimizers import Optimizers
 from common.errors import Failure, require
 from common.example import Example
 from common.flags import EngineFlags
-from common.models import parts, patches
+from common.models import parts, patches, unread
 from common.models.head import Score
 from common.models.loading import compute_dtype
 from common.models.model import Output, find_model
@@ -89,7 +92,7 @@ class Engine:
 
     def _prepare(self, trains: bool) -> None:
         for parameter in [*self.model.parameters(), *self.extras.parameters()]:
-            if parameter.requires_grad:  # in half precision, small updates would be rounded away
+            if parameter.requires_grad and parameter.dtype != torch.float32:  # or small updates would be rounded away
                 parameter.data = parameter.data.float()
         receive(self.extras, self.world, list(self.extras.parameters()))
         if not trains:
@@ -113,6 +116,7 @@ class Engine:
         trains_model = make_optimizer and any(name in self.paths for name in self.trained)
         backend: type[Backend] = DDP
         if self.cfg.engine.startswith("zero") and trains_model:
+            require(find_spec("deepspeed"), f"--engine {self.cfg.engine} needs DeepSpeed: pip install deepspeed")
             from common.engine.zero import ZeRO as backend
         elif self.cfg.engine in ("fsdp", "zero3"):
             from common.engine.fsdp import FSDP as backend
@@ -233,6 +237,10 @@ class Engine:
         """A whole weight, in fp32 if it is trained; it may be the live one. All ranks must call this together."""
         return self.backend.read(self._tensor(name))
 
+    def piece(self, name: str) -> Piece:
+        """This rank's part of what `read` would give."""
+        return self.backend.piece(self._tensor(name))
+
     def write(self, name: str, value: Tensor) -> None:
         """The reverse of `read`. All ranks pass the same value."""
         self.backend.write(self._tensor(name), value)
@@ -241,16 +249,34 @@ class Engine:
 
     def whole_copy(self, names: Sequence[str], device: torch.device | None, dtype: torch.dtype) -> nn.Module:
         """A plain, unsharded copy of the model with the named weights. A rank that passes no device only helps."""
-        model = self._copy(self._frame, {})
+        model = self._empty_copy()
         parameters = dict(model.named_parameters())
         for name in names:
             if self.paths.get(name) in parameters:
                 value = self.read(name)
                 if device is not None:
                     parameters[self.paths[name]].data = value.to(device, dtype, copy=True)
+        return model.to(device).eval()
+
+    def unread_copy(self) -> nn.Module:
+        """A plain copy on the CPU, in fp32, whose weights are gathered when they are used. All ranks must use each."""
+
+        def read(name: str, span: slice) -> Tensor:
+            return self.read(name).flatten()[span].to("cpu", torch.float32, copy=True)
+
+        def weight(path: str, _: nn.Parameter) -> nn.Parameter:
+            name = names[path]
+            return unread.Unread(tensor_files.like(self.shapes[name], torch.float32), partial(read, name))
+
+        names, model = {path: name for name, path in self.paths.items()}, self._empty_copy()
+        unread.replace(model, weight)
+        return model.eval()
+
+    def _empty_copy(self) -> nn.Module:
+        model = self._copy(self._frame, {})
         for ours, live in zip(model.buffers(), self.model.buffers()):  # the frame's are uninitialised on most ranks
             ours.copy_(live)
-        return model.to(device).eval()
+        return model
 
     @contextmanager
     def gathered(self) -> Iterator[Any]:

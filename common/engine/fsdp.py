@@ -1,20 +1,22 @@
 """FSDP2: weights, gradients and optimizer state in shards."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from common.engine.backend import Backend, local, receive
+from common.engine.backend import Backend, Piece, is_like, local, readable_everywhere, receive
 from common.engine.optimizers import Optimizers, State
 from common.engine.trial import kind, step_alone
 from common.errors import require
 from common.models.parts import blocks
+from common.models.unread import part
 
 
 class FSDP(Backend):
@@ -29,6 +31,19 @@ class FSDP(Backend):
         self.replicas = world.size // node
         return init_device_mesh(world.device.type, (self.replicas, node), mesh_dim_names=("replicate", "shard"))
 
+    def _span(self, shape: torch.Size) -> slice:
+        """This rank's elements. Each shard has as many rows, until none are left."""
+        each = -(-shape[0] // self.mesh.size(-1)) * shape[1:].numel()
+        start = each * self.mesh.get_local_rank(self.mesh.ndim - 1)
+        return slice(min(start, shape.numel()), min(start + each, shape.numel()))
+
+    def _read_own_rows(self, parameter: Tensor) -> None:
+        """The others are never touched, and `fully_shard` drops them."""
+        span = self._span(parameter.shape)
+        values = torch.empty(parameter.numel(), dtype=parameter.dtype, device=self.world.device)
+        values[span] = part(parameter, span)
+        parameter.data = values.view(parameter.shape)
+
     def _refuse_hooks(self, model: nn.Module) -> None:
         """Gradients reach gathered copies of the parameters, so a hook on one would silently never run."""
         hooked = [name for name, p in model.named_parameters() if p._backward_hooks or p._post_accumulate_grad_hooks]
@@ -36,14 +51,18 @@ class FSDP(Backend):
 
     def _wrap(self, model: nn.Module, make_optimizers: Callable[[], Optimizers]) -> nn.Module:
         self._refuse_hooks(model)
-        mesh = self._mesh()
+        self.mesh = self._mesh()
         precision = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32)
         offload = OffloadPolicy()
         if self.cfg.offload_params or (self.cfg.offload and self.cfg.engine == "fsdp"):
             offload = CPUOffloadPolicy(pin_memory=self.world.device.type == "cuda")
+        readable = readable_everywhere(model, self.world)
         for module in [*blocks(model), model]:
-            receive(module, self.world, [p for p in module.parameters() if not isinstance(p, DTensor)])
-            fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
+            whole = [parameter for parameter in module.parameters() if not isinstance(parameter, DTensor)]
+            receive(module, self.world, [parameter for parameter in whole if parameter not in readable])
+            for parameter in readable.intersection(whole):
+                self._read_own_rows(parameter)
+            fully_shard(module, mesh=self.mesh, mp_policy=precision, offload_policy=offload)
         if hasattr(model, "set_reduce_scatter_unused_params"):  # an expert may be idle on one rank only
             model.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
         self.optimizers = make_optimizers()
@@ -56,6 +75,16 @@ class FSDP(Backend):
         self.optimizers.split_off(self.extras)  # one kernel cannot update both shards and plain tensors
         self._need_whole = [optimizer for optimizer, need in needs.items() if need == "tensors"]
         return model
+
+    @contextmanager
+    def deferred_sync(self) -> Iterator[None]:
+        """Gradients are always sharded at once. Replicas, which are on other nodes, add theirs up once an update."""
+        assert isinstance(self.wrapped, FSDPModule)
+        self.wrapped.set_requires_all_reduce(self.replicas == 1)
+        try:
+            yield
+        finally:
+            self.wrapped.set_requires_all_reduce(True)
 
     def _over_shards(self, squares: float) -> float:
         return self.world.sum(squares)[0] / self.replicas
@@ -92,9 +121,23 @@ class FSDP(Backend):
     @torch.no_grad()
     def write(self, tensor: Tensor, value: Tensor) -> None:
         self._reshard()
-        if isinstance(tensor, DTensor):
-            value = distribute_tensor(value, tensor.device_mesh, tensor.placements, src_data_rank=None)
-        local(tensor).copy_(local(value))
+        if not isinstance(tensor, DTensor):
+            return super().write(tensor, value)
+        if value.shape != tensor.shape:
+            value = value.expand(tensor.shape)
+        local(tensor).copy_(part(value, self._span(tensor.shape)).view(local(tensor).shape))
+
+    def piece(self, tensor: Tensor) -> Piece:
+        if not isinstance(tensor, DTensor):
+            return super().piece(tensor)
+        return Piece(tensor.shape, self._span(tensor.shape).start, local(tensor.detach()).flatten())
+
+    def state_pieces(self, parameter: Tensor) -> State:
+        state = super().read_state(parameter)
+        for key, value in state.items():
+            if isinstance(value, Tensor):
+                state[key] = self.piece(value) if is_like(value, parameter.shape) else self.read(value)
+        return state
 
     def read_state(self, parameter: Tensor) -> State:
         state = super().read_state(parameter)
@@ -103,7 +146,7 @@ class FSDP(Backend):
     def write_state(self, parameter: Tensor, state: State) -> None:
         shards = {}
         for key, value in state.items():
-            if isinstance(parameter, DTensor) and isinstance(value, Tensor) and value.shape == parameter.shape:
+            if isinstance(parameter, DTensor) and is_like(value, parameter.shape):
                 shards[key] = torch.empty_like(parameter, dtype=value.dtype)
                 self.write(shards[key], value)
         super().write_state(parameter, state | shards)

@@ -1,5 +1,6 @@
 """DeepSpeed ZeRO, stages 1 to 3, with offload. It lays the weights end to end and cuts that into shards."""
 
+import copy
 import math
 import os
 import sys
@@ -16,10 +17,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
-from common.engine.backend import Backend, receive, squared_norm
+from common.engine.backend import Backend, Piece, is_like, readable_everywhere, receive, squared_norm
 from common.engine.optimizers import Optimizers, State
 from common.engine.trial import kind
 from common.errors import require
+from common.models.parts import blocks
+from common.models.unread import Unread, part, whole
 
 
 def _prepare_process() -> None:
@@ -56,7 +59,6 @@ def _tie_outputs(module: nn.Module, inputs: object, output: object) -> object:
 
 class ZeRO(Backend):
     wrapped: deepspeed.DeepSpeedEngine
-    _is_linked = False
 
     def _settings(self, model: nn.Module) -> dict[str, Any]:
         cfg = self.cfg
@@ -80,6 +82,7 @@ class ZeRO(Backend):
             # At stage 1 this would switch DeepSpeed to another optimizer class, with another layout.
             "data_types": {} if cfg.engine == "zero1" else {"grad_accum_dtype": "fp32"},
             "communication_data_type": "fp32",
+            "timers": {"throughput": {"enabled": False}},  # it would wait for the device in every forward
         }
 
     def _only_optimizer(self) -> Optimizer:
@@ -101,28 +104,41 @@ class ZeRO(Backend):
         self._extra_set = set(self.extras)
         settings = self._settings(model)
         deepspeed.init_distributed()
-        exact = {p: p.data for p in model.parameters() if p.requires_grad and self.dtype != torch.float32}
-        for parameter in model.parameters():
-            if self.world.is_main:
-                parameter.data = parameter.data.to(self.dtype)
-            else:  # casting would touch its pages
-                parameter.data = torch.empty_like(parameter, dtype=self.dtype)
-        receive(model, self.world, [] if self.sharded else list(model.parameters()))
         self._shapes: dict[Tensor, torch.Size] = {parameter: parameter.shape for parameter in model.parameters()}
+        readable = readable_everywhere(model, self.world) if self.sharded else set()
+        is_rounded = self.dtype != torch.float32  # DeepSpeed makes its masters from the rounded weights
+        later = [p for p in model.parameters() if p in readable or (p.requires_grad and is_rounded)]
+        exact = {p: copy.deepcopy(p) if isinstance(p, Unread) else p.data for p in later}
+        receive(model, self.world, [])
         buffers = [(m, name, b.clone()) for m in model.modules() for name, b in m.named_buffers(recurse=False)]
-        if self.sharded:  # broadcasts and splits one parameter at a time
-            remote = "cpu" if self.cfg.offload_params else None
-            deepspeed.zero.Init(module=model, config_dict_or_path=settings, remote_device=remote, dtype=self.dtype)
+        for module in [*blocks(model), model] if self.sharded else [model]:
+            self._spread(module, readable, settings)
         wrapped, self.zero, _, _ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
         wrapped.register_forward_hook(_tie_outputs)
         self._unclipped_step, self.zero.optimizer.step = self.zero.optimizer.step, self._clipped_step
         for module, name, buffer in buffers:  # RoPE's frequencies must not be rounded to half precision
             setattr(module, name, buffer)
-        for parameter in list(exact):  # DeepSpeed has made its masters from the rounded weights
-            value = exact.pop(parameter).to(self.world.device).contiguous()
-            dist.broadcast(value, 0)
-            self._set_master(parameter, None, value)
+        for parameter in later:
+            value = exact.pop(parameter)
+            if parameter not in readable:
+                value = self.world.broadcast(whole(value) if self.world.is_main else None)
+            self.write(parameter, value)
         return wrapped
+
+    def _spread(self, module: nn.Module, readable: set[nn.Parameter], settings: dict[str, Any]) -> None:
+        """Give every rank the first one's weights, or a shard of them. The `readable` get their values later."""
+        for parameter in module.parameters():
+            if hasattr(parameter, "ds_id"):  # in shards already
+                continue
+            if self.world.is_main and parameter not in readable:
+                parameter.data = parameter.data.to(self.world.device, self.dtype).contiguous()
+            else:
+                parameter.data = torch.empty(parameter.shape, dtype=self.dtype, device=self.world.device)
+        if self.sharded:  # broadcasts and splits one parameter at a time
+            remote = "cpu" if self.cfg.offload_params else None
+            deepspeed.zero.Init(module=module, config_dict_or_path=settings, remote_device=remote, dtype=self.dtype)
+        else:
+            receive(module, self.world, list(module.parameters()))
 
     def backward(self, loss: Tensor, loss_scale: float) -> None:
         if self.dtype == torch.float16:
@@ -148,9 +164,6 @@ class ZeRO(Backend):
         self._extra_norm = math.sqrt(squared_norm(extra)) / loss_scale
         self.wrapped.step()
         norm = self._norm() if self.wrapped.was_step_applied() else math.inf
-        if not self._is_linked and math.isfinite(norm):
-            self._link_state()
-            self._is_linked = True
         if extra and math.isfinite(norm):
             torch._foreach_mul_(extra, self._clip_factor(norm) / loss_scale)
         for optimizer in self._extra_optimizers:
@@ -167,27 +180,6 @@ class ZeRO(Backend):
         with deepspeed.zero.GatheredParameters([tensor], enabled=self.sharded):
             return tensor.detach().clone()
 
-    @torch.no_grad()
-    def write(self, tensor: Tensor, value: Tensor) -> None:
-        if tensor not in self._shapes:
-            return super().write(tensor, value)
-        if tensor.requires_grad:
-            self._set_master(tensor, None, value)
-        with deepspeed.zero.GatheredParameters([tensor], modifier_rank=0, enabled=self.sharded):
-            tensor.copy_(value)
-
-    def _set_master(self, parameter: Any, key: str | None, value: Tensor) -> None:
-        set_weight, set_state = fragments.safe_set_full_fp32_param, fragments.safe_set_full_optimizer_state
-        if self.sharded:  # there, the setters of whole tensors fail unless the ranks divide the size
-            set_weight, set_state = fragments.safe_set_local_fp32_param, fragments.safe_set_local_optimizer_state
-            size = parameter.ds_tensor.numel()
-            mine = value.flatten()[size * self.world.rank :][:size]
-            value = nn.functional.pad(mine, (0, size - len(mine)))
-        if key:
-            set_state(parameter, value, key)
-        else:
-            set_weight(parameter, value)
-
     def _master(self, parameter: Tensor) -> Tensor:
         """The flat tensor that the optimizer updates in place of this parameter and its neighbours."""
         if self.sharded:
@@ -196,29 +188,69 @@ class ZeRO(Backend):
         _, group = self.optimizers.homes[parameter]
         return group["params"][0]
 
-    def _link_state(self) -> None:
-        """Stages 1 and 2 map parameters to their state once, when only the first group of them has any."""
-        if not self.sharded:
-            self.zero._hp_optimizer_states_linked = False
-            self.zero._lazy_init_hp_params_optimizer_state()
+    def _shard(self, parameter: Any, values: Tensor) -> Piece:
+        """At stage 3 each rank has an equal part of every parameter, and the last ones have padding."""
+        shape = self._shapes[parameter]
+        start = min(parameter.ds_tensor.numel() * self.world.rank, shape.numel())
+        return Piece(shape, start, values.detach()[: min(parameter.ds_tensor.numel(), shape.numel() - start)])
+
+    def _within(self, flat: Tensor, parameter: Any) -> Piece:
+        """The parameter's part of its master, or of the optimizer's state for that."""
+        if self.sharded:
+            return self._shard(parameter, flat[self.zero.grad_position[self.zero.get_param_id(parameter)][1] :])
+        if parameter._hp_mapping is None:  # all of it is on other ranks
+            return Piece(self._shapes[parameter], 0, flat.detach()[:0])
+        ours, masters = parameter._hp_mapping.lp_fragment_address, parameter._hp_mapping.hp_fragment_address
+        return Piece(self._shapes[parameter], ours.start, flat.detach().narrow(0, masters.start, masters.numel))
+
+    def piece(self, tensor: Any) -> Piece:
+        if tensor in self._shapes and tensor.requires_grad:
+            return self._within(self._master(tensor), tensor)
+        if tensor in self._shapes and self.sharded:
+            return self._shard(tensor, tensor.ds_tensor)
+        return super().piece(tensor)
+
+    @torch.no_grad()
+    def write(self, tensor: Any, value: Tensor) -> None:
+        if tensor not in self._shapes:
+            return super().write(tensor, value)
+        if value.shape != self._shapes[tensor]:
+            value = value.expand(self._shapes[tensor])
+        piece = self.piece(tensor)
+        piece.values.copy_(part(value, piece.span))
+        if self.sharded:
+            self._shard(tensor, tensor.ds_tensor).values.copy_(piece.values)
+        if tensor.numel():  # whole on this rank, as small ones stay even at stage 3
+            tensor.copy_(whole(value))
+
+    def state_pieces(self, parameter: Tensor) -> State:
+        if parameter in self._extra_set:
+            return super().state_pieces(parameter)
+        state = dict(self.zero.optimizer.state[self._master(parameter)])
+        flat = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.ndim}
+        return state | {key: self._within(value, parameter) for key, value in flat.items()}
+
+    def _joined(self, piece: Piece) -> Tensor:
+        values = torch.zeros(piece.shape.numel(), dtype=piece.values.dtype, device=self.world.device)
+        values[piece.span] = piece.values
+        dist.all_reduce(values)
+        return values.view(piece.shape)
 
     def read_state(self, parameter: Tensor) -> State:
         if parameter in self._extra_set:
             return super().read_state(parameter)
-        state = dict(self.zero.optimizer.state[self._master(parameter)])
-        flat = [key for key, value in state.items() if isinstance(value, Tensor) and value.ndim]
-        return state | {key: fragments.safe_get_full_optimizer_state(parameter, key) for key in flat}
+        state = self.state_pieces(parameter)
+        return state | {key: self._joined(value) for key, value in state.items() if isinstance(value, Piece)}
 
     def write_state(self, parameter: Tensor, state: State) -> None:
         if parameter in self._extra_set:
             return super().write_state(parameter, state)
         master = self._master(parameter)
         held = self.zero.optimizer.state[master]
-        for key, value in self._placed(parameter, state, master.device).items():
-            if key == "step" or not isinstance(value, Tensor) or value.shape != self._shapes[parameter]:
-                held[key] = value
-                continue
+        flat = {key: value for key, value in state.items() if key != "step" and is_like(value, self._shapes[parameter])}
+        held.update(self._placed(parameter, {key: state[key] for key in state if key not in flat}, master.device))
+        for key, value in flat.items():
             if key not in held:
                 held[key] = torch.zeros_like(master, dtype=value.dtype)
-                self._link_state()
-            self._set_master(parameter, key, value)
+            piece = self._within(held[key], parameter)
+            piece.values.copy_(part(value, piece.span))

@@ -61,7 +61,7 @@ def trainable(source: Source, cfg: ModelFlags, head: bool) -> PreTrainedModel:
         not (adapted and source.new_tokens),
         f"LoRA cannot learn the template's new tokens {' '.join(source.new_tokens)}; use --chat-template plain",
     )
-    lm = source.weights(world, compute_dtype(cfg.dtype, world.device) if adapted else torch.float32, head)
+    lm = source.unread_weights(compute_dtype(cfg.dtype, world.device) if adapted else torch.float32, head)
     if source.new_tokens:
         add_rows(lm, source, world)
     if source.stop_ids:  # so that the export's `generate` stops at the end of a turn
@@ -80,7 +80,7 @@ def trainable(source: Source, cfg: ModelFlags, head: bool) -> PreTrainedModel:
 
 def frozen(source: Source, cfg: ModelFlags) -> PreTrainedModel:
     world = join()
-    lm = source.weights(world, compute_dtype(cfg.dtype, world.device))
+    lm = source.unread_weights(compute_dtype(cfg.dtype, world.device))
     if source.new_tokens:
         add_rows(lm, source, world)
     return source.with_adapter(lm, trainable=False).requires_grad_(False).eval()

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import ModelOutput
 
 from common.console import say
 from common.flags import ModelFlags
-from common.models import experts, head, loading, parts, patches, probe
+from common.models import experts, head, loading, parts, patches, probe, unread
 from common.models.patches import Features
 from common.models.source import Source
 from common.tree.batch import Batch
@@ -52,6 +52,8 @@ class Model(nn.Module):
         self.source = source
         self.config = self.base.config.get_text_config()
         self.top_k = experts.top_k(self.config)
+        # The config of another stock class to store it as, such as a classifier whose head is among the extras.
+        self.stored_config: PreTrainedConfig | None = None
         self.loaded_shapes = self.stock_shapes()
         is_capped = getattr(self.config, "attn_logit_softcapping", None)  # which SDPA cannot do
         self._stock_attention = "eager" if is_capped else self.base.config._attn_implementation
@@ -82,17 +84,15 @@ class Model(nn.Module):
 
     def obstacles(self) -> dict[str, str]:
         """The start-up check: the features that would change this model's logits, and why."""
+        small = probe.cut(self, self.base, shared=self.source)
 
         def logits(features: Features, batch: Batch) -> Tensor:
-            self.use(features)
-            if features.tree and self.config._attn_implementation != patches.TREE_ATTENTION:
+            small.use(features)
+            if features.tree and small.config._attn_implementation != patches.TREE_ATTENTION:
                 raise NotImplementedError("its attention cannot be replaced")
-            return self.logits(batch)(slice(None))
+            return small.logits(batch)(slice(None))
 
-        features, training = self.features, self.training
-        found = probe.obstacles(self.eval().base, logits)
-        self.train(training).use(features)
-        return found
+        return probe.obstacles(small.base, logits)
 
     def use(self, features: Features) -> None:
         self.features = features
@@ -120,7 +120,7 @@ class Model(nn.Module):
 
     def warn_if_unable_to_stop(self, end: int, tokenizer: PreTrainedTokenizerBase) -> None:
         weight = self.base.get_output_embeddings().weight
-        if join().is_main and not weight.requires_grad and parts.is_untrained_row(weight, end):
+        if join().is_main and not weight.requires_grad and parts.is_untrained_row(unread.whole(weight), end):
             say(
                 f"warning: this model never learned {tokenizer.decode([end])}, and LoRA leaves its row "
                 "frozen, so it may not learn to stop. Train all weights, start from a chat model, or use "

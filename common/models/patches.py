@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
+from common.errors import is_out_of_memory
 from common.models import fused
 from common.models.head import Head
 from common.tree.attention import Rules
@@ -89,7 +90,9 @@ def _behaves_like(module: nn.Module, forward: Callable[..., Tensor], width: int,
     try:
         ours, theirs = results(forward), results(own)
         same_dtype = "weight" not in parts or half_dtype(forward) == half_dtype(own)
-    except Exception:  # unknown model code can fail in any way
+    except Exception as error:  # unknown model code can fail in any way
+        if is_out_of_memory(error):
+            raise
         return False
     is_close = bool(((ours - theirs).norm(dim=-1) <= 1e-5 * theirs.norm(dim=-1)).all())
     return is_close and same_dtype and len(inspect.signature(own).parameters) == 2

@@ -1,17 +1,23 @@
-"""The start-up check: with which of onepan's features does this model still give its own logits?"""
+"""The start-up check: with which of onepan's features does this model still give its own logits?
 
+It runs on a copy that is cut to one layer of each kind and the first rows of the vocabulary, so depth costs nothing.
+"""
+
+import copy
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from common.errors import first_line
+from common.errors import first_line, is_out_of_memory
 from common.example import Example
+from common.models import unread
 from common.models.head import Head
 from common.models.parts import blocks
 from common.models.patches import Features
@@ -19,35 +25,63 @@ from common.tree.batch import Batch
 
 TOLERANCE = 1e-3  # of the logits' spread; fp32 rounding stays about a hundred times below
 CHECKED = ("tree", "head", "fused")
+VOCABULARY = 512  # rows of the embeddings and the head that are kept
 
+M = TypeVar("M", bound=nn.Module)
 Logits = Callable[[Features, Batch], Tensor]
 
 
-@contextmanager
-def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
+def _kind(block: nn.Module) -> Hashable:
+    """Equal for two layers with the same modules, shapes and switches."""
+    described = []
+    for name, module in block.named_modules():
+        switches = tuple((key, value) for key, value in vars(module).items() if isinstance(value, bool | str | None))
+        shapes = tuple(parameter.shape for parameter in module.parameters(recurse=False))
+        described.append((name, type(module), switches, shapes))
+    return tuple(described)
 
 
-@contextmanager
-def _in_fp32(model: nn.Module) -> Iterator[None]:
-    """Half precision would drown a small fault in noise. Widen the layers one at a time, to spare memory."""
-    with ExitStack() as whole, ExitStack() as layer:
+def _repeats(lm: PreTrainedModel) -> dict[nn.Module, nn.Module]:
+    """For each layer that is not the first of its kind, the one that is."""
+    stated = getattr(lm.config.get_text_config(), "layer_types", None) or [None]
+    firsts: dict[Hashable, nn.Module] = {}
+    first_of = {b: firsts.setdefault((_kind(b), stated[n % len(stated)]), b) for n, b in enumerate(blocks(lm))}
+    return {block: first for block, first in first_of.items() if first is not block}
 
-        def widen(parameters: Any, stack: ExitStack) -> None:
-            for parameter in parameters:
-                stack.enter_context(_setting(parameter, "data", parameter.data.float()))
 
-        in_blocks = {parameter for block in blocks(model) for parameter in block.parameters()}
-        widen(set(model.parameters()) - in_blocks, whole)
-        for block in blocks(model):
-            whole.enter_context(block.register_forward_pre_hook(lambda module, _: widen(module.parameters(), layer)))
-            whole.enter_context(block.register_forward_hook(lambda *_: layer.close()))
-        yield
+def _skip(outputs: list[Any], *args: Any, **options: Any) -> Any:
+    """Hands the hidden states on, in the form that a layer of this kind last returned."""
+    hidden = args[0] if args else options["hidden_states"]
+    return hidden if isinstance(outputs[-1], Tensor) else (hidden, *outputs[-1][1:])
+
+
+def cut(model: M, lm: PreTrainedModel, shared: object) -> M:
+    """A copy of `model`, in which `lm` is cut down and in fp32. Half precision would drown a small fault in noise."""
+    repeats = _repeats(lm)
+    skipped = {parameter for block in repeats for parameter in block.parameters()}
+    skipped -= {parameter for block in repeats.values() for parameter in block.parameters()}
+    ends = [lm.get_input_embeddings(), lm.get_output_embeddings()]
+    is_plain = all(isinstance(end, nn.Embedding | Head) for end in ends)
+    by_token = {parameter for end in ends if is_plain for parameter in end.parameters()}
+    copies: dict[int, Any] = {id(shared): shared}
+    for parameter in model.parameters():
+        shape = parameter.shape
+        if parameter in skipped:
+            shape = torch.Size([0])
+        elif parameter in by_token:
+            shape = torch.Size([min(VOCABULARY, shape[0]), *shape[1:]])
+        values = unread.part(parameter, slice(shape.numel())).view(shape) if shape.numel() else torch.empty(0)
+        copies[id(parameter)] = nn.Parameter(values.float() if values.is_floating_point() else values, False)
+    small = copy.deepcopy(model, copies)
+    for end in map(copies.get, map(id, ends)):
+        if isinstance(end, nn.Embedding):
+            end.padding_idx = None
+    outputs: dict[nn.Module, list[Any]] = {first: [] for first in repeats.values()}
+    for first, seen in outputs.items():
+        copies[id(first)].register_forward_hook(lambda _, __, output, seen=seen: seen.append(output))
+    for block, first in repeats.items():
+        copies[id(block)].forward = partial(_skip, outputs[first])
+    return small.eval()
 
 
 def _batch(vocab_size: int) -> Batch:
@@ -57,18 +91,24 @@ def _batch(vocab_size: int) -> Batch:
     return Batch([Example.of(*rows)], [0], torch.device("cpu"))
 
 
+def _reason(error: Exception) -> str:
+    if is_out_of_memory(error):  # that says nothing about the model
+        raise error
+    return first_line(error)
+
+
 def _compare(names: list[str], batch: Batch, logits: Logits) -> dict[str, str]:
     """Try all features at once. If that fails, add one at a time, and keep those that do no harm."""
     try:
         stock = logits(Features(), batch).log_softmax(-1)
     except Exception as error:  # such as kernels that need a GPU
-        return dict.fromkeys(names, first_line(error))
+        return dict.fromkeys(names, _reason(error))
 
     def problem(on: list[str]) -> str | None:
         try:
             ours = logits(Features(**dict.fromkeys(on, True)), batch).log_softmax(-1)
         except Exception as error:  # unknown model code can fail in any way, and its own forward still works
-            return first_line(error)
+            return _reason(error)
         gap = float(((ours - stock).std(-1) / stock.std(-1).clamp(min=1e-6)).max())
         return None if gap <= TOLERANCE else f"its logits would differ from its own by {gap:.1e}"
 
@@ -84,7 +124,7 @@ def _compare(names: list[str], batch: Batch, logits: Logits) -> dict[str, str]:
 
 @torch.no_grad()
 def obstacles(lm: PreTrainedModel, logits: Logits) -> dict[str, str]:
-    """The features that would not be exact, and why. The weights must be whole and on the CPU."""
+    """The features that would not be exact, and why. `lm` is a cut copy."""
     config = lm.config.get_text_config()
     found = {}
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
@@ -92,11 +132,11 @@ def obstacles(lm: PreTrainedModel, logits: Logits) -> dict[str, str]:
         found["tree"] = f"it has {', '.join(sorted(kinds))} layers"
     if not isinstance(lm.get_output_embeddings(), Head):
         found["head"] = "its head is not a plain linear layer"
+    if getattr(config, "sliding_window", None):  # the probe is too short to reach a real window
+        config.sliding_window = 4
+    batch = _batch(min(config.vocab_size, VOCABULARY))
     with ExitStack() as stack:
-        stack.enter_context(_in_fp32(lm))
         if torch.cuda.is_available():  # torchrun leaves a rank one thread, but the other ranks are only waiting
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(min(32, os.cpu_count() or 1))
-        if getattr(config, "sliding_window", None):  # the probe is too short to reach a real window
-            stack.enter_context(_setting(config, "sliding_window", 4))
-        return found | _compare([name for name in CHECKED if name not in found], _batch(config.vocab_size), logits)
+        return found | _compare([name for name in CHECKED if name not in found], batch, logits)

@@ -1,13 +1,10 @@
-"""A model as the user named it: its config, its tokenizer and its weights.
-
-Only the first rank reads weights. The others build the same modules over memory that they never touch, and the
-engine then sends them a layer at a time, so that sharded ranks never hold the whole model.
-"""
+"""A model as the user named it: its config, its tokenizer and its weights."""
 
 import copy
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -17,8 +14,9 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate import init_empty_weights
 from huggingface_hub import snapshot_download
-from safetensors import safe_open
+from torch import Tensor
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -29,14 +27,18 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.initialization import no_init_weights
+from transformers.utils import cached_file
 
+from common import tensor_files
 from common.errors import UserError, first_line, require
 from common.fingerprint import Fingerprint, digest
 from common.flags import SourceFlags
-from common.models import vocab
+from common.models import parts, stored, unread, vocab
 from common.world import World, join
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+EXTRAS = "extras"  # the folder for a recipe's own tensors
 
 
 @cache
@@ -76,9 +78,33 @@ def _download_weights(name: str, cache_dir: str | None) -> None:
     raise OSError("its repository has none")
 
 
+def _with_link(line: str, message: str) -> str:
+    """The page on which to ask for access to a gated model comes later in the hub's message."""
+    link = re.search(r"access to it at (\S+?)\.?(\s|$)", message)
+    return f"{line} Ask for access at {link[1]}, and log in with `hf auth login`." if link else line
+
+
+def _head_name(lm: PreTrainedModel) -> str:
+    return next(name for name, module in lm.named_modules() if module is lm.get_output_embeddings())
+
+
+def _made_up(like: Tensor) -> unread.Unread:
+    """A head that only the start-up check will use."""
+
+    def read(span: slice) -> Tensor:
+        return 0.02 * torch.randn(len(range(like.numel())[span]), generator=torch.Generator().manual_seed(0))
+
+    return unread.Unread(like, read)
+
+
+def _stamps(paths: list[Path]) -> list[tuple[int, int]]:
+    """Equal on two nodes that see the same files."""
+    return [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
+
+
 @dataclass
 class Source:
-    """Everything but `weights` is cheap, and can be checked before they load."""
+    """Everything but the weights is cheap, and can be checked before they load."""
 
     name: str
     trust_remote_code: bool = False
@@ -105,7 +131,8 @@ class Source:
             if "trust_remote_code" in str(error):
                 raise UserError(f"{self.flag} {self.name} brings its own code; add --trust-remote-code") from None
             where = "" if Path(self.name).is_dir() else "it is not a folder, and on the hub: "
-            raise UserError(f"{self.flag} {self.name}: cannot load its {what}: {where}{first_line(error)}") from None
+            cause = _with_link(first_line(error), str(error))
+            raise UserError(f"{self.flag} {self.name}: cannot load its {what}: {where}{cause}") from None
 
     @cached_property
     def is_adapter(self) -> bool:
@@ -184,9 +211,61 @@ class Source:
         config = copy.deepcopy(self.config)  # a model changes its config, and this source may make another
         return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
 
-    def _read(self, dtype: torch.dtype, needs_head: bool) -> PreTrainedModel:
+    def on_meta(self, dtype: torch.dtype) -> PreTrainedModel:
+        """The stock model from its config alone: weights on the meta device, and real buffers."""
+        with self.loading("model"), no_init_weights(), init_empty_weights(include_buffers=False):
+            lm = self._build(dtype)
+        lm.tie_weights()
+        return lm
+
+    def _refuse_quantized(self) -> None:
         quantized = getattr(self.config, "quantization_config", None)
         require(not quantized, f"{self.flag} {self.name} is quantized; use the model in full or half precision")
+
+    def _files(self) -> list[Path]:
+        """The safetensors files of the full weights, downloaded if need be. None, if they have another format."""
+
+        def find(name: str, needed: bool = True) -> str:
+            return cached_file(self.base, name, cache_dir=self.cache_dir, _raise_exceptions_for_missing_entries=needed)
+
+        with self.loading("weights"):
+            if single := find(WEIGHTS, needed=False):
+                return [Path(single)]
+            index = find(INDEX, needed=False)
+            names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else ()
+            return [Path(find(name)) for name in sorted(names)]
+
+    def unread_weights(self, dtype: torch.dtype, needs_head: bool = True) -> PreTrainedModel:
+        """The stock model without any adapter, and with its weights still in their files.
+
+        Fresh weights, and files that only `from_pretrained` understands, are left to `weights`.
+        """
+        world = join()
+        self._refuse_quantized()
+        is_plain = self.seed is None and not getattr(self.config, "transformers_weights", None)
+        paths = world.on_main(self._files) if is_plain else []
+        if not paths:
+            return self.weights(world, dtype, needs_head)
+        lm = self.on_meta(dtype)
+        found: dict[str, unread.Unread] = {}
+
+        def look() -> bool:
+            with self.loading("weights"):
+                everything = stored.tensors(lm, paths)
+                found.update(stored.by_first_name(lm, everything))
+            if not needs_head and (head := f"{_head_name(lm)}.weight") not in everything:
+                found.setdefault(head, _made_up(lm.get_parameter(head)))
+            return found.keys() >= parts.stored_tensors(lm).keys()
+
+        sees_files = _stamps(paths) == world.on_main(lambda: _stamps(paths))
+        if not all(world.each(lambda: not sees_files or look())):
+            return self.weights(world, dtype, needs_head)
+        stored.attach(lm, found, dtype)
+        lm.generation_config = copy.deepcopy(self.generation_config)
+        return lm.eval()
+
+    def _read(self, dtype: torch.dtype, needs_head: bool) -> PreTrainedModel:
+        self._refuse_quantized()
         if self.seed is not None:
             torch.manual_seed(self.seed)
             return self._build(dtype)
@@ -197,13 +276,12 @@ class Source:
             )
         missing = sorted(report["missing_keys"])
         if not needs_head:
-            head = next(name for name, module in lm.named_modules() if module is lm.get_output_embeddings())
-            missing = [name for name in missing if not name.startswith(f"{head}.")]
+            missing = [name for name in missing if not name.startswith(f"{_head_name(lm)}.")]
         require(not missing, f"{self.flag} {self.name} lacks {len(missing)} weights, such as {missing[:2]}")
         return lm
 
     def weights(self, world: World, dtype: torch.dtype, needs_head: bool = True) -> PreTrainedModel:
-        """The stock model without any adapter: real on the first rank, uninitialised on the others."""
+        """The same, but whole in the memory of the first rank, and uninitialised on the others."""
         loaded = []
 
         def read() -> dict[str, tuple[torch.dtype, bool]]:
@@ -236,4 +314,18 @@ class Source:
     def adapter_keys(self) -> set[str]:
         """What the adapter's file holds, which may include some of the base model's weights."""
         path = Path(self.name, ADAPTER_WEIGHTS)
-        return set(safe_open(path, "pt").keys()) if self.is_adapter and path.is_file() else set()
+        return set(tensor_files.contents(path)) if self.is_adapter and path.is_file() else set()
+
+    def extra(self, name: str) -> dict[str, Tensor]:
+        """The state dict of a recipe's own module, from the export or checkpoint that this is. Empty if it has none."""
+        places = [(Path(self.name, EXTRAS, f"{name}.safetensors"), "")]
+        places += [(Path(self.name, ADAPTER_WEIGHTS), parts.base_key(f"{name}."))]
+        places += [(path, f"{name}.") for path in self._files()]
+        for path, prefix in places:
+            with self.loading(name):
+                held = tensor_files.contents(path) if path.is_file() else {}
+                keys = [key for key in held if key.startswith(prefix)]
+                values = [tensor_files.read(path, key, unread.ALL).view(held[key].shape) for key in keys]
+            if keys:
+                return {key.removeprefix(prefix): value for key, value in zip(keys, values)}
+        return {}

@@ -1,0 +1,43 @@
+"""Folding an adapter into its model, each layer only when its weight is read."""
+
+import copy
+from collections.abc import Iterator
+from functools import lru_cache, partial
+
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from common.models import unread
+from common.models.unread import Unread
+
+
+def _adapted_layers(module: nn.Module) -> Iterator[BaseTunerLayer]:
+    if isinstance(module, BaseTunerLayer):
+        yield module
+    else:
+        for child in module.children():
+            yield from _adapted_layers(child)
+
+
+def merged(lm: PreTrainedModel) -> PreTrainedModel:
+    """The stock model that this PEFT model amounts to. It takes `lm` apart."""
+
+    @lru_cache(maxsize=1)
+    def fold(layer: nn.Module) -> nn.Module:
+        layer = copy.deepcopy(layer)
+        while isinstance(layer, BaseTunerLayer):  # an expert's matrices have one each
+            layer.merge()
+            layer = layer.base_layer
+        return layer
+
+    def read(layer: nn.Module, name: str, span: slice) -> Tensor:
+        return unread.part(fold(layer).get_parameter(name), span)
+
+    for layer in _adapted_layers(lm):
+        original = copy.deepcopy(layer, {id(parameter): parameter for parameter in layer.parameters()})
+        unread.replace(layer.get_base_layer(), lambda name, p, of=original: Unread(p, partial(read, of, name)))  # type: ignore[misc]
+    stock = lm.unload()
+    if stock.get_input_embeddings().weight is not stock.get_output_embeddings().weight:
+        stock.config.tie_word_embeddings = False
+    return stock

@@ -1,0 +1,103 @@
+"""Where each tensor of a model lies in its files, whose keys may be older names, or one for each expert."""
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from common import tensor_files
+from common.models import unread
+from common.models.unread import Unread
+
+
+class _Key(NamedTuple):
+    path: Path
+    key: str
+    like: Tensor
+    pattern: str | None  # of the converter that takes it
+
+
+def _convert(converter: Any, first: str, keys: Sequence[_Key], config: Any, on_meta: bool) -> dict[str, Tensor]:
+    converter = copy.deepcopy(converter)
+    for path, key, like, pattern in keys:
+        values = like if on_meta else tensor_files.read(path, key, unread.ALL).view(like.shape)
+        converter.add_tensor(first, key, pattern, values)
+    converted = converter.convert(first, config=config)
+    return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
+
+
+def _read_converted(convert: Any, name: str, span: slice) -> Tensor:
+    return convert(on_meta=False)[name].flatten()[span]
+
+
+def tensors(lm: PreTrainedModel, paths: Sequence[Path]) -> dict[str, Unread]:
+    """What the files hold, under the names that `from_pretrained` would give it."""
+    transforms = get_model_conversion_mapping(lm)
+    renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
+    converters = [one for one in transforms if isinstance(one, WeightConverter)]
+    converter_of = {pattern: one for one in converters for pattern in one.source_patterns}
+    wanted = lm.state_dict(keep_vars=True)
+    listed = [(path, key, like) for path in paths for key, like in tensor_files.contents(path).items()]
+    sources = defaultdict(list)
+    for path, key, like in sorted(listed, key=lambda item: dot_natural_key(item[1])):
+        name, pattern = rename_source_key(key, renamings, converters, lm.base_model_prefix, wanted)
+        if name not in wanted and key in wanted:
+            name, pattern = key, None
+        if name in wanted:
+            sources[name].append(_Key(path, key, like, pattern))
+    lm._weight_conversions = [one for one in transforms if one.was_used()] or None  # an export undoes them
+    found = {}
+    for name, keys in sources.items():
+        path, key, like, pattern = keys[0]
+        if pattern is None:
+            found[name] = Unread(like, partial(tensor_files.read, path, key))
+            continue
+        convert = partial(_convert, converter_of[pattern], name, keys, lm.config)
+        for target, like in convert(on_meta=True).items():
+            found[target] = Unread(like, partial(_read_converted, convert, target))
+    return found
+
+
+def by_first_name(lm: PreTrainedModel, found: dict[str, Unread]) -> dict[str, Unread]:
+    """Files may hold a tied weight under any of its names. If they hold two that differ, it is left out."""
+    names = defaultdict(list)
+    for name, tensor in lm.state_dict(keep_vars=True).items():
+        names[tensor].append(name)
+    matched = {}
+    for tensor, aliases in names.items():
+        copies = [found[name] for name in aliases if name in found]
+        if copies and copies[0].shape == tensor.shape and all(_is_same(copies[0], other) for other in copies[1:]):
+            matched[aliases[0]] = copies[0]
+    return matched
+
+
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    spans = (slice(start, start + 2**22) for start in range(0, first.numel(), 2**22))
+    return first.shape == second.shape and all(unread.part(first, s).equal(unread.part(second, s)) for s in spans)
+
+
+def attach(lm: PreTrainedModel, found: dict[str, Unread], dtype: torch.dtype) -> None:
+    """Turn a model on the meta device into one whose weights are unread. Its buffers are small, and are read now."""
+    in_fp32 = [pattern.replace("*", ".*") for pattern in lm._get_dtype_plan(dtype)]
+
+    def wanted(name: str, tensor: Tensor) -> Tensor:
+        is_kept_wide = tensor.is_floating_point() and any(re.search(pattern, name) for pattern in in_fp32)
+        return tensor.float() if is_kept_wide else tensor
+
+    def weight(name: str, parameter: nn.Parameter) -> Unread:
+        read = found[name].read if name in found else None
+        return Unread(wanted(name, parameter), read, parameter.requires_grad)
+
+    unread.replace(lm, weight)
+    for name, buffer in lm.named_buffers():
+        if name in found:
+            buffer.data = unread.whole(found[name]).to(wanted(name, buffer).dtype)

@@ -1,0 +1,74 @@
+"""Weights that take no memory until their values are used, so that a rank can read its shard and nothing else."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+Read = Callable[[slice], Tensor]  # the elements of a span, flat
+
+ALL = slice(None)
+_ABOUT_VALUES = {"data", "T", "mT", "H", "mH", "real"}  # among a tensor's attributes
+_WITHOUT_VALUES = {"size", "dim", "numel", "element_size", "is_floating_point", "is_complex", "requires_grad_"}
+_WITHOUT_VALUES |= {"__len__", "__hash__"}
+
+
+class Unread(nn.Parameter):
+    """It has a shape and a dtype. Any other use reads it whole, and it is then an ordinary parameter.
+
+    On the meta device, a recipe's change to a weight would silently be lost. `read` is None on a rank that cannot see
+    the files; the engine gives that rank the first one's values.
+    """
+
+    read: Read | None
+
+    def __new__(cls, like: Tensor, read: Read | None, requires_grad: bool = False) -> Self:
+        nothing = torch.zeros((), dtype=like.dtype).expand(like.shape)
+        self = Tensor._make_subclass(cls, nothing, requires_grad)
+        self.read = read
+        return self
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Unread":
+        return Unread(self, self.read, self.requires_grad)
+
+    def _become(self, values: Tensor) -> None:
+        self.__class__ = nn.Parameter  # type: ignore[assignment]
+        del self.read
+        self.data = values
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        is_attribute = name in ("__get__", "__set__")
+        name = func.__self__.__name__ if is_attribute else name
+        if is_attribute and name == "data" and len(args) == 2 and isinstance(args[0], Unread):
+            return args[0]._become(args[1].data)
+        if name in _ABOUT_VALUES if is_attribute else name not in _WITHOUT_VALUES:
+            for tensor in pytree.tree_leaves((args, kwargs)):
+                if isinstance(tensor, Unread):
+                    tensor._become(whole(tensor))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
+def part(tensor: Tensor, span: slice) -> Tensor:
+    """Some of any tensor's elements, flat. One that is unread stays so."""
+    if not isinstance(tensor, Unread):
+        return tensor.detach().flatten()[span]
+    if tensor.read is None:
+        return torch.empty(len(range(tensor.numel())[span]), dtype=tensor.dtype)
+    return tensor.read(span).to(tensor.dtype)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return part(tensor, ALL).view(tensor.shape) if isinstance(tensor, Unread) else tensor.detach()
+
+
+def replace(module: nn.Module, new: Callable[[str, nn.Parameter], nn.Parameter]) -> None:
+    """Put `new(name, parameter)` in each parameter's place. Those that are tied stay tied."""
+    made = {parameter: new(name, parameter) for name, parameter in module.named_parameters()}
+    for owner in module.modules():
+        for name, parameter in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(owner, name, made[parameter])

@@ -1,0 +1,74 @@
+"""safetensors files, a part of a tensor at a time. A span is a slice of a tensor's elements, counted row by row."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+
+
+def like(shape: torch.Size | list[int], dtype: torch.dtype) -> Tensor:
+    """A tensor on the meta device, which has a shape and a dtype but no memory."""
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def contents(path: Path) -> dict[str, Tensor]:
+    """The file's tensors, on the meta device."""
+    with safe_open(path, "pt") as file:
+        slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        return {key: like(one.get_shape(), _DTYPES[one.get_dtype()]) for key, one in slices.items()}
+
+
+def read(path: Path, key: str, span: slice) -> Tensor:
+    """Only the rows that the span touches are read."""
+    with safe_open(path, "pt") as file:
+        stored = file.get_slice(key)
+        shape = stored.get_shape()
+        start, stop, _ = span.indices(math.prod(shape))
+        if not shape or start >= stop:
+            return file.get_tensor(key).flatten()[span].clone()
+        row = math.prod(shape[1:])
+        rows = stored[start // row : -(-stop // row)]
+        return rows.flatten()[start % row :][: stop - start].clone()
+
+
+class Writer:
+    """Lays a file out for tensors like these, and takes their values in any order. The library's own needs them all."""
+
+    def __init__(self, stream: BinaryIO, tensors: Mapping[str, Tensor]) -> None:
+        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        self._stream, self._offsets, end = stream, {}, 0
+        for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):  # so that each is aligned
+            self._offsets[key], end = end, end + tensor.nbytes
+            place = [self._offsets[key], end]
+            header[key] = {"dtype": _NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": place}
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        stream.write(len(text).to_bytes(8, "little") + text)
+        self._data = 8 + len(text)
+
+    def write(self, key: str, values: Tensor, start: int = 0) -> None:
+        """The tensor's elements from `start` on."""
+        self._stream.seek(self._data + self._offsets[key] + start * values.itemsize)
+        self._stream.write(values.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
