@@ -26,7 +26,7 @@ from common import example, files, flags
 from common.console import progress, say
 from common.models import head, loading, patches
 from common.models.source import Source
-from common.run import checkpoint, export, folder
+from common.run import checkpoint, export, folder, store
 from common.sampling import decoders, sampler
 from common.sampling.options import Options
 from common.tree import attention
@@ -117,7 +117,7 @@ class ChatData(examples.ChatData):
             return encoder.example(shapes.conversation(row, cfg.prompt_column, cfg.completion_column))
 
         super().__init__(cfg, encoder, encode or conversation)
-        self.held_out = [_with_split(one) for one in self.held_out]
+        self.held_out = held_out.HeldOut(map(_with_split, self.held_out[: cfg.eval_rows or None]))
 
     def __getitem__(self, row: int) -> Any:
         return _with_split(super().__getitem__(row))
@@ -356,6 +356,7 @@ class Run(common.Run):
         self, recipe: str, cfg: Any, world: World, plan: common.Plan, inputs: Any, free: Collection[str] = ()
     ) -> None:
         self._free = set(free)
+        self._engine: Any = None
         super().__init__(recipe, cfg, plan, inputs)
         if self.finished:
             raise Finished(0)
@@ -365,7 +366,21 @@ class Run(common.Run):
         shape_export = {*rules.shape_export, *self._free.intersection(["merge"])}
         return rules._replace(may_change={*rules.may_change, *self._free}, shape_export=shape_export)
 
+    def _features(self) -> flags.RunFlags:
+        """A copy may have flags of its own under names that a run has since come to use."""
+        asked = copy.copy(self.cfg)
+        own = [base for base in type(asked).__mro__ if base is not flags.RunFlags]
+        for name in ("keep_best", "patience", "save_minutes", "merge"):
+            if any(name in vars(base).get("__annotations__", ()) for base in own):
+                setattr(asked, name, getattr(flags.RunFlags, name))
+        return asked
+
+    def finish(self) -> None:
+        self._export_merged(self._engine)
+        super().finish()
+
     def resume(self, engine: Any) -> bool:
+        self._engine = engine.new
         return super().resume(engine.new)
 
     def steps(self) -> Iterator[int]:
@@ -381,6 +396,7 @@ class Run(common.Run):
         stop = self.world.any(stop)
         if self.save_due() or stop:
             self.save(engine.new, last=stop)
+            self.wait_for_save()
         if self.interrupted():
             self.exit()
 
@@ -390,7 +406,7 @@ def export_model(engine: Engine, tokenizer: Any, folder: str | Path, merge: bool
 
 
 def save_checkpoint(out: Path, step: int, engine: Engine, state: dict[str, Any], keep: int) -> None:
-    checkpoint.save(out, step, engine.new, state, keep)
+    checkpoint.save(out, step, engine.new, state, lambda whole: store.commit(out, whole, keep), {}).wait()
 
 
 def load_checkpoint(out: Path, state: dict[str, Any], engine: Engine) -> None:
@@ -426,6 +442,10 @@ class Corpus(corpus.PackedData):
 
     def fingerprints(self) -> dict[str, str]:  # type: ignore[override]
         return self._scan()
+
+
+def stretch_context(source: Source, factor: float) -> None:
+    source.stretch_context(factor)
 
 
 def pair_of(row: Any, encoder: Any, cfg: Any) -> Example | None:
@@ -471,9 +491,9 @@ def read_puzzles(cfg: Any) -> tuple[list[puzzles.Puzzle], list[list[dict[str, An
     data = puzzles.PuzzleData.__new__(puzzles.PuzzleData)  # its constructor needs all ranks
     data._stage, data._hint = cfg.stage, cfg.total_empties_hint
     data._train, held = puzzles.split(cfg.data, cfg.eval_data, cfg.stage, cfg.limit_train_rows, cfg.eval_rows)
-    data.held_out = [cells_of(puzzle, cfg, 0, 0) for puzzle in held]
-    rows, held_out = import_module("recipes.sft_lora_sudoku").usable(data, cfg)
-    return [data._train[row] for row in rows], held_out
+    data.held_out = held_out.HeldOut(cells_of(puzzle, cfg, 0, 0) for puzzle in held[: cfg.eval_rows or None])
+    rows = import_module("recipes.sft_lora_sudoku").usable(data, cfg)
+    return [data._train[row] for row in rows], data.held_out
 
 
 def on_gpu(world: World, index: int | None) -> World:
@@ -517,7 +537,7 @@ HOMES = {
     "common.engine": ["common.engine.engine", "common.engine.backend"],
     "common.examples": ["data_tools.reading.flags"],
     "common.experts": ["common.models.experts"],
-    "common.export": ["common.run.export"],
+    "common.export": ["common.run.export", "common.run.model_files"],
     "common.forward": ["common.models.parts"],
     "common.head": ["common.models.head"],
     "common.lean": ["common.models.fused"],
@@ -570,7 +590,7 @@ SPELLINGS: dict[str, dict[str, object]] = {
     "data_tools.generate": {"OPEN": thoughts.THINK.opener, "CLOSE": thoughts.THINK.closer},
     "data_tools.rewards": {"Rewards": Rewards, "Scores": Scores},
     "data_tools.sudoku": {"score": sudoku.score_cell},
-    "recipes.cpt_packed": {"Corpus": Corpus, "Place": corpus.Address},
+    "recipes.cpt_packed": {"Corpus": Corpus, "Place": corpus.Address, "stretch_context": stretch_context},
     "recipes.dpo": {"FIGURES": FIGURES, "pair_of": pair_of, "pair_figures": pair_figures}
     | {"reference_logp": reference_logp},
     "recipes.grpo": {"adapter_off": patches.adapter_off},

@@ -1,5 +1,7 @@
 """The command line: flags in, and one short message out when something is wrong."""
 
+import argparse
+import copy
 import dataclasses
 import os
 import re
@@ -12,14 +14,31 @@ from typing import NoReturn, TypeVar, get_origin
 
 import tyro
 
-from common import errors
+from common import config_file, errors
 from common.console import printable
-from common.errors import require
-from common.flags import spelled
+from common.errors import UserError, require
+from common.flags import RunFlags, spelled
 
 C = TypeVar("C")
-_TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False, "on": True, "off": False}
 _typed: list[str] = []  # the program and its flags, as last parsed
+given: dict[str, object] = {}  # and what they came to
+
+
+def _with_config_files(argv: Sequence[str], config: type, aliases: Mapping[str, str]) -> list[str]:
+    """Each --config FILE becomes the flags in it. They go first, so that the others override them."""
+    fields = dataclasses.fields(config)
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    finder.add_argument("--config", action="append", type=Path, default=[])
+    if any(field.name == "config" for field in fields) or not any(word.startswith("--config") for word in argv):
+        return list(argv)
+    try:
+        found, others = finder.parse_known_args(argv)
+    except argparse.ArgumentError:
+        raise UserError("--config needs a file") from None
+    defaults = {field.name: field.default for field in fields}
+    lists = [field.name for field in fields if get_origin(field.type) in (list, tuple)]
+    return [*(word for path in found.config for word in config_file.words(path, defaults, aliases, lists)), *others]
 
 
 def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[str, str] | None = None) -> C:
@@ -35,13 +54,15 @@ def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[s
     program = Path(getattr(module, "__file__", None) or sys.argv[0])
     shipped = program.parent.name in ("recipes", "data_tools")
     _typed[:] = ["/".join(program.parts[-1 - shipped :]), *(sys.argv[1:] if argv is None else argv)]
-    for word in _typed[1:]:
+    for word in _with_config_files(_typed[1:], config, aliases):
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             name = aliases.get(name.replace("-", "_"), name.replace("-", "_"))
             if name.removeprefix("no_") in optional and not equals:  # on, off, or left to the model
                 words.append(f"--{name.removeprefix('no_')}={not name.startswith('no_')}")
                 continue
+            if name in optional and value.lower() in _TRUTH:
+                value = str(_TRUTH[value.lower()])
             words.append(f"--{name}{equals}{value}" if name not in switches else f"--{name}")
             if not (equals and name in switches):
                 continue
@@ -53,10 +74,13 @@ def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[s
             words += re.findall(r"[^\s,()\[\]]+", word)
         else:
             words.append(word)
-    description = module.__doc__ or ""
+    description = (module.__doc__ or "") + "\n--config FILE reads flags from YAML, or from a run's train_config.json."
     if aliases:
         description += "\nAlso accepted: " + ", ".join(f"--{old} ({spelled(new)})" for old, new in aliases.items())
-    return tyro.cli(config, args=words, description=description, console_outputs=os.environ.get("RANK", "0") == "0")
+    cfg = tyro.cli(config, args=words, description=description, console_outputs=os.environ.get("RANK", "0") == "0")
+    given.clear()
+    given.update(copy.deepcopy(vars(cfg)))
+    return cfg
 
 
 def command() -> str:
@@ -78,6 +102,8 @@ def _memory_advice(config: type) -> str:
     advice = f"lower {' or '.join(sizes)}"
     if hasattr(config, "engine"):
         advice += ", add --gradient-checkpointing, shard with --engine fsdp or zero3, add --offload, or use --lora-r"
+    elif hasattr(config, "sample_sharded"):
+        advice += ", or spread the model over several GPUs with torchrun and --sample-sharded"
     return advice
 
 
@@ -97,13 +123,18 @@ def tool(main: Callable[[], object]) -> None:
 
 def launch(main: Callable[[C], object], config: type[C], aliases: Mapping[str, str] | None = None) -> NoReturn:
     """Parse the flags and run `main` on every rank. The first rank to fail says why, and the others leave quietly."""
-    from common.world import join  # torch is slow to import, and the plain tools do without it
+    from common.heartbeat import Heartbeat  # torch is slow to import, and the plain tools do without it
+    from common.world import join
 
     tool(join)
     world = join()
-    code = 0
+    code, heartbeat = 0, None
     try:
-        main(parse(config, aliases=aliases))
+        cfg = parse(config, aliases=aliases)
+        if world.size > 1:
+            minutes = getattr(cfg, "rank_timeout", RunFlags.rank_timeout)
+            heartbeat = Heartbeat(world.store, world.rank, world.size, minutes)
+        main(cfg)
     except KeyboardInterrupt:
         sys.exit(130)
     except SystemExit as stop:
@@ -124,6 +155,8 @@ def launch(main: Callable[[C], object], config: type[C], aliases: Mapping[str, s
             _report(error, short)
         if world.size > 1:
             time.sleep(0.5)
+    if heartbeat:
+        heartbeat.end()
     if code == 0:
         world.close()
     sys.exit(code)

@@ -115,8 +115,8 @@ class ModelFlags(Bounded):
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", may_change=True)
     """Precision of the arithmetic; auto is fp32 on CPU and bf16 on GPU. Master weights are always fp32."""
     gradient_checkpointing: bool = flag(False, may_change=True)
-    disable: list[Literal["tree", "head", "fused", "decoder"]] = flag([], may_change=True)
-    """Run the model's own code in place of the prefix tree, the chunked head, the fused layers or the fast decoder."""
+    disable: list[Literal["tree", "head", "fused", "decoder", "varlen"]] = flag([], may_change=True)
+    """Do without the prefix tree, the chunked head, the fused layers, the fast decoder or varlen flash attention."""
     lora_r: int = flag(0, at_least=0)
     """LoRA rank; 0 trains all weights."""
     lora_alpha: float | None = flag(None, at_least=0)
@@ -163,10 +163,20 @@ class RunFlags(Bounded):
     """0 turns this, or either of the next two intervals, off."""
     eval_steps: int = flag(100, at_least=0, may_change=True)
     save_steps: int = flag(500, at_least=0, may_change=True)
+    save_minutes: float = flag(0.0, at_least=0, may_change=True)
+    """Also save when this long has passed since the last save (0: never)."""
     keep: int = flag(2, at_least=1, may_change=True)
     """How many checkpoints stay."""
+    keep_best: str = flag("", may_change=True)
+    """Also keep the checkpoint at which this held-out figure is best, as <out>/best. min: or max: may precede it."""
+    patience: int = flag(0, may_change=True)
+    """End the run after this many evaluations without a better --keep-best, by default loss (0: never)."""
+    merge: bool = flag(False, shapes_export=True)
+    """With LoRA, also write the model with the adapter folded in, to <out>/merged."""
     export_dtype: Literal["fp32", "bf16", "fp16"] = flag("fp32", shapes_export=True)
     """Precision of the exported weights."""
+    rank_timeout: float = flag(5.0, above=0, may_change=True)
+    """Minutes after which a rank that gives no sign of life ends the run."""
     use_wandb: bool = flag(False, may_change=True)
     wandb_project: str = flag("onepan", may_change=True)
     wandb_entity: str | None = flag(None, may_change=True)
@@ -181,13 +191,17 @@ class Flags(RunFlags, ModelFlags, EngineFlags, PlanFlags, SourceFlags):
     data: list[str] = flag(may_change=True)  # a resume compares the content instead
     """Training data: files, folders, globs or hub datasets."""
     eval_data: list[str] = flag([], may_change=True)
-    """Held-out data. Without it, part of --data is held out."""
+    """Held-out data; several sources are also evaluated one by one. Without it, part of --data is held out."""
     weight_decay: float = flag(0.0, at_least=0)
     """Never applied to norms and biases."""
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = flag(1e-8, at_least=0)
     balance_coef: float = flag(0.001, at_least=0)
     """Weight of the expert balance loss, for a mixture of experts."""
+    gpus: int = flag(0, at_least=0, may_change=True)
+    """For --dry-run: plan for this many GPUs, and download nothing. By default, for the ranks that run it."""
+    gpu_memory: float = flag(0.0, at_least=0, may_change=True)
+    """For --dry-run: the GiB of each. By default this machine's, or 80."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

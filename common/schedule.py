@@ -31,6 +31,7 @@ class Plan:
         reuse: int = 1,
     ) -> None:
         self.cfg, self.sizes, self.fill, self.reuse = cfg, list(sizes), fill, reuse
+        self._weights = weights
         self.batch = cfg.global_batch or cfg.batch_size * cfg.grad_accum * ranks
         self.quotas = self.sizes
         require(sum(sizes) > 0, "--data has nothing to train on")
@@ -46,6 +47,18 @@ class Plan:
             cfg.max_steps if cfg.max_steps and cfg.epochs is None else min(by_epochs, cfg.max_steps or by_epochs)
         )
         self._last_order = (-1, np.empty(0, np.int64))
+
+    def on(self, ranks: int) -> "Plan":
+        """The same flags on another number of ranks."""
+        return Plan(self.cfg, ranks, self.sizes, self._weights, self.fill, self.reuse)
+
+    @property
+    def rows_seen(self) -> int:
+        """Over all updates."""
+        if self.fill:
+            return self.steps * self.batch
+        epochs, rest = divmod(-(-self.steps // self.reuse), math.ceil(self.epoch_rows / self.batch))
+        return (epochs * self.epoch_rows + rest * self.batch) * self.reuse
 
     def rows(self, step: int) -> list[int]:
         """The rows of update `step`, counted from 1."""

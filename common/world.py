@@ -5,8 +5,8 @@ import ctypes
 import os
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike
 
-from common.errors import Failure, keep_traceback, require
+from common.errors import Failure, first_line, keep_traceback, require
 
 T = TypeVar("T")
 
@@ -141,6 +141,18 @@ def keep_freed_memory() -> None:
         mallopt(mmap_threshold, 2**28)
 
 
+@contextmanager
+def all_cores() -> Iterator[None]:
+    """This rank's share of the host's cores. torchrun leaves it one thread, which suits only work on a GPU."""
+    before = torch.get_num_threads()
+    share = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    torch.set_num_threads(max(before, share))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def _fresh_store(rank: int, size: int) -> dist.Store:
     """torchrun keeps its store across restarts, and the ranks would wait for ever at their dead forerunners' addresses.
 
@@ -158,6 +170,18 @@ def _fresh_store(rank: int, size: int) -> dist.Store:
     return dist.PrefixStore(name, store)
 
 
+def _connect(backend: str, store: dist.Store, rank: int, size: int) -> None:
+    try:
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise Failure(
+            "the ranks cannot connect to each other. Set GLOO_SOCKET_IFNAME, and NCCL_SOCKET_IFNAME on GPUs, to the "
+            f"network interface that joins the nodes; `ip -brief address` lists them. ({first_line(error)})"
+        ) from None
+
+
 @cache
 def _start() -> World:
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -166,6 +190,8 @@ def _start() -> World:
         require(index < count, f"--nproc-per-node is more than the {count} GPU(s) of this machine")
         device, backend = torch.device("cuda", index), "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(device)
+        # SDPA would prefer cuDNN on an H100, which plans anew for every shape, and trees seldom repeat one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     else:
         device, backend = torch.device("cpu"), "gloo"
         keep_freed_memory()
@@ -173,7 +199,7 @@ def _start() -> World:
         torch.use_deterministic_algorithms(True, warn_only=True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     store = _fresh_store(rank, size) if size > 1 else dist.HashStore()
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
+    _connect(backend, store, rank, size)
     # Gloo's threads need the GIL to free the last collective's tensors. If they still wait for it when Python shuts
     # down, a finished run aborts. They cannot be joined while a model holds the group, so give them their turn.
     atexit.register(time.sleep, 0.1)

@@ -85,7 +85,7 @@ def main(cfg: Config) -> None:
 
 def _order(name: str, names: Sequence[str]) -> tuple[int, int]:
     """As given, except that step-5 comes before step-10, which a shell's glob gets wrong."""
-    match = re.fullmatch(r"(.*step-)(\d+)/?", name)
+    match = re.fullmatch(r"(.*(?:step-|step_|checkpoint-))(\d+)/?", name)
     return (
         (next(n for n, other in enumerate(names) if other.startswith(match[1])), int(match[2]))
         if match

@@ -73,14 +73,18 @@ def answer(sampler: Sampler, chats: Sequence[Chat], cfg: Config, key: int = 0) -
     return [sample.text(tokenizer) for sample in starts]
 
 
+def typed() -> str:
+    try:
+        return input("> " if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        return "/quit"
+
+
 def converse(sampler: Sampler, cfg: Config) -> None:
     say("/reset forgets the chat; /quit or Ctrl-D ends it")
     history: list[Message] = []
     while True:
-        try:
-            line = input("> " if sys.stdin.isatty() else "").strip()
-        except EOFError:
-            return
+        line = sampler.world.on_main(typed)
         if line == "/quit":
             return
         if line == "/reset":
@@ -105,7 +109,6 @@ def main(cfg: Config) -> None:
     require(chats or not out, "--out needs --prompt or --data")
     sampler = Sampler(cfg.model, cfg)
     if not chats:
-        require(sampler.world.size == 1, "a chat needs one process; run it with python, not torchrun")
         return converse(sampler, cfg)
     texts = answer(sampler, chats, cfg)
     remarks = Counter(remark for chat in chats for remark in chat.row.remarks())

@@ -14,7 +14,7 @@ from common.console import say
 from common.errors import require
 from common.flags import Bounded, flag
 from common.models.source import Source
-from common.run import export
+from common.run import model_files
 from data_tools.reading import chat
 
 SIZES = ("layers", "width", "heads", "kv_heads", "mlp", "experts", "expert_mlp", "context")
@@ -91,7 +91,7 @@ def main(cfg: Config) -> None:
     torch.manual_seed(cfg.seed)
     lm = AutoModelForCausalLM.from_config(model_config(cfg, tokenizer))
     lm.generation_config.eos_token_id = chat.Encoder(tokenizer).stop_ids()
-    export.save_pretrained(lm, tokenizer, out)
+    model_files.save_pretrained(lm, tokenizer, out)
     say(f"{type(lm).__name__} with {lm.num_parameters():,} fresh weights, in {out}")
 
 

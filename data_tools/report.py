@@ -3,6 +3,7 @@
 python data_tools/report.py runs/lr1 runs/lr2
 """
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from common import cli
 from common.console import say
 from common.errors import require
 from common.run import curves, log
+from common.run.best import Best
 from data_tools.shared.table import table
 
 
@@ -26,14 +28,24 @@ class Config:
     """Where the plot goes ("": no plot)."""
 
 
-def first_and_last(lines: list[dict[str, Any]], name: str) -> dict[str, Any]:
+def first_and_last(lines: list[dict[str, Any]], name: str, kept: str = "") -> dict[str, Any]:
     """Held-out figures if the run has them, and otherwise those of its first and last logged update."""
     held_out = [line for line in lines if line["event"] != "train" and name in line]
     found = held_out or [line for line in lines if name in line]
     if not found or isinstance(found[-1][name], list):
         return {}
     first, last = ("NaN" if line[name] is None else line[name] for line in (found[0], found[-1]))
-    return {"figure": name, "on": "held out" if held_out else "train", "first": first, "last": last}
+    row = {"figure": name, "on": "held out" if held_out else "train", "first": first, "last": last}
+    best = Best(kept if Best(kept).name == name else name)
+    for line in held_out:
+        best.note(line["step"], line)
+    return row if best.step is None else row | {"best": best.value, "at step": best.step}
+
+
+def kept_figure(run: str) -> str:
+    """The run's --keep-best, which may say in which direction the figure is better."""
+    path = Path(run, "train_config.json")
+    return json.loads(path.read_bytes()).get("settings", {}).get("keep_best", "") if path.is_file() else ""
 
 
 def main(cfg: Config) -> None:
@@ -48,7 +60,7 @@ def main(cfg: Config) -> None:
         {"run": run + ("" if Path(run, "DONE").exists() else " (unfinished)"), "steps": lines[-1]["step"], **found}
         for run, lines in logs.items()
         for name in names
-        if (found := first_and_last(lines, name))
+        if (found := first_and_last(lines, name, kept_figure(run)))
     ]
     require(records, f"these runs logged no {' or '.join(names)}")
     say(table(records))

@@ -18,11 +18,10 @@ from common import cli, files
 from common.console import progress, say
 from common.errors import require
 from common.flags import Bounded, flag
-from common.models import vocab
+from common.models import loading, vocab
 from common.models.loading import DTYPES
 from common.models.source import Source
-from common.run import export
-from common.world import join
+from common.run import model_files
 
 ROLES = ("eos", "bos", "unk", "pad")
 
@@ -129,21 +128,20 @@ def matching_pursuit(targets: Tensor, atoms: Tensor, k: int, dtype: torch.dtype)
 
 @torch.no_grad()
 def main(cfg: Config) -> None:
-    out, world = files.new_folder(cfg.out), join()
+    out = files.new_folder(cfg.out)
     source = Source(cfg.model, cfg.trust_remote_code)
-    require(not source.is_adapter, f"--model {cfg.model} is an adapter; merge it first, with sft.py --merge")
     old, new = source.tokenizer, Source(cfg.tokenizer, cfg.trust_remote_code, flag="--tokenizer").tokenizer
     donor = Source(cfg.donor or cfg.tokenizer, cfg.trust_remote_code, flag="--donor")
     if cfg.method == "omp":
         require(
             vocab.fingerprint(donor.tokenizer) == vocab.fingerprint(new), f"--donor {donor.name} has another tokenizer"
         )
-        donor_lm = donor.weights(world, torch.float32)
+        donor_lm = loading.merged_weights(donor)
     special = match_special(old, new)
     shared, split = match_text(old, new)
     copied = {ours: theirs for ours, theirs in (shared | special).items() if theirs < source.vocab_size}
     split = {n: [p for p in pieces if p < source.vocab_size] for n, pieces in split.items() if n not in copied}
-    lm = source.weights(world, torch.float32)
+    lm = loading.merged_weights(source)
     embedding, head = lm.get_input_embeddings(), lm.get_output_embeddings()
     size = max(new.get_vocab().values()) + 1
     if all(copied.get(n) == n for n in range(min(size, source.vocab_size))) and len(new) == len(old):
@@ -193,7 +191,7 @@ def main(cfg: Config) -> None:
                 )
                 setattr(config, name, new.eos_token_id if name == "eos_token_id" and moved in (None, []) else moved)
     new.model_max_length = old.model_max_length
-    export.save_pretrained(lm, new, out)
+    model_files.save_pretrained(lm, new, out)
     say(f"{size:,} tokens: {len(copied):,} copied, {len(split):,} new by {cfg.method}, in {out}")
 
 

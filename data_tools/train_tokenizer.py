@@ -13,7 +13,7 @@ from common import cli, files
 from common.console import say
 from common.errors import require
 from common.flags import Bounded, flag
-from common.run import export
+from common.run import model_files
 from data_tools.reading import documents, rows
 from data_tools.reading.templates import template_of
 
@@ -60,7 +60,7 @@ def main(cfg: Config) -> None:
     core.add_tokens(TAGS)
     roles = {"eos_token": SPECIAL[0], "pad_token": SPECIAL[0]}
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **roles)
-    export.save_pretrained(None, tokenizer, out)
+    model_files.save_pretrained(None, tokenizer, out)
     short = f" (the text has no more merges for {cfg.vocab_size:,})" * (len(tokenizer) < cfg.vocab_size)
     say(f"{len(tokenizer):,} tokens{short} from {min(size, cfg.max_characters):,} characters, in {out}")
 

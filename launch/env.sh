@@ -14,11 +14,24 @@ fi
 NPROC="${NPROC:-$((gpus > 0 ? gpus : 1))}"
 read -ra rendezvous <<< "${TORCHRUN_FLAGS:---standalone}"
 
+# The ranks are asked to stop through a file, as common/run/stopping.py explains.
+stop_training() {
+  if [[ -e "$launcher/training" ]]; then touch "$launcher/stop"; else kill -TERM "$job" 2> /dev/null || true; fi
+  wait "$job" || true
+  rm -rf "$launcher"
+  exit 143
+}
 train() {
-  torchrun --nproc-per-node "$NPROC" --shutdown-timeout 600 "${rendezvous[@]}" "$root/recipes/$1.py" "${@:2}" &
+  local status=0
+  launcher="$(mktemp -d)"
+  ONEPAN_LAUNCHER="$launcher" TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}" \
+    torchrun --nproc-per-node "$NPROC" "${rendezvous[@]}" "$root/recipes/$1.py" "${@:2}" &
   job=$!
-  trap 'kill -TERM "$job" 2>/dev/null; wait "$job" || true; exit 143' TERM INT  # the ranks save, and the script stops
-  wait "$job"
+  trap stop_training TERM INT
+  wait "$job" || status=$?
   trap - TERM INT
+  [[ ! -e "$launcher/stopped" ]] || status=143
+  rm -rf "$launcher"
+  return "$status"
 }
 tool() { python "$root/data_tools/$1.py" "${@:2}"; }

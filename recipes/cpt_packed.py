@@ -49,19 +49,7 @@ class Config(Flags):
     yarn_factor: float = flag(1.0, at_least=1)
     """Stretch the model's context this many times with YaRN (arXiv 2309.00071)."""
     dry_run: bool = False
-    """Check the data, fetch the model, and stop."""
-
-
-def stretch_context(source: Source, factor: float) -> None:
-    config = source.config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or {}
-    require(
-        rope.get("rope_type") in ("default", "yarn"), f"--yarn-factor needs plain RoPE or YaRN, unlike {source.name}"
-    )
-    original = rope.get("original_max_position_embeddings", config.max_position_embeddings)
-    config.max_position_embeddings = round(config.max_position_embeddings * factor)
-    stretched = {"factor": config.max_position_embeddings / original, "original_max_position_embeddings": original}
-    config.rope_parameters = {**rope, "rope_type": "yarn", **stretched}
+    """Check the data, say what the run would take, fetch the model, and stop."""
 
 
 def examples_of(blocks: Sequence[tuple[np.ndarray, int]], engine: Engine, cfg: Config) -> list[Example]:
@@ -93,11 +81,11 @@ def make_optimizer(parameters: dict[str, Tensor], model: Model, cfg: Config) -> 
     return optimizers
 
 
-def evaluate(engine: Engine, data: PackedData, cfg: Config) -> dict[str, float]:
+def evaluate(engine: Engine, held_out: Sequence, data: PackedData, cfg: Config) -> dict[str, float]:
     metrics = Metrics()
     stride = 64 * join().size
-    for start in range(0, len(data.held_out), stride):
-        examples = examples_of(data.held_out_blocks(slice(start, start + stride)), engine, cfg)
+    for start in range(0, len(held_out), stride):
+        examples = examples_of(data.read(held_out[start : start + stride]), engine, cfg)
         for batch in engine.evaluate(examples):
             n_bytes = int(data.token_sizes[batch.target_ids].sum())
             metrics.add(nats=-engine(batch).logp, targets=len(batch.targets), bytes=n_bytes)
@@ -115,12 +103,11 @@ def train(cfg: Config, embeddings_only: bool = False) -> None:
         is_plain = cfg.yarn_factor == 1 and not cfg.embeddings_only_steps
         require(is_plain, "--yarn-factor and --embeddings-only-steps do not go with LoRA")
     if cfg.yarn_factor > 1:
-        stretch_context(source, cfg.yarn_factor)
+        source.stretch_context(cfg.yarn_factor)
     data = PackedData(source, cfg.data, cfg.eval_data, cfg.eval_max_batches * cfg.batch_size, cfg.num_workers)
     plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     if cfg.dry_run:
-        source.fetch()
-        return
+        return Run.preview(cfg, plan, source, data.lengths)
     run = Run("cpt_packed", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
     if run.finished:
         return
@@ -130,9 +117,10 @@ def train(cfg: Config, embeddings_only: bool = False) -> None:
         model.base.get_input_embeddings().requires_grad_(True)
         model.base.get_output_embeddings().requires_grad_(True)
     engine = Engine(model, cfg, partial(make_optimizer, model=model, cfg=cfg))
+    held_out_metrics = partial(data.held_out.by_source, partial(evaluate, engine, data=data, cfg=cfg))
     metrics = Metrics()
     if not run.resume(engine):
-        run.log_eval("initial_eval", evaluate(engine, data, cfg))
+        run.log_eval("initial_eval", held_out_metrics())
     if cfg.eval_only:
         return run.close()
 
@@ -149,13 +137,13 @@ def train(cfg: Config, embeddings_only: bool = False) -> None:
         grad_norm = engine.step(plan.lr(step))
         run.log(grad_norm=grad_norm, tokens=sum(example.n_tokens for example in examples), **metrics.pop())
         if run.eval_due():
-            run.log_eval("eval", evaluate(engine, data, cfg))
+            run.log_eval("eval", held_out_metrics())
         if run.save_due():
             run.save(engine)
         if run.interrupted():
             run.exit()
 
-    run.log_eval("final_eval", evaluate(engine, data, cfg))
+    run.log_eval("final_eval", held_out_metrics())
     run.export(engine)
     run.finish()
 

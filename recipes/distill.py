@@ -127,9 +127,7 @@ def main(cfg: Config) -> None:
     data = ChatData(cfg, encoder, partial(example_of, encoder=encoder, cfg=cfg))
     plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     if cfg.dry_run:
-        source.fetch()
-        teacher_source.fetch()
-        return
+        return Run.preview(cfg, plan, source, data.lengths, int(cfg.student_samples), [teacher_source])
     inputs = {"model": source.fingerprint(), "teacher": teacher_source.fingerprint(), **data.fingerprints}
     run = Run("distill", cfg, plan, inputs)
     if run.finished:
@@ -145,9 +143,12 @@ def main(cfg: Config) -> None:
         sharded=cfg.sample_sharded,
     )
     answered = partial(with_answers, sampler=sampler, limit=encoder.max_length, cfg=cfg)
+    held_out_metrics = partial(
+        data.held_out.by_source, lambda examples: evaluate(engine, teacher, answered(examples, 0), n_tokens, cfg)
+    )
     metrics = Metrics()
     if not run.resume(engine):
-        run.log_eval("initial_eval", evaluate(engine, teacher, answered(data.held_out, 0), n_tokens, cfg))
+        run.log_eval("initial_eval", held_out_metrics())
 
     for step in run.remaining_steps():
         examples = answered([data[row] for row in plan.rows(step)], step)
@@ -163,13 +164,13 @@ def main(cfg: Config) -> None:
         grad_norm = engine.step(plan.lr(step))
         run.log(grad_norm=grad_norm, tokens=sum(example.n_tokens for example in examples), **metrics.pop())
         if run.eval_due():
-            run.log_eval("eval", evaluate(engine, teacher, answered(data.held_out, 0), n_tokens, cfg))
+            run.log_eval("eval", held_out_metrics())
         if run.save_due():
             run.save(engine)
         if run.interrupted():
             run.exit()
 
-    run.log_eval("final_eval", evaluate(engine, teacher, answered(data.held_out, 0), n_tokens, cfg))
+    run.log_eval("final_eval", held_out_metrics())
     run.export(engine)
     run.finish()
 

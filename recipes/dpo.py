@@ -80,7 +80,7 @@ def reference_table(engine: Engine, data: ChatData, run: Run, identity: str) -> 
     stored = join().on_main(lambda: load(path.read_bytes()) if path.exists() else {})
     table = np.full((len(data) + len(data.held_out), 2), np.nan, np.float32)
     if np.array_equal(stored.get("identity", []), stamp):
-        table[:] = stored["logp"]
+        table[: len(stored["logp"])] = stored["logp"][: len(table)]
     # In the batches of the first epoch, so that even in bf16 the rounding is the same on both sides.
     for step in run.progress(range(run.plan.steps + 1), "reference"):
         wanted = run.plan.rows(step) if step else range(len(data), len(table))
@@ -112,8 +112,7 @@ def main(cfg: Config) -> None:
     data = ChatData(cfg, encoder, partial(example_of, encoder=encoder))
     plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     if cfg.dry_run:
-        encoder.source.fetch()
-        return
+        return Run.preview(cfg, plan, encoder.source, data.lengths)
     starting_model = encoder.source.fingerprint()
     run = Run("dpo", cfg, plan, {"model": starting_model, **data.fingerprints})
     if run.finished:
@@ -122,10 +121,11 @@ def main(cfg: Config) -> None:
     engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg))
     identity = json.dumps([starting_model, starting_model.parts, data.fingerprints, cfg.eval_rows])
     reference = reference_table(engine, data, run, identity)
-    held_out = [pair.with_values(reference=sums) for pair, sums in zip(data.held_out, reference[len(data) :])]
+    data.held_out[:] = [pair.with_values(reference=sums) for pair, sums in zip(data.held_out, reference[len(data) :])]
+    held_out_metrics = partial(data.held_out.by_source, partial(evaluate, engine, cfg=cfg))
     metrics = Metrics()
     if not run.resume(engine):
-        run.log_eval("initial_eval", evaluate(engine, held_out, cfg))
+        run.log_eval("initial_eval", held_out_metrics())
 
     for step in run.remaining_steps():
         pairs = [data[row].with_values(reference=reference[row]) for row in plan.rows(step)]
@@ -140,13 +140,13 @@ def main(cfg: Config) -> None:
         grad_norm = engine.step(plan.lr(step))
         run.log(grad_norm=grad_norm, tokens=sum(pair.n_tokens for pair in pairs), **metrics.pop())
         if run.eval_due():
-            run.log_eval("eval", evaluate(engine, held_out, cfg))
+            run.log_eval("eval", held_out_metrics())
         if run.save_due():
             run.save(engine)
         if run.interrupted():
             run.exit()
 
-    run.log_eval("final_eval", evaluate(engine, held_out, cfg))
+    run.log_eval("final_eval", held_out_metrics())
     run.export(engine)
     run.finish()
 

@@ -10,7 +10,7 @@ Rows hold a prompt (text or messages), and whatever the rewards need: an `answer
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -69,7 +69,7 @@ class Config(PromptFlags):
     """FIGURE=VALUE: end the run once an evaluation reaches all of these."""
     min_steps_before_stop: int = flag(0, may_change=True)
     dry_run: bool = False
-    """Encode the prompts into the cache, fetch the model, and stop."""
+    """Encode the prompts into the cache, say what the run would take, fetch the model, and stop."""
 
     lr: float = 1e-6
     schedule: Literal["cosine", "constant", "linear", "wsd"] = "constant"
@@ -208,12 +208,11 @@ def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Op
     return torch.optim.AdamW(decay_groups(parameters, cfg.weight_decay), cfg.lr, cfg.betas, cfg.eps, fused=True)
 
 
-def evaluate(data: PromptData, sampler: Sampler, rewards: Rewards, run: Run, cfg: Config) -> dict[str, float]:
-    if not data.held_out:
+def evaluate(problems: Sequence, sampler: Sampler, rewards: Rewards, run: Run) -> dict[str, float]:
+    if not problems:
         return {}
-    samples = sampler.sample([problem.ids for problem in data.held_out], greedy=True)
-    metrics = rewards(data.held_out, samples, run.step).metrics
-    require(thresholds_of(cfg).keys() <= metrics.keys(), f"--stop-at: an evaluation has only {', '.join(metrics)}")
+    samples = sampler.sample([problem.ids for problem in problems], greedy=True)
+    metrics = rewards(problems, samples, run.step).metrics
     return {"loss": -metrics["reward"], **metrics, **sampler.metrics(samples)}
 
 
@@ -227,6 +226,11 @@ def thresholds_of(cfg: Config) -> dict[str, float]:
     return thresholds
 
 
+def reaches(metrics: dict[str, float], thresholds: dict[str, float]) -> bool:
+    require(thresholds.keys() <= metrics.keys(), f"--stop-at: an evaluation has only {', '.join(metrics)}")
+    return bool(thresholds) and all(metrics[name] >= bar for name, bar in thresholds.items())
+
+
 def main(cfg: Config) -> None:
     encoder = Encoder.of(cfg)
     source = encoder.source
@@ -237,8 +241,8 @@ def main(cfg: Config) -> None:
     require(not thresholds or (data.held_out and cfg.eval_steps), "--stop-at needs held-out prompts and --eval-steps")
     require(all(0 <= n < source.vocab_size for n in cfg.suppress_tokens), "--suppress-tokens: no such token id")
     if cfg.dry_run:
-        source.fetch()
-        return
+        references = [source] if cfg.beta and (source.is_adapter or not cfg.lora_r) else []
+        return Run.preview(cfg, plan, source, data.train.lengths, cfg.group_size, references)
     run = Run(
         "grpo", cfg, plan, {"model": source.fingerprint(), "reward": " ".join(rewards.names), **data.fingerprints}
     )
@@ -260,9 +264,12 @@ def main(cfg: Config) -> None:
         sample_batch=cfg.sample_batch,
         sharded=cfg.sample_sharded,
     )
+    held_out_metrics = partial(data.held_out.by_source, partial(evaluate, sampler=sampler, rewards=rewards, run=run))
     metrics = Metrics()
     if not run.resume(engine):
-        run.log_eval("initial_eval", evaluate(data, sampler, rewards, run, cfg))
+        held_out = held_out_metrics()
+        reaches(held_out, thresholds)  # a wrong name fails now
+        run.log_eval("initial_eval", held_out)
 
     for step in run.remaining_steps():
         started = time.monotonic()
@@ -289,10 +296,9 @@ def main(cfg: Config) -> None:
         run.log(grad_norm=grad_norm, tokens=tokens, **(rollout.figures | metrics.pop() | seconds))
         good_enough = False
         if run.eval_due():
-            held_out = evaluate(data, sampler, rewards, run, cfg)
+            held_out = held_out_metrics()
             run.log_eval("eval", held_out)
-            if thresholds and step >= cfg.min_steps_before_stop:
-                good_enough = all(held_out[name] >= bar for name, bar in thresholds.items())
+            good_enough = reaches(held_out, thresholds) and step >= cfg.min_steps_before_stop
         if run.save_due() or good_enough:
             run.save(engine, last=good_enough)
         if run.interrupted():
@@ -300,7 +306,7 @@ def main(cfg: Config) -> None:
         if good_enough:
             break
 
-    run.log_eval("final_eval", evaluate(data, sampler, rewards, run, cfg))
+    run.log_eval("final_eval", held_out_metrics())
     run.export(engine)
     run.finish()
 

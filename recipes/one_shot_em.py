@@ -10,7 +10,7 @@ so each saved step leaves a loadable one in <out>/step-N; data_tools/evaluate.py
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -69,7 +69,7 @@ class Config(PromptFlags):
     micro_batch_size: int | Literal["auto"] | None = flag(None, at_least=1, may_change=True)
     """Full-length samples per forward pass, in place of --micro-tokens; auto measures how many fit."""
     dry_run: bool = False
-    """Encode the prompts into the cache, fetch the model, and stop."""
+    """Encode the prompts into the cache, say what the run would take, fetch the model, and stop."""
     batch_size: int = 0
     """With none of the three batch flags, an update has 64 samples."""
     grad_accum: int = 0
@@ -150,18 +150,18 @@ def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Op
     return torch.optim.AdamW(decay_groups(parameters, cfg.weight_decay), cfg.lr, cfg.betas, cfg.eps, fused=True)
 
 
-def evaluate(engine: Engine, sampler: Sampler, data: PromptData, cfg: Config) -> dict[str, float]:
-    if not data.held_out:
+def evaluate(engine: Engine, sampler: Sampler, problems: Sequence, columns: list[str], cfg: Config) -> dict[str, float]:
+    if not problems:
         return {}
-    prompts = [problem.ids.tolist() for problem in data.held_out]
+    prompts = [problem.ids.tolist() for problem in problems]
     samples = sampler.sample(prompts, keys=[(cfg.seed, 0, n) for n in range(len(prompts))])
     examples = [Example.of(prompt + s.ids, first_target=len(prompt)) for prompt, s in zip(prompts, samples)]
     metrics = Metrics()
     for batch in engine.evaluate(examples):
         metrics.add(loss=engine(batch, score=partial(entropy, temperature=cfg.temperature)).score)
     found = metrics.pop(per=sum(example.n_targets for example in examples)) | sampler.metrics(samples)
-    if all(problem.answer for problem in data.held_out):  # for the log only: training never sees an answer
-        marks = Rewards(["math"], [], data.columns, sampler.tokenizer)(data.held_out, samples).metrics
+    if all(problem.answer for problem in problems):  # for the log only: training never sees an answer
+        marks = Rewards(["math"], [], columns, sampler.tokenizer)(problems, samples).metrics
         found |= {"accuracy": marks["reward"], "parse_rate": marks["parse_rate"]}
     return found
 
@@ -172,8 +172,7 @@ def main(cfg: Config) -> None:
     data = PromptData(cfg, encoder)
     plan = Plan(cfg, join().size, data.sizes, fill=True)
     if cfg.dry_run:
-        source.fetch()
-        return
+        return Run.preview(cfg, plan, source, data.train.lengths, samples=1)
     run = Run("one_shot_em", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
     if run.finished:
         return
@@ -188,11 +187,14 @@ def main(cfg: Config) -> None:
         sharded=cfg.sample_sharded,
     )
     score = partial(entropy, temperature=cfg.temperature)
+    held_out_metrics = partial(
+        data.held_out.by_source, partial(evaluate, engine, sampler, columns=data.columns, cfg=cfg)
+    )
     metrics = Metrics()
     resumed = run.resume(engine)
 
     size = cfg.micro_batch_size
-    longest = data.train.longest
+    longest = int(data.train.lengths.max())
     if size == "auto":
         length = min(cfg.max_new_tokens, (source.context or 2**30) - longest)
         fits = samples_that_fit(engine, longest, length, -(-plan.batch // join().size), score)
@@ -201,7 +203,7 @@ def main(cfg: Config) -> None:
     if isinstance(size, int):
         engine.micro_tokens = size * cfg.max_new_tokens + longest * (1 if engine.tree else size)
     if not resumed:
-        run.log_eval("initial_eval", evaluate(engine, sampler, data, cfg))
+        run.log_eval("initial_eval", held_out_metrics())
 
     for step in run.remaining_steps():
         started = time.monotonic()
@@ -227,16 +229,18 @@ def main(cfg: Config) -> None:
         texts = [sample.text(source.tokenizer) for sample in samples]
         run.log_samples([{"prompt": problem.prompt, "completion": text} for problem, text in zip(problems, texts)])
         if run.eval_due():
-            run.log_eval("eval", evaluate(engine, sampler, data, cfg))
+            run.log_eval("eval", held_out_metrics())
         if cfg.save_steps and step % cfg.save_steps == 0:
             run.export(engine, f"step-{step}")
+            run.link(f"step_{step}", f"step-{step}")  # the published script's names, here and below
         if run.save_due():
             run.save(engine)
         if run.interrupted():
             run.exit()
 
-    run.log_eval("final_eval", evaluate(engine, sampler, data, cfg))
+    run.log_eval("final_eval", held_out_metrics())
     run.export(engine)
+    run.link("final")
     run.finish()
 
 

@@ -13,7 +13,6 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -67,6 +66,7 @@ def empty_classifier(model: Model, source: Source) -> PreTrainedModel:
     with source.loading("class for sequence classification"), torch.device("meta"):
         classifier = AutoModelForSequenceClassification.from_config(config, attn_implementation="eager")
     body = f"{classifier.base_model_prefix}."
+    classifier.config.architectures = [type(classifier).__name__]
     has_plain_head = [name for name in classifier.state_dict() if not name.startswith(body)] == ["score.weight"]
     has_same_body = type(classifier.base_model) is type(model.base.base_model)
     require(has_plain_head and has_same_body, f"a reward model cannot be exported as {type(classifier).__name__}")
@@ -78,18 +78,10 @@ def make_head(classifier: PreTrainedModel, source: Source, seed: int) -> nn.Line
     torch.manual_seed(seed)
     head = nn.Linear(classifier.score.in_features, 1, bias=False)
     nn.init.normal_(head.weight, std=0.02)
-    if type(classifier).__name__ in (source.config.architectures or ()) and join().is_main:
-        with source.loading("reward head") as options:
-            stored = AutoModelForSequenceClassification.from_pretrained(source.base, **options)
-            head.load_state_dict(stored.score.state_dict())
+    if stored := source.extra("score"):
+        with source.loading("reward head"):
+            head.load_state_dict(stored)
     return head
-
-
-def filled(model: nn.Module, _: Path, classifier: PreTrainedModel, head: nn.Linear) -> PreTrainedModel:
-    assert isinstance(model, Model)
-    setattr(classifier, classifier.base_model_prefix, model.base.base_model)
-    classifier.score = copy.deepcopy(head).to("cpu", model.base.dtype)
-    return classifier
 
 
 def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Optimizer:
@@ -113,18 +105,19 @@ def main(cfg: Config) -> None:
     data = ChatData(cfg, encoder, partial(example_of, encoder=encoder))
     plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     if cfg.dry_run:
-        source.fetch()
-        return
+        return Run.preview(cfg, plan, source, data.lengths)
     run = Run("reward_model", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
     if run.finished:
         return
     model = Model.load(source, cfg, dropout=False, head=False)
     classifier = empty_classifier(model, source)
+    model.stored_config = classifier.config  # checkpoints and the export are of that class, whose head is `score`
     head = make_head(classifier, source, cfg.seed)
     engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg), extras={"score": head})
+    held_out_metrics = partial(data.held_out.by_source, partial(evaluate, engine, head, cfg=cfg))
     metrics = Metrics()
     if not run.resume(engine):
-        run.log_eval("initial_eval", evaluate(engine, head, data.held_out, cfg))
+        run.log_eval("initial_eval", held_out_metrics())
 
     for step in run.remaining_steps():
         pairs = [data[row] for row in plan.rows(step)]
@@ -139,14 +132,14 @@ def main(cfg: Config) -> None:
         grad_norm = engine.step(plan.lr(step))
         run.log(grad_norm=grad_norm, tokens=sum(pair.n_tokens for pair in pairs), **metrics.pop())
         if run.eval_due():
-            run.log_eval("eval", evaluate(engine, head, data.held_out, cfg))
+            run.log_eval("eval", held_out_metrics())
         if run.save_due():
             run.save(engine)
         if run.interrupted():
             run.exit()
 
-    run.log_eval("final_eval", evaluate(engine, head, data.held_out, cfg))
-    run.export(engine, merge=True, convert=partial(filled, classifier=classifier, head=head))
+    run.log_eval("final_eval", held_out_metrics())
+    run.export(engine, merge=True)
     run.finish()
 
 

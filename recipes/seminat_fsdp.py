@@ -99,7 +99,7 @@ class Config(ChatFlags):
     def __post_init__(self) -> None:
         self.data = self.data or self.prompt
         require(self.out or self.prompt or self.generate, "--out is needed to train")
-        self.out = str(Path(self.out, self.save_name))
+        self.out, self.save_name = str(Path(self.out, self.save_name)), ""
         self.lora_r = self.lora_r or 16 * self.use_lora
         super().__post_init__()
         require(not self.new_parts_lr or self.lr, "--new-parts-lr needs an --lr above 0")
@@ -111,6 +111,9 @@ class Shape:
     chunk_size_limit: int = 4
     chunking: str = "words"
     decoder_layers: int = 2
+
+    def stored(self) -> bytes:
+        return (json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n").encode()
 
 
 class Chunker:
@@ -310,22 +313,23 @@ def build(backbone: Model, source: Source, shape: Shape, seed: int = 0) -> SemiN
     model = SemiNAT(backbone, shape)
     if Path(source.name, SHAPE_FILE).exists() and source.seed is None:
         with source.loading(WEIGHTS_FILE):
-            model.new.load_state_dict(load_file(Path(source.name, WEIGHTS_FILE)))
+            exported = Path(source.name, WEIGHTS_FILE)  # a checkpoint has them among its extras
+            model.new.load_state_dict(load_file(exported) if exported.exists() else source.extra("new"))
     return model
 
 
 def save_new_parts(model: nn.Module, folder: Path) -> PreTrainedModel:
     """An export is the backbone as a stock model, and the new parts beside it."""
     assert isinstance(model, SemiNAT)
-    save_file(model.new.to(model.backbone.lm.dtype).state_dict(), folder / WEIGHTS_FILE)
-    (folder / SHAPE_FILE).write_text(json.dumps({"format": FORMAT, **asdict(model.shape)}, indent=2) + "\n")
+    save_file(model.new.state_dict(), folder / WEIGHTS_FILE)
+    (folder / SHAPE_FILE).write_bytes(model.shape.stored())
     return model.backbone.lm
 
 
 def load_export(cfg: Config) -> tuple[SemiNAT, Encoder, Chunker]:
     """The export in --model, ready to generate."""
     is_export = Path(cfg.model, SHAPE_FILE).exists()
-    require(is_export, f"{cfg.model} has no {SHAPE_FILE}: generating needs this recipe's export")
+    require(is_export, f"{cfg.model} has no {SHAPE_FILE}: generating needs this recipe's export or checkpoint")
     source = Source.of(cfg)
     encoder = Encoder(source.tokenizer, source.context)
     encoder.follow(cfg)
@@ -411,18 +415,19 @@ def main(cfg: Config) -> None:
     data = ChatData(cfg, encoder, lambda row: encoder.example(encoder.conversation(row)))
     plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     if cfg.dry_run:
-        source.fetch()
-        return
+        return Run.preview(cfg, plan, source, data.lengths)
     run = Run("seminat_fsdp", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
     if run.finished:
         return
+    run.attached[SHAPE_FILE] = shape.stored()
     model = build(Model.load(source, cfg), source, shape, cfg.seed)
     engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg))
     engine.micro_tokens = max(1, cfg.micro_tokens // shape.chunk_size_limit)  # the engine counts chunks
     words = Chunker.of(shape, source.tokenizer, source.stop_ids)
+    held_out_metrics = partial(data.held_out.by_source, partial(evaluate, engine, words=words, cfg=cfg))
     metrics = Metrics()
     if not run.resume(engine):
-        run.log_eval("initial_eval", evaluate(engine, data.held_out, words, cfg))
+        run.log_eval("initial_eval", held_out_metrics())
 
     for step in run.remaining_steps():
         rows = [data[row] for row in plan.rows(step)]
@@ -440,13 +445,13 @@ def main(cfg: Config) -> None:
         grad_norm = engine.step(plan.lr(step))
         run.log(grad_norm=grad_norm, tokens=sum(row.n_tokens for row in rows), **metrics.pop())
         if run.eval_due():
-            run.log_eval("eval", evaluate(engine, data.held_out, words, cfg))
+            run.log_eval("eval", held_out_metrics())
         if run.save_due():
             run.save(engine)
         if run.interrupted():
             run.exit()
 
-    run.log_eval("final_eval", evaluate(engine, data.held_out, words, cfg))
+    run.log_eval("final_eval", held_out_metrics())
     run.export(engine, merge=True, convert=save_new_parts)
     run.finish()
 

@@ -16,14 +16,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from common import Engine, Example, Metrics, Model, Plan, Run, decay_groups, flag, join, launch, require
+from common import Engine, Example, Metrics, Model, Plan, Run, decay_groups, join, launch
 from data_tools import ChatData, ChatFlags, Encoder, Row
 
 
 @dataclass(kw_only=True)
 class Config(ChatFlags):
-    merge: bool = flag(False, shapes_export=True)
-    """With LoRA, also write the model with the adapter folded in, to <out>/merged."""
+    """A copy's own flags go here."""
 
 
 def example_of(row: Row, encoder: Encoder) -> Example | None:
@@ -48,20 +47,19 @@ def evaluate(engine: Engine, examples: Sequence[Example]) -> dict[str, float]:
 def main(cfg: Config) -> None:
     encoder = Encoder.of(cfg)
     source = encoder.source
-    require(not cfg.merge or cfg.lora_r or source.is_adapter, "--merge needs --lora-r, or an adapter as --model")
     data = ChatData(cfg, encoder, partial(example_of, encoder=encoder))
     plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     if cfg.dry_run:
-        source.fetch()
-        return
+        return Run.preview(cfg, plan, source, data.lengths)
     run = Run("sft", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
     if run.finished:
         return
     model = Model.load(source, cfg)
     engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg))
+    held_out_metrics = partial(data.held_out.by_source, partial(evaluate, engine))
     metrics = Metrics()
     if not run.resume(engine):
-        run.log_eval("initial_eval", evaluate(engine, data.held_out))
+        run.log_eval("initial_eval", held_out_metrics())
 
     for step in run.remaining_steps():
         examples = [data[row] for row in plan.rows(step)]
@@ -76,16 +74,14 @@ def main(cfg: Config) -> None:
         grad_norm = engine.step(plan.lr(step))
         run.log(grad_norm=grad_norm, tokens=sum(example.n_tokens for example in examples), **metrics.pop())
         if run.eval_due():
-            run.log_eval("eval", evaluate(engine, data.held_out))
+            run.log_eval("eval", held_out_metrics())
         if run.save_due():
             run.save(engine)
         if run.interrupted():
             run.exit()
 
-    run.log_eval("final_eval", evaluate(engine, data.held_out))
+    run.log_eval("final_eval", held_out_metrics())
     run.export(engine)
-    if cfg.merge:
-        run.export(engine, "merged", merge=True)
     run.finish()
 
 

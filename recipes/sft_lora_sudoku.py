@@ -97,7 +97,7 @@ class Config(Flags):
     chat_template_kwargs: str | None = None
     """A JSON object for the chat template, such as '{"enable_thinking": false}'."""
     dry_run: bool = False
-    """Read the puzzles, fetch the model, and stop."""
+    """Read the puzzles, say what the run would take, fetch the model, and stop."""
 
     batch_size: int = 1
     grad_accum: int = 8
@@ -137,18 +137,19 @@ def examples_of(puzzle: Sequence[Cell], encoder: Encoder, cfg: Config) -> list[E
     return examples
 
 
-def usable(data: PuzzleData, cfg: Config) -> tuple[list[int], list[list[Cell]]]:
-    """The rows with a cell to train on, and the cells to evaluate of each held-out puzzle."""
+def usable(data: PuzzleData, cfg: Config) -> list[int]:
+    """The rows with a cell to train on. Of the held-out puzzles, only the cells to evaluate stay."""
     rows = list(range(len(data)))
     if cfg.train_target_size_min or cfg.train_target_size_max:
         rows = [row for row in rows if sized(data[row], cfg.train_target_size_min, cfg.train_target_size_max)]
     require(rows, "no puzzle is left to train on; check --eval-data and --train-target-size-min and -max")
-    puzzles = [sized(cells, cfg.eval_target_size_min, cfg.eval_target_size_max) for cells in data.held_out]
-    held_out = [cells for cells in puzzles if cells]
-    require(held_out or not puzzles, "--eval-target-size-min and -max leave no cell to evaluate")
+    data.held_out[:] = [sized(cells, cfg.eval_target_size_min, cfg.eval_target_size_max) for cells in data.held_out]
+    left = [n for n, cells in enumerate(data.held_out) if cells]
+    require(left or not data.held_out, "--eval-target-size-min and -max leave no cell to evaluate")
     if any(getattr(cfg, name) > 0 for name in STOPS):
-        require(held_out and cfg.eval_steps, "a stop threshold needs held-out puzzles and --eval-steps")
-    return rows, held_out
+        require(left and cfg.eval_steps, "a stop threshold needs held-out puzzles and --eval-steps")
+    data.held_out = data.held_out.only(left)
+    return rows
 
 
 def under_adapter(source: Source, folder: str) -> Source:
@@ -203,12 +204,13 @@ def main(cfg: Config) -> None:
     if cfg.init_adapter_dir:
         source = under_adapter(source, cfg.init_adapter_dir)
     data = PuzzleData(cfg.data, cfg.eval_data, cfg.stage, cfg.limit_train_rows, cfg.eval_rows, cfg.total_empties_hint)
-    rows, held_out = usable(data, cfg)
+    rows = usable(data, cfg)
     encoder = Encoder.of(cfg, source)
     plan = Plan(cfg, join().size, [len(rows)])
     if cfg.dry_run:
-        source.fetch()
-        return
+        puzzles = [examples_of(data[row], encoder, cfg) for row in rows[:20]]
+        lengths = [sum(example.n_tokens for example in examples) for examples in puzzles]
+        return Run.preview(cfg, plan, source, lengths, longest=max(e.n_tokens for cells in puzzles for e in cells))
     run = Run("sft_lora_sudoku", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
     if run.finished:
         return
@@ -216,9 +218,10 @@ def main(cfg: Config) -> None:
     sampler = Sampler(
         engine, max_new_tokens=cfg.max_completion_length, sample_batch=cfg.sample_batch, sharded=cfg.sample_sharded
     )
+    held_out_metrics = partial(data.held_out.by_source, partial(evaluate, engine, sampler, encoder, cfg=cfg))
     metrics = Metrics()
     if not run.resume(engine):
-        run.log_eval("initial_eval", evaluate(engine, sampler, encoder, held_out, cfg))
+        run.log_eval("initial_eval", held_out_metrics())
 
     for step in run.remaining_steps():
         examples = [example for n in plan.rows(step) for example in examples_of(data[rows[n]], encoder, cfg)]
@@ -233,8 +236,8 @@ def main(cfg: Config) -> None:
         grad_norm = engine.step(plan.lr(step))
         run.log(grad_norm=grad_norm, tokens=sum(example.n_tokens for example in examples), **metrics.pop())
         good_enough = False
-        if run.eval_due() and held_out:
-            found = evaluate(engine, sampler, encoder, held_out, cfg)
+        if run.eval_due() and data.held_out:
+            found = held_out_metrics()
             run.log_eval("eval", found)
             good_enough = step >= cfg.min_steps_before_stop and reached(cfg, found)
         out_of_time = join().any(0 < cfg.max_wall_clock_seconds < run.elapsed)  # the ranks' clocks differ
@@ -247,7 +250,7 @@ def main(cfg: Config) -> None:
             say(f"stopping at step {step}: {'the threshold is reached' if good_enough else 'the time is up'}")
             break
 
-    run.log_eval("final_eval", evaluate(engine, sampler, encoder, held_out, cfg))
+    run.log_eval("final_eval", held_out_metrics())
     run.export(engine)
     run.finish()
 

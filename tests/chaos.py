@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +24,7 @@ from helpers.ranks import Job, die
 
 # The functions that make up each moment, by file and name.
 MOMENTS = {
-    "save": {("checkpoint", "save")},
+    "save": {("checkpoint", "save"), ("saving", "_transfer")},
     "prune": {("store", "_remove")},
     "export": {("export", "export"), ("run", "finish")},
     "rollout": {("grpo", "roll_out"), ("sampler", "sample_on_ranks"), ("dpo", "reference_table")},
@@ -44,7 +44,7 @@ class Tracer:
     delay: float = 0.0
 
     def __call__(self, main):
-        visits, inside = Counter(), []
+        visits, stacks = Counter(), defaultdict(list)  # of moments, for each thread
 
         def on_call(frame, *_):
             path = frame.f_code.co_filename
@@ -52,11 +52,13 @@ class Tracer:
                 return None
             name = os.path.basename(path)[:-3], frame.f_code.co_name
             moment = next((moment for moment, functions in MOMENTS.items() if name in functions), None)
+            inside = stacks[threading.get_ident()]
             if moment:
                 inside.append((moment, frame))
             return on_line if inside else None
 
         def on_line(frame, event, _):
+            inside = stacks[threading.get_ident()]
             if event == "return" and inside and inside[-1][1] is frame:
                 inside.pop()
             elif event == "line" and inside:
@@ -74,6 +76,7 @@ class Tracer:
                 main(cfg)
                 return timer.cancel()
             sys.settrace(on_call)
+            threading.settrace(on_call)
             main(cfg)
             sys.settrace(None)
             self.notes.write_text(json.dumps([visits, time.monotonic() - started]))

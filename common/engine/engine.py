@@ -24,16 +24,19 @@ from common.errors import Failure, require
 from common.example import Example
 from common.flags import EngineFlags
 from common.models import parts, patches, unread
+from common.models.cost import Cost
 from common.models.head import Score
 from common.models.loading import compute_dtype
 from common.models.model import Output, find_model
 from common.tree.batch import Batch
 from common.tree.packing import pack
-from common.world import join
+from common.world import all_cores, join
 
 MakeOptimizer = Callable[[dict[str, Tensor]], Optimizer | Sequence[Optimizer]]
 
 MAX_SKIPS = 5  # updates in a row without a finite gradient
+FIRST_SCALE = 2.0**7  # of an fp16 loss. A higher one could overflow, and that update would be lost.
+SCALED_NORM = 2.0**12  # what the first gradient's norm is then scaled up to: a sixteenth of fp16's range
 SCALE_PATIENCE = 1000  # good fp16 updates before the loss scale doubles
 
 
@@ -61,7 +64,7 @@ class Engine:
         self.written: set[str] = set()  # frozen parameters that `write` has changed, and which are therefore saved
         self._in_update = False  # inside `accumulate`
         self._has_accumulated = False  # since the last step
-        self.loss_scale = 2.0**16 if self.dtype == torch.float16 else 1.0
+        self.loss_scale = FIRST_SCALE if self.dtype == torch.float16 else 1.0
         self.companions = {name: extra for name, extra in (extras or {}).items() if isinstance(extra, Engine)}
         self.extras = _container({name: x for name, x in (extras or {}).items() if not isinstance(x, Engine)})
         self._name_tensors()
@@ -95,6 +98,8 @@ class Engine:
             if parameter.requires_grad and parameter.dtype != torch.float32:  # or small updates would be rounded away
                 parameter.data = parameter.data.float()
         receive(self.extras, self.world, list(self.extras.parameters()))
+        if self.inner:
+            self.inner.cost = Cost.of(self.inner.base)  # while the weights still have their shapes
         if not trains:
             self.model.eval()
         elif self.inner and self.inner.source and self.inner.source.stop_ids:
@@ -207,15 +212,17 @@ class Engine:
         """Clip and apply the gradient; return its norm before clipping. If it is not finite, all ranks skip."""
         self.backend.optimizers.set_lr(lr)
         device = self.world.device
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        is_on_gpu = device.type == "cuda"
+        threads = all_cores() if is_on_gpu and (self.cfg.offload or self.cfg.offload_params) else nullcontext()
+        with threads, torch.random.fork_rng(devices=[device] if is_on_gpu else []):
             torch.manual_seed(self.cfg.seed + self.updates)  # or an optimizer's noise would make the replicas differ
             norm = self.backend.step(self.loss_scale)
         require(norm or self._has_accumulated, "an engine has no gradient: only its own accumulate gives one")
         self._has_accumulated = False
         if math.isfinite(norm):
             self.updates, self.skips = self.updates + 1, 0
-            if self.dtype == torch.float16 and self.updates % SCALE_PATIENCE == 0:
-                self.loss_scale *= 2
+            if self.dtype == torch.float16:
+                self._raise_loss_scale(norm)
         elif self.loss_scale > 1:
             self.loss_scale /= 2
             say(f"fp16 overflow: this update is skipped, and the loss scale is now {self.loss_scale:g}")
@@ -225,6 +232,12 @@ class Engine:
                 raise Failure(f"the gradient was NaN or infinite {self.skips} times in a row; try a lower --lr")
             say("the gradient is NaN or infinite: this update is skipped")
         return norm
+
+    def _raise_loss_scale(self, norm: float) -> None:
+        if self.updates == 1 and norm:
+            self.loss_scale = 2.0 ** min(16, max(1, math.floor(math.log2(SCALED_NORM / norm))))
+        elif self.updates % SCALE_PATIENCE == 0:
+            self.loss_scale *= 2
 
     def _tensor(self, name: str) -> Tensor:
         if name in self.parameters:

@@ -8,6 +8,7 @@ from common.console import say
 from common.errors import UserError, first_line, require
 from common.flags import ModelFlags
 from common.models import experts
+from common.models.merging import merged
 from common.models.source import Source
 from common.world import World, join
 
@@ -84,3 +85,8 @@ def frozen(source: Source, cfg: ModelFlags) -> PreTrainedModel:
     if source.new_tokens:
         add_rows(lm, source, world)
     return source.with_adapter(lm, trainable=False).requires_grad_(False).eval()
+
+
+def merged_weights(source: Source) -> PreTrainedModel:
+    """The stock model in fp32, with any adapter folded in, for a tool that works on the weights themselves."""
+    return merged(source.with_adapter(source.unread_weights(torch.float32), trainable=False))

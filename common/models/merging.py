@@ -3,17 +3,21 @@
 import copy
 from collections.abc import Iterator
 from functools import lru_cache, partial
+from typing import Any
 
-from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from common.models import unread
+from common.models import parts, unread
 from common.models.unread import Unread
 
 
-def _adapted_layers(module: nn.Module) -> Iterator[BaseTunerLayer]:
-    if isinstance(module, BaseTunerLayer):
+def _is_adapted(layer: nn.Module) -> bool:
+    return hasattr(layer, "get_base_layer")
+
+
+def _adapted_layers(module: nn.Module) -> Iterator[Any]:
+    if _is_adapted(module):
         yield module
     else:
         for child in module.children():
@@ -21,12 +25,14 @@ def _adapted_layers(module: nn.Module) -> Iterator[BaseTunerLayer]:
 
 
 def merged(lm: PreTrainedModel) -> PreTrainedModel:
-    """The stock model that this PEFT model amounts to. It takes `lm` apart."""
+    """The stock model that `lm` amounts to. If that is a PEFT model, it is taken apart."""
+    if not parts.is_adapted(lm):
+        return lm
 
     @lru_cache(maxsize=1)
-    def fold(layer: nn.Module) -> nn.Module:
+    def fold(layer: Any) -> nn.Module:
         layer = copy.deepcopy(layer)
-        while isinstance(layer, BaseTunerLayer):  # an expert's matrices have one each
+        while _is_adapted(layer):  # an expert's matrices have one each
             layer.merge()
             layer = layer.base_layer
         return layer

@@ -13,7 +13,8 @@ from transformers.utils import ModelOutput
 
 from common.console import say
 from common.flags import ModelFlags
-from common.models import experts, head, loading, parts, patches, probe, unread
+from common.models import experts, head, loading, parts, patches, probe, unread, varlen_check
+from common.models.cost import Cost
 from common.models.patches import Features
 from common.models.source import Source
 from common.tree.batch import Batch
@@ -54,6 +55,9 @@ class Model(nn.Module):
         self.top_k = experts.top_k(self.config)
         # The config of another stock class to store it as, such as a classifier whose head is among the extras.
         self.stored_config: PreTrainedConfig | None = None
+        self.cost: Cost | None = None  # an engine sets it
+        self.flops = 0.0  # that this rank has spent on training
+        self.varlen = False  # whether the tree may go through the kernel of tree/varlen.py
         self.loaded_shapes = self.stock_shapes()
         is_capped = getattr(self.config, "attn_logit_softcapping", None)  # which SDPA cannot do
         self._stock_attention = "eager" if is_capped else self.base.config._attn_implementation
@@ -80,7 +84,19 @@ class Model(nn.Module):
             fallbacks = (f"{FALLBACKS[name]}: {reason}" for name, reason in obstacles.items())
             say(f"{source.name} runs with {'; and with '.join(fallbacks)}")
         self.use(Features.without(obstacles, cfg.disable))
+        device = join().device
+        dtype = loading.compute_dtype(cfg.dtype, device)
+        if self.tree and device.type == "cuda" and dtype != torch.float32 and "varlen" not in cfg.disable:
+            self.try_varlen(device, dtype)
         return self
+
+    def try_varlen(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Use varlen flash attention if it passes its check on every rank."""
+        reasons = [reason for reason in join().gather(varlen_check.obstacle(self.config, device, dtype)) if reason]
+        if reasons:
+            say(f"attention runs through SDPA, not one varlen call: {reasons[0]}")
+        self.varlen = not reasons
+        self.use(self.features)
 
     def obstacles(self) -> dict[str, str]:
         """The start-up check: the features that would change this model's logits, and why."""
@@ -88,7 +104,7 @@ class Model(nn.Module):
 
         def logits(features: Features, batch: Batch) -> Tensor:
             small.use(features)
-            if features.tree and small.config._attn_implementation != patches.TREE_ATTENTION:
+            if features.tree and not small.config._attn_implementation.startswith("onepan"):
                 raise NotImplementedError("its attention cannot be replaced")
             return small.logits(batch)(slice(None))
 
@@ -100,7 +116,8 @@ class Model(nn.Module):
         patches.fuse(self.lm, features.fused)
 
     def _set_attention(self, tree: bool) -> None:
-        patches.set_attention(self.base, patches.TREE_ATTENTION if tree else self._stock_attention)
+        ours = patches.VARLEN_ATTENTION if self.varlen else patches.TREE_ATTENTION
+        patches.set_attention(self.base, ours if tree else self._stock_attention)
 
     @property
     def base(self) -> PreTrainedModel:
@@ -174,6 +191,8 @@ class Model(nn.Module):
         if hidden and not self.features.head:
             options["output_hidden_states"] = True
         states, output = self._run(layout, device, **options)
+        if self.training and self.cost and batch.examples:
+            self.flops += self.cost.flops(layout.depths, len(layout.sources))
         score = score or (lambda logits, at: head.log_prob(logits, batch.targets[at]))
         values = self.through_head(states, score, summed)
         values = values[0] if summed else values

@@ -1,9 +1,13 @@
 """Finding things in a model: its layers, its stored tensors, and the names that they have in its files."""
 
+import copy
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 
 def is_adapted(lm: nn.Module) -> bool:
@@ -27,6 +31,27 @@ def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
     persistent = module.state_dict(keep_vars=True)
     buffers = {path: buffer for path, buffer in module.named_buffers() if path in persistent}
     return {**dict(module.named_parameters()), **buffers}
+
+
+def empty_model(config: PreTrainedConfig) -> PreTrainedModel:
+    """The stock class that the config names, on the meta device."""
+    with torch.device("meta"):
+        return getattr(transformers, config.architectures[0])._from_config(
+            copy.deepcopy(config), attn_implementation="eager"
+        )
+
+
+def beside_body(model: PreTrainedModel) -> list[str]:
+    """The tensors of its head."""
+    return [name for name in stored_tensors(model) if not name.startswith(f"{model.base_model_prefix}.")]
+
+
+def around_body(lm: PreTrainedModel, config: PreTrainedConfig, head: Mapping[str, Tensor]) -> PreTrainedModel:
+    """The class that the config names, with the body of `lm` and another head."""
+    other = empty_model(config)
+    other.load_state_dict(head, strict=False, assign=True)
+    setattr(other, other.base_model_prefix, lm.base_model)
+    return other
 
 
 def adapter_keys(lm: PreTrainedModel, names: list[str]) -> dict[str, str]:

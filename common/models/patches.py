@@ -7,7 +7,7 @@ import copy
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from common.models import fused
 from common.models.head import Head
 from common.tree.attention import Rules
 
-TREE_ATTENTION = "onepan_tree"
+TREE_ATTENTION, VARLEN_ATTENTION = "onepan_tree", "onepan_varlen"
 _MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
@@ -48,19 +48,20 @@ def window_of(config: PreTrainedConfig, layer: int) -> int | None:
 
 @torch.compiler.disable
 def attention_forward(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *, onepan: Any, **given: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *, onepan: Any, varlen: bool = False, **given: Any
 ) -> tuple[Tensor, None]:
     """transformers calls this in every layer, with the `onepan=` object that the model was called with."""
     if mask is not None or given.get("s_aux") is not None or given.get("position_bias") is not None:
         raise NotImplementedError("its attention has sinks, a bias or a mask of its own")
     window = window_of(module.config, module.layer_idx) if hasattr(module, "config") else given.get("sliding_window")
-    rules = Rules(module, given.get("scaling"), given.get("dropout", 0.0), window, given.get("softcap"))
+    rules = Rules(module, given.get("scaling"), given.get("dropout", 0.0), window, given.get("softcap"), varlen)
     return onepan(q.to(v.dtype), k.to(v.dtype), v, rules), None
 
 
 def set_attention(lm: PreTrainedModel, name: str) -> None:
     """A model that does not use transformers' attention interface silently keeps its own."""
     AttentionInterface.register(TREE_ATTENTION, attention_forward)
+    AttentionInterface.register(VARLEN_ATTENTION, partial(attention_forward, varlen=True))
     lm.set_attn_implementation(name)
 
 

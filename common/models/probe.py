@@ -4,9 +4,8 @@ It runs on a copy that is cut to one layer of each kind and the first rows of th
 """
 
 import copy
-import os
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -22,6 +21,7 @@ from common.models.head import Head
 from common.models.parts import blocks
 from common.models.patches import Features
 from common.tree.batch import Batch
+from common.world import all_cores
 
 TOLERANCE = 1e-3  # of the logits' spread; fp32 rounding stays about a hundred times below
 CHECKED = ("tree", "head", "fused")
@@ -31,7 +31,7 @@ M = TypeVar("M", bound=nn.Module)
 Logits = Callable[[Features, Batch], Tensor]
 
 
-def _kind(block: nn.Module) -> Hashable:
+def _kind(block: nn.Module) -> tuple:
     """Equal for two layers with the same modules, shapes and switches."""
     described = []
     for name, module in block.named_modules():
@@ -44,7 +44,7 @@ def _kind(block: nn.Module) -> Hashable:
 def _repeats(lm: PreTrainedModel) -> dict[nn.Module, nn.Module]:
     """For each layer that is not the first of its kind, the one that is."""
     stated = getattr(lm.config.get_text_config(), "layer_types", None) or [None]
-    firsts: dict[Hashable, nn.Module] = {}
+    firsts: dict[tuple, nn.Module] = {}
     first_of = {b: firsts.setdefault((_kind(b), stated[n % len(stated)]), b) for n, b in enumerate(blocks(lm))}
     return {block: first for block, first in first_of.items() if first is not block}
 
@@ -135,8 +135,5 @@ def obstacles(lm: PreTrainedModel, logits: Logits) -> dict[str, str]:
     if getattr(config, "sliding_window", None):  # the probe is too short to reach a real window
         config.sliding_window = 4
     batch = _batch(min(config.vocab_size, VOCABULARY))
-    with ExitStack() as stack:
-        if torch.cuda.is_available():  # torchrun leaves a rank one thread, but the other ranks are only waiting
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(min(32, os.cpu_count() or 1))
+    with all_cores() if torch.cuda.is_available() else nullcontext():
         return found | _compare([name for name in CHECKED if name not in found], batch, logits)

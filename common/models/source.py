@@ -178,6 +178,18 @@ class Source:
         require(len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1, f"{self.flag} {self.name} has no tokenizer")
         return tokenizer
 
+    def stretch_context(self, factor: float) -> None:
+        """With YaRN (arXiv 2309.00071), before the weights load."""
+        config = self.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        require(
+            rope.get("rope_type") in ("default", "yarn"), f"--yarn-factor needs plain RoPE or YaRN, unlike {self.name}"
+        )
+        original = rope.get("original_max_position_embeddings", config.max_position_embeddings)
+        config.max_position_embeddings = round(config.max_position_embeddings * factor)
+        stretched = {"factor": config.max_position_embeddings / original, "original_max_position_embeddings": original}
+        config.rope_parameters = {**rope, "rope_type": "yarn", **stretched}
+
     def vocabulary_fingerprint(self) -> str:
         """Equal for two models whose ordinary ids mean the same."""
         return vocab.fingerprint(self.tokenizer)

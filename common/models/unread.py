@@ -1,11 +1,14 @@
 """Weights that take no memory until their values are used, so that a rank can read its shard and nothing else."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+
+from common.tensor_files import like
 
 Read = Callable[[slice], Tensor]  # the elements of a span, flat
 
@@ -24,8 +27,8 @@ class Unread(nn.Parameter):
 
     read: Read | None
 
-    def __new__(cls, like: Tensor, read: Read | None, requires_grad: bool = False) -> Self:
-        nothing = torch.zeros((), dtype=like.dtype).expand(like.shape)
+    def __new__(cls, other: Tensor, read: Read | None, requires_grad: bool = False) -> Self:
+        nothing = torch.zeros((), dtype=other.dtype).expand(other.shape)
         self = Tensor._make_subclass(cls, nothing, requires_grad)
         self.read = read
         return self
@@ -72,3 +75,10 @@ def replace(module: nn.Module, new: Callable[[str, nn.Parameter], nn.Parameter])
     for owner in module.modules():
         for name, parameter in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(owner, name, made[parameter])
+
+
+def cast(module: nn.Module, dtype: torch.dtype) -> None:
+    """As `module.to(dtype)` for the parameters, but each is cast only when it is read."""
+    replace(
+        module, lambda _, old: Unread(like(old.shape, dtype), partial(part, old)) if old.is_floating_point() else old
+    )

@@ -1,108 +1,59 @@
 """What a checkpoint holds: the model as stock readers know it, and beside it all else that a resume needs.
 
 Tensors are whole and go by name, so any engine on any number of ranks can resume them. An index says which file has
-which, so any rank may have written any. Nothing is pickled. docs/scaling.md has the format.
+which. Nothing is pickled. docs/scaling.md has the format.
 """
 
-from collections.abc import Callable
-from functools import cache
+import json
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from common import files
-from common.engine.backend import Backend
+from common import tensor_files
+from common.engine.backend import Backend, Piece
 from common.engine.engine import Engine
 from common.engine.trial import kind
-from common.errors import Failure, first_line, require
-from common.models import parts
-from common.models.source import ADAPTER_WEIGHTS
-from common.run import store
-from common.run.export import file_keys, save_configs
+from common.errors import require
+from common.models import parts, unread
+from common.models.model import Model
+from common.models.source import ADAPTER_WEIGHTS, EXTRAS
+from common.run import model_files, store
+from common.run.export import extra_place, file_keys
+from common.run.saving import Entry, Save
 from common.world import join
 
 FILE_BYTES = 2**31
+TRAINING = "training"  # the folder for what only a resume needs
+_MODEL_FILES, _TRAINING_FILES = "model-{:05d}.safetensors", TRAINING + "/tensors-{:05d}.safetensors"
 
 
-class _Writer:
-    """Takes tensors on every rank, and writes them on the first, a file at a time."""
+def _of_first_rank(tensor: Tensor) -> Piece:
+    """For a tensor of which every rank has its own, such as a running mean."""
+    piece = Piece.whole(tensor)
+    return piece if join().is_main else piece._replace(values=piece.values[:0])
 
-    def __init__(self, out: Path, step: int) -> None:
-        self.out, self.step, self.world = out, step, join()
-        self.checksums: dict[str, int] = {}
-        self.index: dict[str, tuple[str, str]] = {}  # each tensor's file, and its key there
-        self._waiting: dict[str, tuple[str, Tensor | None]] = {}
-        self._bytes = 0
-        self._unsound = False
-        self._pattern = ""
 
-    def on_main(self, work: Callable[[], object]) -> None:
-        def attempt() -> None:
-            try:
-                work()
-            except (OSError, SafetensorError) as error:
-                store.discard(self.out)
-                final = self.out / f"checkpoint-{self.step}"
-                raise Failure(f"cannot save {final}: {first_line(error)}. Earlier checkpoints are untouched") from None
-
-        self.world.on_main(attempt)
-
-    def start(self, pattern: str) -> None:
-        """Further tensors go to files of this name. With {} in it for a number, there may be several."""
-        self.flush()
-        self._pattern = pattern
-
-    def add(self, name: str, tensor: Tensor, key: str = "", finite: bool = True) -> None:
-        kept = tensor.to("cpu").contiguous() if self.world.is_main else None
-        if kept is not None and finite and not kept.sum().isfinite():
-            self._unsound = True
-        self._waiting[name] = key or name, kept
-        self._bytes += tensor.nbytes
-        if self._bytes >= FILE_BYTES and "{" in self._pattern:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._waiting:
-            file = self._pattern.format(len({file for file, _ in self.index.values()}))
-            self.on_main(lambda: self._write(file))
-            self.index |= {name: (file, key) for name, (key, _) in self._waiting.items()}
-            self._waiting, self._bytes = {}, 0
-
-    def _write(self, file: str) -> None:
-        if self._unsound:
-            raise OSError("the weights or the optimizer hold NaN or infinity")
-        path = self.out / store.PARTIAL / file
-        path.parent.mkdir(exist_ok=True)
-        tensors, seen = {}, set()
-        for key, tensor in self._waiting.values():
-            assert tensor is not None
-            tensors[key] = tensor.clone() if tensor.data_ptr() in seen else tensor  # ZeRO has one step count for many
-            seen.add(tensor.data_ptr())
-        save_file(tensors, path, {"format": "pt"})
-        files.sync(path)
-        self.checksums[file] = store.crc(path)
-
-    def encode(self, name: str, value: object) -> object:
-        """Optimizer state as JSON, with its tensors added under names that start with `name`."""
-        if isinstance(value, Tensor):
-            self.add(name, value)
-            return {"tensor": name}
-        if isinstance(value, dict):
-            return {"dict": {key: self.encode(f"{name}/{key}", inner) for key, inner in value.items()}}
-        if isinstance(value, list | tuple):
-            items = [self.encode(f"{name}/{n}", inner) for n, inner in enumerate(value)]
-            return {"list" if isinstance(value, list) else "tuple": items}
-        return value
+def _encode(name: str, value: object, entries: dict[str, Entry]) -> object:
+    """Optimizer state as JSON, with its tensors added to `entries` under names that start with `name`."""
+    if isinstance(value, Tensor | Piece):
+        entries[name] = Entry(_TRAINING_FILES, name, value if isinstance(value, Piece) else _of_first_rank(value))
+        return {"tensor": name}
+    if isinstance(value, dict):
+        return {"dict": {key: _encode(f"{name}/{key}", inner, entries) for key, inner in value.items()}}
+    if isinstance(value, list | tuple):
+        items = [_encode(f"{name}/{n}", inner, entries) for n, inner in enumerate(value)]
+        return {"list" if isinstance(value, list) else "tuple": items}
+    return value
 
 
 def _decode(value: Any, read: Callable[[str], Tensor]) -> Any:
     match value:
         case {"tensor": name}:
-            return read(name)
+            return unread.whole(read(name))
         case {"dict": items}:
             return {key: _decode(inner, read) for key, inner in items.items()}
         case {"list": items}:
@@ -143,49 +94,78 @@ def _counters(engine: Engine) -> dict[str, float]:
     return {"updates": engine.updates, "skips": engine.skips, "loss_scale": engine.loss_scale}
 
 
-def save(out: Path, step: int, engine: Engine, state: dict[str, Any], keep: int) -> None:
-    writer, model, trained = _Writer(out, step), engine.inner, set(engine.trained)
-    writer.on_main(lambda: store.begin(out))
-    keys = file_keys(engine) if trained.intersection(engine.stock_names) else {}
-    is_adapter = model is not None and parts.is_adapted(model.lm)
-    writer.start(ADAPTER_WEIGHTS if is_adapter else "model-{:05d}.safetensors")
-    for name, key in keys.items():
-        writer.add(f"weight/{name}", engine.read(name), key, finite=name in trained)
-    writer.start("training/tensors-{:05d}.safetensors")
-    weight_map = {key: file for file, key in writer.index.values()}
-    tensors, changing = _tensors(engine), _changing(engine)
-    for name in changing:
-        if name not in keys:
-            owner, own_name = tensors[name]
-            writer.add(f"weight/{name}", owner.read(own_name), finite=name in trained)
-    optimizer_state = {}
+def _weights(engine: Engine, keys: Mapping[str, str]) -> dict[str, Entry]:
+    """The model's lie where stock readers look, and the recipe's own where an export has them."""
+    is_adapter = engine.inner is not None and parts.is_adapted(engine.inner.lm)
+    places = {name: (ADAPTER_WEIGHTS if is_adapter else _MODEL_FILES, key) for name, key in keys.items()}
+    for name in _changing(engine):
+        if name in engine.shapes and name not in engine.stock_names:
+            file, key = extra_place(name)
+            places.setdefault(name, (f"{EXTRAS}/{file}", key))
+        places.setdefault(name, (_TRAINING_FILES, f"weight/{name}"))
+    tensors, trained, entries = _tensors(engine), set(engine.trained), {}
+    for name, (file, key) in places.items():
+        owner, own_name = tensors[name]
+        piece = owner.piece(own_name) if own_name in owner.parameters else _of_first_rank(owner.read(own_name))
+        entries[f"weight/{name}"] = Entry(file, key, piece, must_be_finite=name in trained)
+    return entries
+
+
+def _save_configs(model: Model, folder: Path) -> None:
+    model_files.save_configs(model.lm, folder, model.stored_config)
+    if model.stored_config and parts.is_adapted(model.lm):  # beside an adapter, it would pass for a whole model's
+        model.stored_config.save_pretrained(folder / TRAINING)
+    if model.source:
+        model.source.tokenizer.save_pretrained(folder)
+    model_files.add_old_spellings(folder)
+
+
+def save(
+    out: Path,
+    step: int,
+    engine: Engine,
+    state: dict[str, Any],
+    commit: Callable[[dict[str, Any]], None],
+    attached: Mapping[str, bytes],
+) -> Save:
+    """Begin a checkpoint of the engine as it is now. Once its files are written, the first rank calls `commit`."""
+    saving, model = Save(out, step), engine.inner
+    keys = file_keys(engine) if set(engine.trained).intersection(engine.stock_names) else {}
+    entries, optimizer_state = _weights(engine, keys), {}
+    model_bytes = sum(entry.nbytes for entry in entries.values() if entry.file == _MODEL_FILES)
     for name, (backend, parameter) in _optimized(engine).items():
         optimizer, _ = backend.optimizers.homes[parameter]
         optimizer_state[name] = {
             "class": kind(optimizer),
-            "state": writer.encode(f"optimizer/{name}", backend.read_state(parameter)),
-            "group": writer.encode(f"group/{name}", backend.optimizers.group_state(parameter)),
-            "attributes": writer.encode(f"attribute/{name}", backend.optimizers.attribute_state(optimizer)),
+            "state": _encode(f"optimizer/{name}", backend.state_pieces(parameter), entries),
+            "group": _encode(f"group/{name}", backend.optimizers.group_state(parameter), entries),
+            "attributes": _encode(f"attribute/{name}", backend.optimizers.attribute_state(optimizer), entries),
         }
-    writer.flush()
+    companions = {prefix: _counters(one) for prefix, one in _engines(engine).items() if prefix}
+    counters = {"step": step, **_counters(engine), "companions": companions}
+    contents = {"weights": _changing(engine), "attached": list(attached), "optimizer": optimizer_state}
+    as_of_now = json.dumps({**counters, **state, **contents})
 
-    def commit() -> None:
+    def write_small_files() -> None:
         if model and keys:
-            save_configs(model, out / store.PARTIAL)
-        if keys and not is_adapter:
-            index = {"metadata": {}, "weight_map": weight_map}
-            files.write_json(out / store.PARTIAL / "model.safetensors.index.json", index)
-        companions = {prefix: _counters(one) for prefix, one in _engines(engine).items() if prefix}
-        counters = {"step": step, **_counters(engine), "companions": companions}
-        contents = {"files": writer.checksums, "tensors": writer.index, "weights": changing}
-        store.commit(out, {**counters, **state, **contents, "optimizer": optimizer_state}, keep)
+            _save_configs(model, saving.folder)
+        for name, content in attached.items():
+            (saving.folder / name).write_bytes(content)
 
-    writer.on_main(commit)
+    def finish(checksums: dict[str, int], places: dict[str, tuple[str, str]]) -> None:
+        if model_bytes:
+            file_of = {key: places[f"weight/{name}"][0] for name, key in keys.items()}
+            model_files.save_index(saving.folder, file_of, model_bytes)
+        commit(json.loads(as_of_now) | {"files": checksums, "tensors": places})
+
+    saving.on_main(write_small_files)
+    saving.start(entries, FILE_BYTES, finish)
+    return saving
 
 
 def _from_format_1(folder: Path, state: dict[str, Any], engine: Engine) -> dict[str, Any]:
     """It has AdamW's moments and no index, and names a parameter by its path in the engine's module."""
-    file_of = {key: file for file in state["files"] for key in safe_open(folder / file, "pt").keys()}  # noqa: SIM118
+    file_of = {key: file for file in state["files"] for key in tensor_files.contents(folder / file)}
     name_of = {path: name for name, path in engine.paths.items()}
     index, optimizer = {key: (file, key) for key, file in file_of.items()}, {}
     for path in [key.removeprefix("weight/") for key in file_of if key.startswith("weight/")]:
@@ -210,13 +190,17 @@ def load(out: Path, state: dict[str, Any], engine: Engine) -> None:
     for name, (backend, parameter) in optimized.items():
         before, now = state["optimizer"][name]["class"], kind(backend.optimizers.homes[parameter][0])
         require(now == before, f"{folder} trained {name} with {before}, not {now}")
-    opened = cache(lambda file: safe_open(folder / file, "pt"))
+    contents = cache(lambda file: tensor_files.contents(folder / file))
+    all_see_it = not world.any(not store.holds(folder, state))
 
     def read(name: str) -> Tensor:
         if name == "updates":
             return torch.tensor(float(state["updates"]))
         file, key = state["tensors"][name]
-        return world.broadcast(opened(file).get_tensor(key) if world.is_main else None)
+        if not (all_see_it or world.is_main):
+            return world.broadcast(None)
+        value = unread.Unread(contents(file)[key], partial(tensor_files.read, folder / file, key))
+        return value if all_see_it else world.broadcast(unread.whole(value))
 
     for prefix, one in _engines(engine).items():
         counters = state["companions"][prefix] if prefix else state
@@ -231,7 +215,11 @@ def load(out: Path, state: dict[str, Any], engine: Engine) -> None:
             owner.write(own_name, value)
     for name, (backend, parameter) in optimized.items():
         stored = state["optimizer"][name]
-        if own_state := _decode(stored["state"], read):
+        own_state = {  # the backend reads its own part of each tensor
+            key: read(value["tensor"]) if isinstance(value, dict) and "tensor" in value else _decode(value, read)
+            for key, value in stored["state"]["dict"].items()
+        }
+        if own_state:
             backend.write_state(parameter, own_state)
         optimizer, group = backend.optimizers.homes[parameter]
         group.update(_decode(stored["group"], read))

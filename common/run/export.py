@@ -1,111 +1,32 @@
-"""Writing the trained model so that stock transformers and PEFT load it, and older readers get the same model."""
+"""From an engine to a model's folder. The weights are gathered and written one at a time."""
 
 import copy
-import json
-from collections import defaultdict
-from collections.abc import Callable
+import shutil
+import tempfile
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from common import files
 from common.engine.engine import Engine
 from common.errors import require
-from common.models import parts
+from common.models import parts, unread
+from common.models.merging import merged
 from common.models.model import Model, find_model
-from common.models.source import ADAPTER_WEIGHTS, quieten_libraries
-from common.run import card
+from common.models.source import EXTRAS
+from common.run.model_files import save_pretrained, values_of
 
 Convert = Callable[[nn.Module, Path], PreTrainedModel]
 
-EXTRAS = "extras"
-_WEIGHT_FILES = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json")
 
-
-def _add_old_spellings(folder: Path) -> None:
-    """Readers from before transformers 5 ignore `rope_parameters`, and would silently use a RoPE base of 10000."""
-    if (path := folder / "config.json").exists():
-        config = json.loads(path.read_bytes())
-        rope = dict(config.get("rope_parameters") or {})
-        if "sliding_attention" in rope:  # one set for each kind of layer
-            config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
-        rope = dict(rope.get("full_attention", rope))
-        if "rope_theta" in rope:
-            config["rope_theta"] = rope.pop("rope_theta")
-            if rope.get("rope_type", "default") != "default":
-                config["rope_scaling"] = rope
-        files.write_json(path, {**config, "torch_dtype": config.get("dtype")})
-    if (path := folder / "tokenizer_config.json").exists():
-        config = json.loads(path.read_bytes())
-        if config.get("tokenizer_class") == "TokenizersBackend":
-            config["tokenizer_class"] = "PreTrainedTokenizerFast"
-        if isinstance(config.get("extra_special_tokens"), list):
-            config["additional_special_tokens"] = config.pop("extra_special_tokens")
-        files.write_json(path, config)
-
-
-def _save_model(lm: PreTrainedModel, folder: Path) -> None:
-    base = parts.base_of(lm)
-    base.config.get_text_config().use_cache = True
-    if parts.is_adapted(lm):
-        lm.save_pretrained(folder, save_embedding_layers=False)
-    else:
-        # transformers refuses to save sampling settings without do_sample, which many checkpoints ship.
-        generation, base.generation_config = getattr(base, "generation_config", None), GenerationConfig()
-        lm.save_pretrained(folder)
-        base.generation_config = generation
-    if base.can_generate():
-        base.generation_config.to_json_file(folder / "generation_config.json")
-    (folder / card.NAME).unlink(missing_ok=True)  # PEFT's blank one
-
-
-def _remove_earlier_weights(folder: Path, written: set[str]) -> None:
-    """An earlier export may have had another number of shards, and readers prefer a single file to an index."""
-    for path in [path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)]:
-        if path.name not in written:
-            path.unlink()
-
-
-def save_pretrained(
-    lm: PreTrainedModel | None,
-    tokenizer: PreTrainedTokenizerBase,
-    folder: Path,
-    base_weights: dict[str, Tensor] | None = None,
-) -> None:
-    """Write a whole stock model, a PEFT model's adapter with any `base_weights`, or the tokenizer alone."""
-    quieten_libraries()
-    with files.staged(folder) as partial:
-        if lm is not None:
-            _save_model(lm, partial)
-            if base_weights:
-                path = partial / ADAPTER_WEIGHTS
-                save_file(base_weights | load_file(path), path, {"format": "pt"})
-            if card.may_replace(folder):
-                card.write(partial, lm.config.name_or_path, parts.is_adapted(lm))
-        tokenizer.save_pretrained(partial)
-        _add_old_spellings(partial)
-        written = {path.name for path in partial.iterdir()}
-    if lm is not None and not parts.is_adapted(lm):
-        _remove_earlier_weights(folder, written)
-
-
-def save_configs(model: Model, folder: Path) -> None:
-    """All that `from_pretrained` needs beside the weights."""
-    if parts.is_adapted(model.lm):
-        config = copy.copy(model.lm.peft_config["default"])
-        config.inference_mode = True
-    else:
-        config = copy.deepcopy(model.base.config)
-        config.architectures = [type(model.base).__name__]
-        config.get_text_config().use_cache = True
-    config.save_pretrained(folder)
-    model.base.generation_config.to_json_file(folder / "generation_config.json")
-    if model.source:
-        model.source.tokenizer.save_pretrained(folder)
-    _add_old_spellings(folder)
+def _of_other_class(model: Model) -> list[str]:
+    """The extras that the class of `stored_config` has a place for."""
+    return parts.beside_body(parts.empty_model(model.stored_config)) if model.stored_config else []
 
 
 def file_keys(engine: Engine) -> dict[str, str]:
@@ -114,12 +35,17 @@ def file_keys(engine: Engine) -> dict[str, str]:
     An adapter's file also gets the base weights that are trained or written, or that the adapter came with.
     """
     model = engine.inner
-    if model is None or not parts.is_adapted(model.lm):
-        return {name: name for name in engine.stock_names}
+    if model is None:
+        return {}
+    added = _of_other_class(model)
+    if not parts.is_adapted(model.lm):
+        return {name: name for name in [*engine.stock_names, *added]}
     carried = model.source.adapter_keys() if model.source else set()
     touched = {*engine.trained, *engine.written}
     changed = [name for name in engine.stock_names if name in touched or parts.base_key(name) in carried]
-    return {name: parts.base_key(name) for name in changed} | parts.adapter_keys(model.lm, engine.stock_names)
+    return {name: parts.base_key(name) for name in [*changed, *added]} | parts.adapter_keys(
+        model.lm, engine.stock_names
+    )
 
 
 def _strangers(engine: Engine, model: Model) -> list[str]:
@@ -148,15 +74,62 @@ def check_exportable(engine: Engine) -> None:
     )
 
 
-def _save_extras(tensors: dict[str, Tensor], folder: Path) -> None:
-    """A file for each: a module's holds its state dict, and a tensor's holds it under its name."""
-    by_owner: dict[str, dict[str, Tensor]] = defaultdict(dict)
+def extra_place(name: str) -> tuple[str, str]:
+    """A file for each of the recipe's own: a module's holds its state dict, and a tensor's holds it under its name."""
+    owner, _, key = name.partition(".")
+    return f"{owner}.safetensors", key or owner
+
+
+def save_extras(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    by_file: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
-        owner, _, key = name.partition(".")
-        by_owner[owner][key or owner] = tensor.contiguous()
-    with files.staged(folder) as partial:
-        for owner, own in by_owner.items():
-            save_file(own, partial / f"{owner}.safetensors")
+        file, key = extra_place(name)
+        by_file[file][key] = tensor.contiguous()
+    if by_file:
+        with files.staged(folder / EXTRAS) as partial:
+            for file, own in by_file.items():
+                save_file(own, partial / file)
+
+
+def _export_adapter(engine: Engine, folder: Path, dtype: torch.dtype, tokenizer: PreTrainedTokenizerBase) -> None:
+    keys = {name: key for name, key in file_keys(engine).items() if name in engine.stock_names}
+    model = find_model(engine.whole_copy(list(keys), torch.device("cpu") if engine.world.is_main else None, dtype))
+    assert model
+    stored = parts.stored_tensors(model.base)
+    base_weights = {key: stored[name] for name, key in keys.items() if key == parts.base_key(name)}
+    engine.world.on_main(lambda: save_pretrained(model.lm, tokenizer, folder, base_weights))
+
+
+def _export_model(
+    engine: Engine, folder: Path, dtype: torch.dtype, convert: Convert | None, tokenizer: PreTrainedTokenizerBase
+) -> None:
+    """Every rank takes the same steps, because reading a weight is a collective."""
+    module = engine.unread_copy()
+    model = find_model(module)
+    assert model
+    model.lm = merged(model.lm)
+    if model.stored_config:
+        added = {name: engine.read(name).cpu() for name in _of_other_class(model)}
+        model.lm = parts.around_body(model.lm, model.stored_config, added)
+    unread.cast(module, dtype)
+    stock = set(model.lm.parameters())
+    for parameter in module.parameters():
+        if parameter not in stock:  # now, so that a failure in `convert` cannot leave the ranks out of step
+            parameter.data = unread.whole(parameter)
+    with tempfile.TemporaryDirectory() as scratch:
+        lm = convert(module, Path(scratch)) if convert else model.lm
+        values = values_of(lm)
+
+        def write() -> None:
+            try:
+                if engine.world.is_main:
+                    with files.staged(folder) as partial:
+                        shutil.copytree(scratch, partial, dirs_exist_ok=True)
+                    save_pretrained(lm, tokenizer, folder, values=values)
+            finally:
+                deque(values, maxlen=0)
+
+        engine.world.each(write)
 
 
 def export(
@@ -168,30 +141,16 @@ def export(
     tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> None:
     """The model or its adapter, and the recipe's own tensors in `extras/`. All ranks call this."""
-    assert engine.inner
-    is_main, stock_names, keys = engine.world.is_main, set(engine.stock_names), file_keys(engine)
-    own = [name for name in engine.shapes if name not in stock_names]
-    names = [*(engine.stock_names if merge else keys), *own]
-    module = engine.whole_copy(names, torch.device("cpu") if is_main else None, torch.float32 if merge else dtype)
-    extras = {name: engine.read(name).cpu() for name in own if not (convert and name in engine.paths)}
-
-    def write() -> None:
-        model = find_model(module)
-        assert model
-        if merge and parts.is_adapted(model.lm):
-            model.lm = model.lm.merge_and_unload()
-        lm = model.lm.to(dtype) if merge else model.lm
-        base_weights = {}
-        if parts.is_adapted(lm):
-            stored = parts.stored_tensors(model.base)
-            base_weights = {key: stored[name] for name, key in keys.items() if key == parts.base_key(name)}
-        if convert:
-            with files.staged(folder) as partial:
-                lm = convert(module, partial)
-        save_pretrained(lm, tokenizer or (model.source and model.source.tokenizer), folder, base_weights)
-        if extras:
-            _save_extras(extras, folder / EXTRAS)
-
-    engine.world.on_main(write)
+    model = engine.inner
+    assert model
+    tokenizer = tokenizer or (model.source and model.source.tokenizer)
+    written = {*engine.stock_names}
+    if parts.is_adapted(model.lm) and not (merge or convert):
+        _export_adapter(engine, folder, dtype, tokenizer)
+    else:
+        _export_model(engine, folder, dtype, convert, tokenizer)
+        written |= {*_of_other_class(model), *(engine.paths if convert else ())}
+    extras = {name: engine.read(name).cpu() for name in engine.shapes if name not in written}
+    engine.world.on_main(lambda: save_extras(extras, folder))
     for name, companion in engine.companions.items():
         export(companion, folder / EXTRAS / name, dtype, merge)

@@ -1,20 +1,24 @@
 """Whose folder --out is: free, this run's to resume, finished, or another's and refused."""
 
 import json
+import shutil
 from collections.abc import Collection
 from datetime import date
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from common import files
 from common.console import say
 from common.errors import UserError, require
 from common.run import changes, log, store
 from common.run.changes import Change, Record
+from common.world import join
 
 FORMAT = 2
 CONFIG, DONE, MERGED = "train_config.json", "DONE", "merged"
 _OUTPUTS = ("*.safetensors", "*config.json", "tokenizer.json", "checkpoint-*", "step-*", MERGED, "extras")
+_EXPORTED = ("*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt", "modeling_*.py", "configuration_*.py")
 _RECORDS = ("curves.png", DONE, log.LOG, log.SAMPLES)
 
 
@@ -65,25 +69,36 @@ def _wants_export(out: Path, before: Record, now: Record, names: Collection[str]
     return any(now["settings"].get(name) and now["settings"][name] != before["settings"].get(name) for name in names)
 
 
-def claim(out: Path, record: Record, rules: Rules) -> Claim:
-    """Changes nothing in the folder."""
+def _earlier(out: Path) -> Record | None:
+    """The record of the run in the folder, if it has come far enough to be protected."""
     if not (out / CONFIG).exists():
         taken = [path.name for pattern in (*_OUTPUTS, *_RECORDS) for path in out.glob(pattern)]
         require(not taken, f"--out {out} holds files that a run would overwrite ({', '.join(taken[:3])})")
-        return Claim(False, record)
-    before, is_done = _read(out / CONFIG), (out / DONE).exists()
+        return None
+    before = _read(out / CONFIG)
     require("fingerprints" in before, f"--out {out} holds a run that is not from onepan")
     require(before["format"] <= FORMAT, f"--out {out} was written by a newer onepan")
     trained = any(line["step"] for line in log.read(out / log.LOG))
-    if not (trained or is_done or any(out.glob("checkpoint-*"))):  # there is nothing to protect
+    return before if trained or (out / DONE).exists() or any(out.glob("checkpoint-*")) else None
+
+
+def claim(out: Path, record: Record, rules: Rules) -> Claim:
+    """All ranks call this, with the same record. It changes nothing in the folder."""
+    world = join()
+    before, is_done = world.on_main(lambda: (_earlier(out), (out / DONE).exists()))
+    if not before:
         return Claim(False, record)
     found = changes.between(before, record, rules.defaults, rules.may_change)
     refusal = changes.refusal(found, rules.allowed)
     require(not refusal, f"--out {out} holds another run: {refusal}")
     is_extended = record["steps"] > before["steps"]
-    if is_done and not is_extended and not _wants_export(out, before, record, rules.shape_export):
+    if (
+        is_done
+        and not is_extended
+        and not world.on_main(lambda: _wants_export(out, before, record, rules.shape_export))
+    ):
         return Claim(True, before)
-    saved = store.newest(out)
+    saved = store.newest(out, world)
     reached = saved["step"] if saved else 0
     if is_done and is_extended:
         require(saved, f"{out} has no checkpoint left to extend; pass it as --model")
@@ -92,6 +107,16 @@ def claim(out: Path, record: Record, rules: Rules) -> Claim:
     require(reached <= record["steps"], f"{out} is at step {reached}, past this --max-steps or --epochs")
     history = before.get("changes", []) + [{"step": reached, "change": change.text} for change in found]
     return Claim(False, record | {"id": before["id"], "changes": history}, saved, tuple(found))
+
+
+def link_export(export: Path, other: Path) -> None:
+    """Hard links, so that each folder stays whole if the other is moved or removed."""
+    with files.staged(other) as partial:
+        for path in {path for pattern in _EXPORTED for path in export.glob(pattern)} - {export / CONFIG}:
+            try:
+                (partial / path.name).hardlink_to(path)
+            except OSError:  # some cluster file systems have none
+                shutil.copyfile(path, partial / path.name)
 
 
 def retire_merged(out: Path, step: int) -> None:

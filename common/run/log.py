@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,7 @@ class RunLog:
         self.out = Path(cfg.out)
         self.wandb: Any = None
         if cfg.use_wandb:
+            require(find_spec("wandb"), "--use-wandb needs wandb: pip install wandb")
             import wandb
 
             names: dict[str, Any] = {

@@ -1,12 +1,13 @@
 """One run of a recipe: the steps that remain, the log, and saving, stopping and exporting when the recipe says so."""
 
+import copy
 import os
-import signal
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -17,44 +18,73 @@ from common.console import progress, say
 from common.engine.engine import Engine
 from common.errors import Failure, require
 from common.flags import RunFlags
+from common.models import parts
 from common.models.loading import DTYPES
-from common.run import checkpoint, curves, folder, record
+from common.run import best, checkpoint, curves, folder, record, stopping, store
 from common.run.export import Convert, check_exportable, export
 from common.run.log import LOG, RunLog, plain, read
+from common.run.pace import Pace
+from common.run.preview import preview
+from common.run.saving import Save
 from common.schedule import Plan, due
 from common.world import join
 
 T = TypeVar("T")
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+
+
+class _Agreed(NamedTuple):
+    """What any rank knew by a step."""
+
+    step: int = 0
+    signal: int = 0
+    is_time_to_save: bool = False
 
 
 class Run:
     """Claims --out, or refuses it. `inputs` maps flags to fingerprints of what they name, for a resume to compare."""
 
     _open: "Run | None" = None
+    preview = staticmethod(preview)
 
     def __init__(self, recipe: str, cfg: RunFlags, plan: Plan, inputs: Mapping[str, str]) -> None:
         if Run._open:  # an earlier run in this process failed, and still holds its lock and the signals
-            Run._open.close()
+            with suppress(Failure):
+                Run._open.close()
         Run._open = self
         self.cfg, self.world, self.plan, self.out = cfg, join(), plan, Path(cfg.out)
         self.step = 0
         self.tokens = 0
         self.state: dict[str, Any] = {}  # the recipe's own JSON values; they go into every checkpoint
+        self.attached: dict[str, bytes] = {}  # and so do these small files, by name
+        self._asked = self._features()
+        self._best = best.Best(self._asked.keep_best or "loss")
         self._ended = False  # before the plan's last step
-        self._received = 0  # the signal that this rank has got
-        self._agreed = (0, 0)  # a step, and the signal that any rank had got by then
+        self._is_out_of_patience = False
+        self._requests = stopping.Requests()
+        self._agreed = _Agreed()
+        self._saving: Save | None = None
         self._saved_step = 0
-        self._start = time.monotonic()
+        self._start = self._saved_at = time.monotonic()
         self._lock = -1
         self._log: RunLog | None = None
         self._bar: tqdm | None = None
-        self._handlers: dict[signal.Signals, Any] = {}
-        self._claim = self.world.on_main(lambda: self._take_folder(record.describe(recipe, cfg, plan, inputs)))
+        self._pace: Pace | None = None
+        described = self.world.on_main(lambda: self._lock_folder(recipe, inputs))
+        self._claim = folder.claim(self.out, described, self._rules())
         self.finished = self._claim.finished
         if self.finished:
             say(f"{self.out} is finished. A higher --max-steps or --epochs extends it.")
             self.close()
+        else:
+            self.world.on_main(self._start_log)
+
+    def _features(self) -> RunFlags:
+        """The flags that ask for --keep-best, --patience, --save-minutes and --merge."""
+        return self.cfg
+
+    @property
+    def _keeps_best(self) -> bool:
+        return bool(self._asked.keep_best) or self._asked.patience > 0
 
     def _rules(self) -> folder.Rules:
         rules = self.cfg.rules()
@@ -62,14 +92,15 @@ class Run:
         shape_export = {name for name, rule in rules.items() if rule.shapes_export}
         return folder.Rules(record.defaults(self.cfg), may_change, shape_export, self.cfg.allow_change)
 
-    def _take_folder(self, described: folder.Record) -> folder.Claim:
+    def _lock_folder(self, recipe: str, inputs: Mapping[str, str]) -> folder.Record:
         self._lock = files.lock(self.out)
-        claim = folder.claim(self.out, described, self._rules())
-        if not claim.finished:
-            if not claim.saved:  # otherwise the folder stays as it is until the checkpoint has loaded
-                files.write_json(self.out / folder.CONFIG, claim.record)
-            self._log = RunLog(self.cfg, described["settings"], claim.record["id"], resumed=bool(claim.saved))
-        return claim
+        return record.describe(recipe, self.cfg, self.plan, inputs)
+
+    def _start_log(self) -> None:
+        described, saved = self._claim.record, self._claim.saved
+        if not saved:  # otherwise the folder stays as it is until the checkpoint has loaded
+            files.write_json(self.out / folder.CONFIG, described)
+        self._log = RunLog(self.cfg, described["settings"], described["id"], resumed=bool(saved))
 
     def _open_records(self) -> None:
         assert self._log
@@ -88,18 +119,31 @@ class Run:
         """Load the newest complete checkpoint, and say if there was one. From here on, a signal asks for a save."""
         require(not self.finished, f"{self.out} is finished; a recipe returns when `run.finished` is true")
         check_exportable(engine)
+        is_adapted = engine.inner is not None and parts.is_adapted(engine.inner.lm)
+        require(is_adapted or not self._asked.merge, "--merge needs --lora-r, or an adapter as --model")
+        require(self.cfg.eval_steps or not self._keeps_best, "--keep-best and --patience need --eval-steps")
         if saved := self._claim.saved:
             checkpoint.load(self.out, saved, engine)
             self.step, self.tokens, self.state = saved["step"], saved["tokens"], saved["recipe"]
             self._ended = saved["stopped"] and saved["planned"] >= self.plan.steps
             say(f"resuming from {self.out / f'checkpoint-{self.step}'}")
         self.world.on_main(self._open_records)
-        self._start = time.monotonic() - (saved["elapsed_sec"] if saved else 0)
-        self._handlers = {number: signal.signal(number, self._on_signal) for number in SIGNALS}
+        if self._keeps_best:
+            self._best = self.world.on_main(self._best_in_log)
+        self._saved_at = time.monotonic()
+        self._start = self._saved_at - (saved["elapsed_sec"] if saved else 0)
+        self._pace = Pace(engine)
+        self._requests.listen()
         return bool(saved)
 
-    def _on_signal(self, number: int, _: object) -> None:
-        self._received = number
+    def _best_in_log(self) -> best.Best:
+        """Among the steps that still have a checkpoint."""
+        for line in read(self.out / LOG):
+            is_gone = not (self.out / f"checkpoint-{line['step']}" / store.STATE).exists()
+            if line["event"] in best.EVENTS and not (is_gone and self._best.is_beaten_by(line)):
+                self._best.note(line["step"], line)
+        self._best.link(self.out)
+        return self._best
 
     @property
     def elapsed(self) -> float:
@@ -109,12 +153,13 @@ class Run:
     def remaining_steps(self) -> Iterator[int]:
         """The updates still to do, counted from 1. Each seeds torch anew, so no generator state needs saving."""
         self._bar = progress(total=self.plan.steps, initial=self.step, unit="step")
-        self._pace = time.monotonic(), self.tokens
         with self._bar:
             while self.step < self.plan.steps and not self._ended:
                 self.step += 1
                 seeds = np.random.SeedSequence([self.plan.cfg.seed, self.step, self.world.rank])
                 torch.manual_seed(int(seeds.generate_state(1)[0]))
+                if self._pace:
+                    self._pace.start()
                 yield self.step
                 self._bar.update()
 
@@ -125,12 +170,12 @@ class Run:
     def log(self, *, loss: float, grad_norm: float, tokens: int, **metrics: object) -> None:
         """Call at every step, with metrics that cover all ranks. Every --log-steps-th goes to the log."""
         self.tokens += tokens
-        if self._bar is not None:
-            speed = (self.tokens - self._pace[1]) / (time.monotonic() - self._pace[0])
-            self._bar.set_postfix_str(f"loss {loss:.4f}, {speed:,.0f} tokens/s", refresh=False)
+        pace = self._pace.metrics(tokens) if self._pace else {}
+        if self._bar is not None and pace:
+            self._bar.set_postfix_str(f"loss {loss:.4f}, {pace['tokens_per_sec']:,.0f} tokens/s", refresh=False)
         if self._log and due(self.step, self.cfg.log_steps):
             usual = {"loss": loss, "lr": self.plan.lr(self.step), "grad_norm": grad_norm, "tokens": self.tokens}
-            self._log.write("train", self.step, {**usual, "elapsed_sec": round(self.elapsed, 3), **metrics})
+            self._log.write("train", self.step, {**usual, "elapsed_sec": round(self.elapsed, 3), **pace, **metrics})
 
     def log_eval(self, event: str, metrics: Mapping[str, float]) -> None:
         """Empty metrics, from a run with nothing held out, leave no line."""
@@ -140,6 +185,16 @@ class Run:
                 f"{name} {value:.4f}" for name, value in plain(dict(metrics)).items() if isinstance(value, float)
             )
             say(f"{event} at step {self.step}: {shown}")
+        if self._keeps_best:
+            self._compare(event, self.world.on_main(lambda: plain(dict(metrics))))
+
+    def _compare(self, event: str, metrics: Mapping[str, float]) -> None:
+        self._best.check(metrics)
+        if event in best.EVENTS:
+            self._best.note(self.step, metrics)
+        if event == "eval" and 0 < self._asked.patience <= self._best.waited:
+            self._is_out_of_patience = True
+            say(f"stopping at step {self.step}: no better {self._best.name} in {self._best.waited} evaluations")
 
     def log_samples(self, records: Sequence[dict[str, Any]]) -> None:
         if self._log:
@@ -147,72 +202,118 @@ class Run:
 
     def write(self, name: str, content: bytes) -> None:
         """A file of the recipe's own in --out. A kill leaves the old content or the new."""
-        self.world.on_main(lambda: files.write_bytes(self.out / name, content))
+
+        def write() -> bool:
+            is_new = not (self.out / name).is_file() or (self.out / name).read_bytes() != content
+            files.write_bytes(self.out / name, content)
+            return is_new
+
+        if self.world.on_main(write):
+            stopping.tell_launcher("progress")
 
     def eval_due(self) -> bool:
         """The last step is left to the final evaluation."""
         return due(self.step, self.cfg.eval_steps) and self.step < self.plan.steps
 
-    def _signal(self) -> int:
+    def _agree(self) -> _Agreed:
         """The ranks agree once a step, so a signal cannot fall between the save and the exit."""
-        if self._agreed[0] != self.step:
-            counts = self.world.sum(*(self._received == number for number in SIGNALS))
-            self._agreed = self.step, next((number for number, count in zip(SIGNALS, counts) if count), 0)
-        return self._agreed[1]
+        if self._agreed.step != self.step:
+            is_time = 0 < 60 * self._asked.save_minutes <= time.monotonic() - self._saved_at
+            has_failed = self._saving is not None and self._saving.has_failed
+            signals = [self._requests.signal == number for number in stopping.SIGNALS]
+            times, failures, *counts = self.world.sum(is_time, has_failed, *signals)
+            if failures:
+                self.wait_for_save()
+            signal = next((number for number, count in zip(stopping.SIGNALS, counts) if count), 0)
+            self._agreed = _Agreed(self.step, signal, times > 0)
+        return self._agreed
 
     def interrupted(self) -> bool:
-        """Whether any rank has got SIGTERM or SIGUSR1. All ranks must ask together, as for `save_due`."""
-        return bool(self._signal())
+        """Whether any rank has been asked to stop. All ranks must ask together, as for `save_due`."""
+        return bool(self._agree().signal)
 
     def save_due(self) -> bool:
-        """Every --save-steps, at the last step, and after a signal."""
-        return self.interrupted() or due(self.step, self.cfg.save_steps) or self.step == self.plan.steps
+        """By --save-steps and --save-minutes, at the best step so far, at the last step, and after a signal."""
+        is_regular = self._agree().is_time_to_save or due(self.step, self.cfg.save_steps)
+        is_last = self.interrupted() or self._is_out_of_patience or self.step == self.plan.steps
+        return is_regular or is_last or self._best.step == self.step
 
     def save(self, engine: Engine, last: bool = False) -> None:
-        """Write a checkpoint. With `last` the recipe is about to end early, and a resume will not train on."""
+        """Begin a checkpoint, which is written while training goes on. With `last`, a resume will not train on."""
         if self.step == self.plan.steps and not engine.updates:
             raise Failure("no update had a finite gradient, so nothing was trained")
-        self._ended = last
+        self.wait_for_save()
+        self._ended = last or self._is_out_of_patience
         if self._log and (self.out / LOG).exists():
             files.sync(self.out / LOG)
-        state = {"tokens": self.tokens, "elapsed_sec": self.elapsed, "planned": self.plan.steps, "stopped": last}
-        checkpoint.save(self.out, self.step, engine, {**state, "recipe": self.state}, self.cfg.keep)
-        self._saved_step = self.step
+        best_so_far = copy.copy(self._best)
+
+        def commit(state: dict[str, Any]) -> None:
+            store.commit(self.out, state, self.cfg.keep, spared=best_so_far.step)
+            best_so_far.link(self.out)
+
+        state: dict[str, Any] = {"tokens": self.tokens, "elapsed_sec": self.elapsed, "planned": self.plan.steps}
+        state |= {"stopped": self._ended, "recipe": self.state}
+        self._saving = checkpoint.save(self.out, self.step, engine, state, commit, self.attached)
+        self._saved_step, self._saved_at = self.step, time.monotonic()
+
+    def wait_for_save(self) -> None:
+        """Return once the last checkpoint is on the disk, or raise what has gone wrong with it."""
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.wait()
 
     def exit(self) -> NoReturn:
         """End the process as the signal asked, with 128 + its number."""
+        self.wait_for_save()
         saved = f" and saved step {self.step}" if self._saved_step == self.step else ""
         say(f"stopped by a signal{saved}; the same command resumes")
         self.close()
+        stopping.tell_launcher("stopped")
         self.world.any(True)  # the first rank may still be closing its log
-        sys.exit(128 + self._signal())
+        sys.exit(stopping.exit_code(self._agree().signal))
 
     def export(self, engine: Engine, subfolder: str = "", merge: bool = False, convert: Convert | None = None) -> None:
         """Write the model or its adapter, and any extras. `merge` folds the adapter in.
 
-        `convert(module, folder)` gets a whole copy of the engine's module on the first rank. It may write files of
-        its own, and returns the stock model to write.
+        `convert(module, folder)` gets a merged copy of the engine's module, whose stock weights it must not use. It
+        may write files of its own, and returns the stock model to write.
         """
+        self.wait_for_save()
         export(engine, self.out / subfolder, DTYPES[self.cfg.export_dtype], merge, convert)
+        if not (subfolder or merge or convert):
+            self._export_merged(engine)
+
+    def _export_merged(self, engine: Engine) -> None:
+        if self._asked.merge:
+            export(engine, self.out / folder.MERGED, DTYPES[self.cfg.export_dtype], merge=True)
+
+    def link(self, name: str, subfolder: str = "") -> None:
+        """Offer an export under another name too, without a second copy of its files."""
+        self.world.on_main(lambda: folder.link_export(self.out / subfolder, self.out / name))
 
     def finish(self) -> None:
         """Call after the export: DONE promises that everything else is there."""
 
         def write() -> None:
+            self._best.link(self.out)
             curves.plot({"": read(self.out / LOG)}, self.out / "curves.png")
             files.write_text(self.out / folder.DONE, f"{self.step}\n")
 
+        self.wait_for_save()
         self.world.on_main(write)
         self.close()
-        say(f"done: {self.out}")
+        say(f"done: {self.out}" + (f"; {self._best}" if self._best.step else ""))
 
     def close(self) -> None:
         """Let go of the folder and the signals, without finishing."""
         Run._open = None
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
-        if self._log:
-            self._log.close()
-        if self._lock >= 0:
-            os.close(self._lock)
-            self._lock = -1
+        try:
+            self.wait_for_save()
+        finally:
+            self._requests.close()
+            if self._log:
+                self._log.close()
+            if self._lock >= 0:
+                os.close(self._lock)
+                self._lock = -1

@@ -1,16 +1,20 @@
 """Checkpoint folders on disk: each appears whole or not at all, is verified before use, and is pruned with care."""
 
+import itertools
 import json
 import re
 import shutil
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from common import files
 from common.console import say
 from common.errors import Failure, first_line, require
+from common.world import ALONE, World
 
 FORMAT = 2
 STATE = "state.json"
@@ -54,48 +58,88 @@ def _remove(folder: Path) -> None:
         folder.rmdir()
 
 
-def begin(out: Path) -> None:
+def begin(out: Path, sign: Path) -> None:
+    """`sign` is a new name in the scratch folder, by which a rank can tell whether it sees that folder."""
     discard(out)
     (out / PARTIAL).mkdir()
+    sign.touch()
 
 
 def discard(out: Path) -> None:
     shutil.rmtree(out / PARTIAL, ignore_errors=True)
 
 
-def commit(out: Path, state: dict[str, Any], keep: int) -> None:
-    """Give the scratch folder its name, and only then prune. `state["files"]` has the tensor files' checksums."""
-    partial, final = out / PARTIAL, out / f"checkpoint-{state['step']}"
-    names = _names(partial)
+def commit(out: Path, state: dict[str, Any], keep: int, spared: int | None = None) -> None:
+    """Give the scratch folder its name, and only then prune all but the newest `keep` and that of step `spared`."""
+    scratch, final = out / PARTIAL, out / f"checkpoint-{state['step']}"
+    names = sorted({*_names(scratch), *state["files"]})  # a shared disk may be slow to list what others wrote
     configs = [name for name in names if name not in state["files"]]
     for name in configs:
-        files.sync(partial / name)
-    files.write_json(partial / STATE, {"format": FORMAT, **state, "configs": configs})
+        files.sync(scratch / name)
+    files.write_json(scratch / STATE, {"format": FORMAT, **state, "configs": configs})
     _remove(final)
     if final.exists():  # with someone's own files
         for name in [*names, STATE]:
             (final / name).parent.mkdir(exist_ok=True)
-            (partial / name).replace(final / name)
+            (scratch / name).replace(final / name)
         discard(out)
     else:
-        partial.replace(final)
+        scratch.replace(final)
     files.sync(out)
-    for folder in [path for step, path in _folders(out) if step <= state["step"] and (path / STATE).exists()][keep:]:
-        _remove(folder)
+    earlier = [(step, path) for step, path in _folders(out) if step <= state["step"] and (path / STATE).exists()]
+    for step, folder in earlier[keep:]:
+        if step != spared:
+            _remove(folder)
 
 
-def newest(out: Path) -> dict[str, Any] | None:
-    """The state of the newest checkpoint whose tensor files are all there and unchanged."""
-    for step, folder in _folders(out):
-        try:
-            state = json.loads((folder / STATE).read_bytes())
-            require(state["format"] <= FORMAT, f"{folder} was written by a newer onepan")
-            for name, expected in state["files"].items():
-                if crc(folder / name) != expected:
+def holds(folder: Path, state: dict[str, Any]) -> bool:
+    """Whether this rank sees the checkpoint that the first rank has read `state` from."""
+    with suppress(OSError, ValueError, KeyError):
+        return json.loads((folder / STATE).read_bytes())["files"] == state["files"]
+    return False
+
+
+class _Damaged(Failure):
+    pass
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, ValueError, KeyError) as error:
+        raise _Damaged(f"the damaged {folder}: {first_line(error)}") from None
+    except OSError as error:  # it may be intact, so do not train over it
+        raise Failure(f"cannot read {folder}: {first_line(error)}") from None
+
+
+def _state(folder: Path) -> dict[str, Any]:
+    with _reading(folder):
+        state = json.loads((folder / STATE).read_bytes())
+        require(state["format"] <= FORMAT, f"{folder} was written by a newer onepan")
+        return {**state, "files": state["files"]}
+
+
+def verified(folder: Path, world: World = ALONE) -> dict[str, Any]:
+    """Its state, if its tensor files are all there and unchanged. The ranks that see them share the reading."""
+    state = world.on_main(partial(_state, folder))
+    readers = [rank for rank, sees in enumerate(world.gather(world.is_main or holds(folder, state))) if sees]
+
+    def check() -> None:
+        with _reading(folder):
+            for (name, expected), reader in zip(state["files"].items(), itertools.cycle(readers)):
+                if reader == world.rank and crc(folder / name) != expected:
                     raise ValueError(f"{name} is truncated or changed")
-            return {**state, "step": step}
-        except (FileNotFoundError, ValueError, KeyError) as error:
-            say(f"skipping the damaged {folder}: {first_line(error)}")
-        except OSError as error:  # it may be intact, so do not train over it
-            raise Failure(f"cannot read {folder}: {first_line(error)}") from None
+
+    world.each(check)
+    return state
+
+
+def newest(out: Path, world: World = ALONE) -> dict[str, Any] | None:
+    """The state of the newest checkpoint that is intact."""
+    for step, folder in world.on_main(lambda: _folders(out)):
+        try:
+            return {**verified(folder, world), "step": step}
+        except _Damaged as damage:
+            say(f"skipping {damage}")
     return None

@@ -66,7 +66,7 @@ class Options:
         square = F.pad(logits, (0, side * side - logits.shape[1]), value=-math.inf).view(-1, side, side)
         noise = to_device(np.stack([random.gumbel(size=(2, side)) for random in randoms]), logits.device)
         block = (square.logsumexp(-1) + noise[:, 0]).argmax(-1)
-        return block * side + (square[torch.arange(len(block)), block] + noise[:, 1]).argmax(-1)
+        return block * side + (square[torch.arange(len(block), device=block.device), block] + noise[:, 1]).argmax(-1)
 
 
 def _nucleus_floor(logits: Tensor, top_p: float, width: int) -> Tensor:

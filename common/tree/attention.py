@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.tree import varlen
 from common.world import to_device
 
 
@@ -26,6 +27,7 @@ class Rules:
     dropout: float
     window: int | None
     softcap: float | None
+    varlen: bool = False  # whether the kernel of varlen.py has passed its check
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rules: Rules) -> Tensor:
@@ -59,6 +61,7 @@ class TreeAttention:
 
     def __init__(self, segments: Sequence[tuple[np.ndarray, int]], depth: np.ndarray) -> None:
         self.depth = depth
+        self._varlen = varlen.VarlenAttention(segments)
         self.subtree_end = np.zeros(len(depth), np.int64)
         rows: list[tuple[bool, np.ndarray, int]] = []  # causal?, its keys, how many of the last keys it answers for
         for path, new in segments:
@@ -101,6 +104,9 @@ class TreeAttention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
         """[1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
+        is_plain = not (rules.dropout or rules.softcap)
+        if rules.varlen and is_plain and varlen.takes(q, v) and self._varlen.copies <= varlen.MOST_COPIES:
+            return self._varlen(q, k, v, rules.scale, rules.window)
         if not self._indices:
             flat = [np.concatenate([np.ravel(group[side]) for group in self.groups]) for side in (1, 2)]
             self._indices = [to_device(x, q.device) for x in (*flat, self.answers)]

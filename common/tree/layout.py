@@ -20,6 +20,13 @@ class Layout:
     paths: list[np.ndarray]  # the indices of each branch's tokens
     sources: np.ndarray  # [targets] the index of the token that predicts each target
 
+    @property
+    def depths(self) -> np.ndarray:
+        """The position of each token, without padding."""
+        if self.positions is not None:
+            return self.positions.ravel()
+        return np.concatenate([np.arange(len(path)) for path in self.paths])
+
 
 def shared_length(a: np.ndarray, b: np.ndarray) -> int:
     length = min(len(a), len(b))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from common.errors import require
 from common.models import vocab
 from common.models.source import Source
 from common.world import join
+from data_tools.reading.held_out import HeldOut
 from data_tools.reading.packed import Blocks, Packed
 
 Address = tuple[Blocks, int, int]  # a split, a block's number in it, and the id that ends a document there
@@ -30,14 +32,15 @@ class PackedData:
         self.sizes = [len(folder.train) for folder in self.folders]
         splits = [(f.eval if len(f.eval) else f.train, self.eos(f)) for f in self.eval_folders]
         splits = splits or [(f.eval, self.eos(f)) for f in self.folders]
-        self.held_out: list[Address] = [(blocks, n, eos) for blocks, eos in splits for n in range(len(blocks))]
+        groups = [[(blocks, n, eos) for n in range(len(blocks))] for blocks, eos in splits]
+        self.held_out: HeldOut[Address] = HeldOut.of(eval_data, groups) if eval_data else HeldOut(chain(*groups))
         if not self.held_out:  # a manifest without eval shards: keep each folder's tail
             self.sizes = [size - min(256, math.ceil(size / 100)) * (size >= 20) for size in self.sizes]
             tails = zip(self.folders, self.sizes)
-            self.held_out = [(f.train, n, self.eos(f)) for f, size in tails for n in range(size, len(f.train))]
+            self.held_out = HeldOut((f.train, n, self.eos(f)) for f, size in tails for n in range(size, len(f.train)))
             say(f"--data has no eval shards: {len(self.held_out)} of its last blocks are held out")
         if 0 < most_held_out < len(self.held_out):
-            self.held_out = [self.held_out[n * len(self.held_out) // most_held_out] for n in range(most_held_out)]
+            self.held_out = self.held_out.only([n * len(self.held_out) // most_held_out for n in range(most_held_out)])
 
     def open(self, name: str) -> Packed:
         folder, source = Packed(name, self.source.vocab_size), self.source
@@ -63,15 +66,18 @@ class PackedData:
             row -= size
         raise IndexError(row)
 
-    def _read(self, addresses: Sequence[Address]) -> list[tuple[np.ndarray, int]]:
+    def read(self, addresses: Sequence[Address]) -> list[tuple[np.ndarray, int]]:
         return list(self._map(lambda address: (address[0][address[1]], address[2]), addresses))
 
     def blocks(self, rows: Sequence[int]) -> list[tuple[np.ndarray, int]]:
         """For each row of a Plan over `sizes`, the block's ids and the id that ends a document in it."""
-        return self._read([self._address(row) for row in rows])
+        return self.read([self._address(row) for row in rows])
 
-    def held_out_blocks(self, part: slice) -> list[tuple[np.ndarray, int]]:
-        return self._read(self.held_out[part])
+    @property
+    def lengths(self) -> np.ndarray:
+        """The tokens of up to ten thousand blocks, in which each folder has its share."""
+        counts = np.ceil(np.array(self.sizes) * min(1, 10**4 / max(1, sum(self.sizes))))
+        return np.repeat([folder.seq_len for folder in self.folders], counts.astype(int))
 
     def _scan(self) -> dict[str, str]:
         folders = {"data": self.folders, "eval_data": self.eval_folders}

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow
+import pyarrow.compute
 from safetensors.numpy import load, save
 
 from common.console import say
@@ -18,7 +19,7 @@ from common.fingerprint import Fingerprint
 from data_tools.reading import batches, chat, rows, shapes
 from data_tools.reading.cache import Cached, fingerprint_files
 from data_tools.reading.flags import ChatFlags
-from data_tools.reading.held_out import hold_out, key_of, warn_of_overlap
+from data_tools.reading.held_out import HeldOut, hold_out, key_of, warn_of_overlap
 from data_tools.reading.row import counted
 
 # The branches lie end to end, at five bytes a token.
@@ -76,6 +77,10 @@ class Encoded(Cached):
     def __getitem__(self, index: int) -> Example:
         return _example({name: column[index].as_py() for name, column in self._columns.items()})
 
+    @property
+    def lengths(self) -> np.ndarray:
+        return pyarrow.compute.binary_length(self._columns["is_target"]).to_numpy()
+
     def value_bytes(self) -> Iterator[bytes]:
         """Each example's values, in order; nothing if no example has any."""
         if any(batches.each(self._columns["values"])):
@@ -99,10 +104,11 @@ class ChatData:
         if cfg.eval_data:
             warn_of_overlap(keys, eval_keys)
             self._train = np.arange(len(keys))
-            self.held_out = [_at(eval_sources, n) for n in range(min(len(eval_keys), cfg.eval_rows or len(eval_keys)))]
+            firsts = ([one[n] for n in range(len(one.keys))[: cfg.eval_rows or None]] for one in eval_sources)
+            self.held_out = HeldOut.of(cfg.eval_data, firsts)
         else:
             self._train, held = hold_out(keys, cfg.eval_rows)
-            self.held_out = [_at(self._sources, n) for n in held]
+            self.held_out = HeldOut(_at(self._sources, n) for n in held)
         edges = np.cumsum([0, *(len(source.keys) for source in self._sources)])
         self.sizes: list[int] = np.diff(np.searchsorted(self._train, edges)).tolist()
         self.fingerprints = _fingerprints("data", self._sources, keys)
@@ -111,6 +117,11 @@ class ChatData:
 
     def __len__(self) -> int:
         return len(self._train)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The tokens of each row."""
+        return np.concatenate([source.lengths for source in self._sources])[self._train]
 
     def __getitem__(self, row: int) -> Example:
         return _at(self._sources, int(self._train[row]))

@@ -18,7 +18,7 @@ class ChatFlags(TemplateFlags, Flags):
     weights: list[float] = flag([])
     """Each --data source's share of the examples. By default, in proportion to size."""
     eval_rows: int = flag(200, at_least=0)
-    """Evaluate on at most this many rows (0: hold nothing out, and use all of --eval-data)."""
+    """Evaluate on at most this many rows of each source (0: hold nothing out, and use all of --eval-data)."""
     max_length: int | None = flag(None, at_least=2)
     """Tokens in a conversation; the model's context by default. A longer prompt is dropped, a longer answer cut."""
     chat_template: str | None = None
@@ -28,13 +28,13 @@ class ChatFlags(TemplateFlags, Flags):
     prompt_column: str | None = None
     completion_column: str | None = None
     dry_run: bool = False
-    """Encode the data into the cache, show an example and what was dropped, fetch the model, and stop."""
+    """Encode the data into the cache, show an example and what the run would take, fetch the model, and stop."""
 
 
 @dataclass(kw_only=True)
 class PromptFlags(TemplateFlags, Flags):
     eval_rows: int = flag(100, at_least=0)
-    """Evaluate on at most this many prompts (0: hold nothing out, and use all of --eval-data)."""
+    """Evaluate on at most this many prompts of each source (0: hold nothing out, and use all of --eval-data)."""
     prompt_column: str | None = None
     """By default messages, problem, prompt, question or instruction."""
     system_prompt: str | None = None

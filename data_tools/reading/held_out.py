@@ -1,10 +1,43 @@
 """Which rows are evaluated on and never trained on. The choice follows from their content alone."""
 
 import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import PurePath
+from typing import TypeVar
 
 import numpy as np
 
 from common.console import say
+
+T = TypeVar("T")
+
+
+class HeldOut(list[T]):
+    """What is evaluated on. `sources` says, for each item, which of --eval-data it came from."""
+
+    def __init__(self, items: Iterable[T] = (), sources: Iterable[str] = ()) -> None:
+        super().__init__(items)
+        self.sources = list(sources)
+
+    @staticmethod
+    def of(specs: Sequence[str], groups: Iterable[Sequence[T]]) -> "HeldOut[T]":
+        """A source goes by its file's stem, unless two would then have the same name."""
+        stems = [PurePath(spec).name.removesuffix(".gz").rsplit(".", 1)[0] for spec in specs]
+        names = stems if len(set(stems)) == len(stems) and all(stems) else specs
+        named = [(item, name) for name, group in zip(names, groups) for item in group]
+        return HeldOut((item for item, _ in named), (name for _, name in named))
+
+    def only(self, positions: Sequence[int]) -> "HeldOut[T]":
+        return HeldOut((self[n] for n in positions), (self.sources[n] for n in positions if self.sources))
+
+    def by_source(self, evaluate: Callable[[Sequence[T]], Mapping[str, float]]) -> dict[str, float]:
+        """The figures of all items. With several sources, also those of each, as `source/figure`."""
+        found = dict(evaluate(self))
+        names = dict.fromkeys(self.sources)
+        for name in names if len(names) > 1 else ():
+            figures = evaluate([item for item, source in zip(self, self.sources) if source == name])
+            found |= {f"{name}/{figure}": value for figure, value in figures.items()}
+        return found
 
 
 def key_of(tokens: bytes) -> int:

@@ -20,7 +20,7 @@ from data_tools.reading import batches, prompts, rows
 from data_tools.reading.cache import Cached, fingerprint_files
 from data_tools.reading.chat import Encoder
 from data_tools.reading.flags import PromptFlags
-from data_tools.reading.held_out import hold_out, key_of, warn_of_overlap
+from data_tools.reading.held_out import HeldOut, hold_out, key_of, warn_of_overlap
 from data_tools.reading.prompts import Problem
 
 _SCHEMA = pyarrow.schema(
@@ -89,9 +89,9 @@ class Problems(Sequence[Problem]):
         return Problem(ids, prompt, columns, prompts.answer_of(answers), where)
 
     @property
-    def longest(self) -> int:
-        """The tokens of the longest prompt."""
-        return int(pyarrow.compute.binary_length(self._ids).to_numpy()[self._positions].max()) // 4
+    def lengths(self) -> np.ndarray:
+        """The tokens of each prompt."""
+        return pyarrow.compute.binary_length(self._ids).to_numpy()[self._positions] // 4
 
     def with_answers(self) -> "Problems":
         has_answer = self._table["has_answer"].to_numpy()[self._positions]
@@ -125,22 +125,27 @@ class PromptData:
         table, files = _encoded(cfg, partial(_record, prompts.Reader(*options).problem), encoder)
         keys = table["key"].to_numpy()
         if cfg.eval_data:
-            self.held_out = join().on_main(lambda: prompts.read(cfg.eval_data, *options, cfg.eval_rows, download=True))
+            firsts = (prompts.read([spec], *options, cfg.eval_rows, download=True) for spec in cfg.eval_data)
+            self.held_out = join().on_main(lambda: HeldOut.of(cfg.eval_data, firsts))
             warn_of_overlap(keys, prompts.keys(self.held_out))
             self.train = Problems(table, np.arange(len(keys)))
             eval_files = join().on_main(lambda: digest(list(map(rows.content_digest, cfg.eval_data))))
         else:
             train, held = hold_out(keys, cfg.eval_rows)
-            self.train, self.held_out = Problems(table, train), list(Problems(table, held))
+            self.train, self.held_out = Problems(table, train), HeldOut(Problems(table, held))
             eval_files = files
+        stamped = self.held_out[: cfg.eval_rows or None]  # stored fingerprints cover this many, of however many sources
         if need_answers:
-            self.train, self.held_out = self.train.with_answers(), prompts.with_answers(self.held_out)
+            self.train = self.train.with_answers()
+            answered = set(map(id, prompts.with_answers(self.held_out)))
+            self.held_out = self.held_out.only([n for n, one in enumerate(self.held_out) if id(one) in answered])
+            stamped = [one for one in stamped if one.answer]
         names = [*map(json.loads, table["names"].unique().to_pylist()), *(one.columns for one in self.held_out)]
         self.columns = list(dict.fromkeys(name for some in names for name in some))
         self.sizes = [len(self.train)]
         self.fingerprints = {
             "data": Fingerprint(self.train.fingerprint(), files=files),
-            "eval_data": Fingerprint(prompts.fingerprint(self.held_out), files=eval_files),
+            "eval_data": Fingerprint(prompts.fingerprint(stamped), files=eval_files),
         }
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from common.console import progress, say
 from common.errors import UserError, require
 from data_tools.reading import grids, rows, sources
-from data_tools.reading.held_out import hold_out
+from data_tools.reading.held_out import HeldOut, hold_out
 from data_tools.reading.row import counted
 from data_tools.reading.sudoku_rules import Grid, check_depth, clash, place, side, solutions, stage_sets
 
@@ -40,7 +40,7 @@ def _given_solution(grid: Grid, row: rows.Row) -> Grid | None:
     return tuple(cells) if triples else None
 
 
-def _puzzle(row: rows.Row, stage: int) -> Puzzle:
+def puzzle_of(row: rows.Row, stage: int) -> Puzzle:
     value = row.value
     if isinstance(value, dict):
         name = next((name for name in COLUMNS if name in value), None)
@@ -77,7 +77,7 @@ def _read_source(spec: str, stage: int, limit: int | None) -> list[Puzzle]:
     wanted = itertools.islice(_rows(spec, titles), limit)
     with progress(iterable=wanted, desc="solving", unit=" puzzles", delay=1) as bar:
         for row in bar:
-            puzzles.append(_puzzle(row, stage))
+            puzzles.append(puzzle_of(row, stage))
             remarks.update(row.remarks())
     if titles:
         remarks[f"lines skipped as titles, such as {titles[0][:40]!r}"] = len(titles)
@@ -126,13 +126,13 @@ def serialise(values: Sequence[int]) -> str:
 
 def split(
     data: Sequence[str], eval_data: Sequence[str], stage: int, limit: int, eval_rows: int
-) -> tuple[list[Puzzle], list[Puzzle]]:
+) -> tuple[list[Puzzle], HeldOut[Puzzle]]:
     """Puzzles to train on, and held-out ones."""
-    held_out = read(eval_data, stage, eval_rows) if eval_data else []
+    held_out = HeldOut.of(eval_data, [read([spec], stage, eval_rows) for spec in eval_data])
     puzzles = read(data, stage, limit)
     if not held_out:
         _, held = hold_out(np.array([zlib.crc32(bytes(puzzle.grid)) for puzzle in puzzles]), eval_rows)
-        held_out = [puzzles[n] for n in held]
+        held_out = HeldOut(puzzles[n] for n in held)
     evaluated = {puzzle.grid for puzzle in held_out}
     train = [puzzle for puzzle in puzzles if puzzle.grid not in evaluated]
     if eval_data and len(train) < len(puzzles):
@@ -150,7 +150,7 @@ class PuzzleData:
 
         self._stage, self._hint = stage, empties_hint
         self._train, held_out = join().on_main(lambda: split(data, eval_data, stage, limit, eval_rows))
-        self.held_out = [list(cells(puzzle, stage, empties_hint)) for puzzle in held_out]
+        self.held_out = HeldOut((list(cells(puzzle, stage, empties_hint)) for puzzle in held_out), held_out.sources)
         self.fingerprints = {"data": sources.fingerprint(data), "eval_data": sources.fingerprint(eval_data)}
 
     def __len__(self) -> int:

@@ -11,8 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import chardet
-
 from common.errors import UserError, first_line, require
 
 MAX_ROW = 2**24  # characters in one row
@@ -83,6 +81,8 @@ class Text:
 def open_text(path: Path) -> Iterator[Text]:
     try:
         with _unpacked(path) as raw:
+            import chardet  # here, so that rows from memory need none of it
+
             found = chardet.detect(raw.read(4096), include_encodings=_ENCODINGS, no_match_encoding="utf-8")
         with _unpacked(path) as raw:
             # chardet names no encoding for what is full of control characters. Text finds a bad byte by its escape.

@@ -27,6 +27,8 @@ class SamplingFlags(TemplateFlags):
     repetition_penalty: float = 1.0
     sample_batch: int = 128
     """Samples decoded together on a rank."""
+    sample_sharded: bool = False
+    """Under torchrun, spread the weights over the ranks: slower, for a model too large for one device."""
     seed: int = flag(0, at_least=0)
     prompt_column: str | None = None
     system_prompt: str | None = None
@@ -46,7 +48,7 @@ class SamplingFlags(TemplateFlags):
 
 
 class Sampler:
-    """A model or an adapter, whole on every rank. Its weights load when it first samples."""
+    """A model or an adapter. Its weights load when it first samples."""
 
     def __init__(self, name: str, cfg: SamplingFlags) -> None:
         self.cfg, self.world = cfg, join()
@@ -64,10 +66,13 @@ class Sampler:
         """`count` samples of the first prompt, then of the second, and so on."""
         if self._engine is None:
             model = Model.frozen(self.source, ModelFlags(dtype=self.cfg.dtype))
-            self._engine = Engine(model, EngineFlags(dtype=self.cfg.dtype))
+            self._engine = Engine(
+                model, EngineFlags(engine="fsdp" if self.cfg.sample_sharded else "ddp", dtype=self.cfg.dtype)
+            )
         options = replace(self.cfg.options(self.encoder.stop_ids(self.source.generation_config)), **changes)
         keys = [(self.cfg.seed, key, first + n, k) for n in range(len(ids)) for k in range(count)]
-        return sample_on_ranks(self._engine, [prompt for prompt in ids for _ in range(count)], options, keys)
+        repeated = [prompt for prompt in ids for _ in range(count)]
+        return sample_on_ranks(self._engine, repeated, options, keys, self.cfg.sample_sharded)
 
     def graded(
         self, problems: Sequence[prompts.Problem], k: int, check: Callable[[str, str], bool]

@@ -28,7 +28,7 @@ def in_a_copy(tmp_path, monkeypatch):
 def assert_as_released(out, name):
     expected = [json.loads(line) for line in Path(f"{name}.expected.jsonl").read_text().splitlines()]
     found = log(out, None)
-    assert [set(line) for line in found] == [set(line) for line in expected]
+    assert [set(line) - {"tokens_per_sec", "peak_memory_gib"} for line in found] == [set(line) for line in expected]
     for ours, theirs in zip(found, expected):
         assert ours["event"] == theirs.pop("event")
         timeless = {key: value for key, value in theirs.items() if not key.endswith("_sec")}

@@ -12,7 +12,7 @@ from common.errors import UserError
 from common.models import head
 from common.run import checkpoint, store
 from common.run.export import check_exportable, export
-from helpers.cases import ENGINES, adamw, start
+from helpers.cases import ENGINES, adamw, save_checkpoint, start
 
 EXAMPLES = [Example.of(np.arange(n, 2 * n + 9)) for n in (3, 8, 20)]
 
@@ -38,7 +38,7 @@ def train_head(model, name, frozen, dtype, out):
                 engine.backward(extras["head"](output.example_ends).square().sum() - output.logp.sum() / 50)
         norm = engine.step(1e-2)
         extras["seen"] += step
-        checkpoint.save(out, step, engine, {}, keep=1)
+        save_checkpoint(out, step, engine)
     export(engine, out, torch.float32)
     return norm
 
@@ -99,7 +99,7 @@ def train_pair(model, names, out):
             norms.append(one.step(1e-2))
         if step == 1:
             engine.write(frozen, engine.read(frozen) / 2)
-        checkpoint.save(out, step, engine, {}, keep=1)
+        save_checkpoint(out, step, engine)
     export(engine, out, torch.float32)
     return [*norms, peer.updates]
 
@@ -260,7 +260,7 @@ def test_the_refusal_comes_before_training(flags_of, tmp_path):
 
 
 def test_a_checkpoint_with_other_extras_is_refused(saved, tmp_path):
-    checkpoint.save(tmp_path, 1, start(saved(), extras={"mean": torch.zeros(2)}), {}, keep=1)
+    save_checkpoint(tmp_path, 1, start(saved(), extras={"mean": torch.zeros(2)}))
     for extras, message in [({}, r"other weights.*mean"), ({"mean": torch.zeros(3)}, r"mean with shape \(2,\)")]:
         with pytest.raises(UserError, match=message):
             checkpoint.load(tmp_path, store.newest(tmp_path), start(saved(), extras=extras))

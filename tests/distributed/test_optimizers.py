@@ -11,7 +11,7 @@ from common import Example, decay_groups
 from common.errors import UserError
 from common.run import checkpoint, store
 from helpers import tiny
-from helpers.cases import start
+from helpers.cases import save_checkpoint, start
 from helpers.oracle import stock_logp
 from helpers.runs import assert_identical, assert_same_log, column, run, run_until, weights
 
@@ -124,7 +124,7 @@ def walk(model, name, out):
         for batch in engine.accumulate(EXAMPLES):
             engine.backward(-engine(batch).logp.sum() * scale.prod() / 50)
         norms.append(engine.step(LR))
-        checkpoint.save(out, step, engine, {}, keep=1)
+        save_checkpoint(out, step, engine)
     return norms, {name: engine.read(name).numpy() for name in engine.trained}
 
 

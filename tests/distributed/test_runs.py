@@ -126,7 +126,8 @@ def test_a_finished_run_says_so_and_a_higher_limit_extends_it(flags):
     run("cpt_packed", **flags | dict(max_steps=2), draw=True)
     out = flags["out"]
     assert {"DONE", "curves.png", "train_config.json", "tokenizer.json"} <= {path.name for path in out.iterdir()}
-    assert {"event", "step", "loss", "lr", "grad_norm", "tokens", "elapsed_sec"} == set(log(out)[0])
+    measured = {"elapsed_sec", "tokens_per_sec", "peak_memory_gib"}
+    assert {"event", "step", "loss", "lr", "grad_norm", "tokens", *measured} == set(log(out)[0])
     before = log(out, None)
     assert "is finished" in run("cpt_packed", **flags | dict(max_steps=2)) and log(out, None) == before
     run("cpt_packed", **flags | dict(max_steps=3))

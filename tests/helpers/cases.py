@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from common import Engine, Flags, Model, Source, decay_groups
+from common.run import checkpoint, store
 from helpers import runs, tiny
 
 ENGINES = ["ddp", "fsdp", "zero1", "zero2", "zero3"]
@@ -22,6 +23,10 @@ def start(model, make_optimizer=adamw, extras=None, **changes):
     """The model in that folder under an engine, without a recipe."""
     cfg = Flags(model=model, data=["unused"], out="unused", **changes)
     return Engine(Model.load(Source(model), cfg), cfg, make_optimizer, extras)
+
+
+def save_checkpoint(out, step, engine):
+    checkpoint.save(out, step, engine, {}, lambda state: store.commit(out, state, keep=1), {}).wait()
 
 
 def packed(folder, model):

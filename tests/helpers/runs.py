@@ -61,6 +61,8 @@ def at_step(step, action):
     save_due = Run.save_due
 
     def patched(run):
+        if run.step == step:
+            run.wait_for_save()
         if run.step == step and run.world.rank == run.world.size - 1:
             action()
         return save_due(run)
@@ -104,20 +106,23 @@ def assert_same_log(a, b, names=("loss", "grad_norm", "lr"), rel=1e-4):
     assert column(a, "loss", "final_eval") == pytest.approx(column(b, "loss", "final_eval"), rel=rel, abs=1e-6)
 
 
+def is_measured(name):
+    """Whether a log's field is about the machine."""
+    return name.endswith("_sec") or name in ("mfu", "peak_memory_gib")
+
+
 def assert_identical(a, b):
     """The same weights bit for bit, and the same log but for the clock."""
     ours, theirs = weights(a), weights(b)
     assert ours.keys() == theirs.keys()
     assert [name for name in ours if not torch.equal(ours[name], theirs[name])] == []
-    first, second = (
-        [{k: v for k, v in line.items() if not k.endswith("_sec")} for line in log(x, None)] for x in (a, b)
-    )
+    first, second = ([{k: v for k, v in line.items() if not is_measured(k)} for line in log(x, None)] for x in (a, b))
     assert first == second
 
 
 def gradients(out):
     """The gradient of a one-step run without clipping, read back from Adam's first moment."""
-    tensors = load_file(next(Path(out).glob("checkpoint-1/training/*.safetensors")))
+    tensors = weights(Path(out, "checkpoint-1", "training"))
     return {k.split("/")[1]: v / 0.1 for k, v in tensors.items() if k.endswith("/exp_avg")}
 
 

@@ -1,0 +1,58 @@
+"""--config FILE: flags from YAML, or from a run's train_config.json."""
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from common.errors import UserError, first_line, require
+
+_OF_ONE_START = ("allow_change",)  # settings that a run records, but that no other run should inherit
+
+
+def _value(node: yaml.Node) -> Any:
+    """A scalar stays as typed, and its flag decides what it means. YAML would turn the name 1.10 into 1.1."""
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item) for item in node.value]
+    if isinstance(node, yaml.MappingNode):  # for a flag that takes JSON
+        return json.dumps(yaml.SafeLoader("").construct_document(node), default=str)
+    return None if node.tag.endswith(":null") else node.value
+
+
+def _settings(path: Path) -> list[tuple[str, Any]]:
+    if path.suffix.lower() == ".json":
+        found = json.loads(path.read_bytes())
+        require(isinstance(found, dict), f"--config {path} must map flags to values")
+        if "fingerprints" in found:
+            found = found["settings"] | found.get("given", {})
+            found = {name: value for name, value in found.items() if name not in _OF_ONE_START}
+        return [(name, json.dumps(value) if isinstance(value, dict) else value) for name, value in found.items()]
+    root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+    require(root is None or isinstance(root, yaml.MappingNode), f"--config {path} must map flags to values")
+    return [(str(key.value), _value(value)) for key, value in root.value] if root else []
+
+
+def words(path: Path, defaults: Mapping[str, object], aliases: Mapping[str, str], lists: Collection[str]) -> list[str]:
+    """The file as a command line. `defaults` has every flag, and `lists` those that take several values."""
+    try:
+        settings = _settings(path)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        mark = getattr(error, "problem_mark", None)
+        raise UserError(f"--config {path}{f', line {mark.line + 1}' if mark else ''}: {first_line(error)}") from None
+    found: dict[str, list[str]] = {}
+    for key, value in settings:
+        name = key.lstrip("-").replace("-", "_")
+        name = aliases.get(name, name)
+        require(name in defaults, f"--config {path}: this program has no flag {key!r}")
+        require(name not in found, f"--config {path} sets {key!r} twice")
+        if value is None:
+            require(defaults[name] is None or name in lists, f"--config {path} gives {key!r} no value")
+            found[name] = [f"--{name}"] * (name in lists)
+        elif name in lists:
+            found[name] = [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+        else:
+            require(not isinstance(value, list), f"--config {path}: {key!r} takes one value, not a list")
+            found[name] = [f"--{name}={value}"]
+    return [word for some in found.values() for word in some]

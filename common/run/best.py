@@ -1,0 +1,52 @@
+"""The best evaluation so far. It follows from the log, so a resume needs nothing stored for it."""
+
+import math
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from common.errors import require
+
+LINK = "best"
+EVENTS = ("eval", "final_eval")  # the first evaluation is of the starting model, which has no checkpoint
+_LOWER_IS_BETTER = re.compile(r"(^|_)(loss|ppl|bits|nll|kl|entropy|error|cut_off)(_|$)")
+
+
+class Best:
+    """`figure` is the name of a held-out figure, after `min:` or `max:` if the name does not say which is better."""
+
+    def __init__(self, figure: str) -> None:
+        stated = re.fullmatch("(min|max):(.*)", figure)
+        self.name = stated[2] if stated else figure
+        self.is_lowest = stated[1] == "min" if stated else bool(_LOWER_IS_BETTER.search(figure.rpartition("/")[2]))
+        self.step: int | None = None
+        self.value = math.inf if self.is_lowest else -math.inf
+        self.waited = 0  # evaluations since
+
+    def check(self, metrics: Mapping[str, Any]) -> None:
+        require(metrics, "--keep-best and --patience need held-out data")
+        require(self.name in metrics, f"--keep-best {self.name}: an evaluation has only {', '.join(metrics)}")
+
+    def is_beaten_by(self, metrics: Mapping[str, Any]) -> bool:
+        value = metrics.get(self.name)
+        return isinstance(value, int | float) and (value < self.value if self.is_lowest else value > self.value)
+
+    def note(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self.waited += 1
+        if self.is_beaten_by(metrics):
+            self.step, self.value, self.waited = step, metrics[self.name], 0
+
+    def link(self, out: Path) -> None:
+        """Point `best` at its checkpoint. Anything else of that name is someone's own."""
+        path, scratch = out / LINK, out / f".{LINK}.partial"
+        if self.step and (path.is_symlink() or not path.exists()):
+            with suppress(OSError):  # some cluster file systems have no links
+                scratch.unlink(missing_ok=True)
+                scratch.symlink_to(f"checkpoint-{self.step}")
+                scratch.replace(path)
+
+    def __str__(self) -> str:
+        extreme = "lowest" if self.is_lowest else "highest"
+        return f"checkpoint-{self.step} has the {extreme} {self.name}, {self.value:.4f}"

@@ -1,0 +1,141 @@
+"""The memory that one rank needs, from a model's shapes alone. docs/scaling.md explains each term."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from transformers import PreTrainedModel
+
+from common.models import experts, head
+from common.models.parts import blocks
+
+
+class Sizes(NamedTuple):
+    """Counts of weights, and widths."""
+
+    trained: int
+    frozen: int
+    gathered: int  # the embeddings, the head and the largest layer
+    largest: int  # tensor
+    trained_head: int
+    layers: int
+    width: int
+    queries: int
+    keys: int
+    mlp: int  # that one token goes through
+    vocabulary: int
+
+    @staticmethod
+    def of(lm: PreTrainedModel) -> "Sizes":
+        config, output = lm.config.get_text_config(), lm.get_output_embeddings().weight
+        total = sum(p.numel() for p in lm.parameters())
+        trained = sum(p.numel() for p in lm.parameters() if p.requires_grad)
+        layers = [sum(p.numel() for p in block.parameters()) for block in blocks(lm)]
+        heads = getattr(config, "num_attention_heads", 1)
+        head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        mlp = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+        if top_k := experts.top_k(config):
+            mlp = top_k * (getattr(config, "moe_intermediate_size", None) or mlp)
+        return Sizes(
+            trained=trained,
+            frozen=total - trained,
+            gathered=total - sum(layers) + max(layers),
+            largest=max(p.numel() for p in lm.parameters()),
+            trained_head=output.numel() * output.requires_grad,
+            layers=len(layers),
+            width=config.hidden_size,
+            queries=heads * head_width,
+            keys=(getattr(config, "num_key_value_heads", None) or heads) * head_width,
+            mlp=max(mlp) if isinstance(mlp, list) else mlp,
+            vocabulary=len(output),
+        )
+
+
+class Setup(NamedTuple):
+    """The flags that matter, and what follows from the data."""
+
+    engine: str
+    gpus: int
+    b: int  # bytes of a number in the compute dtype
+    micro_tokens: int
+    gradient_checkpointing: bool = False
+    longest: int = 0  # example, which is never cut
+    offload: bool = False
+    offload_params: bool = False
+    shard_within_node: bool = False
+    samples: int = 0  # of an update, over all ranks
+    sample_batch: int = 128
+    sample_sharded: bool = False
+    sample_length: int = 0  # with its prompt
+    chunk: int = head.GPU_CHUNK
+
+    @property
+    def shards(self) -> int:
+        """Of the weights."""
+        if self.engine not in ("fsdp", "zero3"):
+            return 1
+        return min(self.gpus, GPUS_PER_NODE) if self.shard_within_node else self.gpus
+
+
+GPUS_PER_NODE = 8
+
+
+def _trained(model: Sizes, setup: Setup) -> float:
+    """Their weights, gradients and AdamW's state."""
+    p, b, n = model.trained, setup.b, setup.gpus
+    buckets = 4 * min(2e8, 4 * model.largest)
+    on_gpu = not (setup.offload or setup.offload_params)
+    match setup.engine:
+        case "ddp":
+            return (18 if b == 2 else 16) * p
+        case "fsdp":
+            return on_gpu * 16 * p / setup.shards + 4 * model.gathered * p / (p + model.frozen)
+        case "zero1":
+            return 2 * b * p + on_gpu * 16 * p / n + buckets
+        case "zero2":
+            return b * p + on_gpu * 20 * p / n + buckets
+    return (b * (not setup.offload_params) + on_gpu * 24) * p / n + buckets
+
+
+def _read_only(model: Sizes, count: int, setup: Setup, engine: str) -> float:
+    """`count` frozen weights, and the copies that a sharding engine gathers."""
+    is_offloaded = setup.offload_params or (setup.offload and setup.engine == "fsdp")
+    gathered = {"fsdp": 2, "zero3": 1}.get(engine, 0) * model.gathered
+    return setup.b * (count / setup.shards * (not is_offloaded) + gathered)
+
+
+def _activations(model: Sizes, setup: Setup) -> float:
+    per_layer = setup.b * (4 * model.width + 3 * model.queries + 2 * model.keys + 3 * model.mlp)
+    per_token = model.layers * per_layer
+    if setup.gradient_checkpointing:
+        per_token = model.layers * setup.b * model.width + 2 * per_layer
+    return max(setup.micro_tokens, setup.longest) * per_token
+
+
+def head_bytes(model: Sizes, setup: Setup) -> float:
+    """A chunk's logits in their several forms, and the head's gradient in fp32 with the product that is added to it."""
+    logits = max(setup.micro_tokens, setup.longest) * model.vocabulary
+    chunk = min(logits, max(setup.chunk, head.MIN_ROWS * model.vocabulary))
+    waiting = min(logits - chunk, head.KEPT_CHUNKS * chunk)
+    return 10 * chunk + setup.b * waiting + (6 if setup.b == 2 else 4) * model.trained_head
+
+
+def _sampling(model: Sizes, setup: Setup) -> dict[str, float]:
+    rows = min(setup.sample_batch, -(-setup.samples // setup.gpus))
+    is_copied = rows and setup.engine in ("fsdp", "zero3") and not setup.sample_sharded
+    return {
+        "the sampler's copy": is_copied * setup.b * (model.trained + model.frozen),
+        "its cache": rows * (setup.sample_length * 2 * setup.b * model.layers * model.keys + 16 * model.vocabulary),
+    }
+
+
+def need(model: Sizes, setup: Setup, others: Sequence[Sizes] = ()) -> dict[str, float]:
+    """The bytes at the peak, by what they hold. `others` are models that are only read, such as a teacher."""
+    own = _trained(model, setup) + _read_only(model, model.frozen, setup, setup.engine)
+    engine = "fsdp" if setup.engine == "zero3" else setup.engine
+    held = {
+        "weights and optimizer": own,
+        "other models": sum(_read_only(other, other.trained + other.frozen, setup, engine) for other in others),
+    }
+    training = {"activations": _activations(model, setup), "the head": head_bytes(model, setup)}
+    busiest = max(training, _sampling(model, setup), key=lambda terms: sum(terms.values()))  # they take turns
+    return {name: size for name, size in (held | busiest).items() if size}

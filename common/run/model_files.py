@@ -1,0 +1,150 @@
+"""A model's folder, such that stock transformers and PEFT load it, and older readers get the same model."""
+
+import copy
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
+
+from common import files, tensor_files
+from common.models import parts, unread
+from common.models.source import ADAPTER_WEIGHTS, INDEX, WEIGHTS, quieten_libraries
+from common.run import card
+
+Named = Iterable[tuple[str, Tensor]]
+
+SHARD_BYTES = 50 * 10**9  # as transformers cuts them
+_WEIGHT_FILES = (WEIGHTS, "model-?????-of-?????.safetensors", INDEX)
+
+
+def add_old_spellings(folder: Path) -> None:
+    """Readers from before transformers 5 ignore `rope_parameters`, and would silently use a RoPE base of 10000."""
+    if (path := folder / "config.json").exists():
+        config = json.loads(path.read_bytes())
+        rope = dict(config.get("rope_parameters") or {})
+        if "sliding_attention" in rope:  # one set for each kind of layer
+            config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = dict(rope.get("full_attention", rope))
+        if "rope_theta" in rope:
+            config["rope_theta"] = rope.pop("rope_theta")
+            if rope.get("rope_type", "default") != "default":
+                config["rope_scaling"] = rope
+        files.write_json(path, {**config, "torch_dtype": config.get("dtype")})
+    if (path := folder / "tokenizer_config.json").exists():
+        config = json.loads(path.read_bytes())
+        if config.get("tokenizer_class") == "TokenizersBackend":
+            config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if isinstance(config.get("extra_special_tokens"), list):
+            config["additional_special_tokens"] = config.pop("extra_special_tokens")
+        files.write_json(path, config)
+
+
+def save_configs(lm: PreTrainedModel, folder: Path, config: PreTrainedConfig | None = None) -> None:
+    """All that `from_pretrained` needs beside the weights. `config` stands in for that of a model without adapter."""
+    base = parts.base_of(lm)
+    if parts.is_adapted(lm):
+        config = copy.copy(lm.peft_config["default"])
+        config.inference_mode = True
+    else:
+        architectures = config.architectures if config else [type(base).__name__]
+        config = copy.deepcopy(config or base.config)
+        config.architectures, config.dtype = architectures, base.dtype
+        config.get_text_config().use_cache = True
+        if base._auto_class:  # it brings its own code
+            custom_object_save(base, folder, config=config)
+    config.save_pretrained(folder)
+    if base.can_generate():  # save_pretrained refuses sampling settings without do_sample, which many models ship
+        base.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def save_index(folder: Path, file_of: Mapping[str, str], total_bytes: int) -> None:
+    files.write_json(folder / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": dict(file_of)})
+
+
+def values_of(lm: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor in turn. Those that are unread stay so, and only one is in memory at a time."""
+    for name, tensor in parts.stored_tensors(lm).items():
+        yield name, unread.whole(tensor)
+
+
+def _layer(item: tuple[str, Tensor]) -> str:
+    return re.split(r"(?<=\d)\.", item[0])[0]
+
+
+def _as_published(lm: PreTrainedModel, tensors: Named) -> Named:
+    """Under the keys that other programs know, such as one for each expert. Some keys join several of a layer."""
+    for _, layer in itertools.groupby(tensors, _layer):
+        yield from revert_weight_conversion(lm, dict(layer)).items()
+
+
+def _save_weights(lm: PreTrainedModel, values: Named, folder: Path) -> None:
+    likes = [(name, tensor_files.like(x.shape, x.dtype)) for name, x in parts.stored_tensors(lm).items()]
+    shards: list[dict[str, Tensor]] = []
+    room = 0
+    for key, like in _as_published(lm, likes):
+        if like.nbytes > room or not shards:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][key] = like
+        room -= like.nbytes
+    published = iter(_as_published(lm, values))
+    file_of: dict[str, str] = {}
+    for n, shard in enumerate(shards, 1):
+        name = f"model-{n:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else WEIGHTS
+        file_of |= dict.fromkeys(shard, name)
+        with (folder / name).open("wb") as stream:
+            writer = tensor_files.Writer(stream, shard)
+            for key, tensor in itertools.islice(published, len(shard)):
+                writer.write(key, tensor)
+    if len(shards) > 1:
+        save_index(folder, file_of, sum(like.nbytes for _, like in likes))
+
+
+def _save_adapter(lm: PreTrainedModel, base_weights: Mapping[str, Tensor] | None, folder: Path) -> None:
+    lm.save_pretrained(folder, state_dict=lm.state_dict(keep_vars=True), save_embedding_layers=False)
+    (folder / card.NAME).unlink(missing_ok=True)  # PEFT's blank one
+    if parts.base_of(lm).can_generate():
+        parts.base_of(lm).generation_config.to_json_file(folder / "generation_config.json")
+    if base_weights:
+        save_file({**base_weights, **load_file(folder / ADAPTER_WEIGHTS)}, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+
+
+def _remove_earlier_weights(folder: Path, written: set[str]) -> None:
+    """An earlier export may have had another number of shards, and readers prefer a single file to an index."""
+    for path in [path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)]:
+        if path.name not in written:
+            path.unlink()
+
+
+def save_pretrained(
+    lm: PreTrainedModel | None,
+    tokenizer: PreTrainedTokenizerBase,
+    folder: Path,
+    base_weights: Mapping[str, Tensor] | None = None,
+    values: Named | None = None,
+) -> None:
+    """Write a stock model, a PEFT model's adapter with any `base_weights`, or the tokenizer alone.
+
+    `values` is `values_of(lm)`, for a caller that has to finish it even if writing fails.
+    """
+    quieten_libraries()
+    with files.staged(folder) as partial:
+        if lm is not None and parts.is_adapted(lm):
+            _save_adapter(lm, base_weights, partial)
+        elif lm is not None:
+            save_configs(lm, partial)
+            _save_weights(lm, values or values_of(lm), partial)
+        if lm is not None and card.may_replace(folder):
+            card.write(partial, lm.config.name_or_path, parts.is_adapted(lm))
+        tokenizer.save_pretrained(partial)
+        add_old_spellings(partial)
+        written = {path.name for path in partial.iterdir()}
+    if lm is not None and not parts.is_adapted(lm):
+        _remove_earlier_weights(folder, written)

@@ -1,0 +1,56 @@
+"""How fast a run goes, and how much memory it takes. The first rank's figures stand for all."""
+
+import resource
+import time
+
+import torch
+
+from common.engine.engine import Engine
+
+# Dense bf16 TFLOP/s, from the makers' data sheets. The first entry that occurs in a device's name counts.
+PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "MI300X": 1307,
+}
+
+
+def peak_flops(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((1e12 * tflops for part, tflops in PEAK_TFLOPS.items() if part in name), None)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes so far: of tensors on a GPU, or else of the whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+class Pace:
+    """Times one step, without the evaluation and saving that follow it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._device, self._model = engine.world.device, engine.inner
+        self._peak = peak_flops(self._device) if engine.dtype != torch.float32 else None
+        self.start()
+
+    def _flops(self) -> float:
+        return self._model.flops if self._model else 0.0
+
+    def start(self) -> None:
+        self._started = time.perf_counter()
+        self._flops_before = self._flops()
+
+    def metrics(self, tokens: int) -> dict[str, float]:
+        seconds = time.perf_counter() - self._started
+        found = {"tokens_per_sec": round(tokens / seconds, 1)}
+        if self._peak and (flops := self._flops() - self._flops_before):
+            found["mfu"] = round(flops / seconds / self._peak, 4)
+        return found | {"peak_memory_gib": round(peak_memory(self._device) / 2**30, 3)}

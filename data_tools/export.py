@@ -1,0 +1,92 @@
+"""Turn a run or a checkpoint into a model: with any adapter folded in, in any dtype, and a tensor at a time.
+
+python data_tools/export.py runs/sft/best --out models/sft --dtype bf16
+"""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from transformers import AutoConfig
+from tyro.conf import Positional
+
+from common import Source, cli, files
+from common.console import say
+from common.errors import require
+from common.models import parts, unread
+from common.models.loading import DTYPES
+from common.models.merging import merged
+from common.models.source import ADAPTER_CONFIG, EXTRAS
+from common.run import checkpoint, folder, model_files, store
+from common.run.export import save_extras
+from data_tools.shared import format_1
+
+
+@dataclass(kw_only=True)
+class Config:
+    run: Positional[str]
+    """A run's folder, which stands for its newest checkpoint; a checkpoint; or a model or adapter."""
+    out: str
+    """A new folder."""
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    merge: bool = True
+    """--no-merge writes a LoRA run's adapter alone."""
+    model: str | None = None
+    """The model that the run started from, if it is no longer where the run found it."""
+    trust_remote_code: bool = False
+    cache_dir: str | None = None
+
+
+def find(path: Path) -> tuple[Path, dict[str, Any]]:
+    """The folder to read, and its state if it is a checkpoint."""
+    require(path.is_dir(), f"{path} is not a folder")
+    if (path / store.STATE).is_file():
+        return path, store.verified(path)
+    if (path / folder.CONFIG).is_file() and (state := store.newest(path)):
+        return path / f"checkpoint-{state['step']}", state
+    is_model = (path / "config.json").is_file() or (path / ADAPTER_CONFIG).is_file()
+    require(is_model, f"{path} has no intact checkpoint, and is no model")
+    return path, {}
+
+
+def classifier_config(source: Source) -> Any:
+    """The config of a reward model, or None."""
+    beside = Path(source.name, checkpoint.TRAINING)
+    config = AutoConfig.from_pretrained(beside) if (beside / "config.json").is_file() else source.config
+    return config if (config.architectures or [""])[0].endswith("ForSequenceClassification") else None
+
+
+def main(cfg: Config) -> None:
+    path, state = find(Path(cfg.run))
+    out = files.new_folder(cfg.out)
+    source = Source(str(path), cfg.trust_remote_code, cfg.cache_dir, flag="the folder")
+    extras: dict[str, torch.Tensor] = {}
+    attached = {name: (path / name).read_bytes() for name in state.get("attached", ())}
+    if state.get("format") == 1:
+        source, lm, extras, attached = format_1.restore(path, state, source, cfg.model)
+        classifier = None
+    else:
+        source.on_base = cfg.model if source.is_adapter else None
+        classifier = classifier_config(source)
+        lm = source.with_adapter(source.unread_weights(torch.float32, needs_head=not classifier), trainable=False)
+    require(cfg.merge or not classifier, "a reward model is always merged")
+    lm = merged(lm) if cfg.merge else lm
+    if classifier:
+        lm = parts.around_body(lm, classifier, {f"score.{key}": x for key, x in source.extra("score").items()})
+    carried = source.adapter_keys() if parts.is_adapted(lm) else set()
+    unread.cast(lm, DTYPES[cfg.dtype])
+    stock = {parts.base_key(name): tensor for name, tensor in parts.stored_tensors(parts.base_of(lm)).items()}
+    base_weights = {key: unread.whole(stock[key]) for key in carried.intersection(stock)}
+    model_files.save_pretrained(lm, source.tokenizer, out, base_weights)
+    save_extras(extras, out)
+    if (path / EXTRAS).is_dir():
+        shutil.copytree(path / EXTRAS, out / EXTRAS)
+    for name, content in attached.items():
+        files.write_bytes(out / name, content)
+    say(f"wrote {path} to {out}, in {cfg.dtype}")
+
+
+if __name__ == "__main__":
+    cli.tool(lambda: main(cli.parse(Config)))

@@ -1,0 +1,73 @@
+"""A format 1 checkpoint holds only the trained weights. The rest of its model follows from the run's settings."""
+
+import json
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from common import Source, tensor_files
+from common.errors import require
+from common.flags import ModelFlags
+from common.models import loading, unread
+from common.run import folder
+from data_tools.reading.chat import Encoder
+from data_tools.reading.templates import set_template
+
+_SEMINAT_FILE = "seminat_config.json"
+_SEMINAT_SHAPE = {"format": 1, "chunk_size_limit": 4, "chunking": "words", "decoder_layers": 2}
+
+
+def _started_from(record: dict[str, Any], like: Source, model: str | None) -> Source:
+    settings = record["settings"]
+    source = replace(like, name=model or settings["model"], flag="--model")
+    if adapter := settings.get("init_adapter_dir"):
+        source = replace(source, name=adapter, on_base=source.base)
+    is_same = source.fingerprint() == record["fingerprints"]["model"]
+    require(is_same, f"{source.name} is not the model that this run started from; name that with --model")
+    if record["recipe"] != "cpt_packed":
+        set_template(source, settings.get("chat_template"))
+        source.stop_ids = Encoder(source.tokenizer).stop_ids(source.generation_config)
+    if settings.get("yarn_factor", 1) > 1:
+        source.stretch_context(settings["yarn_factor"])
+    return source
+
+
+def _seminat_shape(source: Source, settings: dict[str, Any]) -> bytes:
+    if (path := Path(source.name, _SEMINAT_FILE)).exists():
+        return path.read_bytes()
+    return json.dumps({name: settings.get(name) or default for name, default in _SEMINAT_SHAPE.items()}).encode()
+
+
+def restore(
+    path: Path, state: dict[str, Any], like: Source, model: str | None
+) -> tuple[Source, PreTrainedModel, dict[str, Tensor], dict[str, bytes]]:
+    """The source, the model with unread weights, the recipe's own tensors, and its files."""
+    described = path.resolve().parent / folder.CONFIG
+    require(described.is_file(), f"{path} is in format 1, and needs its run's {folder.CONFIG} in the folder above it")
+    record = json.loads(described.read_bytes())
+    settings, source = record["settings"], _started_from(record, like, model)
+    lora = {name: value for name, value in settings.items() if name in ModelFlags.rules() and name.startswith("lora_")}
+    lm = loading.trainable(source, ModelFlags(dtype="fp32", **lora), head=True)
+    stored = {
+        key.removeprefix("weight/"): unread.Unread(other, partial(tensor_files.read, path / file, key))
+        for file in state["files"]
+        for key, other in tensor_files.contents(path / file).items()
+        if key.startswith("weight/")
+    }
+    prefix = "backbone.lm." if record["recipe"] == "seminat_fsdp" else "lm."
+
+    def trained(name: str, loaded: torch.nn.Parameter) -> torch.nn.Parameter:
+        found = stored.pop(prefix + name, loaded)
+        require(found.shape == loaded.shape, f"{path} holds {name} in another shape than its model has")
+        return found
+
+    unread.replace(lm, trained)
+    unplaced = [name for name in stored if name.startswith(prefix) or ".lm." in name]
+    require(not unplaced, f"{path} holds weights that its model has no place for, such as {unplaced[:2]}")
+    attached = {_SEMINAT_FILE: _seminat_shape(source, settings)} if record["recipe"] == "seminat_fsdp" else {}
+    return source, lm, {name: unread.whole(tensor) for name, tensor in stored.items()}, attached
