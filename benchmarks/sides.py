@@ -6,16 +6,18 @@ import os
 import time
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import workloads
+from benchmarks import stock, workloads
 from common.example import Example
 from common.world import keep_freed_memory
+
+Load = Callable[[str, bool], Any]  # a model by its name, and whether it is frozen
 
 
 def now() -> float:
@@ -93,16 +95,19 @@ def onepan(link: Connection, case: workloads.Case, words: list[str]) -> None:
         recipe.main(cfg)
 
 
-def _trainer(case: workloads.Case, cfg: Any, examples: list[Example], shared: dict[str, Any]) -> Any:
+def _from_files(name: str, frozen: bool) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    half = frozen and torch.cuda.is_available()  # as onepan holds it
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if half else torch.float32)
+
+
+def _trainer(case: workloads.Case, cfg: Any, examples: list[Example], shared: dict[str, Any], load: Load) -> Any:
     import trl
     from datasets import Dataset
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoTokenizer
     from trl.experimental import gkd
     from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
-
-    def load(name: str, frozen: bool) -> Any:
-        half = frozen and shared["bf16"]  # as onepan holds it
-        return AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if half else torch.float32)
 
     lm, tokenizer = load(cfg.model, case.lora), AutoTokenizer.from_pretrained(cfg.model)
     if case.lora:
@@ -114,16 +119,16 @@ def _trainer(case: workloads.Case, cfg: Any, examples: list[Example], shared: di
         )
     prompts = [e.branches[0].ids[~e.branches[0].is_target].tolist() for e in examples]
     if case.recipe == "grpo":
-        data = Dataset.from_dict({"prompt": tokenizer.batch_decode(prompts[:: workloads.GROUP])})
-        shared |= {"num_generations": workloads.GROUP, "max_completion_length": workloads.NEW_TOKENS}
+        data = Dataset.from_dict({"prompt": tokenizer.batch_decode(prompts[:: cfg.group_size])})
+        shared |= {"num_generations": cfg.group_size, "max_completion_length": cfg.max_new_tokens}
         shared |= {"generation_kwargs": {"suppress_tokens": cfg.suppress_tokens}, "shuffle_dataset": False}
-        return trl.GRPOTrainer(lm, workloads.reward, trl.GRPOConfig(**shared), data, processing_class=tokenizer)
+        return trl.GRPOTrainer(lm, stock.reward, trl.GRPOConfig(**shared), data, processing_class=tokenizer)
     shared |= {"train_sampling_strategy": "sequential", "max_length": None}
     if case.recipe == "dpo":
         chosen, rejected = ([e.branches[n].ids[e.branches[n].is_target].tolist() for e in examples] for n in (0, 1))
         data = Dataset.from_dict({"prompt_ids": prompts, "chosen_ids": chosen, "rejected_ids": rejected})
         trl.DPOTrainer._prepare_dataset = lambda _, dataset, *__: dataset  # these are token ids already
-        reference, arguments = load(cfg.model, True), trl.DPOConfig(**shared)
+        reference, arguments = None if case.lora else load(cfg.model, True), trl.DPOConfig(**shared)
         return trl.DPOTrainer(lm, reference, arguments, train_dataset=data, processing_class=tokenizer)
     rows = [example.branches[0] for example in examples]
     data = Dataset.from_list(
@@ -141,7 +146,12 @@ def _trainer(case: workloads.Case, cfg: Any, examples: list[Example], shared: di
 
 
 def peer(
-    link: Connection, case: workloads.Case, cfg: Any, updates: list[list[Example]], options: dict[str, Any]
+    link: Connection,
+    case: workloads.Case,
+    cfg: Any,
+    updates: list[list[Example]],
+    options: dict[str, Any],
+    load: Load = _from_files,
 ) -> None:
     """TRL, given the same token ids in the same order. `options` go to its config."""
     from transformers import PrinterCallback, TrainerCallback
@@ -154,7 +164,7 @@ def peer(
     shared |= {"lr_scheduler_type": "constant", "max_steps": len(updates), "logging_steps": 1, "save_strategy": "no"}
     shared |= {"report_to": [], "disable_tqdm": True, **options}
     shared |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": size // micro}
-    trainer = _trainer(case, cfg, [example for update in updates for example in update], shared)
+    trainer = _trainer(case, cfg, [example for update in updates for example in update], shared, load)
     turns, seen = Turns(link), [0.0]
 
     class InTurns(TrainerCallback):
@@ -162,6 +172,8 @@ def peer(
             turns.end()
 
         def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+            if "loss" not in logs:  # the summary at the end
+                return
             seen.append(logs.get("num_tokens", 0))
             turns.end(loss=float(logs["loss"]), grad_norm=float(logs["grad_norm"]), tokens=seen[-1] - seen[-2])
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import stock
 from common import Example, Source, cli
 from common.example import Branch, branch
 from common.schedule import Plan
@@ -45,11 +46,6 @@ CASES = {
 }
 
 
-def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    """Never ties. With a real reward, onepan would skip the tied groups, and the two sides' work would differ."""
-    return [sum(ids) % 1009 / 1009 for ids in completion_ids]
-
-
 def flags_of(case: Case, data: str, model: str, teacher: str, batch: int, folder: Path) -> list[str]:
     """The recipe's command line, with any data that it needs prepared in `folder`."""
     words = ["--eval-rows", "0"]
@@ -64,7 +60,14 @@ def flags_of(case: Case, data: str, model: str, teacher: str, batch: int, folder
         Path(data).write_text("\n".join("".join(map(str, grid)) for grid in grids if grid.count(0) == empties))
     elif case.recipe == "grpo":  # no sample may stop early, so that both sides have the same number of tokens
         words += ["--suppress-tokens", *map(str, chat.Encoder(Source(model).tokenizer).stop_ids())]
-        words += ["--reward", f"{__file__}:reward", "--group-size", str(GROUP), "--max-new-tokens", str(NEW_TOKENS)]
+        words += [
+            "--reward",
+            f"{stock.__file__}:reward",
+            "--group-size",
+            str(GROUP),
+            "--max-new-tokens",
+            str(NEW_TOKENS),
+        ]
     elif case.recipe == "distill":  # TRL has no cross-entropy term
         words += ["--teacher", teacher, "--kd-coef", "1"]
     words += ["--lr", "1e-6", "--schedule", "constant", "--warmup-ratio", "0", "--weight-decay", "0"]

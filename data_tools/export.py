@@ -26,7 +26,7 @@ from data_tools.shared import format_1
 
 @dataclass(kw_only=True)
 class Config:
-    run: Positional[str]
+    path: Positional[str]
     """A run's folder, which stands for its newest checkpoint; a checkpoint; or a model or adapter."""
     out: str
     """A new folder."""
@@ -59,7 +59,7 @@ def classifier_config(source: Source) -> Any:
 
 
 def main(cfg: Config) -> None:
-    path, state = find(Path(cfg.run))
+    path, state = find(Path(cfg.path))
     out = files.new_folder(cfg.out)
     source = Source(str(path), cfg.trust_remote_code, cfg.cache_dir, flag="the folder")
     extras: dict[str, torch.Tensor] = {}

@@ -81,7 +81,7 @@ def cut(model: M, lm: PreTrainedModel, shared: object) -> M:
         copies[id(first)].register_forward_hook(lambda _, __, output, seen=seen: seen.append(output))
     for block, first in repeats.items():
         copies[id(block)].forward = partial(_skip, outputs[first])
-    return small.eval()
+    return small.cpu().eval()
 
 
 def _batch(vocab_size: int) -> Batch:

@@ -13,6 +13,17 @@ RECIPES = ["cpt_packed", "sft", "sft_lora_sudoku", "grpo", "one_shot_em", "semin
 RECIPES += ["reward_model"]
 SAMPLING = ["grpo", "one_shot_em"]
 REWARDS = Path(__file__).with_name("example_rewards.py")
+_WORDS = tiny.TEXT.split()
+# Seven rows that every chat recipe can read, with answers of 1 to 40 words or so.
+ROWS = [
+    {
+        "prompt": f"Say {n}:",
+        "completion": " ".join(_WORDS[n : n + length]),
+        "chosen": " ".join(_WORDS[n : n + length]),
+        "rejected": " ".join(_WORDS[n + 50 : n + 55]),
+    }
+    for n, length in enumerate([1, 3, 12, 2, 7, 1, 20])
+]
 
 
 def adamw(parameters):
@@ -41,18 +52,7 @@ def packed(folder, model):
 
 
 def pairs(folder):
-    """Seven rows that every chat recipe can read, with answers of 1 to 40 words or so."""
-    words = tiny.TEXT.split()
-    rows = [
-        {
-            "prompt": f"Say {n}:",
-            "completion": " ".join(words[n : n + length]),
-            "chosen": " ".join(words[n : n + length]),
-            "rejected": " ".join(words[n + 50 : n + 55]),
-        }
-        for n, length in enumerate([1, 3, 12, 2, 7, 1, 20])
-    ]
-    return runs.jsonl(folder / "pairs.jsonl", rows)
+    return runs.jsonl(folder / "pairs.jsonl", ROWS)
 
 
 def flags_by_recipe(folder, model, teacher, packed, pairs):

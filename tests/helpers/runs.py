@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -31,6 +32,8 @@ def words(**flags):
 
 def module_of(program):
     """A recipe by its name, any module by its dotted name, or a copy of a recipe by its path."""
+    if isinstance(program, ModuleType):
+        return program
     if isinstance(program, Path):
         spec = importlib.util.spec_from_file_location(program.stem, program)
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

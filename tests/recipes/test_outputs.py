@@ -44,7 +44,7 @@ def test_a_report_compares_runs(alone, flags_of, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_until(2, "sft", **flags_of("sft", eval_data=None), out="_$x^$")
     printed = run("data_tools.report", alone("dpo"), "_$x^$")
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in printed.splitlines()]
+    rows = [[cell.strip() for cell in line.split("|")[1:7]] for line in printed.splitlines()]
     margins = [f"{column(alone('dpo'), 'margin', event)[0]:.4f}" for event in ("initial_eval", "final_eval")]
     assert [str(alone("dpo")), "3", "margin", "held out", *margins] in rows
     assert ["_$x^$ (unfinished)", "2", "loss", "train", *(f"{x:.4f}" for x in column("_$x^$", "loss"))] in rows

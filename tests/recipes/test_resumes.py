@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from common import Run
 from common.errors import UserError
-from common.run import folder
+from common.run import folder, model_files
 from helpers import cases, templates, tiny
 from helpers.chats import INPUTS
 from helpers.runs import ROOT, assert_identical, column, jsonl, log, run, run_until, weights
@@ -136,11 +136,8 @@ def test_extending_without_merge_leaves_no_stale_merged_model(flags):
 
 @pytest.mark.parametrize("sharded_first", [False, True])
 def test_a_second_export_leaves_no_weights_of_the_first(flags, sharded_first, monkeypatch):
-    kind = type(tiny.model())
-    save = kind.save_pretrained
     for steps, is_sharded in ((1, sharded_first), (2, not sharded_first)):
-        size = {"max_shard_size": "60KB" if is_sharded else "1GB"}
-        monkeypatch.setattr(kind, "save_pretrained", lambda *args, size=size, **more: save(*args, **more | size))
+        monkeypatch.setattr(model_files, "SHARD_BYTES", 60_000 if is_sharded else 10**9)
         run("sft", **flags | dict(max_steps=steps))
         assert (flags["out"] / "model.safetensors").exists() != is_sharded
         assert (flags["out"] / "model.safetensors.index.json").exists() == is_sharded

@@ -325,7 +325,7 @@ def test_problems_from_the_cache_are_those_of_the_file(flags, tmp_path, capsys):
     assert [p.columns for p in data.train] == [r.original for r in rows.read(cfg.data) if r.original["answer"]]
     assert prompts.answers_of(data.train[0]) == ["4", "four"] and data.columns == list(columns)
     assert data.fingerprints["data"] == prompts.fingerprint(expected)
-    assert data.train.longest == max(len(problem.ids) for problem in expected)
+    assert data.train.lengths.tolist() == [len(problem.ids) for problem in expected]
 
 
 @pytest.mark.parametrize("kind", ["bytes", "sentencepiece", "phrase", "stripping", "numbered"])

@@ -1,0 +1,106 @@
+"""What gpu.py times: real shapes with random weights, and random tokens in rows of usual lengths."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+
+from benchmarks import in_memory, stock
+from common import Example
+from common.example import branch
+from data_tools.reading.prompts import Problem
+
+GROUP, END = 8, 0
+_QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 40960}
+SHAPES: dict[str, dict[str, int]] = {
+    "Qwen3-0.6B": _QWEN3
+    | {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16}
+    | {"tie_word_embeddings": True},
+    "Qwen3-8B": _QWEN3
+    | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32},
+    "small": {"vocab_size": 512, "head_dim": 16, "num_key_value_heads": 2, "max_position_embeddings": 512}
+    | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4},
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    method: str
+    recipe: str
+    shape: str
+    rows: int  # of an update
+    micro_tokens: int  # onepan's. The others hold full logits, and get `padded_tokens`.
+    padded_tokens: int
+    lora: bool = False
+    flags: list[str] = field(default_factory=list)
+    shrink: int = 1  # every length is this many times less
+
+
+def _cases(shape: str, rows: int, micro_tokens: int, padded_tokens: int, lora: bool) -> list[Case]:
+    methods = [("pretraining", "cpt_packed", rows // 8), ("SFT", "sft", rows), ("DPO", "dpo", rows // 2)]
+    methods.append(("GRPO", "grpo", rows // GROUP))
+    return [Case(method, recipe, shape, count, micro_tokens, padded_tokens, lora) for method, recipe, count in methods]
+
+
+CASES = [*_cases("Qwen3-0.6B", 64, 16384, 8192, False), *_cases("Qwen3-8B", 32, 4096, 4096, True)]
+CASES.append(Case("pretraining --compile", "cpt_packed", "Qwen3-0.6B", 8, 16384, 8192, flags=["--compile"]))
+
+
+def save_shape(shape: str, folder: Path) -> None:
+    """A config, and a tokenizer with a word for each id."""
+    AutoConfig.for_model("qwen3", eos_token_id=END, pad_token_id=END, **SHAPES[shape]).save_pretrained(folder)
+    words = {"<end>": END} | {f"w{n}": n for n in range(1, SHAPES[shape]["vocab_size"])}
+    core = Tokenizer(models.WordLevel(words, unk_token="w1"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
+    special = {"eos_token": "<end>", "pad_token": "<end>", "chat_template": template}
+    PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
+
+
+def random_model(folder: str, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    """The same at every call. It is drawn on the device, since a CPU takes minutes for an 8B."""
+    torch.manual_seed(0)
+    with device:
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=dtype).eval()
+
+
+def examples_of(case: Case, count: int) -> list[Example]:
+    """For each row. GRPO's have a stand-in for the sample."""
+    random = np.random.RandomState(0)
+
+    def tokens(low: int, high: int) -> list[int]:
+        length = random.randint(low // case.shrink, high // case.shrink + 1)
+        return random.randint(1, SHAPES[case.shape]["vocab_size"], length).tolist()
+
+    def example() -> Example:
+        if case.recipe == "cpt_packed":
+            return Example.of(tokens(4096, 4096))
+        prompt = tokens(128, 768)
+        if case.recipe != "dpo":
+            answer = tokens(128, 128) if case.recipe == "grpo" else tokens(64, 384)
+            return Example.of(prompt + answer, first_target=len(prompt))
+        sides = [tokens(64, 384), tokens(64, 384)]
+        pair = Example([branch(prompt + side, len(prompt)) for side in sides])
+        return pair.with_target_values(is_rejected=np.repeat([False, True], [len(side) for side in sides]))
+
+    return [example() for _ in range(count)]
+
+
+def recipe_of(case: Case, examples: list[Example], model: Path, folder: Path, updates: int) -> tuple[Any, list[str]]:
+    """The recipe's module with these rows, and its flags."""
+    words = ["--model", str(model), "--out", str(folder / "out"), "--lora-r", str(16 * case.lora), *case.flags]
+    words += ["--global-batch", str(case.rows), "--micro-tokens", str(case.micro_tokens), "--max-steps", str(updates)]
+    words += ["--lr", "1e-6", "--schedule", "constant", "--warmup-ratio", "0", "--weight-decay", "0"]
+    if case.recipe == "cpt_packed":
+        blocks = np.stack([example.branches[0].ids for example in examples])
+        return in_memory.recipe(case.recipe, []), [*words, "--data", str(in_memory.packed(blocks, folder / "packed"))]
+    words += ["--data", "-", "--eval-rows", "0"]
+    if case.recipe != "grpo":
+        return in_memory.recipe(case.recipe, examples), words
+    prompts = [Problem(b.ids[~b.is_target], "", {}, None, "") for example in examples for b in example.branches]
+    words += ["--reward", f"{stock.__file__}:reward", "--group-size", str(GROUP), "--suppress-tokens", str(END)]
+    return in_memory.recipe(case.recipe, prompts), [*words, "--max-new-tokens", str(examples[0].n_targets)]

@@ -1,0 +1,125 @@
+"""Every recipe and installed engine on this machine's GPU, against fp32 on its CPU. Without a GPU, both are the CPU.
+
+A process has one device for life, so the CPU's runs are made in one process of their own, and the device's in this one.
+"""
+
+import itertools
+import multiprocessing
+import os
+import signal
+from concurrent.futures import ProcessPoolExecutor
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import in_memory
+from common import Batch, Example, Model, Run, Source, join
+from common.flags import ModelFlags
+from helpers import cases, runs, tiny
+from helpers.runs import assert_same_log, column, log, run
+
+pytestmark = pytest.mark.slow
+ON_GPU = torch.cuda.is_available()
+ENGINES = cases.ENGINES if find_spec("deepspeed") else cases.ENGINES[:2]
+PAIRS = list(itertools.product(cases.RECIPES, ENGINES))  # tests/distributed has them all on the CPU
+ROWS = {
+    "sft_lora_sudoku": [{"puzzle": "0" * n + "1234341221434321"[n:12] + "4320"} for n in range(1, 4)],
+    "one_shot_em": [{"prompt": row["prompt"]} for row in cases.ROWS],  # marking answers would need math-verify
+}
+SPAWN = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+
+
+def train(recipe, flags, die_at=None):
+    module = in_memory.recipe(recipe, ROWS.get(recipe, cases.ROWS))
+    if die_at:
+        Run.save_due = runs.at_step(die_at, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    run(module, **flags)
+    return join().device.type
+
+
+@pytest.fixture(scope="module")
+def flags_of(saved, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    packed = in_memory.packed(np.random.RandomState(0).randint(0, 60, (22, 32)), folder / "packed", held_out=3)
+    flags = cases.flags_by_recipe(folder, saved(), saved("qwen3"), packed, "-")
+    return lambda recipe, **changes: flags[recipe] | dict(eval_data=None, dtype="fp32") | changes
+
+
+@pytest.fixture(scope="module")
+def on_cpu(flags_of, tmp_path_factory):
+    made = {}
+    with ProcessPoolExecutor(1, SPAWN) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            pool.submit(torch.set_num_threads, 1)  # which starts the process
+
+        def get(recipe, **changes):
+            if (key := (recipe, str(changes))) not in made:
+                made[key] = tmp_path_factory.mktemp("cpu")
+                assert pool.submit(train, recipe, flags_of(recipe, **changes, out=made[key])).result() == "cpu"
+            return made[key]
+
+        yield get
+
+
+@pytest.mark.parametrize(("recipe", "engine"), PAIRS if ON_GPU else PAIRS[:: len(ENGINES) + 1])
+def test_fp32_equals_the_cpu(flags_of, on_cpu, recipe, engine, tmp_path):
+    assert train(recipe, flags_of(recipe, engine=engine, out=tmp_path)) == ("cuda" if ON_GPU else "cpu")
+    assert_same_log(tmp_path, on_cpu(recipe), rel=2e-3)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+@pytest.mark.parametrize("recipe", cases.RECIPES)
+def test_bf16_stays_near_the_cpu(flags_of, on_cpu, recipe, engine, tmp_path):
+    train(recipe, flags_of(recipe, engine=engine, dtype="bf16", out=tmp_path))
+    assert all(column(tmp_path, "grad_norm"))
+    if recipe == "grpo":  # a rounding may draw other samples, so compare its sampler with its forward pass
+        assert max(column(tmp_path, "sampler_gap")) < 0.1
+    elif recipe not in cases.SAMPLING:
+        assert column(tmp_path, "grad_norm")[0] == pytest.approx(column(on_cpu(recipe), "grad_norm")[0], rel=0.1)
+        assert column(tmp_path, "loss") == pytest.approx(column(on_cpu(recipe), "loss"), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        dict(dtype="fp16"),
+        dict(dtype="bf16", lora_r=4, gradient_checkpointing=True),
+        dict(dtype="bf16", disable="varlen"),
+        dict(dtype="bf16", engine="fsdp", offload=True),
+        dict(dtype="bf16", engine="fsdp", family="mixtral"),
+        dict(dtype="bf16", family="mistral"),
+    ],
+    ids=str,
+)
+def test_other_settings_stay_near_the_cpu(flags_of, on_cpu, saved, changes, tmp_path):
+    changes = dict(changes)
+    shared = dict(model=saved(changes.pop("family", "llama")), lora_r=changes.pop("lora_r", 0))
+    train("sft", flags_of("sft", **shared, **changes, out=tmp_path))
+    assert_same_log(tmp_path, on_cpu("sft", **shared), rel=0.1)
+
+
+def test_a_kill_and_a_resume_under_another_engine(flags_of, on_cpu, tmp_path):
+    flags = flags_of("grpo", save_steps=1, out=tmp_path)
+    killed = SPAWN.Process(target=train, args=("grpo", flags | dict(engine="fsdp"), 2))
+    killed.start()
+    killed.join()
+    assert killed.exitcode == -signal.SIGKILL and not (tmp_path / "checkpoint-2").exists()
+    first = log(tmp_path)[0]
+    train("grpo", flags)
+    assert log(tmp_path)[0] == first  # with its clock, so it has not run again
+    assert_same_log(tmp_path, on_cpu("grpo"), rel=2e-3)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_the_kernels_are_those_that_were_chosen(tmp_path):
+    model = Model.frozen(Source(tiny.save(tmp_path, "qwen3", head_dim=128)), ModelFlags()).to(join().device)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert model.varlen == (torch.cuda.get_device_capability()[0] >= 8)
+    batch = Batch([Example.of([1, 2, 3, 4], [1, 2, 5])], [0], join().device)
+    with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(batch)
+    calls = sum(event.count for event in profile.key_averages() if event.key == "torch_attn::_varlen_attn")
+    assert calls == model.varlen * model.config.num_hidden_layers
