@@ -133,12 +133,12 @@ class World:
 ALONE = World(0, 1, torch.device("cpu"), dist.HashStore())  # for work that one process does by itself
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(up_to: int = 2**28) -> None:
     """glibc returns large blocks to the system, and every update then pays again to fault them in."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         trim_threshold, mmap_threshold = -1, -3
         mallopt(trim_threshold, -1)
-        mallopt(mmap_threshold, 2**28)
+        mallopt(mmap_threshold, up_to)
 
 
 @contextmanager

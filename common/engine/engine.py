@@ -30,7 +30,7 @@ from common.models.loading import compute_dtype
 from common.models.model import Output, find_model
 from common.tree.batch import Batch
 from common.tree.packing import pack
-from common.world import all_cores, join
+from common.world import all_cores, join, keep_freed_memory
 
 MakeOptimizer = Callable[[dict[str, Tensor]], Optimizer | Sequence[Optimizer]]
 
@@ -125,6 +125,8 @@ class Engine:
             from common.engine.zero import ZeRO as backend
         elif self.cfg.engine in ("fsdp", "zero3"):
             from common.engine.fsdp import FSDP as backend
+        if self.cfg.engine in ("fsdp", "zero3") and self.world.size > 1 and self.world.device.type == "cpu":
+            keep_freed_memory(up_to=2**20)  # gathered layers would pile up in the heap, to several times the model
         extras = [x for x in parts.stored_tensors(self.extras).values() if x.requires_grad and make_optimizer]
         return backend(self.model, self.cfg, self.dtype, extras, make_optimizers)
 

@@ -13,9 +13,9 @@ from common.tensor_files import like
 Read = Callable[[slice], Tensor]  # the elements of a span, flat
 
 ALL = slice(None)
-_ABOUT_VALUES = {"data", "T", "mT", "H", "mH", "real"}  # among a tensor's attributes
-_WITHOUT_VALUES = {"size", "dim", "numel", "element_size", "is_floating_point", "is_complex", "requires_grad_"}
-_WITHOUT_VALUES |= {"__len__", "__hash__"}
+_WITHOUT_VALUES = {"__get__", "__set__", "__len__", "__hash__", "size", "dim", "numel", "element_size"}
+_WITHOUT_VALUES |= {"is_floating_point", "is_complex", "requires_grad_"}
+_VIEWS = [getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real")]  # attributes that have values
 
 
 class Unread(nn.Parameter):
@@ -36,22 +36,23 @@ class Unread(nn.Parameter):
     def __deepcopy__(self, memo: dict[int, object]) -> "Unread":
         return Unread(self, self.read, self.requires_grad)
 
-    def _become(self, values: Tensor) -> None:
+    @property
+    def data(self) -> Tensor:
+        self.data = whole(self)
+        return self.data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
         self.__class__ = nn.Parameter  # type: ignore[assignment]
         del self.read
-        self.data = values
+        self.data = values.data
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        is_attribute = name in ("__get__", "__set__")
-        name = func.__self__.__name__ if is_attribute else name
-        if is_attribute and name == "data" and len(args) == 2 and isinstance(args[0], Unread):
-            return args[0]._become(args[1].data)
-        if name in _ABOUT_VALUES if is_attribute else name not in _WITHOUT_VALUES:
+        if getattr(func, "__name__", "") not in _WITHOUT_VALUES or func in _VIEWS:
             for tensor in pytree.tree_leaves((args, kwargs)):
                 if isinstance(tensor, Unread):
-                    tensor._become(whole(tensor))
+                    tensor.data = whole(tensor)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 

@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -49,6 +50,11 @@ Finish = Callable[[dict[str, int], dict[str, tuple[str, str]]], None]  # gets ea
 @cache
 def _aside() -> World:
     return join().aside()
+
+
+def _on_host(values: Tensor) -> Tensor:
+    """A copy. numpy asks for huge pages, and so fresh memory takes far fewer faults to fill."""
+    return torch.from_numpy(np.empty(values.nbytes, np.uint8)).view(values.dtype).copy_(values)
 
 
 def _into_files(entries: Mapping[str, Entry], writers: int, most_bytes: int) -> dict[str, list[str]]:
@@ -116,7 +122,7 @@ class Save:
             for file, names in contents.items()
         }
         mine = [move.name for moves in self._moves.values() for move in moves if move.holder == self.world.rank]
-        self._copies = {name: entries[name].piece.values.to("cpu", copy=True) for name in mine}
+        self._copies = {name: _on_host(entries[name].piece.values) for name in mine}
         self._likes = {name: tensor_files.like(e.piece.shape, e.piece.values.dtype) for name, e in entries.items()}
         self._places = {name: (file, entries[name].key) for file, names in contents.items() for name in names}
         self._finite = {name for name, entry in entries.items() if entry.must_be_finite}

@@ -1,0 +1,186 @@
+"""Weights that stay in their files until they are used, and the start-up check on a cut model."""
+
+import copy
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import huggingface_hub.constants
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from common import Model, Source, tensor_files
+from common.errors import UserError
+from common.flags import ModelFlags
+from common.models import fused, unread
+from common.models.unread import Unread
+from common.run import model_files
+from helpers import tiny
+from helpers.runs import weights
+
+
+def assert_as_stock(folder, dtype=torch.float32):
+    ours, stock = Source(str(folder)).unread_weights(dtype), AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    n_unread = sum(isinstance(parameter, Unread) for parameter in ours.parameters())
+    for kind in ("named_parameters", "named_buffers"):
+        found, expected = ({name: x.detach() for name, x in getattr(lm, kind)()} for lm in (ours, stock))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    return n_unread / len(list(stock.parameters()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_unread_weights_are_those_of_from_pretrained(family, dtype, tmp_path):
+    tiny.model(family).bfloat16().save_pretrained(tmp_path, max_shard_size="20KB")
+    assert assert_as_stock(tmp_path, dtype) == 1
+
+
+def rewritten(folder, change):
+    path = folder / "model.safetensors"
+    save_file(change(load_file(path)), path, {"format": "pt"})
+    return folder
+
+
+def test_keys_without_their_prefix(tmp_path):
+    tiny.model("gpt2").save_pretrained(tmp_path / "gpt2")
+    rewritten(tmp_path / "gpt2", lambda old: {key.removeprefix("transformer."): x for key, x in old.items()})
+    assert assert_as_stock(tmp_path / "gpt2") == 1
+
+
+@pytest.mark.parametrize(("factor", "share_unread"), [(1, 1), (2, 0)])
+def test_a_tied_weight_that_is_stored_twice(factor, share_unread, tmp_path):
+    tiny.model("tied").save_pretrained(tmp_path)
+    rewritten(tmp_path, lambda old: old | {"lm_head.weight": factor * old["model.embed_tokens.weight"]})
+    assert assert_as_stock(tmp_path) == share_unread
+
+
+def test_other_formats_load_whole_and_faulty_files_are_refused(tmp_path):
+    lm = tiny.model()
+    lm.config.save_pretrained(tmp_path)
+    torch.save(lm.state_dict(), tmp_path / "pytorch_model.bin")
+    assert assert_as_stock(tmp_path) == 0
+    lm.save_pretrained(tmp_path)
+    rewritten(tmp_path, lambda old: {key: x for key, x in old.items() if key != "model.norm.weight"})
+    with pytest.raises(UserError, match="lacks 1 weights"):
+        Source(str(tmp_path)).unread_weights(torch.float32)
+    (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-9])
+    with pytest.raises(UserError, match="cannot load its weights"):
+        Source(str(tmp_path)).unread_weights(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda w: w.data.mul_(2),
+        lambda w: torch.no_grad()(torch.nn.init.eye_)(w),
+        lambda w: w.detach().__setitem__(0, 7),
+        lambda w: setattr(w, "data", torch.ones(2, 3)),
+        lambda w: w.T.sum(0),
+        lambda w: torch.cat([w, w]),
+        lambda w: copy.deepcopy(w) + 1,
+        lambda w: torch.autograd.grad((w * w).sum(), w)[0],
+    ],
+)
+def test_an_unread_weight_behaves_like_any_other(use):
+    values = torch.arange(6.0).view(2, 3)
+    ours = Unread(values, lambda span: values.flatten()[span].clone(), requires_grad=True)
+    assert (ours.shape, ours.ndim, len(ours), ours.numel(), type(ours)) == ((2, 3), 2, 2, 6, Unread)
+    plain = torch.nn.Parameter(values.clone())
+    torch.testing.assert_close([use(ours), ours.detach()], [use(plain), plain.detach()])
+
+
+def test_tensor_files_agree_with_the_library(tmp_path):
+    tensors = {"a": torch.tensor([True, False, True]), "b": torch.randn(5, 3, 2).bfloat16(), "c": torch.tensor(2.5)}
+    tensors |= {"d": torch.arange(7), "empty": torch.zeros(0, 2)}
+    with (tmp_path / "x").open("wb") as stream:
+        writer = tensor_files.Writer(stream, tensors)
+        for key, tensor in reversed(tensors.items()):
+            writer.write(key, tensor.flatten()[2:], start=2)
+            writer.write(key, tensor.flatten()[:2])
+    torch.testing.assert_close(load_file(tmp_path / "x"), tensors)
+    for key, tensor in tensors.items():
+        for span in (slice(start, stop) for start in range(0, 33, 4) for stop in range(0, 33, 5)):
+            assert tensor_files.read(tmp_path / "x", key, span).equal(tensor.flatten()[span])
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_streamed_export_has_the_keys_and_values_of_save_pretrained(saved, family, tmp_path):
+    lm = Source(saved(family)).unread_weights(torch.float32)
+    model_files.save_pretrained(lm, tiny.tokenizer(), tmp_path)
+    torch.testing.assert_close(weights(tmp_path), weights(saved(family)), rtol=0, atol=0)
+    assert all(isinstance(parameter, Unread) for parameter in lm.parameters())
+
+
+@pytest.fixture
+def elements_read(monkeypatch):
+    counts, read = Counter(), tensor_files.read
+
+    def counted(path, key, span):
+        values = read(path, key, span)
+        counts[key] += len(values)
+        return values
+
+    monkeypatch.setattr(tensor_files, "read", counted)
+    return counts
+
+
+def test_the_check_reads_as_much_of_a_large_model_as_of_a_small_one(tmp_path, elements_read):
+    totals = []
+    for layers, vocabulary in ((2, 600), (12, 6000)):
+        folder = tiny.save(tmp_path / str(layers), num_hidden_layers=layers, vocab_size=vocabulary, pad_token_id=599)
+        model = Model.frozen(Source(folder), ModelFlags())
+        assert all(model.features) and all(isinstance(parameter, Unread) for parameter in model.parameters())
+        totals.append(elements_read.total())
+        elements_read.clear()
+    assert totals[0] == totals[1] > 0
+
+
+def test_the_check_reaches_the_first_layer_of_each_kind(tmp_path, elements_read):
+    folder = tiny.save(tmp_path, "qwen2", num_hidden_layers=6, max_window_layers=4)
+    assert all(Model.frozen(Source(folder), ModelFlags()).features)
+    assert {key.split(".")[2] for key in elements_read if ".layers." in key} == {"0", "4"}
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")])
+def test_running_out_of_memory_is_no_reason_for_the_slow_path(error, monkeypatch):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(fused, "linear_forward", fail)
+    with pytest.raises(type(error)):
+        Model(tiny.model()).obstacles()
+
+
+def test_casting_reads_nothing_until_it_must(saved, elements_read):
+    lm = Source(saved("tied")).unread_weights(torch.float32)
+    unread.cast(lm, torch.bfloat16)
+    assert not elements_read and lm.lm_head.weight is lm.model.embed_tokens.weight
+    assert lm.lm_head.weight.equal(weights(saved("tied"))["model.embed_tokens.weight"].bfloat16())
+
+
+class GatedHub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(403)
+        self.send_header("X-Error-Code", "GatedRepo")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+def test_a_gated_models_error_keeps_its_link(monkeypatch, tmp_path):
+    with HTTPServer(("127.0.0.1", 0), GatedHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{hub.server_port}"
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        with pytest.raises(UserError, match=r"gated repo.* Ask for access at http\S+/some/model,") as refusal:
+            _ = Source("some/model", cache_dir=str(tmp_path)).config
+        hub.shutdown()
+    assert "\n" not in str(refusal.value)
