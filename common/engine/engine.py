@@ -108,6 +108,9 @@ class Engine:
     def _compile(self) -> None:
         if self.inner:  # the compiler fuses the stock layers itself, and ours would break its graphs
             self.inner.use(self.inner.features._replace(fused=False))
+        # Training, checkpointing, evaluation, prefill and decoding each need graphs, and a first layer its own. At
+        # torch's limit of 8, later ones would run uncompiled.
+        torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
         for block in parts.blocks(self.model):
             block.compile(dynamic=True)
 

@@ -43,6 +43,10 @@ def merged(lm: PreTrainedModel) -> PreTrainedModel:
     for layer in _adapted_layers(lm):
         original = copy.deepcopy(layer, {id(parameter): parameter for parameter in layer.parameters()})
         unread.replace(layer.get_base_layer(), lambda name, p, of=original: Unread(p, partial(read, of, name)))  # type: ignore[misc]
+    for parent in list(lm.modules()):
+        for name, child in list(parent.named_children()):
+            if "modules_to_save" in dict(child.named_children()):  # a trained copy, which unloading would drop
+                setattr(parent, name, child.modules_to_save["default"])
     stock = lm.unload()
     if stock.get_input_embeddings().weight is not stock.get_output_embeddings().weight:
         stock.config.tie_word_embeddings = False

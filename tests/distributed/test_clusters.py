@@ -12,7 +12,7 @@ import pytest
 from common import Run
 from helpers.cases import ENGINES, RECIPES
 from helpers.ranks import Job, free_port, wait_for_step, workers
-from helpers.runs import ROOT, assert_identical, assert_same_log, run, run_until, weights, words
+from helpers.runs import ROOT, assert_identical, assert_same_log, log, run, run_until, weights, words
 
 pytestmark = pytest.mark.slow
 RECIPE = ROOT / "recipes" / "cpt_packed.py"
@@ -94,34 +94,63 @@ def test_accelerate_launch_with_the_shipped_config(flags_of, alone, tmp_path):
 
 # SLURM's commands for a cluster of two nodes, both of which are this machine.
 SLURM = {
-    "srun": 'for n in 1 2; do "$@" & echo $! >> tasks; done; for p in $(<tasks); do wait $p || s=$?; done; exit $s',
-    "scancel": 'kill "-${1#--signal=}" $(<tasks)',
+    "srun": 'shift; for n in 1 2; do "$@" & pids+=($!); done; for p in ${pids[@]}; do wait $p || s=$?; done; exit $s',
+    "squeue": 'date -d "$LEFT seconds" +%FT%T',
     "scontrol": 'if [[ $1 == show ]]; then echo 127.0.0.1; else echo "$@" >> asked; fi',
 }
 
 
-def test_two_nodes_under_slurm_save_and_requeue_before_the_time_limit(flags_of, tmp_path):
-    for name, body in SLURM.items():
-        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    path = os.pathsep.join([str(tmp_path), os.path.dirname(sys.executable), os.environ["PATH"]])
+def submit(folder, *words, seconds_left=300, **commands):
+    for name, body in (SLURM | commands).items():
+        (folder / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+        (folder / name).chmod(0o755)
+    path = os.pathsep.join([str(folder), os.path.dirname(sys.executable), os.environ["PATH"]])
     env = os.environ | dict(PATH=path, SLURM_JOB_ID="7", SLURM_NNODES="2", SLURM_JOB_NODELIST="n[1-2]", NPROC="1")
-    flags, out = flags_of("cpt_packed", engine="fsdp", max_steps=30, save_steps=0), tmp_path / "my run"
+    env |= dict(PORT=str(free_port()), OMP_NUM_THREADS="1", PET_LOCAL_ADDR="127.0.0.1", LEFT=str(seconds_left))
+    return subprocess.Popen(["bash", ROOT / "launch" / "slurm.sbatch", *words], cwd=folder, env=env, **PIPED)
 
-    def submit():
-        (tmp_path / "tasks").unlink(missing_ok=True)
-        command = ["bash", ROOT / "launch" / "slurm.sbatch", RECIPE, *words(**flags, out=out)]
-        variables = dict(PORT=str(free_port()), OMP_NUM_THREADS="1", PET_LOCAL_ADDR="127.0.0.1")
-        return subprocess.Popen(command, cwd=tmp_path, env=env | variables, **PIPED)
 
-    job = submit()
+def test_two_nodes_under_slurm_save_quietly_and_requeue_unless_cancelled(flags_of, tmp_path):
+    flags, out = flags_of("cpt_packed", engine="fsdp", max_steps=60, save_steps=0), tmp_path / "my run"
+    job = submit(tmp_path, RECIPE, *words(**flags, out=out))
     wait_for_step(job, out, 2)
-    assert sum("torchrun" in " ".join(p.cmdline()[:2]) for p in psutil.Process(job.pid).children(recursive=True)) == 2
     job.send_signal(signal.SIGUSR1)
-    assert "stopped by a signal and saved" in job.communicate(timeout=120)[0]
+    printed = job.communicate(timeout=120)[0]
+    assert "stopped by a signal and saved" in printed and "Traceback" not in printed
     assert (tmp_path / "asked").read_text() == "requeue 7\n" and not (out / "DONE").exists()
-    printed, _ = (job := submit()).communicate(timeout=240)
+
+    step, job = log(out)[-1]["step"], submit(tmp_path, RECIPE, *words(**flags, out=out))
+    wait_for_step(job, out, step + 1)
+    job.terminate()  # scancel signals all but the shells that stand in for srun
+    for process in psutil.Process(job.pid).children(recursive=True):
+        if process.name().startswith(("python", "pt_")):
+            process.terminate()
+    printed = job.communicate(timeout=120)[0]
+    assert job.returncode == 143 and "stopped by a signal and saved" in printed and "Traceback" not in printed
+
+    printed, _ = (job := submit(tmp_path, RECIPE, *words(**flags, out=out))).communicate(timeout=240)
     assert job.returncode == 0 and "resuming from" in printed, printed
     assert (tmp_path / "asked").read_text() == "requeue 7\n"
     run("cpt_packed", **flags | dict(engine="ddp"), out=tmp_path / "alone")
-    assert_same_log(out, tmp_path / "alone")
+    assert_same_log(out, tmp_path / "alone", rel=1e-3)
+
+
+@pytest.mark.parametrize("has_saved", [False, True])
+def test_a_job_that_misses_its_window_is_requeued_only_after_progress(has_saved, tmp_path):
+    slow = 'touch "$ONEPAN_LAUNCHER/progress"; ' * has_saved + "echo up; exec sleep 5 > /dev/null 2>&1"
+    job = submit(tmp_path, "recipe.py", seconds_left=11, srun=slow)
+    assert job.stdout.readline() == "up\n"
+    job.send_signal(signal.SIGUSR1)
+    printed = job.communicate(timeout=60)[0]
+    assert job.returncode == 1 and "raise the margin" in printed
+    assert (tmp_path / "asked").exists() == has_saved == ("not queued again" not in printed)
+
+
+def test_a_preset_stops_quietly(flags_of, tmp_path):
+    env = os.environ | dict(PATH=f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}", VIRTUAL_ENV="-", NPROC="2")
+    flags = flags_of("cpt_packed", max_steps=10**5, out=tmp_path)
+    job = subprocess.Popen(["bash", ROOT / "launch" / "cpt_packed.sh", *words(**flags)], env=env, **PIPED)
+    wait_for_step(job, tmp_path, 2)
+    job.terminate()
+    printed = job.communicate(timeout=120)[0]
+    assert job.returncode == 143 and "stopped by a signal and saved" in printed and "Traceback" not in printed

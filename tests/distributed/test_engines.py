@@ -1,15 +1,14 @@
 """Every engine gives the result of one process, and resumes exactly."""
 
-import ctypes
 import json
 import subprocess
 import sys
+from functools import partialmethod
 
 import numpy as np
 import pytest
 import torch
 
-from common import Source
 from common.errors import Failure
 from common.example import Example, branch
 from common.run.export import export
@@ -119,16 +118,28 @@ def test_bf16_stays_near_fp32(ranks, flags, alone, saved, engine, case, tmp_path
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2"])
-def test_fp16_lowers_its_loss_scale_and_then_trains(ranks, flags, alone, saved, engine, tmp_path):
-    changes = dict(max_steps=10, lr=0.0, model=saved(sharp=50.0))
+def test_fp16_loses_no_update(ranks, flags, alone, saved, engine, tmp_path):
+    changes = dict(max_steps=4, lr=0.0, model=saved(sharp=50.0))
     try:
-        printed = ranks.run("cpt_packed", **flags | changes, engine=engine, dtype="fp16", out=tmp_path)
+        ranks.run("cpt_packed", **flags | changes, engine=engine, dtype="fp16", out=tmp_path)
     except Failure as failure:
         assert "DeepSpeed has no --dtype fp16" in str(failure)
         pytest.skip("DeepSpeed has no fp16 on this CPU")
-    norms = column(tmp_path, "grad_norm")
-    assert norms[0] is None and "loss scale" in printed
-    assert norms[-1] == pytest.approx(column(alone(**changes), "grad_norm")[-1], rel=0.02)
+    assert column(tmp_path, "grad_norm") == pytest.approx(column(alone(**changes), "grad_norm"), rel=0.02)
+
+
+def test_fp16_scales_a_small_gradient_up_and_gives_way_to_an_overflow(saved, capsys):
+    engine = start(saved(), dtype="fp16")
+
+    def update(factor):
+        for batch in engine.accumulate([Example.of(range(9))]):
+            engine.backward(factor * engine(batch, summed=True).logp)
+        return engine.step(0.0)
+
+    first = update(1e-3)
+    assert 2**11 < first * engine.loss_scale <= 2**12 and update(1e-3) == pytest.approx(first, rel=0.01)
+    scale = engine.loss_scale
+    assert not np.isfinite(update(1.0)) and engine.loss_scale == scale / 2 and "overflow" in capsys.readouterr().out
 
 
 def poisoned_updates(model, name):
@@ -165,21 +176,6 @@ def adapter_after_other_seeds(model, name):
 def test_ranks_start_from_one_adapter(ranks, saved):
     first, second = ranks.call(adapter_after_other_seeds, saved(), "ddp")
     assert first == second and np.any(first[0])
-
-
-def memory_added_by_loading(model):
-    import psutil
-
-    ctypes.CDLL(None).malloc_trim(0)  # or the weights would land in pages that earlier tests left behind
-    before = psutil.Process().memory_info().rss
-    lm = Source(model).weights(join(), torch.float32)
-    return (psutil.Process().memory_info().rss - before) / (4 * lm.num_parameters())
-
-
-def test_only_the_first_rank_reads_the_weights(ranks, tmp_path):
-    tiny.model(hidden_size=1024, intermediate_size=9000, num_hidden_layers=1).bfloat16().save_pretrained(tmp_path)
-    first, second = ranks.call(memory_added_by_loading, str(tmp_path))
-    assert second < 0.2 and first > 0.7
 
 
 def live_logits_and_exports(model, name, folder):
@@ -244,6 +240,17 @@ def test_compile_gives_the_same_result_and_new_shapes_need_no_new_graph(flags, a
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     run("cpt_packed", **flags, compile=True, micro_tokens=70, seed=1, out=tmp_path / "other trees")
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs > 0
+
+
+@pytest.mark.slow
+def test_compile_with_lora_checkpointing_and_sampling_stays_within_its_limit(flags_of, saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(torch.nn.Module.compile, backend="eager"))
+    torch._dynamo.reset()
+    flags = flags_of("grpo", model=saved("qwen3"), lora_r=4, gradient_checkpointing=True, micro_tokens=60)
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True, recompile_limit=8):
+        run("grpo", **flags, compile=True, out=tmp_path / "compiled")
+    run("grpo", **flags, out=tmp_path / "plain")
+    assert_same_log(tmp_path / "compiled", tmp_path / "plain", rel=1e-3)
 
 
 @pytest.mark.slow

@@ -4,13 +4,19 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from functools import partial
 
 import chaos
 import psutil
 import pytest
+import torch
 
+from common import cli
+from common.world import all_cores
 from helpers.ranks import AtStep, Job, die, wait_for_step
 from helpers.runs import ROOT, assert_identical, log, run, words
+from recipes import sft
 
 pytestmark = pytest.mark.slow
 
@@ -90,3 +96,59 @@ del tensor
 def test_the_last_collective_is_freed_before_python_shuts_down():
     done = subprocess.run([sys.executable, "-c", ENDS_ON_A_COLLECTIVE], cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "freed\n"), done.stderr
+
+
+@pytest.mark.parametrize("silent", [0, 1])
+def test_a_silent_rank_ends_the_run_and_a_busy_one_does_not(flags_of, silent, tmp_path):
+    """A stopped process closes no connection, just as a dead node."""
+    argv = words(**flags_of("sft"), rank_timeout=0.03, out=tmp_path / "out")
+    job = Job.of("sft", argv, tmp_path / "said", 2, around=AtStep(1, partial(time.sleep, 3)))
+    wait_for_step(None, tmp_path / "out", 2)
+    assert job.finish() == [0, 0]
+    argv += words(max_steps=10**5)
+    job = Job.of("sft", argv, tmp_path / "said", 2)
+    wait_for_step(None, tmp_path / "out", 5)
+    os.kill(job.processes[silent].pid, signal.SIGSTOP)
+    assert job.finish(grace=0)[1 - silent] == 1
+    assert f"onepan: error: rank {silent} has been silent for 0.03 minutes (--rank-timeout)" in job.printed
+
+
+def on_no_interface(argv):
+    os.environ["GLOO_SOCKET_IFNAME"] = "nothing0"
+    sys.argv[1:] = argv
+    cli.launch(sft.main, sft.Config)
+
+
+def test_ranks_that_cannot_connect_name_the_setting(flags_of, tmp_path):
+    job = Job(on_no_interface, (words(**flags_of("sft"), out=tmp_path / "out"),), tmp_path / "said", size=2)
+    assert job.finish() == [1, 1]
+    assert "Set GLOO_SOCKET_IFNAME" in job.printed and "Traceback" not in job.printed
+
+
+WITHOUT = """
+import sys
+sys.modules.update(deepspeed=None, wandb=None)
+from common import cli
+from common.errors import UserError
+from recipes import sft
+for more in (["--engine", "zero2"], ["--use-wandb"], ["--engine", "fsdp"]):
+    try:
+        sft.main(cli.parse(sft.Config, sys.argv[1:] + more))
+    except UserError as error:
+        print(error)
+"""
+
+
+def test_an_install_without_deepspeed_or_wandb(flags_of, tmp_path):
+    command = [sys.executable, "-c", WITHOUT, *words(**flags_of("sft"), out=tmp_path)]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert "pip install deepspeed" in printed and "pip install wandb" in printed and (tmp_path / "DONE").exists()
+    assert "deepspeed" not in (tmp_path / "train_config.json").read_text()
+
+
+def test_an_offloaded_optimizer_gets_its_share_of_the_cores(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(24))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    with all_cores():
+        assert torch.get_num_threads() == 3
+    assert torch.get_num_threads() == 1

@@ -179,3 +179,30 @@ def test_the_full_pipeline_has_the_published_settings(launch, tmp_path):
     assert [cfg.lr for cfg in stages] == pytest.approx([2e-3, 1.2e-3, 2e-4, 5e-6, 2e-4, 5e-6, 2e-4])
     assert [cfg.model for cfg in stages[1:6]] + [stages[6].teacher] == [cfg.out for cfg in stages[:6]]
     assert (stages[3].data, stages[3].eval_data) == (["data/rl.jsonl"], ["data/rl.eval.jsonl"])
+
+
+def test_the_gpu_check_runs_with_only_the_libraries_that_it_names(tmp_path):
+    absent = ["chardet", "datasets", "deepspeed", "math_verify", "matplotlib", "msgpack", "pyarrow", "trl", "wandb"]
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({absent}))")
+    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    env = os.environ | dict(PATH=path, VIRTUAL_ENV="-", PYTHONPATH=str(tmp_path), CUDA_VISIBLE_DEVICES="", LIMIT="9999")
+    command = ["bash", ROOT / "launch" / "gpu_check.sh", "my table.md"]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and " passed" in done.stdout, done.stdout[-3000:] + done.stderr[-3000:]
+    title, _, _, _, *lines = (tmp_path / "my table.md").read_text().splitlines()
+    assert "There is no GPU here" in title
+    assert_sides_agree(lines, ["onepan", "transformers"])
+
+
+def assert_sides_agree(lines, sides):
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    assert [row[2] for row in rows] == sides * 8 and all(row[3].replace(",", "").isdigit() for row in rows)
+    for n, row in enumerate(rows):
+        assert float(row[7]) == pytest.approx(float(rows[n - n % len(sides)][7]), abs=2e-4), row
+
+
+def test_the_gpu_benchmark_has_trl_beside_it():
+    printed = run("benchmarks.gpu", updates=1, seconds=9999)
+    assert_sides_agree(
+        [line for line in printed.splitlines() if line[:1] == "|"][2:], ["onepan", "transformers", "TRL"]
+    )

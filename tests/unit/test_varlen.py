@@ -1,7 +1,6 @@
 """The index arithmetic of varlen attention, and its start-up check, with a plain function in the kernel's place."""
 
 import inspect
-from functools import partial
 
 import numpy as np
 import pytest
@@ -79,8 +78,13 @@ def wrong_gradient(query, *args, **options):
 
 @pytest.mark.parametrize(
     ("kernel", "reason"),
-    [(plain.without_gqa, ""), (top_left, "differ"), (wider_window, "differ"), (wrong_gradient, "differ")]
-    + [(varlen_attn, "CPU")],
+    [
+        (plain.without_gqa, ""),
+        (top_left, "differ"),
+        (wider_window, "differ"),
+        (wrong_gradient, "differ"),
+        (varlen_attn, "CPU"),
+    ],
 )
 def test_the_check_passes_only_a_right_kernel(kernel, reason, monkeypatch):
     use(monkeypatch, kernel)
@@ -95,7 +99,7 @@ def test_a_model_makes_one_call_a_layer_once_the_check_has_passed(monkeypatch, c
     model.try_varlen(CPU, torch.bfloat16)
     assert not model.varlen and "SDPA, not one varlen call" in capsys.readouterr().out
     expected = model(batch).logp
-    use(monkeypatch, partial(lambda *args, **options: calls.append(1) or plain.without_gqa(*args, **options)))
+    use(monkeypatch, lambda *args, **options: calls.append(1) or plain.without_gqa(*args, **options))
     model.try_varlen(CPU, torch.bfloat16)
     calls.clear()
     torch.testing.assert_close(model(batch).logp, expected, atol=0.15, rtol=0)
