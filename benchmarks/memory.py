@@ -1,28 +1,28 @@
-"""Memory per rank: a formula, how it compares with small measured runs, and what it gives for large models.
+"""Memory per rank: how the formula of --dry-run compares with small measured runs, and what it gives for large models.
 
 torchrun --nproc-per-node 2 -m benchmarks.memory
 """
 
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig
 
+from benchmarks import gpu_cases
 from benchmarks.peak import Peak
 from benchmarks.training import start
-from common import Example, Source, cli
-from common.console import say
-from common.example import branch
-from common.flags import Flags
+from common import Example, Flags, Sampler, Source, cli, join, say
 from common.models import head
 from common.models.loading import DTYPES
-from common.world import join
+from common.run.memory import Setup, Sizes, need
 from data_tools.shared.table import table
 
 ENGINES = ("ddp", "fsdp", "zero1", "zero2", "zero3")
+PROMPT, NEW_TOKENS = 8, 248  # of a sample
 
 
 class Shape(NamedTuple):
@@ -34,11 +34,20 @@ class Shape(NamedTuple):
     kv: int
     vocab: int
 
+    def config(self) -> LlamaConfig:
+        sizes = {"num_hidden_layers": self.layers, "hidden_size": self.width, "intermediate_size": self.mlp}
+        heads = {"num_attention_heads": self.width // 64, "num_key_value_heads": self.kv // 64}
+        return LlamaConfig(vocab_size=self.vocab, **sizes, **heads)
 
-SMALL = Shape(16, 512, 2048, 128, 4096)
+    def sizes(self) -> Sizes:
+        with torch.device("meta"):
+            return Sizes.of(AutoModelForCausalLM.from_config(self.config()))
+
+
+SMALL, WORDY = Shape(16, 512, 2048, 128, 4096), Shape(2, 512, 2048, 128, 65536)
 LARGE = {
     "1B": (Shape(16, 2048, 5632, 512, 64000), 8),
-    "7B": (Shape(32, 4096, 11008, 4096, 32000), 8),
+    "8B": (Shape(32, 4096, 14336, 1024, 128256), 8),
     "70B": (Shape(80, 8192, 28672, 1024, 128256), 64),
 }
 
@@ -50,40 +59,23 @@ class Config:
     measure: bool = True
 
 
-def formula(engine: str, shape: Shape, ranks: int, b: int, tokens: int, checkpointing: bool, chunk: int) -> float:
-    """Bytes, when all weights are trained. `b`: bytes of a number in the compute dtype. `chunk`: logits at a time."""
-    layers, d, mlp, kv, vocab = shape
-    layer, ends = d * (2 * d + 2 * kv + 3 * mlp), 2 * d * vocab
-    p = layers * layer + ends
-    bucket = min(2e8, 4 * d * max(vocab, mlp))
-    states = {
-        "ddp": (16 + 2 * (b == 2)) * p,
-        "fsdp": 16 * p / ranks + (2 * b + 4) * (ends + layer),
-        "zero1": 2 * b * p + 16 * p / ranks + 4 * bucket,
-        "zero2": b * p + 20 * p / ranks + 4 * bucket,
-        "zero3": (b + 24) * p / ranks + 4 * bucket + b * (ends + layer),
-    }[engine]
-    per_layer = b * (7 * d + 2 * kv + 3 * mlp)
-    activations = tokens * (layers * b * d + 2 * per_layer if checkpointing else layers * per_layer)
-    return states + activations + 8 * min(chunk, tokens * vocab)
-
-
-def measured(shape: Shape, tokens: int, **flags: Any) -> float:
-    """The last rank's peak in a second update of two micro-batches, in MB."""
+def measured(shape: Shape, tokens: int, samples: int = 0, **flags: Any) -> float:
+    """The last rank's peak in a second update of two micro-batches, and in drawing `samples` after it, in MB."""
     world = join()
     rows = np.random.RandomState(0).randint(0, shape.vocab, (2 * world.size * max(1, tokens // 256), min(256, tokens)))
-    examples = [Example([branch(row)]) for row in rows]
-    sizes = {"num_hidden_layers": shape.layers, "hidden_size": shape.width, "intermediate_size": shape.mlp}
-    heads = {"num_attention_heads": shape.width // 64, "num_key_value_heads": shape.kv // 64}
     with tempfile.TemporaryDirectory() as folder:
-        LlamaConfig(vocab_size=shape.vocab, **sizes, **heads).save_pretrained(folder)
+        gpu_cases.save_shape("small", Path(folder))
+        shape.config().save_pretrained(folder)
         cfg, peak = Flags(model=folder, data=["-"], out="-", micro_tokens=tokens, **flags), Peak()
         engine = start(Source(folder, seed=0), cfg)
-    for update in ([Example([branch(rows[0, :2])])], examples):  # the first makes Adam's moments
+        sampler = Sampler(engine, max_new_tokens=NEW_TOKENS, temperature=1.0, suppress=[gpu_cases.END])
+    for update in ([Example.of(rows[0, :2])], [Example.of(row) for row in rows]):  # the first makes Adam's moments
         peak.forget()
         for batch in engine.accumulate(update):
             engine.backward(-engine(batch, summed=True).score / rows.size)
         engine.step(1e-5)
+    if samples:
+        sampler.sample([[1] * PROMPT] * samples)
     return world.gather(peak.megabytes())[-1]
 
 
@@ -92,24 +84,33 @@ def check(cfg: Config) -> None:
     chunk = head.GPU_CHUNK if torch.cuda.is_available() else head.CPU_CHUNK
     for engine in ("zero3", "fsdp"):  # so that the libraries' own memory is there before anything is measured
         measured(Shape(1, 64, 64, 64, 64), 8, engine=engine, dtype="bf16")
-    runs = [(engine, dtype, 4, False) for dtype in ("fp32", "bf16") for engine in ENGINES]
-    for engine, dtype, tokens, checkpointing in [*runs, *(("fsdp", "fp32", cfg.tokens, on) for on in (False, True))]:
-        found = measured(SMALL, tokens, engine=engine, dtype=dtype, gradient_checkpointing=checkpointing)
-        expected = formula(engine, SMALL, world.size, DTYPES[dtype].itemsize, tokens, checkpointing, chunk)
-        run = {"engine": engine, "dtype": dtype, "tokens": tokens, "checkpointing": checkpointing}
-        records.append(run | {"measured MB": round(found), "formula MB": round(expected / 2**20)})
-        records[-1]["ratio"] = f"{found * 2**20 / expected:.2f}"
+    runs = [(SMALL, engine, dtype, 4, False, 0) for dtype in ("fp32", "bf16") for engine in ENGINES]
+    runs += [(SMALL, "fsdp", "fp32", cfg.tokens, on, 0) for on in (False, True)]
+    runs += [(WORDY, "fsdp", dtype, cfg.tokens, False, 0) for dtype in ("fp32", "bf16")]
+    runs += [(SMALL, "fsdp", "fp32", 4, False, 64 * world.size)]
+    for shape, engine, dtype, tokens, checkpointing, samples in runs:
+        found = measured(shape, tokens, samples, engine=engine, dtype=dtype, gradient_checkpointing=checkpointing)
+        setup = Setup(engine, world.size, DTYPES[dtype].itemsize, tokens, checkpointing, chunk=chunk)
+        setup = setup._replace(samples=samples, sample_length=PROMPT + NEW_TOKENS)
+        expected = sum(need(shape.sizes(), setup).values()) / 2**20
+        run = {"engine": engine, "dtype": dtype, "vocabulary": shape.vocab, "tokens": tokens}
+        run |= {"checkpointing": checkpointing, "samples": samples}
+        records.append(run | {"measured MB": round(found), "formula MB": round(expected)})
+        records[-1]["ratio"] = f"{found / expected:.2f}"
     say(table(records) + "\n")
 
 
 def main(cfg: Config) -> None:
+    def gibibytes(shape: Shape, engine: str, ranks: int, checkpointing: bool = True) -> float:
+        return sum(need(shape.sizes(), Setup(engine, ranks, 2, 4096, checkpointing)).values()) / 2**30
+
     if cfg.measure:
         check(cfg)
     records = []
     for name, (shape, ranks) in LARGE.items():
-        sizes = {e: round(formula(e, shape, ranks, 2, 4096, True, head.GPU_CHUNK) / 2**30) for e in ENGINES}
-        kept = formula("fsdp", shape, ranks, 2, 4096, False, 0) - formula("fsdp", shape, ranks, 2, 4096, True, 0)
-        records.append({"model": name, "GPUs": ranks, **sizes, "without checkpointing": f"+{kept / 2**30:.0f}"})
+        sizes = {engine: round(gibibytes(shape, engine, ranks)) for engine in ENGINES}
+        kept = gibibytes(shape, "fsdp", ranks, checkpointing=False) - gibibytes(shape, "fsdp", ranks)
+        records.append({"model": name, "GPUs": ranks, **sizes, "without checkpointing": f"+{kept:.0f}"})
     say("GiB per GPU, in bf16, with 4096 tokens a micro-batch and gradient checkpointing:\n" + table(records))
 
 

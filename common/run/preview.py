@@ -68,7 +68,7 @@ def _advice(setup: Setup, fits: Callable[[Setup], bool], fits_with_lora: Callabl
         ways.append(f"--lora-r 16 {flags}".strip())
     for gpus in (setup.gpus * 2**n for n in range(1, 11)):
         if (flags := _remedy(setup._replace(gpus=gpus), fits, REMEDIES[:-1])) is not None:
-            ways.append(f"--gpus {gpus} {flags}".strip())
+            ways += [f"--gpus {gpus} {flags}".strip()] * (flags != ways[0])  # or they would gain nothing
             break
     return [way for way in ways if way]
 
