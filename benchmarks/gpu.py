@@ -30,6 +30,7 @@ from common.errors import first_line, is_out_of_memory
 from common.run.pace import peak_flops
 from data_tools.shared.table import table
 
+LATE = "left out for time"
 WARM_UP = 1  # updates that are not timed
 
 
@@ -97,7 +98,6 @@ def time_onepan(recipe: Any, cfg: Any) -> Timing:
         timing.flops.append(models[0].flops)
         log(run, **metrics)
         if run.step == cfg.max_steps:
-            run.close()
             raise _Enough
 
     def random_weights(source: Source, dtype: torch.dtype, needs_head: bool = True) -> Any:
@@ -110,8 +110,11 @@ def time_onepan(recipe: Any, cfg: Any) -> Timing:
         patch.multiple(Run, log=logged, remaining_steps=timed_steps),
         contextlib.suppress(_Enough),
     ):
-        recipe.main(cfg)
-    models.clear()
+        try:
+            recipe.main(cfg)
+        finally:
+            if Run._open:  # it would hold the model's memory
+                Run._open.close()
     return timing
 
 
@@ -169,7 +172,7 @@ def compare(case: Case, cfg: Config, model: Path, folder: Path, deadline: float)
     peak, ours = peak_flops(join().device), None
     for name, side in sides.items():
         row: dict[str, Any] = {"method": case.method, "model": case.shape + " LoRA" * case.lora, "side": name}
-        timing, memory = attempt(side) if time.monotonic() < deadline else ("left out for time", "-")
+        timing, memory = attempt(side) if time.monotonic() < deadline else (LATE, "-")
         if isinstance(timing, str):
             yield row | {"tokens/s": timing}
             continue
@@ -202,8 +205,11 @@ def main(cfg: Config) -> None:
                 if cfg.out:  # at once, in case the time runs out
                     files.write_text(Path(cfg.out), f"{title}\n\n{table(rows)}\n")
     say(f"\n{title}\n\n{table(rows)}")
-    if any(row["side"] == "onepan" and row["tokens/s"].startswith("failed") for row in rows):
-        raise SystemExit("a recipe has failed")
+    ours = [row["tokens/s"] for row in rows if row["side"] == "onepan"]
+    if ours[0] == LATE or any(not rate[0].isdigit() and rate != LATE for rate in ours):
+        raise SystemExit("a recipe could not be timed")
+    if late := sum(row["tokens/s"] == LATE for row in rows):
+        say(f"{late} rows were left out for time; raise LIMIT, or --seconds, to have them")
 
 
 if __name__ == "__main__":

@@ -369,10 +369,10 @@ class Run(common.Run):
     def _features(self) -> flags.RunFlags:
         """A copy may have flags of its own under names that a run has since come to use."""
         asked = copy.copy(self.cfg)
-        own = [base for base in type(asked).__mro__ if base is not flags.RunFlags]
-        for name in ("keep_best", "patience", "save_minutes", "merge"):
+        own = [base for base in type(asked).__mro__ if base is not flags.RunFlags and base is not flags.Flags]
+        for name in ("keep_best", "patience", "save_minutes", "merge", "gpus"):
             if any(name in vars(base).get("__annotations__", ()) for base in own):
-                setattr(asked, name, getattr(flags.RunFlags, name))
+                setattr(asked, name, getattr(flags.Flags, name))
         return asked
 
     def finish(self) -> None:

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import dataclasses
+import itertools
 import os
 import re
 import shlex
@@ -38,7 +39,9 @@ def _with_config_files(argv: Sequence[str], config: type, aliases: Mapping[str, 
         raise UserError("--config needs a file") from None
     defaults = {field.name: field.default for field in fields}
     lists = [field.name for field in fields if get_origin(field.type) in (list, tuple)]
-    return [*(word for path in found.config for word in config_file.words(path, defaults, aliases, lists)), *others]
+    from_files = [word for path in found.config for word in config_file.words(path, defaults, aliases, lists)]
+    positional = list(itertools.takewhile(lambda word: not word.startswith("--"), others))
+    return [*positional, *from_files, *others[len(positional) :]]
 
 
 def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[str, str] | None = None) -> C:

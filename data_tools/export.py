@@ -55,7 +55,13 @@ def classifier_config(source: Source) -> Any:
     """The config of a reward model, or None."""
     beside = Path(source.name, checkpoint.TRAINING)
     config = AutoConfig.from_pretrained(beside) if (beside / "config.json").is_file() else source.config
-    return config if (config.architectures or [""])[0].endswith("ForSequenceClassification") else None
+    return config if parts.is_classifier(config) else None
+
+
+def own_files(path: Path, state: dict[str, Any]) -> list[str]:
+    """What a recipe has put beside the model in an export, such as the new parts of a semi-autoregressive one."""
+    names = [file.name for pattern in ("*_config.json", "*.safetensors") for file in path.glob(pattern) if not state]
+    return [name for name in names if not name.startswith(("model", "adapter_", "generation_", "tokenizer_", "train_"))]
 
 
 def main(cfg: Config) -> None:
@@ -63,7 +69,7 @@ def main(cfg: Config) -> None:
     out = files.new_folder(cfg.out)
     source = Source(str(path), cfg.trust_remote_code, cfg.cache_dir, flag="the folder")
     extras: dict[str, torch.Tensor] = {}
-    attached = {name: (path / name).read_bytes() for name in state.get("attached", ())}
+    attached = {name: (path / name).read_bytes() for name in state.get("attached") or own_files(path, state)}
     if state.get("format") == 1:
         source, lm, extras, attached = format_1.restore(path, state, source, cfg.model)
         classifier = None

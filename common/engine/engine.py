@@ -6,7 +6,7 @@ Gradients are summed over micro-batches and ranks, never averaged, so a recipe d
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -99,7 +99,8 @@ class Engine:
                 parameter.data = parameter.data.float()
         receive(self.extras, self.world, list(self.extras.parameters()))
         if self.inner:
-            self.inner.cost = Cost.of(self.inner.base)  # while the weights still have their shapes
+            with suppress(AttributeError, TypeError):  # a config of an unknown form then only lacks its MFU
+                self.inner.cost = Cost.of(self.inner.base)  # while the weights still have their shapes
         if not trains:
             self.model.eval()
         elif self.inner and self.inner.source and self.inner.source.stop_ids:

@@ -1,5 +1,7 @@
 """The floating-point operations that training takes, for the log's MFU. Recomputation does not count."""
 
+import itertools
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from common.models import experts
-from common.models.parts import blocks
+from common.models.parts import attention_sizes, blocks
 from common.models.patches import window_of
 
 
@@ -23,23 +25,22 @@ def _per_row(module: nn.Module, top_k: int = 0) -> float:
 class Cost(NamedTuple):
     per_token: float
     per_target: float
-    per_key: float  # for one token to attend to one other in one layer
-    windows: list[int | None]  # of the layers that attend
+    per_key: dict[int | None, int]  # for one token to attend to one other, over all layers that have this window
 
     @staticmethod
     def of(lm: PreTrainedModel) -> "Cost":
         config = lm.config.get_text_config()
-        heads = getattr(config, "num_attention_heads", 0)
-        width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(1, heads))
-        kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(blocks(lm))
-        attending = [n for n, kind in enumerate(kinds) if kind in ("full_attention", "sliding_attention")]
+        per_key: dict[int | None, int] = Counter()
+        kinds = getattr(config, "layer_types", None) or itertools.repeat("full_attention")
+        for layer, (kind, (heads, _, width)) in enumerate(zip(kinds, attention_sizes(config))):
+            if kind in ("full_attention", "sliding_attention"):
+                per_key[window_of(config, layer)] += 12 * heads * width
         in_layers = sum(_per_row(block, experts.top_k(config)) for block in blocks(lm))
-        return Cost(
-            in_layers, _per_row(lm.get_output_embeddings()), 12 * width, [window_of(config, n) for n in attending]
-        )
+        return Cost(in_layers, _per_row(lm.get_output_embeddings()), per_key)
 
     def flops(self, positions: np.ndarray, targets: int) -> float:
         """For tokens at these positions, each of which attends to itself and those before it."""
-        seen = {window: np.minimum(positions + 1, window or np.inf).sum() for window in set(self.windows)}
-        keys = sum(seen[window] for window in self.windows)
-        return float(self.per_token * positions.size + self.per_target * targets + self.per_key * keys)
+        attention = sum(
+            each * np.minimum(positions + 1, window or np.inf).sum() for window, each in self.per_key.items()
+        )
+        return float(self.per_token * positions.size + self.per_target * targets + attention)

@@ -1,5 +1,7 @@
 """From a source to a stock model in the right precision, with new tokens and a LoRA adapter if it gets them."""
 
+from pathlib import Path
+
 import torch
 from torch import nn
 from transformers import PreTrainedModel
@@ -62,6 +64,8 @@ def trainable(source: Source, cfg: ModelFlags, head: bool) -> PreTrainedModel:
         not (adapted and source.new_tokens),
         f"LoRA cannot learn the template's new tokens {' '.join(source.new_tokens)}; use --chat-template plain",
     )
+    if adapted and Path(source.base).name.startswith("checkpoint-"):
+        say(f"warning: this adapter will need {source.base}, which its run may prune; export.py makes a copy")
     lm = source.unread_weights(compute_dtype(cfg.dtype, world.device) if adapted else torch.float32, head)
     if source.new_tokens:
         add_rows(lm, source, world)

@@ -33,6 +33,20 @@ def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {**dict(module.named_parameters()), **buffers}
 
 
+def attention_sizes(config: PreTrainedConfig) -> list[tuple[int, int, int]]:
+    """For each layer, its heads, key heads and their width. A model without attention has no heads."""
+    sizes = []
+    for layer in config.per_layer_config if config.is_heterogeneous else [config] * config.num_hidden_layers:
+        heads = getattr(layer, "num_attention_heads", 0)
+        width = getattr(layer, "head_dim", None) or layer.hidden_size // max(1, heads)
+        sizes.append((heads, getattr(layer, "num_key_value_heads", None) or heads, width))
+    return sizes
+
+
+def is_classifier(config: PreTrainedConfig) -> bool:
+    return (config.architectures or [""])[0].endswith("ForSequenceClassification")
+
+
 def empty_model(config: PreTrainedConfig) -> PreTrainedModel:
     """The stock class that the config names, on the meta device."""
     with torch.device("meta"):

@@ -20,13 +20,16 @@ from torch import Tensor
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.initialization import no_init_weights
+from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 from transformers.utils import cached_file
 
 from common import tensor_files
@@ -145,6 +148,8 @@ class Source:
         if self.is_adapter and not self.on_base:
             with self.loading(ADAPTER_CONFIG):
                 name = json.loads((Path(name) / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+            is_gone = Path(name).is_absolute() and not Path(name).is_dir()
+            require(not is_gone, f"{self.flag} {self.name} is an adapter for {name}, which is no longer there")
         return str(Path(name).resolve()) if Path(name).is_dir() else name
 
     @cached_property
@@ -221,7 +226,15 @@ class Source:
 
     def _build(self, dtype: torch.dtype) -> PreTrainedModel:
         config = copy.deepcopy(self.config)  # a model changes its config, and this source may make another
-        return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+        own_code = getattr(config, "auto_map", {}).get(AutoModelForCausalLM.__name__)
+        if own_code and self.trust_remote_code:  # from_config would not look for it in our cache
+            kind = get_class_from_dynamic_module(own_code, self.base, cache_dir=self.cache_dir)
+            kind.register_for_auto_class(AutoModelForCausalLM)
+            lm = add_generation_mixin_to_remote_model(kind)._from_config(config, dtype=dtype)
+        else:
+            lm = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+        lm.name_or_path = lm.config.name_or_path = self.base  # which the text part of a larger config lacks
+        return lm
 
     def on_meta(self, dtype: torch.dtype) -> PreTrainedModel:
         """The stock model from its config alone: weights on the meta device, and real buffers."""
@@ -330,6 +343,9 @@ class Source:
 
     def extra(self, name: str) -> dict[str, Tensor]:
         """The state dict of a recipe's own module, from the export or checkpoint that this is. Empty if it has none."""
+        return join().on_main(lambda: self._extra(name))
+
+    def _extra(self, name: str) -> dict[str, Tensor]:
         places = [(Path(self.name, EXTRAS, f"{name}.safetensors"), "")]
         places += [(Path(self.name, ADAPTER_WEIGHTS), parts.base_key(f"{name}."))]
         places += [(path, f"{name}.") for path in self._files()]
@@ -340,4 +356,8 @@ class Source:
                 values = [tensor_files.read(path, key, unread.ALL).view(held[key].shape) for key in keys]
             if keys:
                 return {key.removeprefix(prefix): value for key, value in zip(keys, values)}
-        return {}
+        if self._files() or not parts.is_classifier(self.config):
+            return {}
+        with self.loading(name) as options:  # from files in another format
+            classifier = AutoModelForSequenceClassification.from_pretrained(self.base, **options)
+            return classifier.get_submodule(name).state_dict()

@@ -95,7 +95,7 @@ def attach(lm: PreTrainedModel, found: dict[str, Unread], dtype: torch.dtype) ->
 
     def weight(name: str, parameter: nn.Parameter) -> Unread:
         read = found[name].read if name in found else None
-        return Unread(wanted(name, parameter), read, parameter.requires_grad)
+        return Unread(wanted(name, parameter), read, parameter.is_floating_point())  # as from_pretrained does
 
     unread.replace(lm, weight)
     for name, buffer in lm.named_buffers():

@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 
 from common.errors import first_line, is_out_of_memory
 from common.example import branch
+from common.models.parts import attention_sizes
 from common.models.patches import window_of
 from common.tree.attention import Rules
 from common.tree.layout import as_tree
@@ -32,11 +33,8 @@ def _results(sizes: tuple[int, int, int], device: torch.device, dtype: torch.dty
 @torch.enable_grad()
 def obstacle(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why a model with these heads cannot have it."""
-    heads = config.num_attention_heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    sizes = heads, getattr(config, "num_key_value_heads", None) or heads, width
-    has_window = any(window_of(config, layer) for layer in range(config.num_hidden_layers))
-    for window in (None, WINDOW) if has_window else (None,):
+    cases = {(sizes, window_of(config, n) and WINDOW) for n, sizes in enumerate(attention_sizes(config))}
+    for sizes, window in cases:
         expected = _results(sizes, device, torch.float32, Rules(0, None, 0.0, window, None))
         try:
             found = _results(sizes, device, dtype, Rules(0, None, 0.0, window, None, varlen=True))

@@ -14,6 +14,12 @@ EVENTS = ("eval", "final_eval")  # the first evaluation is of the starting model
 _LOWER_IS_BETTER = re.compile(r"(^|_)(loss|ppl|bits|nll|kl|entropy|error|cut_off)(_|$)")
 
 
+def linked_step(out: Path) -> int | None:
+    """That of the checkpoint which `best` points at."""
+    found = re.fullmatch(r"checkpoint-(\d+)", str((out / LINK).readlink())) if (out / LINK).is_symlink() else None
+    return int(found[1]) if found else None
+
+
 class Best:
     """`figure` is the name of a held-out figure, after `min:` or `max:` if the name does not say which is better."""
 

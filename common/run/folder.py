@@ -19,6 +19,7 @@ FORMAT = 2
 CONFIG, DONE, MERGED = "train_config.json", "DONE", "merged"
 _OUTPUTS = ("*.safetensors", "*config.json", "tokenizer.json", "checkpoint-*", "step-*", MERGED, "extras")
 _EXPORTED = ("*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt", "modeling_*.py", "configuration_*.py")
+_LINKED = ".linked"  # marks a folder as ours
 _RECORDS = ("curves.png", DONE, log.LOG, log.SAMPLES)
 
 
@@ -64,7 +65,8 @@ def _wants_export(out: Path, before: Record, now: Record, names: Collection[str]
     around = out.absolute().parent / CONFIG
     if around.exists() and Path(_read(around).get("settings", {}).get("model", "")).name == out.absolute().name:
         return False  # a first phase, from whose export the run around it has started
-    if "merge" in names and now["settings"].get("merge") and not (out / MERGED).exists():
+    lacks_merged = (out / "adapter_config.json").exists() and not (out / MERGED).exists()
+    if "merge" in names and now["settings"].get("merge") and lacks_merged:
         return True
     return any(now["settings"].get(name) and now["settings"][name] != before["settings"].get(name) for name in names)
 
@@ -111,6 +113,10 @@ def claim(out: Path, record: Record, rules: Rules) -> Claim:
 
 def link_export(export: Path, other: Path) -> None:
     """Hard links, so that each folder stays whole if the other is moved or removed."""
+    if any(other.glob("*")) and not (other / _LINKED).exists():
+        return say(f"warning: {other} is not from this run, and stays as it is")
+    other.mkdir(exist_ok=True)
+    (other / _LINKED).touch()
     with files.staged(other) as partial:
         for path in {path for pattern in _EXPORTED for path in export.glob(pattern)} - {export / CONFIG}:
             try:

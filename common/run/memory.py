@@ -6,7 +6,7 @@ from typing import NamedTuple
 from transformers import PreTrainedModel
 
 from common.models import experts, head
-from common.models.parts import blocks
+from common.models.parts import attention_sizes, blocks
 
 
 class Sizes(NamedTuple):
@@ -30,9 +30,9 @@ class Sizes(NamedTuple):
         total = sum(p.numel() for p in lm.parameters())
         trained = sum(p.numel() for p in lm.parameters() if p.requires_grad)
         layers = [sum(p.numel() for p in block.parameters()) for block in blocks(lm)]
-        heads = getattr(config, "num_attention_heads", 1)
-        head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-        mlp = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+        heads, key_heads, head_width = max(attention_sizes(config))
+        first = config.per_layer_config[0] if config.is_heterogeneous else config
+        mlp = getattr(first, "intermediate_size", None) or 4 * config.hidden_size
         if top_k := experts.top_k(config):
             mlp = top_k * (getattr(config, "moe_intermediate_size", None) or mlp)
         return Sizes(
@@ -44,7 +44,7 @@ class Sizes(NamedTuple):
             layers=len(layers),
             width=config.hidden_size,
             queries=heads * head_width,
-            keys=(getattr(config, "num_key_value_heads", None) or heads) * head_width,
+            keys=key_heads * head_width,
             mlp=max(mlp) if isinstance(mlp, list) else mlp,
             vocabulary=len(output),
         )

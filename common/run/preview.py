@@ -9,7 +9,8 @@ import torch
 from numpy.typing import ArrayLike
 
 from common.console import say
-from common.flags import Flags, ModelFlags, spelled
+from common.errors import require
+from common.flags import Flags, ModelFlags, RunFlags, spelled
 from common.models import loading
 from common.models.source import Source
 from common.run.memory import Setup, Sizes, need
@@ -37,6 +38,13 @@ REMEDIES: list[dict[str, Any]] = [
     {"sample_sharded": True},
     {"engine": "fsdp", "offload": True},
 ]
+
+
+def check_flags(cfg: RunFlags) -> None:
+    """What would otherwise fail only after the weights have loaded."""
+    is_adapted = getattr(cfg, "lora_r", 0) or Source(getattr(cfg, "model", "")).is_adapter
+    require(is_adapted or not cfg.merge, "--merge needs --lora-r, or an adapter as --model")
+    require(cfg.eval_steps or not (cfg.keep_best or cfg.patience > 0), "--keep-best and --patience need --eval-steps")
 
 
 def _sizes(source: Source, cfg: Flags, lora_r: int) -> Sizes:
@@ -95,6 +103,7 @@ def preview(
 
     `longest` is the longest example, for a recipe whose rows give several.
     """
+    check_flags(cfg)
     world, lengths = join(), np.asarray(lengths)
     gpus = cfg.gpus or world.size
     plan = plan.on(gpus)
@@ -124,5 +133,7 @@ def preview(
         ways = _advice(setup, fits(model), None if model.frozen else fits(_sizes(source, cfg, 16)))
         advice = "It would with one of these:" + "".join(f"\n  {way}" for way in ways)
         say(f"that does not fit in {verdict}. {advice if ways else 'Try shorter rows, or a smaller model.'}")
+        if any("--offload" in way for way in ways):
+            say(f"--offload takes {16 * model.trained / GIB:,.0f} GiB of host memory, over all nodes")
     for one in [source, *frozen] if not cfg.gpus else ():
         one.fetch()

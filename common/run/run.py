@@ -18,13 +18,12 @@ from common.console import progress, say
 from common.engine.engine import Engine
 from common.errors import Failure, require
 from common.flags import RunFlags
-from common.models import parts
 from common.models.loading import DTYPES
 from common.run import best, checkpoint, curves, folder, record, stopping, store
 from common.run.export import Convert, check_exportable, export
 from common.run.log import LOG, RunLog, plain, read
 from common.run.pace import Pace
-from common.run.preview import preview
+from common.run.preview import check_flags, preview
 from common.run.saving import Save
 from common.schedule import Plan, due
 from common.world import join
@@ -50,13 +49,14 @@ class Run:
         if Run._open:  # an earlier run in this process failed, and still holds its lock and the signals
             with suppress(Failure):
                 Run._open.close()
-        Run._open = self
         self.cfg, self.world, self.plan, self.out = cfg, join(), plan, Path(cfg.out)
         self.step = 0
         self.tokens = 0
         self.state: dict[str, Any] = {}  # the recipe's own JSON values; they go into every checkpoint
         self.attached: dict[str, bytes] = {}  # and so do these small files, by name
         self._asked = self._features()
+        check_flags(self._asked)
+        require(not getattr(self._asked, "gpus", 0), "--gpus goes with --dry-run; torchrun sets the number of ranks")
         self._best = best.Best(self._asked.keep_best or "loss")
         self._ended = False  # before the plan's last step
         self._is_out_of_patience = False
@@ -69,6 +69,7 @@ class Run:
         self._log: RunLog | None = None
         self._bar: tqdm | None = None
         self._pace: Pace | None = None
+        Run._open = self
         described = self.world.on_main(lambda: self._lock_folder(recipe, inputs))
         self._claim = folder.claim(self.out, described, self._rules())
         self.finished = self._claim.finished
@@ -79,7 +80,7 @@ class Run:
             self.world.on_main(self._start_log)
 
     def _features(self) -> RunFlags:
-        """The flags that ask for --keep-best, --patience, --save-minutes and --merge."""
+        """The flags that ask for --keep-best, --patience, --save-minutes, --merge and --gpus."""
         return self.cfg
 
     @property
@@ -119,9 +120,6 @@ class Run:
         """Load the newest complete checkpoint, and say if there was one. From here on, a signal asks for a save."""
         require(not self.finished, f"{self.out} is finished; a recipe returns when `run.finished` is true")
         check_exportable(engine)
-        is_adapted = engine.inner is not None and parts.is_adapted(engine.inner.lm)
-        require(is_adapted or not self._asked.merge, "--merge needs --lora-r, or an adapter as --model")
-        require(self.cfg.eval_steps or not self._keeps_best, "--keep-best and --patience need --eval-steps")
         if saved := self._claim.saved:
             checkpoint.load(self.out, saved, engine)
             self.step, self.tokens, self.state = saved["step"], saved["tokens"], saved["recipe"]
@@ -138,7 +136,11 @@ class Run:
 
     def _best_in_log(self) -> best.Best:
         """Among the steps that still have a checkpoint."""
-        for line in read(self.out / LOG):
+        lines = read(self.out / LOG)
+        earlier = [line for line in lines if line["event"] == "initial_eval"]
+        if earlier and not self._claim.changes:  # so that a wrong name costs no steps
+            self._best.check(earlier[0])
+        for line in lines:
             is_gone = not (self.out / f"checkpoint-{line['step']}" / store.STATE).exists()
             if line["event"] in best.EVENTS and not (is_gone and self._best.is_beaten_by(line)):
                 self._best.note(line["step"], line)
@@ -249,7 +251,7 @@ class Run:
         best_so_far = copy.copy(self._best)
 
         def commit(state: dict[str, Any]) -> None:
-            store.commit(self.out, state, self.cfg.keep, spared=best_so_far.step)
+            store.commit(self.out, state, self.cfg.keep, spared=best_so_far.step or best.linked_step(self.out))
             best_so_far.link(self.out)
 
         state: dict[str, Any] = {"tokens": self.tokens, "elapsed_sec": self.elapsed, "planned": self.plan.steps}

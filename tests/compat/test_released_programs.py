@@ -119,3 +119,11 @@ def test_functions_imported_from_the_recipes_give_what_they_gave(flags_of, saved
     puzzles = {name: [str(flags_of("sft_lora_sudoku")[name])] for name in ("data", "eval_data")}
     cfg = sft_lora_sudoku.Config(model="-", out="-", **puzzles, train_target_size_max=1)
     assert sft_lora_sudoku.read_puzzles(cfg) == old_sudoku.read_puzzles(cfg)
+
+
+def test_a_copys_own_flags_keep_their_meaning_under_names_that_are_now_shared(flags_of, alone, tmp_path):
+    own = "    merge: bool = False\n    patience: int = 1\n    keep_best: bool = True\n    gpus: int = 8\n"
+    mine = changed("sft", tmp_path, ("    merge: bool = False\n", own))
+    run(mine, **flags_of("sft"), eval_steps=1, out=tmp_path / "out")
+    assert_same_log(tmp_path / "out", alone("sft"))
+    assert not (tmp_path / "out" / "best").exists()

@@ -99,7 +99,7 @@ def test_saving_by_time(flags, monkeypatch):
 
         @staticmethod
         def monotonic():
-            return 60.0 * run_module.Run._open.step
+            return 60.0 * getattr(run_module.Run._open, "step", 0)
 
     monkeypatch.setattr(run_module, "time", Clock)
     run("sft", **flags | dict(max_steps=8, keep=9), save_minutes=2.5)
@@ -126,3 +126,12 @@ def test_each_source_has_the_figures_that_it_has_alone(flags_of, recipe, tmp_pat
         figures = {f"{name}/{key}": value for key, value in single.items() if key not in ("event", "step")}
         assert {key: both[key] for key in figures} == pytest.approx(figures, rel=1e-4, abs=1e-6)
     assert both["a/loss"] != both["b/loss"] and "loss" in both
+
+
+def test_a_resume_without_the_flag_spares_the_best_and_a_wrong_name_costs_no_step(flags):
+    run("sft", **flags | dict(max_steps=2), keep_best="loss")
+    with pytest.raises(UserError, match="--keep-best los"):
+        run("sft", **flags | dict(max_steps=5), keep_best="los")
+    assert len(log(flags["out"])) == 2
+    run("sft", **flags | dict(max_steps=5))
+    assert checkpoints(flags["out"]) == [2, 5]

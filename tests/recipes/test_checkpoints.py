@@ -155,3 +155,33 @@ def test_one_shot_em_offers_the_published_folders(flags_of, tmp_path):
         assert logits(tmp_path / published).equal(logits(tmp_path / ours))
         assert AutoTokenizer.from_pretrained(tmp_path / published).chat_template
     assert len(log(tmp_path)) == 3 and not (tmp_path / "final" / "train_config.json").exists()
+
+
+def test_a_folder_of_the_published_script_stays(flags_of, tmp_path):
+    before = weights(tiny.save(tmp_path / "final", "qwen3"))
+    assert "final is not from this run" in run("one_shot_em", **flags_of("one_shot_em", max_steps=1), out=tmp_path)
+    torch.testing.assert_close(weights(tmp_path / "final"), before)
+
+
+def test_a_reward_model_in_the_older_file_format_keeps_its_head(flags_of, alone, tmp_path):
+    first = alone("reward_model")
+    shutil.copytree(first, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors", "checkpoint-*"))
+    torch.save(weights(first), tmp_path / "model" / "pytorch_model.bin")
+    run("reward_model", **flags_of("reward_model", model=tmp_path / "model", max_steps=1), out=tmp_path / "out")
+    assert column(tmp_path / "out", "loss", "initial_eval") == pytest.approx(column(first, "loss", "final_eval"))
+
+
+def test_an_export_of_an_export_keeps_the_recipes_own_files(alone, tmp_path):
+    run("data_tools.export", alone("seminat_fsdp"), out=tmp_path / "a")
+    shutil.copytree(alone("seminat_fsdp"), tmp_path / "b", ignore=shutil.ignore_patterns("checkpoint-*"))
+    for name in "ab":
+        run("data_tools.export", tmp_path / name, out=tmp_path / f"{name}2")
+    folders = [alone("seminat_fsdp"), tmp_path / "a2", tmp_path / "b2"]
+    assert len({run("seminat_fsdp", model=folder, prompt="Say", max_new_tokens=8) for folder in folders}) == 1
+
+
+def test_a_run_whose_export_is_merged_anyway_stays_finished(flags_of, alone):
+    changes = dict(lora_r=2, lr=1e-2, merge=True)
+    assert "is finished" in run(
+        "reward_model", **flags_of("reward_model", **changes), out=alone("reward_model", **changes)
+    )

@@ -1,6 +1,8 @@
 """Weights that stay in their files until they are used, and the start-up check on a cut model."""
 
 import copy
+import json
+import shutil
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -9,21 +11,22 @@ import huggingface_hub.constants
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from common import Model, Source, tensor_files
 from common.errors import UserError
 from common.flags import ModelFlags
-from common.models import fused, unread
+from common.models import fused, unread, varlen_check
 from common.models.unread import Unread
 from common.run import model_files
 from helpers import tiny
-from helpers.runs import weights
+from helpers.runs import run, weights
 
 
 def assert_as_stock(folder, dtype=torch.float32):
     ours, stock = Source(str(folder)).unread_weights(dtype), AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     n_unread = sum(isinstance(parameter, Unread) for parameter in ours.parameters())
+    assert [p.requires_grad for p in ours.parameters()] == [p.requires_grad for p in stock.parameters()]
     for kind in ("named_parameters", "named_buffers"):
         found, expected = ({name: x.detach() for name, x in getattr(lm, kind)()} for lm in (ours, stock))
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
@@ -184,3 +187,55 @@ def test_a_gated_models_error_keeps_its_link(monkeypatch, tmp_path):
             _ = Source("some/model", cache_dir=str(tmp_path)).config
         hub.shutdown()
     assert "\n" not in str(refusal.value)
+
+
+def test_an_adapter_on_the_text_part_of_a_larger_model_names_its_base(flags_of, tmp_path):
+    text = tiny.BODY | dict(vocab_size=tiny.VOCAB, head_dim=8, layer_types=["full_attention"] * 2)
+    vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=32)
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    assert assert_as_stock(tmp_path / "model") == 1
+    run("sft", **flags_of("sft", model=tmp_path / "model", max_steps=1), lora_r=2, out=tmp_path / "out")
+    assert Source(str(tmp_path / "out" / "checkpoint-1")).base == str(tmp_path / "model")
+    shutil.rmtree(tmp_path / "model")
+    with pytest.raises(UserError, match="no longer there"):
+        run("data_tools.export", tmp_path / "out", out=tmp_path / "merged")
+
+
+def test_a_model_whose_layers_have_heads_of_several_widths(flags_of, tmp_path):
+    sizes = dict(vocab_size=tiny.VOCAB, vocab_size_per_layer_input=tiny.VOCAB, hidden_size_per_layer_input=8)
+    sizes |= dict(head_dim=8, global_head_dim=16, layer_types=["sliding_attention", "full_attention"])
+    config = AutoConfig.for_model("gemma4_text", **tiny.BODY | sizes | dict(pad_token_id=0))
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    flags = flags_of("sft", model=tmp_path / "model", max_steps=1, out=tmp_path / "out")
+    assert "that fits" in run("sft", **flags, dry_run=True) and "done" in run("sft", **flags)
+    assert "CPU" in varlen_check.obstacle(config, torch.device("cpu"), torch.bfloat16)
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+class MyConfig(LlamaConfig):
+    model_type = "mine"
+class MyModel(LlamaForCausalLM):
+    config_class = MyConfig
+"""
+
+
+def test_a_model_with_its_own_code_loads_from_the_cache_and_so_does_its_checkpoint(flags_of, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "cache" / "models--me--mine", "0" * 40
+    folder = repository / "snapshots" / commit
+    tiny.save(folder)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    (folder / "mine.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "mine.MyConfig", "AutoModelForCausalLM": "mine.MyModel"}
+    config = json.loads((folder / "config.json").read_text()) | {"model_type": "mine", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    flags = flags_of("sft", model="me/mine", cache_dir=tmp_path / "cache", trust_remote_code=True, max_steps=1)
+    run("sft", **flags, out=tmp_path / "out")
+    for stored in (tmp_path / "out", tmp_path / "out" / "checkpoint-1"):
+        assert type(AutoModelForCausalLM.from_pretrained(stored, trust_remote_code=True)).__name__ == "MyModel"

@@ -60,6 +60,7 @@ def test_each_remedy_for_a_70b_fits(flags_of, large, recipe, gpus, tmp_path):
     printed = run(recipe, *words)
     assert "70,553,706,496 weights" in printed and "does not fit in 80 GiB" in printed
     ways = printed.split("one of these:\n")[1].splitlines()
+    ways = [way for way in ways if way.startswith("  ")]
     assert len(ways) >= 2 and all("that fits" in run(recipe, *words, *shlex.split(way)) for way in ways)
     assert any("--sample-sharded" in way for way in ways) == (recipe == "grpo")
 
