@@ -27,6 +27,7 @@ from benchmarks.gpu_cases import Case
 from common import Example, Model, Plan, Run, Source, cli, files, join
 from common.console import say
 from common.errors import first_line, is_out_of_memory
+from common.models import loading
 from common.run.pace import peak_flops
 from data_tools.shared.table import table
 
@@ -105,7 +106,7 @@ def time_onepan(recipe: Any, cfg: Any) -> Timing:
 
     recipe.reference_table = timed_reference
     with (
-        patch.object(Source, "unread_weights", random_weights),
+        patch.object(loading, "unread_weights", random_weights),
         patch.object(Model, "load", loaded),
         patch.multiple(Run, log=logged, remaining_steps=timed_steps),
         contextlib.suppress(_Enough),

@@ -16,7 +16,7 @@ from common import Source, cli, files
 from common.console import say
 from common.errors import require
 from common.models import parts, unread
-from common.models.loading import DTYPES
+from common.models.loading import DTYPES, unread_weights
 from common.models.merging import merged
 from common.models.source import ADAPTER_CONFIG, EXTRAS
 from common.run import checkpoint, folder, model_files, store
@@ -76,7 +76,7 @@ def main(cfg: Config) -> None:
     else:
         source.on_base = cfg.model if source.is_adapter else None
         classifier = classifier_config(source)
-        lm = source.with_adapter(source.unread_weights(torch.float32, needs_head=not classifier), trainable=False)
+        lm = source.with_adapter(unread_weights(source, torch.float32, needs_head=not classifier), trainable=False)
     require(cfg.merge or not classifier, "a reward model is always merged")
     lm = merged(lm) if cfg.merge else lm
     if classifier:

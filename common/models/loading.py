@@ -1,15 +1,16 @@
 """From a source to a stock model in the right precision, with new tokens and a LoRA adapter if it gets them."""
 
+import copy
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from common.console import say
 from common.errors import UserError, first_line, require
 from common.flags import ModelFlags
-from common.models import experts
+from common.models import experts, parts, stored, unread
 from common.models.merging import merged
 from common.models.source import Source
 from common.world import World, join
@@ -23,6 +24,50 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
     if device.type == "cpu":  # without bf16 instructions a CPU is some 50 times slower in bf16
         return torch.float32
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+def _made_up(like: Tensor) -> unread.Unread:
+    """A head that only the start-up check will use."""
+
+    def read(span: slice) -> Tensor:
+        return 0.02 * torch.randn(len(range(like.numel())[span]), generator=torch.Generator().manual_seed(0))
+
+    return unread.Unread(like, read)
+
+
+def _stamps(paths: list[Path]) -> list[tuple[int, int]]:
+    """Equal on two nodes that see the same files."""
+    return [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
+
+
+def unread_weights(source: Source, dtype: torch.dtype, needs_head: bool = True) -> PreTrainedModel:
+    """The stock model without any adapter, and with its weights still in their files.
+
+    Fresh weights, and files that only `from_pretrained` understands, are left to `Source.weights`.
+    """
+    world = join()
+    source.refuse_quantized()
+    is_plain = source.seed is None and not getattr(source.config, "transformers_weights", None)
+    paths = world.on_main(source.weight_files) if is_plain else []
+    if not paths:
+        return source.weights(world, dtype, needs_head)
+    lm = source.on_meta(dtype)
+    found: dict[str, unread.Unread] = {}
+
+    def look() -> bool:
+        with source.loading("weights"):
+            everything = stored.tensors(lm, paths)
+            found.update(stored.by_first_name(lm, everything))
+        if not needs_head and (head := f"{parts.head_name(lm)}.weight") not in everything:
+            found.setdefault(head, _made_up(lm.get_parameter(head)))
+        return found.keys() >= parts.stored_tensors(lm).keys()
+
+    sees_files = _stamps(paths) == world.on_main(lambda: _stamps(paths))
+    if not all(world.each(lambda: not sees_files or look())):
+        return source.weights(world, dtype, needs_head)
+    stored.attach(lm, found, dtype)
+    lm.generation_config = copy.deepcopy(source.generation_config)
+    return lm.eval()
 
 
 def add_lora(lm: PreTrainedModel, cfg: ModelFlags, task: str | None = "CAUSAL_LM") -> PreTrainedModel:
@@ -66,7 +111,7 @@ def trainable(source: Source, cfg: ModelFlags, head: bool) -> PreTrainedModel:
     )
     if adapted and Path(source.base).name.startswith("checkpoint-"):
         say(f"warning: this adapter will need {source.base}, which its run may prune; export.py makes a copy")
-    lm = source.unread_weights(compute_dtype(cfg.dtype, world.device) if adapted else torch.float32, head)
+    lm = unread_weights(source, compute_dtype(cfg.dtype, world.device) if adapted else torch.float32, head)
     if source.new_tokens:
         add_rows(lm, source, world)
     if source.stop_ids:  # so that the export's `generate` stops at the end of a turn
@@ -85,7 +130,7 @@ def trainable(source: Source, cfg: ModelFlags, head: bool) -> PreTrainedModel:
 
 def frozen(source: Source, cfg: ModelFlags) -> PreTrainedModel:
     world = join()
-    lm = source.unread_weights(compute_dtype(cfg.dtype, world.device))
+    lm = unread_weights(source, compute_dtype(cfg.dtype, world.device))
     if source.new_tokens:
         add_rows(lm, source, world)
     return source.with_adapter(lm, trainable=False).requires_grad_(False).eval()
@@ -93,4 +138,4 @@ def frozen(source: Source, cfg: ModelFlags) -> PreTrainedModel:
 
 def merged_weights(source: Source) -> PreTrainedModel:
     """The stock model in fp32, with any adapter folded in, for a tool that works on the weights themselves."""
-    return merged(source.with_adapter(source.unread_weights(torch.float32), trainable=False))
+    return merged(source.with_adapter(unread_weights(source, torch.float32), trainable=False))

@@ -19,6 +19,10 @@ def base_of(lm: PreTrainedModel) -> PreTrainedModel:
     return lm.get_base_model() if is_adapted(lm) else lm
 
 
+def head_name(lm: PreTrainedModel) -> str:
+    return next(name for name, module in lm.named_modules() if module is lm.get_output_embeddings())
+
+
 def blocks(model: nn.Module) -> list[nn.Module]:
     """The repeated layers: the units of sharding and compilation."""
     if isinstance(model, nn.ModuleList):

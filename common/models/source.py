@@ -36,7 +36,7 @@ from common import tensor_files
 from common.errors import UserError, first_line, require
 from common.fingerprint import Fingerprint, digest
 from common.flags import SourceFlags
-from common.models import parts, stored, unread, vocab
+from common.models import parts, unread, vocab
 from common.world import World, join
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -85,24 +85,6 @@ def _with_link(line: str, message: str) -> str:
     """The page on which to ask for access to a gated model comes later in the hub's message."""
     link = re.search(r"access to it at (\S+?)\.?(\s|$)", message)
     return f"{line} Ask for access at {link[1]}, and log in with `hf auth login`." if link else line
-
-
-def _head_name(lm: PreTrainedModel) -> str:
-    return next(name for name, module in lm.named_modules() if module is lm.get_output_embeddings())
-
-
-def _made_up(like: Tensor) -> unread.Unread:
-    """A head that only the start-up check will use."""
-
-    def read(span: slice) -> Tensor:
-        return 0.02 * torch.randn(len(range(like.numel())[span]), generator=torch.Generator().manual_seed(0))
-
-    return unread.Unread(like, read)
-
-
-def _stamps(paths: list[Path]) -> list[tuple[int, int]]:
-    """Equal on two nodes that see the same files."""
-    return [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
 
 
 @dataclass
@@ -243,12 +225,12 @@ class Source:
         lm.tie_weights()
         return lm
 
-    def _refuse_quantized(self) -> None:
+    def refuse_quantized(self) -> None:
         quantized = getattr(self.config, "quantization_config", None)
         require(not quantized, f"{self.flag} {self.name} is quantized; use the model in full or half precision")
 
-    def _files(self) -> list[Path]:
-        """The safetensors files of the full weights, downloaded if need be. None, if they have another format."""
+    def weight_files(self) -> list[Path]:
+        """The safetensors files of the full weights, downloaded if need be. Empty for another format."""
 
         def find(name: str, needed: bool = True) -> str:
             return cached_file(self.base, name, cache_dir=self.cache_dir, _raise_exceptions_for_missing_entries=needed)
@@ -260,37 +242,8 @@ class Source:
             names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else ()
             return [Path(find(name)) for name in sorted(names)]
 
-    def unread_weights(self, dtype: torch.dtype, needs_head: bool = True) -> PreTrainedModel:
-        """The stock model without any adapter, and with its weights still in their files.
-
-        Fresh weights, and files that only `from_pretrained` understands, are left to `weights`.
-        """
-        world = join()
-        self._refuse_quantized()
-        is_plain = self.seed is None and not getattr(self.config, "transformers_weights", None)
-        paths = world.on_main(self._files) if is_plain else []
-        if not paths:
-            return self.weights(world, dtype, needs_head)
-        lm = self.on_meta(dtype)
-        found: dict[str, unread.Unread] = {}
-
-        def look() -> bool:
-            with self.loading("weights"):
-                everything = stored.tensors(lm, paths)
-                found.update(stored.by_first_name(lm, everything))
-            if not needs_head and (head := f"{_head_name(lm)}.weight") not in everything:
-                found.setdefault(head, _made_up(lm.get_parameter(head)))
-            return found.keys() >= parts.stored_tensors(lm).keys()
-
-        sees_files = _stamps(paths) == world.on_main(lambda: _stamps(paths))
-        if not all(world.each(lambda: not sees_files or look())):
-            return self.weights(world, dtype, needs_head)
-        stored.attach(lm, found, dtype)
-        lm.generation_config = copy.deepcopy(self.generation_config)
-        return lm.eval()
-
     def _read(self, dtype: torch.dtype, needs_head: bool) -> PreTrainedModel:
-        self._refuse_quantized()
+        self.refuse_quantized()
         if self.seed is not None:
             torch.manual_seed(self.seed)
             return self._build(dtype)
@@ -301,12 +254,12 @@ class Source:
             )
         missing = sorted(report["missing_keys"])
         if not needs_head:
-            missing = [name for name in missing if not name.startswith(f"{_head_name(lm)}.")]
+            missing = [name for name in missing if not name.startswith(f"{parts.head_name(lm)}.")]
         require(not missing, f"{self.flag} {self.name} lacks {len(missing)} weights, such as {missing[:2]}")
         return lm
 
     def weights(self, world: World, dtype: torch.dtype, needs_head: bool = True) -> PreTrainedModel:
-        """The same, but whole in the memory of the first rank, and uninitialised on the others."""
+        """The stock model without any adapter: whole in the memory of the first rank, and uninitialised on the others."""
         loaded = []
 
         def read() -> dict[str, tuple[torch.dtype, bool]]:
@@ -348,7 +301,7 @@ class Source:
     def _extra(self, name: str) -> dict[str, Tensor]:
         places = [(Path(self.name, EXTRAS, f"{name}.safetensors"), "")]
         places += [(Path(self.name, ADAPTER_WEIGHTS), parts.base_key(f"{name}."))]
-        places += [(path, f"{name}.") for path in self._files()]
+        places += [(path, f"{name}.") for path in self.weight_files()]
         for path, prefix in places:
             with self.loading(name):
                 held = tensor_files.contents(path) if path.is_file() else {}
@@ -356,7 +309,7 @@ class Source:
                 values = [tensor_files.read(path, key, unread.ALL).view(held[key].shape) for key in keys]
             if keys:
                 return {key.removeprefix(prefix): value for key, value in zip(keys, values)}
-        if self._files() or not parts.is_classifier(self.config):
+        if self.weight_files() or not parts.is_classifier(self.config):
             return {}
         with self.loading(name) as options:  # from files in another format
             classifier = AutoModelForSequenceClassification.from_pretrained(self.base, **options)

@@ -17,6 +17,7 @@ from common import Model, Source, tensor_files
 from common.errors import UserError
 from common.flags import ModelFlags
 from common.models import fused, unread, varlen_check
+from common.models.loading import unread_weights
 from common.models.unread import Unread
 from common.run import model_files
 from helpers import tiny
@@ -24,7 +25,7 @@ from helpers.runs import run, weights
 
 
 def assert_as_stock(folder, dtype=torch.float32):
-    ours, stock = Source(str(folder)).unread_weights(dtype), AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    ours, stock = unread_weights(Source(str(folder)), dtype), AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     n_unread = sum(isinstance(parameter, Unread) for parameter in ours.parameters())
     assert [p.requires_grad for p in ours.parameters()] == [p.requires_grad for p in stock.parameters()]
     for kind in ("named_parameters", "named_buffers"):
@@ -67,10 +68,10 @@ def test_other_formats_load_whole_and_faulty_files_are_refused(tmp_path):
     lm.save_pretrained(tmp_path)
     rewritten(tmp_path, lambda old: {key: x for key, x in old.items() if key != "model.norm.weight"})
     with pytest.raises(UserError, match="lacks 1 weights"):
-        Source(str(tmp_path)).unread_weights(torch.float32)
+        unread_weights(Source(str(tmp_path)), torch.float32)
     (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-9])
     with pytest.raises(UserError, match="cannot load its weights"):
-        Source(str(tmp_path)).unread_weights(torch.float32)
+        unread_weights(Source(str(tmp_path)), torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +111,7 @@ def test_tensor_files_agree_with_the_library(tmp_path):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_streamed_export_has_the_keys_and_values_of_save_pretrained(saved, family, tmp_path):
-    lm = Source(saved(family)).unread_weights(torch.float32)
+    lm = unread_weights(Source(saved(family)), torch.float32)
     model_files.save_pretrained(lm, tiny.tokenizer(), tmp_path)
     torch.testing.assert_close(weights(tmp_path), weights(saved(family)), rtol=0, atol=0)
     assert all(isinstance(parameter, Unread) for parameter in lm.parameters())
@@ -157,7 +158,7 @@ def test_running_out_of_memory_is_no_reason_for_the_slow_path(error, monkeypatch
 
 
 def test_casting_reads_nothing_until_it_must(saved, elements_read):
-    lm = Source(saved("tied")).unread_weights(torch.float32)
+    lm = unread_weights(Source(saved("tied")), torch.float32)
     unread.cast(lm, torch.bfloat16)
     assert not elements_read and lm.lm_head.weight is lm.model.embed_tokens.weight
     assert lm.lm_head.weight.equal(weights(saved("tied"))["model.embed_tokens.weight"].bfloat16())
