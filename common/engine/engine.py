@@ -130,7 +130,7 @@ class Engine:
         elif self.cfg.engine in ("fsdp", "zero3"):
             from common.engine.fsdp import FSDP as backend
         if self.cfg.engine in ("fsdp", "zero3") and self.world.size > 1 and self.world.device.type == "cpu":
-            keep_freed_memory(up_to=2**20)  # gathered layers would pile up in the heap, to several times the model
+            keep_freed_memory(up_to=2**17)  # gathered layers would pile up in the heap, to several times the model
         extras = [x for x in parts.stored_tensors(self.extras).values() if x.requires_grad and make_optimizer]
         return backend(self.model, self.cfg, self.dtype, extras, make_optimizers)
 

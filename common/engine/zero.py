@@ -65,6 +65,7 @@ class ZeRO(Backend):
         largest = max(parameter.numel() for parameter in model.parameters())
         bucket = min(2 * 10**8, 4 * largest)  # the default buffers are gigabytes, even for a small model
         zero: dict[str, Any] = {"stage": int(cfg.engine[-1]), "reduce_bucket_size": bucket}
+        zero["stage3_prefetch_bucket_size"] = min(5 * 10**7, largest)
         host = {"device": "cpu", "pin_memory": self.world.device.type == "cuda"}
         if cfg.offload or cfg.offload_params:
             zero["offload_optimizer"] = host
