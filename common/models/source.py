@@ -259,7 +259,7 @@ class Source:
         return lm
 
     def weights(self, world: World, dtype: torch.dtype, needs_head: bool = True) -> PreTrainedModel:
-        """The stock model without any adapter: whole in the memory of the first rank, and uninitialised on the others."""
+        """The stock model without any adapter: whole on the first rank, and uninitialised on the others."""
         loaded = []
 
         def read() -> dict[str, tuple[torch.dtype, bool]]:
