@@ -40,7 +40,8 @@ def words(path: Path, defaults: Mapping[str, object], aliases: Mapping[str, str]
         settings = _settings(path)
     except (OSError, ValueError, yaml.YAMLError) as error:
         mark = getattr(error, "problem_mark", None)
-        raise UserError(f"--config {path}{f', line {mark.line + 1}' if mark else ''}: {first_line(error)}") from None
+        cause = getattr(error, "problem", None) or first_line(error)
+        raise UserError(f"--config {path}{f', line {mark.line + 1}' if mark else ''}: {cause}") from None
     found: dict[str, list[str]] = {}
     for key, value in settings:
         name = key.lstrip("-").replace("-", "_")
