@@ -84,7 +84,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(flags, damage, tmp_pat
 
 def run_on_a_full_disk(**flags):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, before[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, before[1]))  # the optimizer's files are larger
     try:
         run("cpt_packed", **flags)
     finally:
