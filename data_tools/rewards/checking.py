@@ -1,7 +1,10 @@
 """Is this answer right? Maths goes through math-verify, with a bound on time."""
 
+import gc
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -18,6 +21,18 @@ class _Value(NamedTuple):
     text: str
     unit: str
     parsed: list[Any]  # from math-verify: an expression if it found one, then the text that it came from
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """In a large process, one full garbage collection can use up the time, and a right answer would count as wrong."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @lru_cache(maxsize=4096)
@@ -83,6 +98,7 @@ def _same(answer: Result, given: Result) -> bool:
     return _same_value(_value(answer), _value(given))
 
 
+@_without_collections()
 def is_parsable(completion: str) -> bool:
     return any(_value(result).parsed for result in results.stated(reply(completion)))
 
@@ -93,6 +109,7 @@ def is_exact(completion: str, answer: str) -> bool:
     return given in (answer.split(), in_italics.split())
 
 
+@_without_collections()
 def is_right(completion: str, answer: str) -> bool:
     if is_exact(completion, answer):
         return True

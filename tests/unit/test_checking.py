@@ -1,6 +1,8 @@
 """Verdicts on the text of an answer."""
 
+import gc
 import json
+import signal
 import subprocess
 import sys
 
@@ -163,3 +165,15 @@ def test_monstrous_answers_are_graded_and_do_not_hang():
     script = f"from data_tools.rewards.checking import is_right; print([is_right(text, '5') for text in {texts}])"
     printed = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120, cwd=ROOT)
     assert printed == "[False, False, False, False, True]\n"
+
+
+def test_no_garbage_is_collected_within_a_time_limit():
+    thresholds, time_left = gc.get_threshold(), []
+    gc.set_threshold(20)
+    gc.callbacks.append(lambda *_: time_left.append(signal.getitimer(signal.ITIMER_REAL)[0]))
+    try:
+        assert is_right("So \\boxed{(q + 7)^2}", "q^2 + 14q + 49")
+    finally:
+        gc.callbacks.pop()
+        gc.set_threshold(*thresholds)
+    assert not any(time_left) and gc.isenabled()
