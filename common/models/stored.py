@@ -26,12 +26,12 @@ class _Key(NamedTuple):
     pattern: str | None  # of the converter that takes it
 
 
-def _convert(converter: Any, first: str, keys: Sequence[_Key], config: Any, on_meta: bool) -> dict[str, Tensor]:
+def _convert(converter: Any, first: str, keys: Sequence[_Key], empty: Any, on_meta: bool) -> dict[str, Tensor]:
     converter = copy.deepcopy(converter)
     for path, key, like, pattern in keys:
         values = like if on_meta else tensor_files.read(path, key, unread.ALL).view(like.shape)
         converter.add_tensor(first, key, pattern, values)
-    converted = converter.convert(first, config=config)
+    converted = converter.convert(first, model=empty, config=empty.config)
     return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
 
@@ -55,13 +55,14 @@ def tensors(lm: PreTrainedModel, paths: Sequence[Path]) -> dict[str, Unread]:
         if name in wanted:
             sources[name].append(_Key(path, key, like, pattern))
     lm._weight_conversions = [one for one in transforms if one.was_used()] or None  # an export undoes them
+    empty = copy.deepcopy(lm) if converters else None  # some look up shapes, which an engine may change
     found = {}
     for name, keys in sources.items():
         path, key, like, pattern = keys[0]
         if pattern is None:
             found[name] = Unread(like, partial(tensor_files.read, path, key))
             continue
-        convert = partial(_convert, converter_of[pattern], name, keys, lm.config)
+        convert = partial(_convert, converter_of[pattern], name, keys, empty)
         for target, like in convert(on_meta=True).items():
             found[target] = Unread(like, partial(_read_converted, convert, target))
     return found

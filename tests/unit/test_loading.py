@@ -41,6 +41,13 @@ def test_unread_weights_are_those_of_from_pretrained(family, dtype, tmp_path):
     assert assert_as_stock(tmp_path, dtype) == 1
 
 
+def test_files_that_join_q_k_and_v(tmp_path):
+    sizes = dict(vocab_size=64, head_dim=8, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("sarvam_moe", **tiny.BODY, **sizes)).save_pretrained(tmp_path)
+    assert any("query_key_value" in key for key in weights(tmp_path))
+    assert assert_as_stock(tmp_path) == 1
+
+
 def rewritten(folder, change):
     path = folder / "model.safetensors"
     save_file(change(load_file(path)), path, {"format": "pt"})
