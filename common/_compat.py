@@ -528,7 +528,7 @@ HOMES = {
         "data_tools.reading.thoughts",
         "data_tools.rewards.checking",
     ],
-    "common.attention": ["common.tree.attention", "common.models.patches"],
+    "common.attention": ["common.tree.attention", "common.tree.sdpa", "common.models.patches"],
     "common.card": ["common.run.card"],
     "common.chat": ["data_tools.reading.chat", "data_tools.reading.templates", "data_tools.reading.tokenizing"],
     "common.checkpoint": ["common.run.checkpoint", "common.run.store"],

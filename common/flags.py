@@ -124,7 +124,21 @@ class ModelFlags(Bounded):
     lora_dropout: float = flag(0.0, at_least=0, at_most=1)
     lora_targets: list[str] = flag([])
     """Modules to adapt. By default every projection; in a mixture of experts, those of attention."""
+    lora_modules_to_save: list[str] = flag([])
+    """Modules to train whole beside the adapter, such as lm_head or norm."""
+    lora_tokens: list[str] = flag([])
+    """Tokens whose rows of the embeddings and the head are trained too. A chat template's new ones always are."""
+    dora: bool = False
+    """Also train the magnitude of each adapted weight's rows (DoRA)."""
+    rslora: bool = False
+    """Scale the adapter by alpha / sqrt(rank), not alpha / rank (rsLoRA)."""
+    quantize: Literal["nf4"] | None = None
+    """Hold frozen linear layers in 4 bits: the base under LoRA, a teacher or a reference. Needs bitsandbytes."""
     seed: int = 0
+
+    def has_frozen_model(self) -> bool:
+        """Whether the recipe loads a teacher or a reference."""
+        return False
 
 
 @dataclass(kw_only=True)
@@ -138,6 +152,8 @@ class EngineFlags(Bounded):
     """Keep the weights and the optimizer in host memory (zero3, fsdp)."""
     micro_tokens: int = flag(4096, at_least=1, may_change=True)
     """Most tokens per forward pass. Changes memory and speed, never the result."""
+    context_parallel: int = flag(1, at_least=1, may_change=True)
+    """Split each micro-batch over this many ranks, for long examples. It may then have as many times --micro-tokens."""
     max_grad_norm: float = flag(1.0, at_least=0)
     """0: no clipping."""
     compile: bool = flag(False, may_change=True)

@@ -52,6 +52,9 @@ class Config(ChatFlags):
     sample_sharded: bool = flag(False, may_change=True)
     """Under fsdp or zero3, sample without gathering the weights."""
 
+    def has_frozen_model(self) -> bool:
+        return True
+
 
 def example_of(row: Row, encoder: Encoder, cfg: Config) -> Example | None:
     if not cfg.student_samples:

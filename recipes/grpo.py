@@ -80,6 +80,9 @@ class Config(PromptFlags):
         require(self.group_size >= 2, "--group-size must be at least 2: a sample is judged against its group")
         require(self.temperature > 0, "--temperature must be above 0, or a group's samples would all be the same")
 
+    def has_frozen_model(self) -> bool:
+        return self.beta > 0
+
 
 @dataclass
 class Rollout:

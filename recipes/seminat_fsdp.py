@@ -409,6 +409,7 @@ def evaluate(engine: Engine, rows: Sequence[Example], words: Chunker, cfg: Confi
 def main(cfg: Config) -> None:
     if cfg.prompt or cfg.generate:
         return answer(cfg)
+    require(cfg.context_parallel == 1, "--context-parallel splits tokens, and this recipe's backbone runs on chunks")
     encoder = Encoder.of(cfg, replace(Source.of(cfg), seed=cfg.seed if cfg.fresh_weights else None))
     source = encoder.source
     shape = shape_of(source, cfg)

@@ -101,6 +101,8 @@ class Engine:
         if self.inner:
             with suppress(AttributeError, TypeError):  # a config of an unknown form then only lacks its MFU
                 self.inner.cost = Cost.of(self.inner.base)  # while the weights still have their shapes
+        if self.inner and self.cfg.context_parallel > 1:
+            self.inner.split_over(self.cfg.context_parallel)
         if not trains:
             self.model.eval()
         elif self.inner and self.inner.source and self.inner.source.stop_ids:
@@ -126,6 +128,7 @@ class Engine:
         backend: type[Backend] = DDP
         if self.cfg.engine.startswith("zero") and trains_model:
             require(find_spec("deepspeed"), f"--engine {self.cfg.engine} needs DeepSpeed: pip install deepspeed")
+            require(not (self.inner and self.inner.is_quantized), "--quantize with LoRA needs --engine ddp or fsdp")
             from common.engine.zero import ZeRO as backend
         elif self.cfg.engine in ("fsdp", "zero3"):
             from common.engine.fsdp import FSDP as backend
@@ -183,7 +186,12 @@ class Engine:
             self._set_mode(training=self._in_update)
 
     def _batches(self, examples: Sequence[Example]) -> list[Batch]:
-        mine = pack(examples, self.world.size, self.micro_tokens, self.tree)[self.world.rank]
+        if self.cfg.context_parallel > 1:
+            from common.tree.split import deal
+
+            mine = deal(examples, self.cfg.context_parallel, self.micro_tokens)
+        else:
+            mine = pack(examples, self.world.size, self.micro_tokens, self.tree)[self.world.rank]
         return [Batch([examples[n] for n in indices], indices, self.world.device, examples) for indices in mine]
 
     def accumulate(self, examples: Sequence[Example]) -> Iterator[Batch]:

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from common.models import experts
-from common.models.parts import attention_sizes, blocks
+from common.models.parts import attention_sizes, text_blocks
 from common.models.patches import window_of
 
 
@@ -18,6 +18,8 @@ def _per_row(module: nn.Module, top_k: int = 0) -> float:
     flops = 0.0
     for name, weight in module.named_parameters():
         used = top_k / len(weight) if top_k and weight.ndim == 3 and "experts" in name else 1
+        if name.endswith(".packed"):  # in 4 bits, with 64 weights a row
+            used = 64 / weight.shape[1]
         flops += (6 if weight.requires_grad else 4) * weight.numel() * used * (weight.ndim > 1)
     return flops
 
@@ -33,9 +35,9 @@ class Cost(NamedTuple):
         per_key: dict[int | None, int] = Counter()
         kinds = getattr(config, "layer_types", None) or itertools.repeat("full_attention")
         for layer, (kind, (heads, _, width)) in enumerate(zip(kinds, attention_sizes(config))):
-            if kind in ("full_attention", "sliding_attention"):
+            if kind in ("full_attention", "sliding_attention", "chunked_attention", "hybrid"):
                 per_key[window_of(config, layer)] += 12 * heads * width
-        in_layers = sum(_per_row(block, experts.top_k(config)) for block in blocks(lm))
+        in_layers = sum(_per_row(block, experts.top_k(config)) for block in text_blocks(lm))
         return Cost(in_layers, _per_row(lm.get_output_embeddings()), per_key)
 
     def flops(self, positions: np.ndarray, targets: int) -> float:

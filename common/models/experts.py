@@ -14,6 +14,8 @@ from common.world import to_device
 
 def top_k(config: PreTrainedConfig) -> int:
     """Experts per token; 0 for a dense model."""
+    if any(getattr(config, name, None) == 0 for name in ("num_local_experts", "num_experts", "n_routed_experts")):
+        return 0
     return getattr(config, "num_experts_per_tok", None) or getattr(config, "moe_k", None) or 0
 
 

@@ -1,16 +1,18 @@
 """From a source to a stock model in the right precision, with new tokens and a LoRA adapter if it gets them."""
 
 import copy
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from common.console import say
-from common.errors import UserError, first_line, require
+from common.errors import require
 from common.flags import ModelFlags
 from common.models import experts, parts, stored, unread
+from common.models.adapters import add_lora, token_ids
 from common.models.merging import merged
 from common.models.source import Source
 from common.world import World, join
@@ -40,13 +42,10 @@ def _stamps(paths: list[Path]) -> list[tuple[int, int]]:
     return [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
 
 
-def unread_weights(source: Source, dtype: torch.dtype, needs_head: bool = True) -> PreTrainedModel:
-    """The stock model without any adapter, and with its weights still in their files.
-
-    Fresh weights, and files that only `from_pretrained` understands, are left to `Source.weights`.
-    """
+def _from_files(source: Source, dtype: torch.dtype, needs_head: bool) -> PreTrainedModel:
+    """Fresh weights, and files that only `from_pretrained` understands, are left to `Source.weights`."""
     world = join()
-    source.refuse_quantized()
+    quantization = source.quantization
     is_plain = source.seed is None and not getattr(source.config, "transformers_weights", None)
     paths = world.on_main(source.weight_files) if is_plain else []
     if not paths:
@@ -56,7 +55,12 @@ def unread_weights(source: Source, dtype: torch.dtype, needs_head: bool = True) 
 
     def look() -> bool:
         with source.loading("weights"):
-            everything = stored.tensors(lm, paths)
+            by_key = stored.in_files(paths)
+            if quantization:
+                from common.models.dequantizing import dequantized
+
+                by_key = dequantized(by_key, quantization)
+            everything = stored.tensors(lm, by_key)
             found.update(stored.by_first_name(lm, everything))
         if not needs_head and (head := f"{parts.head_name(lm)}.weight") not in everything:
             found.setdefault(head, _made_up(lm.get_parameter(head)))
@@ -70,35 +74,38 @@ def unread_weights(source: Source, dtype: torch.dtype, needs_head: bool = True) 
     return lm.eval()
 
 
-def add_lora(lm: PreTrainedModel, cfg: ModelFlags, task: str | None = "CAUSAL_LM") -> PreTrainedModel:
-    from peft import LoraConfig, get_peft_model
-
-    targets: list[str] | str = cfg.lora_targets or "all-linear"
-    if not cfg.lora_targets and experts.top_k(lm.config.get_text_config()):  # peft has no dropout for fused experts
-        linear = [name for name, module in lm.named_modules() if isinstance(module, nn.Linear)]
-        targets = sorted({".".join(name.split(".")[-2:]) for name in linear if "attn" in name or "attention" in name})
-    lora = LoraConfig(
-        r=cfg.lora_r,
-        lora_alpha=cfg.lora_alpha or 2 * cfg.lora_r,
-        lora_dropout=cfg.lora_dropout,
-        target_modules=targets,
-        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in lm.modules()),
-        task_type=task,
-    )
-    torch.manual_seed(cfg.seed)
-    try:
-        return get_peft_model(lm, lora)
-    except ValueError as error:
-        raise UserError(f"--lora-targets: {first_line(error)}") from None
-
-
 @torch.no_grad()
-def add_rows(lm: PreTrainedModel, source: Source, world: World) -> None:
+def _add_rows(lm: PreTrainedModel, new: list[int]) -> None:
     """New tokens start at the mean of the others, which leaves the model's predictions nearly as they were."""
-    new = source.tokenizer.convert_tokens_to_ids(source.new_tokens)
-    lm.resize_token_embeddings(max(source.vocab_size, max(new) + 1), mean_resizing=False)
-    for layer in (lm.get_input_embeddings(), lm.get_output_embeddings()) if world.is_main else ():
+    lm.resize_token_embeddings(max(lm.config.get_text_config().vocab_size, max(new) + 1), mean_resizing=False)
+    for layer in (lm.get_input_embeddings(), lm.get_output_embeddings()) if join().is_main else ():
         layer.weight[new] = layer.weight[: min(new)].mean(0)
+
+
+def add_rows(lm: PreTrainedModel, source: Source, world: World) -> None:
+    _add_rows(lm, source.tokenizer.convert_tokens_to_ids(source.new_tokens))
+
+
+def unread_weights(source: Source, dtype: torch.dtype, needs_head: bool = True) -> PreTrainedModel:
+    """The stock model, ready for any adapter, and with its weights still in their files."""
+    lm = _from_files(source, dtype, needs_head)
+    if added := list(range(lm.config.get_text_config().vocab_size, source.vocab_size)):
+        _add_rows(lm, added)
+    for name in parts.towers(lm):
+        lm.get_submodule(name).requires_grad_(False)
+    if parts.towers(lm):
+        lm.processor_files = join().on_main(source.processor_files)  # for an export
+    return lm
+
+
+def quantize(lm: PreTrainedModel, source: Source) -> None:
+    require(find_spec("bitsandbytes"), "--quantize needs bitsandbytes: pip install bitsandbytes")
+    from common.models import nf4
+
+    require(parts.quantizable(lm), f"--quantize finds no linear layer in the blocks of {source.name}")
+    if experts.top_k(lm.config.get_text_config()):
+        say(f"--quantize leaves the experts of {source.name} as they are: they are not linear layers")
+    nf4.quantize(lm, join().device, source.adapter_keys())
 
 
 def trainable(source: Source, cfg: ModelFlags, head: bool) -> PreTrainedModel:
@@ -106,8 +113,8 @@ def trainable(source: Source, cfg: ModelFlags, head: bool) -> PreTrainedModel:
     world = join()
     adapted = source.is_adapter or cfg.lora_r > 0
     require(
-        not (adapted and source.new_tokens),
-        f"LoRA cannot learn the template's new tokens {' '.join(source.new_tokens)}; use --chat-template plain",
+        not (source.is_adapter and source.new_tokens),
+        f"{source.name} lacks the template's tokens {' '.join(source.new_tokens)}; merge it first, with export.py",
     )
     if adapted and Path(source.base).name.startswith("checkpoint-"):
         say(f"warning: this adapter will need {source.base}, which its run may prune; export.py makes a copy")
@@ -125,7 +132,7 @@ def trainable(source: Source, cfg: ModelFlags, head: bool) -> PreTrainedModel:
     if source.is_adapter:
         say(f"continuing the adapter in {source.name}, with its own rank and targets")
         return source.with_adapter(lm, trainable=True)
-    return add_lora(lm, cfg) if adapted else lm
+    return add_lora(lm, cfg, tokens=token_ids(source, cfg)) if adapted else lm
 
 
 def frozen(source: Source, cfg: ModelFlags) -> PreTrainedModel:

@@ -41,6 +41,9 @@ def merged(lm: PreTrainedModel) -> PreTrainedModel:
         return unread.part(fold(layer).get_parameter(name), span)
 
     for layer in _adapted_layers(lm):
+        if tied := getattr(layer, "tied_adapter", None):  # a head whose trained rows are the embeddings'
+            layer.base_layer.weight = tied.base_layer.weight
+            continue
         original = copy.deepcopy(layer, {id(parameter): parameter for parameter in layer.parameters()})
         unread.replace(layer.get_base_layer(), lambda name, p, of=original: Unread(p, partial(read, of, name)))  # type: ignore[misc]
     for parent in list(lm.modules()):

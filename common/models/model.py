@@ -1,5 +1,6 @@
 """A Hugging Face causal LM that takes a batch, and runs with each of onepan's features that is exact for it."""
 
+import shlex
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Self
@@ -9,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils import ModelOutput
 
 from common.console import say
+from common.errors import require
 from common.flags import ModelFlags
 from common.models import experts, head, loading, parts, patches, probe, unread, varlen_check
 from common.models.cost import Cost
@@ -58,10 +61,17 @@ class Model(nn.Module):
         self.cost: Cost | None = None  # an engine sets it
         self.flops = 0.0  # that this rank has spent on training
         self.varlen = False  # whether the tree may go through the kernel of tree/varlen.py
+        self.context_parallel = 1  # ranks that run each micro-batch together
+        self.is_quantized = False
         self.loaded_shapes = self.stock_shapes()
         is_capped = getattr(self.config, "attn_logit_softcapping", None)  # which SDPA cannot do
         self._stock_attention = "eager" if is_capped else self.base.config._attn_implementation
         patches.lend_head(self.base)
+        self.is_recurrent = any(map(parts.mixers, parts.text_blocks(self.base)))
+        if self.is_recurrent:
+            from common.models import mixers
+
+            mixers.route(self.base)
         self.use(Features())
         self.train(lm.training)
 
@@ -71,12 +81,20 @@ class Model(nn.Module):
         lm = loading.trainable(source, cfg, head)
         if not dropout:
             patches.without_dropout(lm)
-        return cls(lm, source)._checked(source, cfg)
+        model = cls(lm, source)._checked(source, cfg)
+        return model._quantized() if cfg.quantize and parts.is_adapted(lm) else model
 
     @classmethod
     def frozen(cls, source: Source, cfg: ModelFlags) -> Self:
         """A model that is only read, in the compute dtype: a teacher, a reference, or one to sample from."""
-        return cls(loading.frozen(source, cfg), source)._checked(source, cfg)
+        model = cls(loading.frozen(source, cfg), source)._checked(source, cfg)
+        return model._quantized() if cfg.quantize else model
+
+    def _quantized(self) -> Self:
+        assert self.source
+        loading.quantize(self.base, self.source)
+        self.is_quantized, self.loaded_shapes = True, self.stock_shapes()
+        return self
 
     def _checked(self, source: Source, cfg: ModelFlags) -> Self:
         obstacles = join().on_main(self.obstacles)
@@ -98,13 +116,23 @@ class Model(nn.Module):
         self.varlen = not reasons
         self.use(self.features)
 
+    def split_over(self, ranks: int) -> None:
+        """From now on, groups of so many ranks must call `scores` and `logits` together."""
+        name, size = self.source.name if self.source else self.config.model_type, join().size
+        require(size % ranks == 0, f"--context-parallel {ranks} does not divide the number of ranks, {size}")
+        for feature in ("tree", "head"):
+            is_on = getattr(self.features, feature)
+            require(is_on, f"--context-parallel cannot split {name}, which runs with {FALLBACKS[feature]}")
+        self.context_parallel = ranks
+
     def obstacles(self) -> dict[str, str]:
         """The start-up check: the features that would change this model's logits, and why."""
         small = probe.cut(self, self.base, shared=self.source)
 
         def logits(features: Features, batch: Batch) -> Tensor:
             small.use(features)
-            if features.tree and not small.config._attn_implementation.startswith("onepan"):
+            attends = getattr(small.config, "num_attention_heads", 0) or not small.is_recurrent
+            if features.tree and attends and not small.config._attn_implementation.startswith("onepan"):
                 raise NotImplementedError("its attention cannot be replaced")
             return small.logits(batch)(slice(None))
 
@@ -136,34 +164,54 @@ class Model(nn.Module):
         return patches.adapter_off(self)
 
     def warn_if_unable_to_stop(self, end: int, tokenizer: PreTrainedTokenizerBase) -> None:
-        weight = self.base.get_output_embeddings().weight
-        if join().is_main and not weight.requires_grad and parts.is_untrained_row(unread.whole(weight), end):
+        layer, token = self.base.get_output_embeddings(), tokenizer.decode([end])
+        is_frozen = not any(parameter.requires_grad for parameter in layer.parameters())
+        if join().is_main and is_frozen and parts.is_untrained_row(unread.whole(layer.weight), end):
             say(
-                f"warning: this model never learned {tokenizer.decode([end])}, and LoRA leaves its row "
-                "frozen, so it may not learn to stop. Train all weights, start from a chat model, or use "
-                "--chat-template plain"
+                f"warning: this model never learned {token}, and LoRA leaves its row frozen, so it may not learn to "
+                f"stop. Add --lora-tokens {shlex.quote(token)}"
             )
 
     def finish_logits(self, logits: Tensor) -> Tensor:
         """What some architectures do between the head and the softmax. The start-up check catches any other."""
-        scale = (getattr(self.config, "logit_scale", None) or 1) / (getattr(self.config, "logits_scaling", None) or 1)
-        cap = getattr(self.config, "final_logit_softcapping", None)
+
+        def stated(*names: str) -> Any:
+            return next(filter(None, (getattr(self.config, name, None) for name in names)), None)
+
+        scale = (stated("logit_scale") or 1) / (stated("logits_scaling", "logits_mup_width_multiplier") or 1)
+        cap = stated("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+        if size := stated("unpadded_vocab_size"):
+            logits = logits[..., :size]
         logits = logits if scale == 1 else logits * scale
         return torch.tanh(logits / cap) * cap if cap else logits
 
-    def _run(self, layout: Layout, device: torch.device, **options: object) -> tuple[Tensor, ModelOutput]:
-        """The state at each source (a hidden vector for the chunked head, or else logits), and the stock output."""
+    def _run(self, layout: Layout, device: torch.device, **options: object) -> ModelOutput:
+        """The stock output: of the body for the chunked head, or else of the whole model."""
         inputs = {"input_ids": to_device(layout.ids, device), "use_cache": False, **options}
         is_tree = layout.positions is not None
         if layout.positions is not None:
             inputs |= {"position_ids": to_device(layout.positions, device), "onepan": layout.attention}
         if is_tree != self.features.tree:  # the decoder need not attend as training does
             self._set_attention(is_tree)
-        output = self.base.base_model(**inputs) if self.features.head else self.lm(**inputs)
+        output = parts.body(self.base)(**inputs) if self.features.head else self.lm(**inputs)
         if is_tree != self.features.tree:
             self._set_attention(self.features.tree)
-        states = output.last_hidden_state if self.features.head else output.logits
-        return _at(states, layout.sources), output
+        return output
+
+    def _run_batch(self, layout: Layout, device: torch.device, **options: object) -> ModelOutput:
+        """The same, together with the other ranks of any context-parallel group."""
+        if self.context_parallel == 1:
+            return self._run(layout, device, **options)
+        from common.tree.split import SharedTree
+
+        tree = SharedTree(layout, self.context_parallel)
+        output = self._run(tree.part, device, **options)
+        last, *routers = tree.to_owners([output.last_hidden_state, *(getattr(output, "router_logits", None) or ())])
+        return MoeModelOutputWithPast(last_hidden_state=last[None], router_logits=tuple(routers))
+
+    def _at_sources(self, output: ModelOutput, layout: Layout) -> Tensor:
+        """Hidden vectors for the chunked head, or else logits."""
+        return _at(output.last_hidden_state if self.features.head else output.logits, layout.sources)
 
     def through_head(self, states: Tensor, score: head.Score, summed: bool) -> Tensor:
         """`score` of the states' logits, as [states, columns] or summed to [1, columns]."""
@@ -190,7 +238,8 @@ class Model(nn.Module):
             options["output_router_logits"] = True
         if hidden and not self.features.head:
             options["output_hidden_states"] = True
-        states, output = self._run(layout, device, **options)
+        output = self._run_batch(layout, device, **options)
+        states = self._at_sources(output, layout)
         if self.training and self.cost and batch.examples:
             self.flops += self.cost.flops(layout.depths, len(layout.sources))
         score = score or (lambda logits, at: head.log_prob(logits, batch.targets[at]))
@@ -207,7 +256,8 @@ class Model(nn.Module):
 
     def logits(self, batch: Batch) -> Callable[[slice], Tensor]:
         """A teacher's view: a function that gives the logits of any chunk of the batch's targets."""
-        states, _ = self._run(batch.layout(self.features.tree), batch.targets.device)
+        layout = batch.layout(self.features.tree)
+        states = self._at_sources(self._run_batch(layout, batch.targets.device), layout)
         if not self.features.head:
             return lambda at: states[at].float()
         weight, bias = self.base.get_output_embeddings()(states, lambda _, weight, bias: (weight, bias))
@@ -215,7 +265,8 @@ class Model(nn.Module):
 
     def next_logits(self, layout: Layout, device: torch.device, **options: object) -> tuple[Tensor, ModelOutput]:
         """A sampler's view: the logits at the layout's sources, and the stock output, which may hold a cache."""
-        states, output = self._run(layout, device, **options)
+        output = self._run(layout, device, **options)
+        states = self._at_sources(output, layout)
         if self.features.head:
             return self.finish_logits(self.base.get_output_embeddings()(states).float()), output
         return states.float(), output

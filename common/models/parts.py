@@ -30,6 +30,55 @@ def blocks(model: nn.Module) -> list[nn.Module]:
     return [block for child in model.children() for block in blocks(child)]
 
 
+def mixers(block: nn.Module) -> list[nn.Module]:
+    """Its recurrent parts. Gated delta nets, Mamba and convolution layers all have a convolution of their own."""
+    return [module for module in block.modules() if any(isinstance(child, nn.Conv1d) for child in module.children())]
+
+
+def body(lm: PreTrainedModel) -> nn.Module:
+    """What turns tokens into the states that the head reads."""
+    if lm.base_model is not lm:
+        return lm.base_model
+    embeddings, head = lm.get_input_embeddings(), lm.get_output_embeddings()
+    inner = (module for module in lm.modules() if isinstance(module, PreTrainedModel))
+    return next((module for module in inner if embeddings in module.modules() and head not in module.modules()), lm)
+
+
+def towers(lm: PreTrainedModel) -> list[str]:
+    """The names of the modules for images or sound, in a model that has a language model among its parts."""
+    decoder = lm.get_decoder()
+    if lm.config.get_text_config() is lm.config or decoder is lm:
+        return []
+    text = {*decoder.parameters(), *lm.get_output_embeddings().parameters()}
+    names: list[str] = []
+    for name, module in lm.named_modules():
+        own = set(module.parameters())
+        if own and own.isdisjoint(text) and not name.startswith(tuple(f"{outer}." for outer in names)):
+            names.append(name)
+    return names
+
+
+def in_text_class(name: str) -> str:
+    """What a tensor of a model with a tower is called in the class that has its text part alone."""
+    return name.replace("language_model.", "")
+
+
+def text_blocks(lm: PreTrainedModel) -> list[nn.Module]:
+    return blocks(lm.get_decoder() if towers(lm) else lm)
+
+
+def quantizable(lm: PreTrainedModel) -> dict[str, nn.Linear]:
+    """The frozen linear layers in the language model's blocks, without an adapter's own."""
+    inside = {module for block in text_blocks(lm) for module in block.modules()}
+    found = {}
+    for name, module in lm.named_modules():
+        is_linear = getattr(type(module), "stock_class", type(module)) is nn.Linear and module in inside
+        is_adapters = "lora_" in name or "modules_to_save" in name
+        if is_linear and not (is_adapters or module.weight.requires_grad or module.weight.numel() % 64):
+            found[name] = module
+    return found
+
+
 def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
     """Parameters and persistent buffers. A tied weight appears once."""
     persistent = module.state_dict(keep_vars=True)
@@ -72,10 +121,21 @@ def around_body(lm: PreTrainedModel, config: PreTrainedConfig, head: Mapping[str
     return other
 
 
+def first_names(module: nn.Module) -> dict[str, str]:
+    """For each later name of a tied weight, its first."""
+    first_of = {parameter: name for name, parameter in module.named_parameters()}
+    every = module.named_parameters(remove_duplicate=False)
+    return {name: first_of[parameter] for name, parameter in every if name != first_of[parameter]}
+
+
 def adapter_keys(lm: PreTrainedModel, names: list[str]) -> dict[str, str]:
-    """For those of the stock model's tensors that belong to its adapter, the keys that PEFT stores them under."""
+    """For those of the stock model's tensors that belong to its adapter, the keys that PEFT stores them under.
+
+    PEFT stores a tied weight under each of its names.
+    """
     from peft import get_peft_model_state_dict
 
+    names = [*names, *first_names(base_of(lm))]
     numbered = {base_key(name): torch.tensor(n) for n, name in enumerate(names)}
     stored = get_peft_model_state_dict(lm, numbered, save_embedding_layers=False)
     return {names[int(number)]: key for key, number in stored.items()}

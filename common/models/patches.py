@@ -17,7 +17,8 @@ from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from common.errors import is_out_of_memory
 from common.models import fused
 from common.models.head import Head
-from common.tree.attention import Rules
+from common.tree.sdpa import Rules
+from common.world import to_device
 
 TREE_ATTENTION, VARLEN_ATTENTION = "onepan_tree", "onepan_varlen"
 _MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -46,15 +47,44 @@ def window_of(config: PreTrainedConfig, layer: int) -> int | None:
     return getattr(config, "sliding_window", None) or None
 
 
+def chunk_of(config: PreTrainedConfig, layer: int) -> int | None:
+    kinds = getattr(config, "layer_types", None)
+    return config.attention_chunk_size if kinds and kinds[layer] == "chunked_attention" else None
+
+
+def _tuned_by_position(module: Any, q: Tensor, positions: Tensor) -> Tensor:
+    """Llama 4 has scaled each query by its index in the row, which on a tree is not its position."""
+
+    def scale(at: Tensor) -> Tensor:
+        return torch.log1p(torch.floor((at.float() + 1) / module.floor_scale)) * module.attn_scale + 1
+
+    return q * (scale(positions) / scale(torch.arange(q.shape[2], device=q.device)))[:, None, :, None]
+
+
 @torch.compiler.disable
 def attention_forward(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *, onepan: Any, varlen: bool = False, **given: Any
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any = None,
+    *,
+    onepan: Any = None,
+    varlen: bool = False,
+    **given: Any,
 ) -> tuple[Tensor, None]:
     """transformers calls this in every layer, with the `onepan=` object that the model was called with."""
-    if mask is not None or given.get("s_aux") is not None or given.get("position_bias") is not None:
-        raise NotImplementedError("its attention has sinks, a bias or a mask of its own")
-    window = window_of(module.config, module.layer_idx) if hasattr(module, "config") else given.get("sliding_window")
-    rules = Rules(module, given.get("scaling"), given.get("dropout", 0.0), window, given.get("softcap"), varlen)
+    if onepan is None:
+        raise NotImplementedError("it does not hand its arguments down to attention")
+    if any(x is not None for x in (mask, given.get("attention_mask"), given.get("position_bias"))):
+        raise NotImplementedError("its attention has a bias or a mask of its own")
+    if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+        q = _tuned_by_position(module, q, to_device(onepan.depth, q.device).view(len(q), -1))
+    window, chunk = given.get("sliding_window"), None
+    if hasattr(module, "config"):
+        window, chunk = window_of(module.config, module.layer_idx), chunk_of(module.config, module.layer_idx)
+    scale, dropout = given.get("scaling"), given.get("dropout", 0.0)
+    rules = Rules(module, scale, dropout, window, given.get("softcap"), varlen, chunk, given.get("s_aux"))
     return onepan(q.to(v.dtype), k.to(v.dtype), v, rules), None
 
 
@@ -65,9 +95,26 @@ def set_attention(lm: PreTrainedModel, name: str) -> None:
     lm.set_attn_implementation(name)
 
 
+def _token_rows_forward(self: Any, x: Tensor, work: Callable[..., Any] | None = None) -> Any:
+    """For PEFT's wrapper of a head with some trained rows."""
+    layer = self.token_adapter
+    if work is None:
+        return layer(x)
+    return work(x, layer.base_layer.weight if layer.disable_adapters else self.weight, layer.base_layer.bias)
+
+
 def lend_head(lm: PreTrainedModel) -> None:
-    if type(lm.get_output_embeddings()) is nn.Linear:
-        lm.get_output_embeddings().__class__ = Head
+    """Also through the wrappers in which PEFT trains a copy of the head, or some of its rows."""
+    head = lm.get_output_embeddings()
+    if type(head).__name__ == "TrainableTokensWrapper" and type(head).forward is not _token_rows_forward:
+        head.__class__ = type(type(head).__name__, (type(head),), {"forward": _token_rows_forward})
+    for module in head.modules() if type(head).__name__ == "ModulesToSaveWrapper" else [head]:
+        if type(module) is nn.Linear:
+            module.__class__ = Head
+
+
+def lends_weights(head: nn.Module) -> bool:
+    return isinstance(getattr(head, "original_module", head), Head) or type(head).forward is _token_rows_forward
 
 
 def _behaves_like(module: nn.Module, forward: Callable[..., Tensor], width: int, **parts: nn.Module | Tensor) -> bool:
@@ -152,12 +199,11 @@ def without_input_casts(model: nn.Module) -> None:
 @contextmanager
 def adapter_off(model: nn.Module) -> Iterator[None]:
     """The base model alone. PEFT's own switch also flips requires_grad, which the engines do not expect."""
-    layers: list[Any] = [module for module in model.modules() if isinstance(getattr(module, "scaling", None), dict)]
-    scales = [layer.scaling for layer in layers]
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "_disable_adapters")]
     try:
         for layer in layers:
-            layer.scaling = dict.fromkeys(layer.scaling, 0.0)
+            layer._disable_adapters = True
         yield
     finally:
-        for layer, scale in zip(layers, scales):
-            layer.scaling = scale
+        for layer in layers:
+            layer._disable_adapters = False

@@ -14,17 +14,19 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from common.errors import first_line, is_out_of_memory
+from common.errors import first_line, is_out_of_memory, require
 from common.example import Example
 from common.models import unread
 from common.models.head import Head
-from common.models.parts import blocks
-from common.models.patches import Features
+from common.models.parts import mixers, text_blocks, towers
+from common.models.patches import Features, lends_weights
 from common.tree.batch import Batch
 from common.world import all_cores
 
 TOLERANCE = 1e-3  # of the logits' spread; fp32 rounding stays about a hundred times below
 CHECKED = ("tree", "head", "fused")
+KNOWN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "linear_attention", "conv", "hybrid"}
+KNOWN_LAYERS |= {"attention", "mamba", "mlp", "moe"}
 VOCABULARY = 512  # rows of the embeddings and the head that are kept
 
 M = TypeVar("M", bound=nn.Module)
@@ -45,7 +47,8 @@ def _repeats(lm: PreTrainedModel) -> dict[nn.Module, nn.Module]:
     """For each layer that is not the first of its kind, the one that is."""
     stated = getattr(lm.config.get_text_config(), "layer_types", None) or [None]
     firsts: dict[tuple, nn.Module] = {}
-    first_of = {b: firsts.setdefault((_kind(b), stated[n % len(stated)]), b) for n, b in enumerate(blocks(lm))}
+    layers = enumerate(text_blocks(lm))
+    first_of = {block: firsts.setdefault((_kind(block), stated[n % len(stated)]), block) for n, block in layers}
     return {block: first for block, first in first_of.items() if first is not block}
 
 
@@ -60,6 +63,7 @@ def cut(model: M, lm: PreTrainedModel, shared: object) -> M:
     repeats = _repeats(lm)
     skipped = {parameter for block in repeats for parameter in block.parameters()}
     skipped -= {parameter for block in repeats.values() for parameter in block.parameters()}
+    skipped |= {parameter for name in towers(lm) for parameter in lm.get_submodule(name).parameters()}
     ends = [lm.get_input_embeddings(), lm.get_output_embeddings()]
     is_plain = all(isinstance(end, nn.Embedding | Head) for end in ends)
     by_token = {parameter for end in ends if is_plain for parameter in end.parameters()}
@@ -84,11 +88,17 @@ def cut(model: M, lm: PreTrainedModel, shared: object) -> M:
     return small.cpu().eval()
 
 
-def _batch(vocab_size: int) -> Batch:
+def _of(rows: list[np.ndarray]) -> Batch:
+    return Batch([Example.of(*rows)], [0], torch.device("cpu"))
+
+
+def _batch(vocab_size: int, is_recurrent: bool) -> Batch:
     """Branches that fork, nest and stand apart."""
     a, b, c = np.random.RandomState(0).randint(0, vocab_size, (3, 10))
     rows = [a, np.concatenate([a[:7], b[:3]]), np.concatenate([a[:2], b[2:]]), a[:5], c]
-    return Batch([Example.of(*rows)], [0], torch.device("cpu"))
+    if is_recurrent:  # its state is forked only after a long prefix
+        rows += [np.concatenate([*[b] * 4, end[:3]]) for end in (a, c)]
+    return _of(rows)
 
 
 def _reason(error: Exception) -> str:
@@ -97,19 +107,26 @@ def _reason(error: Exception) -> str:
     return first_line(error)
 
 
-def _compare(names: list[str], batch: Batch, logits: Logits) -> dict[str, str]:
+def _gap(ours: Tensor, stock: Tensor) -> float:
+    return float(((ours - stock).std(-1) / stock.std(-1).clamp(min=1e-6)).max())
+
+
+def _compare(model: str, names: list[str], batch: Batch, logits: Logits) -> dict[str, str]:
     """Try all features at once. If that fails, add one at a time, and keep those that do no harm."""
     try:
         stock = logits(Features(), batch).log_softmax(-1)
+        start = logits(Features(), _of([batch.branches[0].ids[:5]])).log_softmax(-1)
     except Exception as error:  # such as kernels that need a GPU
         return dict.fromkeys(names, _reason(error))
+    is_causal = not _gap(start, stock[: len(start)]) > TOLERANCE
+    require(is_causal, f"{model} is not a causal language model: its logits depend on the tokens that follow")
 
     def problem(on: list[str]) -> str | None:
         try:
             ours = logits(Features(**dict.fromkeys(on, True)), batch).log_softmax(-1)
         except Exception as error:  # unknown model code can fail in any way, and its own forward still works
             return _reason(error)
-        gap = float(((ours - stock).std(-1) / stock.std(-1).clamp(min=1e-6)).max())
+        gap = _gap(ours, stock)
         return None if gap <= TOLERANCE else f"its logits would differ from its own by {gap:.1e}"
 
     found: dict[str, str] = {}
@@ -127,13 +144,16 @@ def obstacles(lm: PreTrainedModel, logits: Logits) -> dict[str, str]:
     """The features that would not be exact, and why. `lm` is a cut copy."""
     config = lm.config.get_text_config()
     found = {}
-    kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    kinds = set(getattr(config, "layer_types", None) or ()) - KNOWN_LAYERS
     if kinds:
         found["tree"] = f"it has {', '.join(sorted(kinds))} layers"
-    if not isinstance(lm.get_output_embeddings(), Head):
+    if not lends_weights(lm.get_output_embeddings()):
         found["head"] = "its head is not a plain linear layer"
-    if getattr(config, "sliding_window", None):  # the probe is too short to reach a real window
-        config.sliding_window = 4
-    batch = _batch(min(config.vocab_size, VOCABULARY))
+    for holder in (config, *lm.modules()):  # the probe is too short to reach a real window
+        for name in ("attention_chunk_size", "floor_scale", *(["sliding_window"] if holder is config else [])):
+            if getattr(holder, name, None):
+                setattr(holder, name, 4)
+    batch = _batch(min(config.vocab_size, VOCABULARY), any(map(mixers, text_blocks(lm))))
+    remaining = [name for name in CHECKED if name not in found]
     with all_cores() if torch.cuda.is_available() else nullcontext():
-        return found | _compare([name for name in CHECKED if name not in found], batch, logits)
+        return found | _compare(lm.name_or_path, remaining, batch, logits)

@@ -17,9 +17,11 @@ import transformers
 from accelerate import init_empty_weights
 from huggingface_hub import snapshot_download
 from torch import Tensor
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING as IMAGE_TEXT_MODELS
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AutoTokenizer,
     GenerationConfig,
@@ -30,7 +32,7 @@ from transformers import (
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.initialization import no_init_weights
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
-from transformers.utils import cached_file
+from transformers.utils import cached_file, find_adapter_config_file
 
 from common import tensor_files
 from common.errors import UserError, first_line, require
@@ -41,6 +43,7 @@ from common.world import World, join
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 EXTRAS = "extras"  # the folder for a recipe's own tensors
 
 
@@ -48,6 +51,7 @@ EXTRAS = "extras"  # the folder for a recipe's own tensors
 def quieten_libraries() -> None:
     transformers.logging.set_verbosity_error()  # what matters in its warnings is checked below
     transformers.logging.disable_progress_bar()
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # PEFT imports it
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)  # a save imports it
 
 
@@ -87,6 +91,12 @@ def _with_link(line: str, message: str) -> str:
     return f"{line} Ask for access at {link[1]}, and log in with `hf auth login`." if link else line
 
 
+def auto_class_of(config: PreTrainedConfig) -> Any:
+    """A model with a vision tower keeps its own class, where AutoModelForCausalLM would give its text part."""
+    has_tower = "vision_config" in config.sub_configs and type(config) in IMAGE_TEXT_MODELS
+    return AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+
+
 @dataclass
 class Source:
     """Everything but the weights is cheap, and can be checked before they load."""
@@ -99,6 +109,7 @@ class Source:
     seed: int | None = None  # if set, the weights are drawn afresh instead of read
     stop_ids: list[int] = field(default_factory=list)  # that end an answer, if a chat template has settled them
     on_base: str | None = None  # for an adapter, the model to put it on in place of the one that it names
+    _quantization = None
 
     @classmethod
     def of(cls, cfg: SourceFlags) -> "Source":
@@ -120,8 +131,30 @@ class Source:
             raise UserError(f"{self.flag} {self.name}: cannot load its {what}: {where}{cause}") from None
 
     @cached_property
+    def folder(self) -> Path:
+        """Its name as a path; or, for an adapter on the hub, where that has been downloaded."""
+        if Path(self.name).is_dir():
+            return Path(self.name)
+        with self.loading("config") as options:
+            is_adapter = find_adapter_config_file(self.name, cache_dir=options["cache_dir"])
+            if not is_adapter or self._file(self.name, "config.json", needed=False):
+                return Path(self.name)
+            wanted = ["*.json", "*.jinja", "*.txt", "*.model", ADAPTER_WEIGHTS, "adapter_model.bin"]
+            return Path(
+                snapshot_download(self.name, cache_dir=self.cache_dir, allow_patterns=wanted, ignore_patterns="*/*")
+            )
+
+    def _file(self, repository: str, name: str, needed: bool = True) -> str:
+        return cached_file(repository, name, cache_dir=self.cache_dir, _raise_exceptions_for_missing_entries=needed)
+
+    @cached_property
     def is_adapter(self) -> bool:
-        return (Path(self.name) / ADAPTER_CONFIG).is_file()
+        return (self.folder / ADAPTER_CONFIG).is_file()
+
+    @cached_property
+    def adapter_config(self) -> dict[str, Any]:
+        with self.loading(ADAPTER_CONFIG):
+            return dict(json.loads((self.folder / ADAPTER_CONFIG).read_bytes())) if self.is_adapter else {}
 
     @cached_property
     def base(self) -> str:
@@ -129,15 +162,30 @@ class Source:
         name = self.on_base or self.name
         if self.is_adapter and not self.on_base:
             with self.loading(ADAPTER_CONFIG):
-                name = json.loads((Path(name) / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+                name = self.adapter_config["base_model_name_or_path"]
             is_gone = Path(name).is_absolute() and not Path(name).is_dir()
             require(not is_gone, f"{self.flag} {self.name} is an adapter for {name}, which is no longer there")
         return str(Path(name).resolve()) if Path(name).is_dir() else name
 
     @cached_property
     def config(self) -> PreTrainedConfig:
+        """Of the model as it will be loaded, which is never quantized as its files may be."""
         with self.loading(f"base model {self.base}" if self.is_adapter else "config") as options:
-            return AutoConfig.from_pretrained(self.base, **options)
+            config = AutoConfig.from_pretrained(self.base, **options)
+        for part in (config.get_text_config(), config):
+            self._quantization = vars(part).pop("quantization_config", None) or self._quantization
+        return config
+
+    @property
+    def quantization(self) -> dict[str, Any] | None:
+        """How the files are quantized. Only FP8 and MXFP4 are taken."""
+        settings = self.config and self._quantization
+        if settings:
+            kind = settings.get("format") or settings.get("quant_method")
+            is_known = kind in ("fp8", "fbgemm_fp8", "float-quantized", "mxfp4")
+            advice = "use the model in half precision, FP8 or MXFP4, and --quantize nf4 to make it small"
+            require(is_known, f"{self.flag} {self.name} is quantized with {settings.get('quant_method')}; {advice}")
+        return settings
 
     @cached_property
     def generation_config(self) -> GenerationConfig:
@@ -154,13 +202,20 @@ class Source:
 
     @property
     def vocab_size(self) -> int:
-        return int(self.config.get_text_config().vocab_size)
+        """With any rows that the adapter has added."""
+        return max(int(self.config.get_text_config().vocab_size), max(self.adapter_tokens, default=0) + 1)
+
+    @property
+    def adapter_tokens(self) -> list[int]:
+        """The ids whose rows it trains."""
+        tokens = self.adapter_config.get("trainable_token_indices") or []
+        return sorted({n for ids in tokens.values() for n in ids}) if isinstance(tokens, dict) else tokens
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        own = not self.is_adapter or (Path(self.name) / "tokenizer_config.json").is_file()
+        own = not self.is_adapter or (self.folder / "tokenizer_config.json").is_file()
         with self.loading("tokenizer") as options:
-            tokenizer = AutoTokenizer.from_pretrained(self.name if own else self.base, **options)
+            tokenizer = AutoTokenizer.from_pretrained(str(self.folder) if own else self.base, **options)
         # From a folder with no tokenizer files, transformers builds one that knows only its special tokens.
         require(len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1, f"{self.flag} {self.name} has no tokenizer")
         return tokenizer
@@ -188,13 +243,13 @@ class Source:
         parts = {"config.json": _settings_digest(config)}
         if self.is_adapter:
             parts["base model"] = _weights_digest(self.base)
-            parts[ADAPTER_CONFIG] = _settings_digest(json.loads(Path(self.name, ADAPTER_CONFIG).read_bytes()))
+            parts[ADAPTER_CONFIG] = _settings_digest(self.adapter_config)
         with suppress(UserError):  # a recipe may have no use for this model's tokenizer
             tokenizer = self.tokenizer
             sample = tokenizer.encode(" It's Ünder 1234\n\n  ﬁve")  # which shows how it normalises and splits
             parts["tokenizer"] = digest([tokenizer.get_vocab(), tokenizer.bos_token, tokenizer.eos_token, sample])
             parts["chat template"] = digest(tokenizer.chat_template)
-        return Fingerprint(_weights_digest(self.name), parts)
+        return Fingerprint(_weights_digest(str(self.folder)), parts)
 
     def fetch(self) -> None:
         """Download what `weights` will read, so that a node without a network can train."""
@@ -206,6 +261,19 @@ class Source:
         if not Path(self.base).is_dir():
             join().on_main(download)
 
+    @cached_property
+    def _auto_class(self) -> Any:
+        """An adapter goes on the class that it was made for."""
+        keys = self.adapter_keys()
+        is_for_text_part = keys and not any(".language_model." in key for key in keys)
+        return AutoModelForCausalLM if is_for_text_part else auto_class_of(self.config)
+
+    def processor_files(self) -> dict[str, bytes]:
+        """What prepares a tower's inputs."""
+        with self.loading("processor"):
+            paths = [self._file(self.base, name, needed=False) for name in PROCESSOR_FILES]
+            return {Path(path).name: Path(path).read_bytes() for path in paths if path}
+
     def _build(self, dtype: torch.dtype) -> PreTrainedModel:
         config = copy.deepcopy(self.config)  # a model changes its config, and this source may make another
         own_code = getattr(config, "auto_map", {}).get(AutoModelForCausalLM.__name__)
@@ -214,7 +282,7 @@ class Source:
             kind.register_for_auto_class(AutoModelForCausalLM)
             lm = add_generation_mixin_to_remote_model(kind)._from_config(config, dtype=dtype)
         else:
-            lm = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+            lm = self._auto_class.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
         lm.name_or_path = lm.config.name_or_path = self.base  # which the text part of a larger config lacks
         return lm
 
@@ -225,31 +293,23 @@ class Source:
         lm.tie_weights()
         return lm
 
-    def refuse_quantized(self) -> None:
-        quantized = getattr(self.config, "quantization_config", None)
-        require(not quantized, f"{self.flag} {self.name} is quantized; use the model in full or half precision")
-
     def weight_files(self) -> list[Path]:
         """The safetensors files of the full weights, downloaded if need be. Empty for another format."""
-
-        def find(name: str, needed: bool = True) -> str:
-            return cached_file(self.base, name, cache_dir=self.cache_dir, _raise_exceptions_for_missing_entries=needed)
-
         with self.loading("weights"):
-            if single := find(WEIGHTS, needed=False):
+            if single := self._file(self.base, WEIGHTS, needed=False):
                 return [Path(single)]
-            index = find(INDEX, needed=False)
+            index = self._file(self.base, INDEX, needed=False)
             names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else ()
-            return [Path(find(name)) for name in sorted(names)]
+            return [Path(self._file(self.base, name)) for name in sorted(names)]
 
     def _read(self, dtype: torch.dtype, needs_head: bool) -> PreTrainedModel:
-        self.refuse_quantized()
         if self.seed is not None:
             torch.manual_seed(self.seed)
             return self._build(dtype)
+        require(not self.quantization, f"{self.flag} {self.name} is quantized, and not all its weights could be read")
         with self.loading("weights") as options:
             options["use_kernels"] = False  # or this rank alone would swap in code from the hub at every train()
-            lm, report = AutoModelForCausalLM.from_pretrained(
+            lm, report = self._auto_class.from_pretrained(
                 self.base, config=self.config, dtype=dtype, output_loading_info=True, **options
             )
         missing = sorted(report["missing_keys"])
@@ -284,14 +344,14 @@ class Source:
             return lm
         from peft import PeftModel
 
-        with self.loading("adapter"):
-            lm = PeftModel.from_pretrained(lm, self.name, is_trainable=trainable, torch_device="cpu")
+        with self.loading("adapter"), unread.only_looking():
+            lm = PeftModel.from_pretrained(lm, str(self.folder), is_trainable=trainable, torch_device="cpu")
         lm.peft_config["default"].base_model_name_or_path = self.base
         return lm
 
     def adapter_keys(self) -> set[str]:
         """What the adapter's file holds, which may include some of the base model's weights."""
-        path = Path(self.name, ADAPTER_WEIGHTS)
+        path = self.folder / ADAPTER_WEIGHTS
         return set(tensor_files.contents(path)) if self.is_adapter and path.is_file() else set()
 
     def extra(self, name: str) -> dict[str, Tensor]:
@@ -300,7 +360,7 @@ class Source:
 
     def _extra(self, name: str) -> dict[str, Tensor]:
         places = [(Path(self.name, EXTRAS, f"{name}.safetensors"), "")]
-        places += [(Path(self.name, ADAPTER_WEIGHTS), parts.base_key(f"{name}."))]
+        places += [(self.folder / ADAPTER_WEIGHTS, parts.base_key(f"{name}."))]
         places += [(path, f"{name}.") for path in self.weight_files()]
         for path, prefix in places:
             with self.loading(name):

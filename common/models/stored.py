@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,16 +20,15 @@ from common.models.unread import Unread
 
 
 class _Key(NamedTuple):
-    path: Path
     key: str
-    like: Tensor
+    tensor: Unread
     pattern: str | None  # of the converter that takes it
 
 
 def _convert(converter: Any, first: str, keys: Sequence[_Key], empty: Any, on_meta: bool) -> dict[str, Tensor]:
     converter = copy.deepcopy(converter)
-    for path, key, like, pattern in keys:
-        values = like if on_meta else tensor_files.read(path, key, unread.ALL).view(like.shape)
+    for key, tensor, pattern in keys:
+        values = tensor_files.like(tensor.shape, tensor.dtype) if on_meta else unread.whole(tensor)
         converter.add_tensor(first, key, pattern, values)
     converted = converter.convert(first, model=empty, config=empty.config)
     return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
@@ -39,28 +38,32 @@ def _read_converted(convert: Any, name: str, span: slice) -> Tensor:
     return convert(on_meta=False)[name].flatten()[span]
 
 
-def tensors(lm: PreTrainedModel, paths: Sequence[Path]) -> dict[str, Unread]:
+def in_files(paths: Sequence[Path]) -> dict[str, Unread]:
+    listed = [(path, key, like) for path in paths for key, like in tensor_files.contents(path).items()]
+    return {key: Unread(like, partial(tensor_files.read, path, key)) for path, key, like in listed}
+
+
+def tensors(lm: PreTrainedModel, by_key: Mapping[str, Unread]) -> dict[str, Unread]:
     """What the files hold, under the names that `from_pretrained` would give it."""
     transforms = get_model_conversion_mapping(lm)
     renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
     converters = [one for one in transforms if isinstance(one, WeightConverter)]
     converter_of = {pattern: one for one in converters for pattern in one.source_patterns}
     wanted = lm.state_dict(keep_vars=True)
-    listed = [(path, key, like) for path in paths for key, like in tensor_files.contents(path).items()]
     sources = defaultdict(list)
-    for path, key, like in sorted(listed, key=lambda item: dot_natural_key(item[1])):
+    for key in sorted(by_key, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, lm.base_model_prefix, wanted)
         if name not in wanted and key in wanted:
             name, pattern = key, None
         if name in wanted:
-            sources[name].append(_Key(path, key, like, pattern))
+            sources[name].append(_Key(key, by_key[key], pattern))
     lm._weight_conversions = [one for one in transforms if one.was_used()] or None  # an export undoes them
     empty = copy.deepcopy(lm) if converters else None  # some look up shapes, which an engine may change
     found = {}
     for name, keys in sources.items():
-        path, key, like, pattern = keys[0]
+        _, tensor, pattern = keys[0]
         if pattern is None:
-            found[name] = Unread(like, partial(tensor_files.read, path, key))
+            found[name] = tensor
             continue
         convert = partial(_convert, converter_of[pattern], name, keys, empty)
         for target, like in convert(on_meta=True).items():

@@ -1,6 +1,7 @@
 """Weights that take no memory until their values are used, so that a rank can read its shard and nothing else."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -26,6 +27,7 @@ class Unread(nn.Parameter):
     """
 
     read: Read | None
+    stays = False  # inside `only_looking`
 
     def __new__(cls, other: Tensor, read: Read | None, requires_grad: bool = False) -> Self:
         nothing = torch.zeros((), dtype=other.dtype).expand(other.shape)
@@ -38,6 +40,8 @@ class Unread(nn.Parameter):
 
     @property
     def data(self) -> Tensor:
+        if Unread.stays:
+            return whole(self)
         self.data = whole(self)
         return self.data
 
@@ -50,11 +54,23 @@ class Unread(nn.Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") not in _WITHOUT_VALUES or func in _VIEWS:
+            if Unread.stays and func is not Tensor.copy_:
+                args, kwargs = pytree.tree_map_only(Unread, whole, (args, kwargs))
             for tensor in pytree.tree_leaves((args, kwargs)):
                 if isinstance(tensor, Unread):
                     tensor.data = whole(tensor)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def only_looking() -> Iterator[None]:
+    """Each use reads a copy, so the model never piles up in memory. Only `copy_` and `.data =` change a weight."""
+    Unread.stays = True
+    try:
+        yield
+    finally:
+        Unread.stays = False
 
 
 def part(tensor: Tensor, span: slice) -> Tensor:

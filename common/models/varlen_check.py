@@ -9,8 +9,8 @@ from common.errors import first_line, is_out_of_memory
 from common.example import branch
 from common.models.parts import attention_sizes
 from common.models.patches import window_of
-from common.tree.attention import Rules
 from common.tree.layout import as_tree
+from common.tree.sdpa import Rules
 
 TOLERANCE = 0.03  # of a result's norm; bf16's rounding stays some five times below
 WINDOW = 3  # so short that a key more or less shows

@@ -104,8 +104,9 @@ def _weights(engine: Engine, keys: Mapping[str, str]) -> dict[str, Entry]:
             places.setdefault(name, (f"{EXTRAS}/{file}", key))
         places.setdefault(name, (_TRAINING_FILES, f"weight/{name}"))
     tensors, trained, entries = _tensors(engine), set(engine.trained), {}
+    first_name = parts.first_names(engine.inner.base) if engine.inner else {}
     for name, (file, key) in places.items():
-        owner, own_name = tensors[name]
+        owner, own_name = tensors[first_name.get(name, name)]
         piece = owner.piece(own_name) if own_name in owner.parameters else _of_first_rank(owner.read(own_name))
         entries[f"weight/{name}"] = Entry(file, key, piece, must_be_finite=name in trained)
     return entries
@@ -166,9 +167,12 @@ def save(
 def _from_format_1(folder: Path, state: dict[str, Any], engine: Engine) -> dict[str, Any]:
     """It has AdamW's moments and no index, and names a parameter by its path in the engine's module."""
     file_of = {key: file for file in state["files"] for key in tensor_files.contents(folder / file)}
-    name_of = {path: name for name, path in engine.paths.items()}
+    name_of = {old: name for name, path in engine.paths.items() for old in (parts.in_text_class(path), path)}
+    towers = tuple(f".{name}." for name in parts.towers(engine.inner.base)) if engine.inner else ()
     index, optimizer = {key: (file, key) for key, file in file_of.items()}, {}
     for path in [key.removeprefix("weight/") for key in file_of if key.startswith("weight/")]:
+        if any(tower in path for tower in towers):  # text gave it no gradient
+            continue
         name = name_of.get(path, path)
         index[f"weight/{name}"] = index[f"weight/{path}"]
         moments = {moment: {"tensor": f"{moment}/{path}"} for moment in ("exp_avg", "exp_avg_sq")}

@@ -16,6 +16,7 @@ from common import files
 from common.engine.engine import Engine
 from common.errors import require
 from common.models import parts, unread
+from common.models.loading import unread_weights
 from common.models.merging import merged
 from common.models.model import Model, find_model
 from common.models.source import EXTRAS
@@ -107,6 +108,10 @@ def _export_model(
     module = engine.unread_copy()
     model = find_model(module)
     assert model
+    if model.is_quantized and model.source:
+        from common.models import nf4
+
+        nf4.restore(model.base, unread_weights(model.source, torch.float32, needs_head=False))
     model.lm = merged(model.lm)
     if model.stored_config:
         added = {name: engine.read(name).cpu() for name in _of_other_class(model)}

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from transformers import PreTrainedModel
 
 from common.models import experts, head
-from common.models.parts import attention_sizes, blocks
+from common.models.parts import attention_sizes, quantizable, text_blocks
+
+NF4_BYTES = 36 / 64  # of a weight, with its share of a scale
 
 
 class Sizes(NamedTuple):
@@ -23,13 +25,17 @@ class Sizes(NamedTuple):
     keys: int
     mlp: int  # that one token goes through
     vocabulary: int
+    quantized: int = 0  # of the frozen
+
+    def frozen_bytes(self, b: int) -> float:
+        return b * (self.frozen - self.quantized) + NF4_BYTES * self.quantized
 
     @staticmethod
-    def of(lm: PreTrainedModel) -> "Sizes":
+    def of(lm: PreTrainedModel, is_quantized: bool = False) -> "Sizes":
         config, output = lm.config.get_text_config(), lm.get_output_embeddings().weight
         total = sum(p.numel() for p in lm.parameters())
         trained = sum(p.numel() for p in lm.parameters() if p.requires_grad)
-        layers = [sum(p.numel() for p in block.parameters()) for block in blocks(lm)]
+        layers = [sum(p.numel() for p in block.parameters()) for block in text_blocks(lm)]
         heads, key_heads, head_width = max(attention_sizes(config))
         first = config.per_layer_config[0] if config.is_heterogeneous else config
         mlp = getattr(first, "intermediate_size", None) or 4 * config.hidden_size
@@ -47,6 +53,7 @@ class Sizes(NamedTuple):
             keys=key_heads * head_width,
             mlp=max(mlp) if isinstance(mlp, list) else mlp,
             vocabulary=len(output),
+            quantized=is_quantized * sum(layer.weight.numel() for layer in quantizable(lm).values()),
         )
 
 
@@ -62,6 +69,7 @@ class Setup(NamedTuple):
     offload: bool = False
     offload_params: bool = False
     shard_within_node: bool = False
+    context_parallel: int = 1
     samples: int = 0  # of an update, over all ranks
     sample_batch: int = 128
     sample_sharded: bool = False
@@ -96,11 +104,11 @@ def _trained(model: Sizes, setup: Setup) -> float:
     return (b * (not setup.offload_params) + on_gpu * 24) * p / n + buckets
 
 
-def _read_only(model: Sizes, count: int, setup: Setup, engine: str) -> float:
-    """`count` frozen weights, and the copies that a sharding engine gathers."""
+def _read_only(model: Sizes, size: float, setup: Setup, engine: str) -> float:
+    """Frozen weights of this `size`, and the copies that a sharding engine gathers."""
     is_offloaded = setup.offload_params or (setup.offload and setup.engine == "fsdp")
     gathered = {"fsdp": 2, "zero3": 1}.get(engine, 0) * model.gathered
-    return setup.b * (count / setup.shards * (not is_offloaded) + gathered)
+    return size / setup.shards * (not is_offloaded) + setup.b * gathered
 
 
 def _activations(model: Sizes, setup: Setup) -> float:
@@ -108,7 +116,7 @@ def _activations(model: Sizes, setup: Setup) -> float:
     per_token = model.layers * per_layer
     if setup.gradient_checkpointing:
         per_token = model.layers * setup.b * model.width + 2 * per_layer
-    return max(setup.micro_tokens, setup.longest) * per_token
+    return max(setup.micro_tokens, setup.longest / setup.context_parallel) * per_token
 
 
 def head_bytes(model: Sizes, setup: Setup) -> float:
@@ -119,22 +127,26 @@ def head_bytes(model: Sizes, setup: Setup) -> float:
     return 10 * chunk + setup.b * waiting + (6 if setup.b == 2 else 4) * model.trained_head
 
 
+def _all_bytes(model: Sizes, setup: Setup) -> float:
+    return setup.b * model.trained + model.frozen_bytes(setup.b)
+
+
 def _sampling(model: Sizes, setup: Setup) -> dict[str, float]:
     rows = min(setup.sample_batch, -(-setup.samples // setup.gpus))
     is_copied = rows and setup.engine in ("fsdp", "zero3") and not setup.sample_sharded
     return {
-        "the sampler's copy": is_copied * setup.b * (model.trained + model.frozen),
+        "the sampler's copy": is_copied * _all_bytes(model, setup),
         "its cache": rows * (setup.sample_length * 2 * setup.b * model.layers * model.keys + 16 * model.vocabulary),
     }
 
 
 def need(model: Sizes, setup: Setup, others: Sequence[Sizes] = ()) -> dict[str, float]:
     """The bytes at the peak, by what they hold. `others` are models that are only read, such as a teacher."""
-    own = _trained(model, setup) + _read_only(model, model.frozen, setup, setup.engine)
+    own = _trained(model, setup) + _read_only(model, model.frozen_bytes(setup.b), setup, setup.engine)
     engine = "fsdp" if setup.engine == "zero3" else setup.engine
     held = {
         "weights and optimizer": own,
-        "other models": sum(_read_only(other, other.trained + other.frozen, setup, engine) for other in others),
+        "other models": sum(_read_only(other, _all_bytes(other, setup), setup, engine) for other in others),
     }
     training = {"activations": _activations(model, setup), "the head": head_bytes(model, setup)}
     busiest = max(training, _sampling(model, setup), key=lambda terms: sum(terms.values()))  # they take turns

@@ -57,6 +57,8 @@ def save_configs(lm: PreTrainedModel, folder: Path, config: PreTrainedConfig | N
         config = copy.deepcopy(config or base.config)
         config.architectures, config.dtype = architectures, base.dtype
         config.get_text_config().use_cache = True
+        for name, content in getattr(base, "processor_files", {}).items():
+            (folder / name).write_bytes(content)
         if base._auto_class:  # it brings its own code
             custom_object_save(base, folder, config=config)
     config.save_pretrained(folder)

@@ -1,5 +1,6 @@
 """--dry-run: what a run would do, and whether it would fit. It needs the model's config, and no weights."""
 
+import copy
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,8 @@ from numpy.typing import ArrayLike
 from common.console import say
 from common.errors import require
 from common.flags import Flags, ModelFlags, RunFlags, spelled
-from common.models import loading
+from common.models import parts
+from common.models.adapters import add_lora
 from common.models.source import Source
 from common.run.memory import Setup, Sizes, need
 from common.schedule import Plan
@@ -24,6 +26,7 @@ _AS_GIVEN = (
     "offload",
     "offload_params",
     "shard_within_node",
+    "context_parallel",
     "sample_batch",
     "sample_sharded",
 )
@@ -42,22 +45,37 @@ REMEDIES: list[dict[str, Any]] = [
 
 def check_flags(cfg: RunFlags) -> None:
     """What would otherwise fail only after the weights have loaded."""
-    is_adapted = getattr(cfg, "lora_r", 0) or Source(getattr(cfg, "model", "")).is_adapter
+    is_adapted = isinstance(cfg, Flags) and (cfg.lora_r or Source.of(cfg).is_adapter)
+    if isinstance(cfg, Flags):
+        for name in ("lora_modules_to_save", "lora_tokens", "dora", "rslora"):
+            require(is_adapted or not getattr(cfg, name), f"{spelled(name)} needs --lora-r")
+        has_frozen_weights = is_adapted or cfg.has_frozen_model()
+        require(has_frozen_weights or not cfg.quantize, "--quantize is for frozen weights, and needs --lora-r")
     require(is_adapted or not cfg.merge, "--merge needs --lora-r, or an adapter as --model")
     require(cfg.eval_steps or not (cfg.keep_best or cfg.patience > 0), "--keep-best and --patience need --eval-steps")
 
 
-def _sizes(source: Source, cfg: Flags, lora_r: int) -> Sizes:
+def _sizes(source: Source, cfg: Flags) -> Sizes:
     lm = source.on_meta(torch.float32)
+    for name in parts.towers(lm):
+        lm.get_submodule(name).requires_grad_(False)
     if source.is_adapter:
         from peft import PeftConfig, get_peft_model
 
-        config = PeftConfig.from_pretrained(source.name)
+        config = PeftConfig.from_pretrained(str(source.folder))
         config.base_model_name_or_path, config.inference_mode = None, False
-        lm = get_peft_model(lm, config, low_cpu_mem_usage=True)
-    elif lora_r:
-        lm = loading.add_lora(lm, ModelFlags(lora_r=lora_r, lora_targets=cfg.lora_targets))
-    return Sizes.of(lm)
+        config.trainable_token_indices, config.use_dora = None, False  # which are tiny, and need the weights' values
+        lm = get_peft_model(lm, config, low_cpu_mem_usage=True).get_base_model()
+    elif cfg.lora_r:
+        shaping = {name: getattr(cfg, name) for name in ("lora_r", "lora_targets", "lora_modules_to_save")}
+        lm = add_lora(lm, ModelFlags(**shaping)).get_base_model()
+    return Sizes.of(lm, bool(cfg.quantize))
+
+
+def _with_lora(source: Source, cfg: Flags, **changes: Any) -> Sizes:
+    other = copy.copy(cfg)
+    vars(other).update(lora_r=cfg.lora_r or 16, **changes)
+    return _sizes(source, other)
 
 
 def _remedy(setup: Setup, fits: Callable[[Setup], bool], remedies: Sequence[dict[str, Any]]) -> str | None:
@@ -70,14 +88,20 @@ def _remedy(setup: Setup, fits: Callable[[Setup], bool], remedies: Sequence[dict
     return None
 
 
-def _advice(setup: Setup, fits: Callable[[Setup], bool], fits_with_lora: Callable[[Setup], bool] | None) -> list[str]:
+def _advice(setup: Setup, fits: Callable[[Setup], bool], smaller: dict[str, Callable[[Setup], bool]]) -> list[str]:
+    """`smaller`: flags that change the result, and what fits with them. Each is named, until one suffices."""
     ways = [_remedy(setup, fits, REMEDIES)]
-    if fits_with_lora and (flags := _remedy(setup, fits_with_lora, REMEDIES)) is not None:
-        ways.append(f"--lora-r 16 {flags}".strip())
-    for gpus in (setup.gpus * 2**n for n in range(1, 11)):
-        if (flags := _remedy(setup._replace(gpus=gpus), fits, REMEDIES[:-1])) is not None:
-            ways += [f"--gpus {gpus} {flags}".strip()] * (flags != ways[0])  # or they would gain nothing
-            break
+    for change, then_fits in smaller.items():
+        if (flags := _remedy(setup, then_fits, REMEDIES)) is not None:
+            ways.append(f"{change} {flags}".strip())
+            if "--offload" not in flags:
+                break
+    splits = [n for n in (2, 4, 8) if setup.gpus % n == 0 and n > setup.context_parallel]
+    for name, counts in {"context_parallel": splits, "gpus": [setup.gpus * 2**n for n in range(1, 11)]}.items():
+        for count in counts:
+            if (flags := _remedy(setup._replace(**{name: count}), fits, REMEDIES[:-1])) is not None:  # type: ignore[arg-type]
+                ways += [f"{spelled(name)} {count} {flags}".strip()] * (flags != ways[0])  # or they would gain nothing
+                break
     return [way for way in ways if way]
 
 
@@ -116,8 +140,8 @@ def preview(
     setup = setup._replace(**{name: getattr(cfg, name) for name in _AS_GIVEN if hasattr(cfg, name)})
     own = torch.cuda.get_device_properties(world.device).total_memory / GIB if world.device.type == "cuda" else 80
     size = cfg.gpu_memory or own
-    model = _sizes(source, cfg, cfg.lora_r)
-    others = [Sizes.of(other.on_meta(torch.float32)) for other in frozen]
+    model = _sizes(source, cfg)
+    others = [Sizes.of(other.on_meta(torch.float32).requires_grad_(False), bool(cfg.quantize)) for other in frozen]
 
     def fits(sizes: Sizes) -> Callable[[Setup], bool]:
         return lambda setup: sum(need(sizes, setup, others).values()) <= USABLE * size * GIB
@@ -130,7 +154,11 @@ def preview(
     if fits(model)(setup):
         say(f"that fits in {verdict}")
     else:
-        ways = _advice(setup, fits(model), None if model.frozen else fits(_sizes(source, cfg, 16)))
+        lora = "" if cfg.lora_r or source.is_adapter else "--lora-r 16"
+        smaller = {lora: fits(_with_lora(source, cfg))} if lora else {}
+        if not cfg.quantize and cfg.engine in ("ddp", "fsdp"):
+            smaller[f"{lora} --quantize nf4"] = fits(_with_lora(source, cfg, quantize="nf4"))
+        ways = _advice(setup, fits(model), smaller)
         advice = "It would with one of these:" + "".join(f"\n  {way}" for way in ways)
         say(f"that does not fit in {verdict}. {advice if ways else 'Try shorter rows, or a smaller model.'}")
         if any("--offload" in way for way in ways):

@@ -1,7 +1,9 @@
 """The KV caches behind the sampler. Both decoders turn prompts, and then one token a row, into next-token logits."""
 
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,8 @@ from torch import Tensor
 from transformers import Cache
 
 from common.example import branch
-from common.tree.attention import Rules, attend
 from common.tree.layout import Layout, as_rows, as_tree
+from common.tree.sdpa import Rules, attend
 from common.world import to_device
 
 
@@ -39,47 +41,59 @@ class TreeDecoder(Decoder):
 
     def __init__(self, forward: Callable[[Layout], Tensor], device: torch.device) -> None:
         self.forward, self.device = forward, device
-        self.caches: dict[Hashable, list[Tensor]] = {}  # per layer, keys and values: [rows, heads, columns, dim]
+        # Keys and values, [rows, heads, columns, dim], for each call of attention in turn. A layer may make several.
+        self.caches: deque[list[Tensor]] = deque()
+        self.states: list[Tensor] = []  # of recurrent layers, each [rows, ...]
+        self._prompts: Layout | None = None  # during the prefill
 
     def prefill(self, prompts: Sequence[Sequence[int]], room: int) -> Tensor:
-        layout = as_tree([branch(prompt, len(prompt)) for prompt in prompts])
+        self._prompts = as_tree([branch(prompt, len(prompt)) for prompt in prompts])
         self.lengths = np.array([len(prompt) for prompt in prompts])
-        self.end = int(self.lengths.max())
-        padded = np.stack([np.pad(path, (self.end - len(path), 0)) for path in layout.paths])
-        indices, tree_attention = to_device(padded, self.device), layout.attention
-        assert tree_attention
-
-        def remember(q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
-            self.caches[rules.layer] = [
-                x.new_empty(len(prompts), x.shape[1], self.end + room, x.shape[3]) for x in (k, v)
-            ]
-            for cache, x in zip(self.caches[rules.layer], (k, v)):
-                cache[:, :, : self.end] = x[0][:, indices].transpose(0, 1)
-            return tree_attention(q, k, v, rules)
-
-        layout.attention = remember
-        layout.sources, of_row = np.unique(padded[:, -1], return_inverse=True)
-        return self.forward(layout)[to_device(of_row, self.device)]
+        self.depth = self._prompts.depths
+        self.end, self._room = int(self.lengths.max()), room
+        padded = np.stack([np.pad(path, (self.end - len(path), 0)) for path in self._prompts.paths])
+        self._indices = to_device(padded, self.device)
+        sources, of_row = np.unique(padded[:, -1], return_inverse=True)
+        return self.forward(replace(self._prompts, attention=self, sources=sources))[to_device(of_row, self.device)]
 
     def step(self, keep: list[int], tokens: list[int]) -> Tensor:
         moves = [(new, old) for new, old in enumerate(keep) if new != old]
         if moves:
             new, old = to_device(moves, self.device).T
-            for cache in (cache for pair in self.caches.values() for cache in pair):
+            for cache in (cache for pair in self.caches for cache in pair):
                 cache[new, :, : self.end] = cache[old, :, : self.end]
-        positions = self.lengths[keep]
-        self.lengths, self.end = positions + 1, self.end + 1
-        self._masks: dict[int | None, tuple[int, Tensor]] = {}
-        layout = Layout(np.array(tokens)[:, None], positions[:, None], self._attend, [], np.arange(len(tokens)))
-        return self.forward(layout)
+            for state in self.states:
+                state[new] = state[old]
+        self.depth = self.lengths[keep]
+        self.lengths, self.end, self._prompts = self.depth + 1, self.end + 1, None
+        self._masks: dict[Hashable, tuple[int, Tensor]] = {}
+        return self.forward(Layout(np.array(tokens)[:, None], self.depth[:, None], self, [], np.arange(len(tokens))))
+
+    @property
+    def recurrence(self) -> Any:
+        from common.sampling.states import Prefill, Step
+
+        if self._prompts and self._prompts.attention:
+            return Prefill(self._prompts.attention.recurrence, self._prompts.paths, self.states)
+        return Step(self.states)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
+        if not (self._prompts and self._prompts.attention):
+            return self._attend(q, k, v, rules)
+        pair = [x.new_empty(len(self.lengths), x.shape[1], self.end + self._room, x.shape[3]) for x in (k, v)]
+        self.caches.append(pair)
+        for cache, x in zip(pair, (k, v)):
+            cache[:, :, : self.end] = x[0][:, self._indices].transpose(0, 1)
+        return self._prompts.attention(q, k, v, rules)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
-        if rules.window not in self._masks:
-            firsts = self.end - np.minimum(self.lengths, rules.window or self.end)
+        if rules.sight not in self._masks:
+            firsts = self.end - self.lengths + np.maximum(0, rules.first_seen(self.lengths - 1))
             visible = np.arange(firsts.min(), self.end) >= firsts[:, None]
-            self._masks[rules.window] = int(firsts.min()), to_device(visible[:, None, None], self.device)
-        start, mask = self._masks[rules.window]
-        keys, values = (cache[: len(q), :, start : self.end] for cache in self.caches[rules.layer])
+            self._masks[rules.sight] = int(firsts.min()), to_device(visible[:, None, None], self.device)
+        start, mask = self._masks[rules.sight]
+        keys, values = (cache[: len(q), :, start : self.end] for cache in self.caches[0])
+        self.caches.rotate(-1)
         keys[:, :, -1:], values[:, :, -1:] = k, v
         # Query heads that share a key head pose as that head's several queries, so the cache is read once.
         output = attend(q.reshape(len(q), k.shape[1], -1, q.shape[3]), keys, values, mask, rules)

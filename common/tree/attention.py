@@ -7,47 +7,21 @@ lengths and never the square of the micro-batch.
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from common.tree import varlen
+from common.tree.sdpa import Rules, attend, attend_in_blocks, block_size
 from common.world import to_device
 
+if TYPE_CHECKING:
+    from common.tree.recurrence import TreeRecurrence
 
-@dataclass(frozen=True)
-class Rules:
-    """What one layer asks of attention."""
-
-    layer: Hashable
-    scale: float | None
-    dropout: float
-    window: int | None
-    softcap: float | None
-    varlen: bool = False  # whether the kernel of varlen.py has passed its check
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rules: Rules) -> Tensor:
-    """[rows, heads, length, dim] in and out. No mask means causal."""
-    # On a GPU only the flash kernel shares key heads; asked elsewhere, SDPA would drop to plain maths.
-    fused_groups = q.is_cpu or (
-        mask is None and q.dtype != torch.float32 and torch.cuda.get_device_capability()[0] >= 8
-    )
-    if k.shape[1] != q.shape[1] and (rules.softcap or not fused_groups):
-        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    if not rules.softcap:
-        grouped = k.shape[1] != q.shape[1]
-        return F.scaled_dot_product_attention(
-            q, k, v, mask, rules.dropout, is_causal=mask is None, scale=rules.scale, enable_gqa=grouped
-        )
-    if mask is None:
-        mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
-    scores = torch.tanh(q @ k.mT * ((rules.scale or q.shape[-1] ** -0.5) / rules.softcap)) * rules.softcap
-    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(v.dtype)
-    return F.dropout(weights, rules.dropout) @ v
+ALL = slice(None)
 
 
 def _stack(rows: Sequence[np.ndarray]) -> np.ndarray:
@@ -60,7 +34,7 @@ class TreeAttention:
     """`segments`: for each branch in order, its tokens' indices and how many of them are new. `depth`: per token."""
 
     def __init__(self, segments: Sequence[tuple[np.ndarray, int]], depth: np.ndarray) -> None:
-        self.depth = depth
+        self.segments, self.depth = segments, depth
         self._varlen = varlen.VarlenAttention(segments)
         self.subtree_end = np.zeros(len(depth), np.int64)
         rows: list[tuple[bool, np.ndarray, int]] = []  # causal?, its keys, how many of the last keys it answers for
@@ -88,30 +62,49 @@ class TreeAttention:
                 offset += all_queries.shape[1]
             self.groups.append((causal, all_queries, all_keys, np.array([len(m[1]) for m in members])))
         self._indices: list[Tensor] = []
-        self._masks: dict[int | None, list[Tensor | None]] = {}
+        self._masks: dict[Hashable, Tensor] = {}  # those that are small enough to keep for the next layers
 
-    def _mask(self, group: int, window: int | None, device: torch.device) -> Tensor | None:
+    @cached_property
+    def recurrence(self) -> "TreeRecurrence":
+        """The same tree for recurrent layers."""
+        from common.tree.recurrence import TreeRecurrence
+
+        return TreeRecurrence(self.segments)
+
+    def _mask(self, group: int, rules: Rules, device: torch.device, at: slice = ALL, seen: slice = ALL) -> Tensor:
+        """Which of a group's keys `seen` its queries `at` may see."""
         causal, queries, keys, n_keys = self.groups[group]
+        columns = torch.arange(keys.shape[1], device=device)
         if causal:
-            if window is None or keys.shape[1] <= window:
-                return None
-            return torch.ones(keys.shape[1], keys.shape[1], dtype=torch.bool, device=device).tril().triu(1 - window)
-        q, k, end, depth, n = (to_device(x, device) for x in (queries, keys, self.subtree_end, self.depth, n_keys))
-        real = torch.arange(k.shape[1], device=device) < n[:, None]
-        q, k = q[:, :, None], k[:, None, :]
-        mask = (k <= q) & (q < end[k]) & real[:, None, :]
-        return (mask if window is None else mask & (depth[q] - depth[k] < window))[:, None]
+            q, k = columns[at, None], columns[seen]
+            return (k <= q) & (k >= rules.first_seen(q))
+        arrays = queries[:, at, None], keys[:, None, seen], self.subtree_end, self.depth, n_keys[:, None, None]
+        q, k, end, depth, count = (to_device(x, device) for x in arrays)
+        is_ancestor = (k <= q) & (q < end[k]) & (columns[seen] < count)
+        return (is_ancestor & (depth[k] >= rules.first_seen(depth[q])))[:, None]
+
+    def _attend(self, group: int, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
+        causal = self.groups[group][0]
+        is_masked = not causal or rules.first_seen(k.shape[2] - 1) > 0
+        size = block_size(q, k, v, is_masked, rules)
+
+        def keys_of(at: slice) -> slice:
+            return slice(max(0, rules.first_seen(at.start)), at.stop) if causal else ALL
+
+        if size < q.shape[2]:
+            return attend_in_blocks(q, k, v, rules, size, keys_of, partial(self._mask, group, rules, q.device))
+        if is_masked and (group, rules.sight) not in self._masks:
+            self._masks[group, rules.sight] = self._mask(group, rules, q.device)
+        return attend(q, k, v, self._masks.get((group, rules.sight)), rules)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
         """[1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
-        is_plain = not (rules.dropout or rules.softcap)
+        is_plain = not (rules.dropout or rules.softcap or rules.chunk) and rules.sinks is None
         if rules.varlen and is_plain and varlen.takes(q, v) and self._varlen.copies <= varlen.MOST_COPIES:
             return self._varlen(q, k, v, rules.scale, rules.window)
         if not self._indices:
             flat = [np.concatenate([np.ravel(group[side]) for group in self.groups]) for side in (1, 2)]
             self._indices = [to_device(x, q.device) for x in (*flat, self.answers)]
-        if rules.window not in self._masks:
-            self._masks[rules.window] = [self._mask(n, rules.window, q.device) for n in range(len(self.groups))]
         query_indices, key_indices, answers = self._indices
 
         def grouped(x: Tensor, indices: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
@@ -125,7 +118,7 @@ class TreeAttention:
             grouped(v, key_indices, key_shapes),
         )
         outputs = [
-            attend(queries, keys, values, mask, rules).transpose(1, 2).flatten(0, 1)
-            for queries, keys, values, mask in zip(*parts, self._masks[rules.window])
+            self._attend(group, queries, keys, values, rules).transpose(1, 2).flatten(0, 1)
+            for group, (queries, keys, values) in enumerate(zip(*parts))
         ]
         return torch.cat(outputs).index_select(0, answers)[None]

@@ -1,13 +1,28 @@
 """Branches as a model's input: one row that holds their prefix tree, or one padded row each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from common.example import Branch
-from common.tree.attention import Rules, TreeAttention
+from common.tree.attention import TreeAttention
+from common.tree.sdpa import Rules
+
+
+class Attention(Protocol):
+    """Stands in for each layer's attention. Its `recurrence` does so for the kernels of recurrent layers."""
+
+    @property
+    def depth(self) -> np.ndarray:
+        """The position of each token that the model is fed."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor: ...
+
+    @property
+    def recurrence(self) -> Any: ...
 
 
 @dataclass
@@ -16,7 +31,7 @@ class Layout:
 
     ids: np.ndarray  # [rows, length]
     positions: np.ndarray | None  # [rows, length]; None for padded rows
-    attention: Callable[[Tensor, Tensor, Tensor, Rules], Tensor] | None  # stands in for each layer's; None likewise
+    attention: Attention | None  # None likewise
     paths: list[np.ndarray]  # the indices of each branch's tokens
     sources: np.ndarray  # [targets] the index of the token that predicts each target
 

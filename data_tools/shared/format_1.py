@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from common import Source, tensor_files
 from common.errors import require
 from common.flags import ModelFlags
-from common.models import loading, unread
+from common.models import loading, parts, unread
 from common.run import folder
 from data_tools.reading.chat import Encoder
 from data_tools.reading.templates import set_template
@@ -62,11 +62,13 @@ def restore(
     prefix = "backbone.lm." if record["recipe"] == "seminat_fsdp" else "lm."
 
     def trained(name: str, loaded: torch.nn.Parameter) -> torch.nn.Parameter:
-        found = stored.pop(prefix + name, loaded)
+        found = stored.pop(prefix + name, stored.pop(prefix + parts.in_text_class(name), loaded))
         require(found.shape == loaded.shape, f"{path} holds {name} in another shape than its model has")
         return found
 
     unread.replace(lm, trained)
+    for tower in parts.towers(parts.base_of(lm)):  # text gave an adapter there no gradient
+        stored = {name: tensor for name, tensor in stored.items() if f".{tower}." not in name}
     unplaced = [name for name in stored if name.startswith(prefix) or ".lm." in name]
     require(not unplaced, f"{path} holds weights that its model has no place for, such as {unplaced[:2]}")
     attached = {_SEMINAT_FILE: _seminat_shape(source, settings)} if record["recipe"] == "seminat_fsdp" else {}

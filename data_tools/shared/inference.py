@@ -36,6 +36,8 @@ class SamplingFlags(TemplateFlags):
     limit: int = flag(0, at_least=0)
     """Read only this many prompts (0: all)."""
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    quantize: Literal["nf4"] | None = None
+    """Hold the linear layers in 4 bits. Needs bitsandbytes."""
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
@@ -65,7 +67,7 @@ class Sampler:
     def sample(self, ids: Sequence[Any], count: int = 1, key: int = 0, first: int = 0, **changes: Any) -> list[Sample]:
         """`count` samples of the first prompt, then of the second, and so on."""
         if self._engine is None:
-            model = Model.frozen(self.source, ModelFlags(dtype=self.cfg.dtype))
+            model = Model.frozen(self.source, ModelFlags(dtype=self.cfg.dtype, quantize=self.cfg.quantize))
             self._engine = Engine(
                 model, EngineFlags(engine="fsdp" if self.cfg.sample_sharded else "ddp", dtype=self.cfg.dtype)
             )

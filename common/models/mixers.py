@@ -1,0 +1,177 @@
+"""Recurrent layers on the tree: gated delta nets, Mamba and short convolutions.
+
+Such a mixer treats each token by itself, except in a convolution and a scan. transformers calls both as functions of
+the model's module, which use fused kernels where those are installed. Here each function gets a wrapper. While a layer
+runs with `onepan=`, the wrapper describes the call to that object's `recurrence`; at any other time it does nothing.
+"""
+
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.models.parts import mixers, text_blocks
+from common.tree.recurrence import Convolution, Recurrence, Scan
+
+Kernel = Callable[..., Any]
+
+
+@dataclass
+class _Running:
+    """The layer that is running, since not every model hands its arguments down to the kernels."""
+
+    onepan: Any = None
+    has_convolved: bool = False
+
+
+_running = _Running()
+
+
+def _chunk_size(x: Tensor, usual: int) -> int:
+    """The plain kernels pad every row to whole chunks."""
+    return min(usual, x.shape[1]) if x.is_cpu else usual
+
+
+def _convolve(
+    recurrence: Recurrence, kernel: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None = None, **given: Any
+) -> Tensor:
+    """[rows, channels, tokens] in and out."""
+    options = {name: given[name] for name in ("activation", "dilation") if name in given}
+
+    def run(rows: Tensor, *weights: Tensor) -> Tensor:
+        return kernel(rows.mT, *weights, **options).mT
+
+    _running.has_convolved = True
+    reach = (weight.shape[-1] - 1) * options.get("dilation", 1)
+    return recurrence.convolve(Convolution(run, [weight] if bias is None else [weight, bias], reach), x.mT).mT
+
+
+def _delta_rule(
+    recurrence: Recurrence, kernel: Kernel, step_kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, **given: Any
+) -> tuple[Tensor, None]:
+    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": given["use_qk_l2norm_in_kernel"]}
+
+    def run(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        chunks = {"chunk_size": _chunk_size(q, 64)} if q.is_cpu else {}
+        return kernel(q, k, v, g=g, beta=beta, initial_state=state, **options, **chunks)
+
+    def step(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        return step_kernel(q, k, v, g=g, beta=beta, initial_state=state, **options)
+
+    return recurrence.scan(Scan(run, step), [q, k, v, given["g"], given["beta"]]), None
+
+
+def _mamba2(recurrence: Recurrence, kernel: Kernel, step_kernel: Kernel, *inputs: Tensor, **given: Any) -> Tensor:
+    """The time step is finished first, so that padding can have one of zero."""
+    x, dt, a, b, c = inputs
+    dt = F.softplus(dt.float() + given["dt_bias"]).clamp(*given.get("dt_limit", (0.0, math.inf)))
+
+    def run(x: Tensor, dt: Tensor, b: Tensor, c: Tensor, a: Tensor, d: Tensor, state: Tensor | None) -> Any:
+        chunk_size = _chunk_size(x, given["chunk_size"])
+        return kernel(x, dt, a, b, c, chunk_size=chunk_size, D=d, initial_states=state, return_final_states=True)
+
+    def step(x: Tensor, dt: Tensor, b: Tensor, c: Tensor, a: Tensor, d: Tensor, state: Tensor) -> Any:
+        x, dt, b, c = (tensor[:, 0] for tensor in (x, dt, b, c))
+        a, d = a[:, None, None].expand(state.shape[1:]), d[:, None].expand(x.shape[1:])
+        return step_kernel(state, x, dt[..., None].expand_as(x), a, b, c, d)[:, None], state
+
+    return recurrence.scan(Scan(run, step, [a, given["D"]]), [x, dt, b, c])
+
+
+def _mamba1(recurrence: Recurrence, kernel: Kernel, step_kernel: Kernel, *inputs: Tensor, **given: Any) -> Tensor:
+    """[rows, channels, tokens] in and out. Each channel is a head, and all share B and C."""
+    x, dt, a, b, c = inputs
+    dt = F.softplus(dt.mT.float() + given["delta_bias"]).to(x.dtype)
+
+    def run(x: Tensor, dt: Tensor, z: Tensor, b: Tensor, c: Tensor, a: Tensor, d: Tensor, state: None) -> Any:
+        output, last = kernel(x.mT, dt.mT, a, b[:, :, 0].mT, c[:, :, 0].mT, D=d, z=z.mT, return_last_state=True)
+        return output.mT, last
+
+    def step(x: Tensor, dt: Tensor, z: Tensor, b: Tensor, c: Tensor, a: Tensor, d: Tensor, state: Tensor) -> Any:
+        return step_kernel(state, x[:, 0], dt[:, 0], a, b[:, 0, 0], c[:, 0, 0], d, z=z[:, 0])[:, None], state
+
+    scan = Scan(run, step, [a, given["D"]], forks=False)
+    return recurrence.scan(scan, [x.mT, dt, given["z"].mT, b.mT[:, :, None], c.mT[:, :, None]]).mT
+
+
+def _decline(*args: object, **given: object) -> None:
+    """In place of a kernel for the whole mixer, which then calls the separate ones."""
+
+
+# A function's name -> what stands in for it, and the name of its twin for one token.
+_KERNELS: dict[str, tuple[Kernel, ...] | tuple[Kernel, str]] = {
+    "causal_conv1d_fn": (_convolve,),
+    "torch_chunk_gated_delta_rule": (_delta_rule, "torch_recurrent_gated_delta_rule"),
+    "chunk_kimi_delta_attention": (_delta_rule, "recurrent_kimi_delta_attention"),
+    "mamba2_chunk_scan": (_mamba2, "mamba2_selective_state_update"),
+    "mamba_selective_scan": (_mamba1, "mamba_selective_state_update"),
+    "mamba2_split_conv1d_scan_combined": (_decline,),
+    "mamba_inner_fn": (_decline,),
+}
+
+
+@torch.compiler.disable
+def _wrapper(ours: Kernel, kernels: list[Kernel], /, *args: Any, **given: Any) -> Any:
+    if _running.onepan is None:
+        return kernels[0](*args, **given)
+    return ours(_running.onepan.recurrence, *kernels, *args, **given)
+
+
+def _wrap_kernels(module: ModuleType) -> None:
+    for name, (ours, *twins) in _KERNELS.items():
+        kernels = [getattr(module, str(one), None) for one in (name, *twins)]
+        if all(kernels) and getattr(kernels[0], "func", None) is not _wrapper:
+            setattr(module, name, partial(_wrapper, ours, kernels))
+
+
+@torch.compiler.disable
+def _checkpoint(stock: Kernel, forward: Kernel, *args: Any, **given: Any) -> Any:
+    """Gradient checkpointing repeats a layer's forward without its hooks, perhaps after other batches have run."""
+    onepan = _running.onepan
+
+    def on_the_same_tree(*args: Any) -> Any:
+        before, _running.onepan = _running.onepan, onepan
+        try:
+            return forward(*args)
+        finally:
+            _running.onepan = before
+
+    return stock(on_the_same_tree, *args, **given)
+
+
+@torch.compiler.disable
+def _enter(block: Any, args: object, given: dict[str, Any]) -> None:
+    _running.onepan, _running.has_convolved = given.get("onepan"), False
+    stock = getattr(block, "_gradient_checkpointing_func", None)
+    if stock and getattr(stock, "func", None) is not _checkpoint:
+        block._gradient_checkpointing_func = partial(_checkpoint, stock)
+
+
+@torch.compiler.disable
+def _leave(*hook_arguments: object) -> None:
+    _running.onepan = None
+
+
+@torch.compiler.disable
+def _check(mixer: nn.Module, *hook_arguments: object) -> None:
+    """The start-up check runs on a CPU, and a mixer might take another way on a GPU."""
+    if _running.onepan is not None and not _running.has_convolved:
+        raise NotImplementedError(f"its {type(mixer).__name__} mixes tokens in a way of its own")
+
+
+def route(lm: nn.Module) -> None:
+    """Let the model's mixers follow `onepan=`."""
+    for block in text_blocks(lm):
+        if (found := mixers(block)) and _enter not in block._forward_pre_hooks.values():
+            block.register_forward_pre_hook(_enter, with_kwargs=True)
+            block.register_forward_hook(_leave, always_call=True)
+            for mixer in found:
+                _wrap_kernels(sys.modules[type(mixer).__module__])
+                mixer.register_forward_hook(_check)

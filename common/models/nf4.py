@@ -1,0 +1,93 @@
+"""Frozen linear layers in 4 bits (QLoRA, arXiv 2305.14314), through the kernels of bitsandbytes.
+
+A layer's weight is an ordinary frozen parameter, with a row for each block of 64 weights: 32 bytes of codes and their
+fp32 scale. Its dtype is only the container that engines expect. So it is sharded like any other, and each rank
+quantises just the blocks that it reads.
+"""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from bitsandbytes.functional import QuantState, dequantize_4bit, quantize_4bit
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from common import tensor_files
+from common.models import parts, unread
+from common.models.unread import Unread
+
+BLOCK = 64  # weights with one scale
+CODE_BYTES, BLOCK_BYTES = 32, 36
+
+
+def _read_packed(weight: Tensor, device: torch.device, span: slice) -> Tensor:
+    row = BLOCK_BYTES // weight.itemsize
+    start, stop, _ = span.indices(weight.numel() // BLOCK * row)
+    if start >= stop:
+        return torch.empty(0, dtype=weight.dtype)
+    values = unread.part(weight, slice(start // row * BLOCK, -(-stop // row) * BLOCK))
+    codes, state = quantize_4bit(values.view(-1, BLOCK).to(device), blocksize=BLOCK, quant_type="nf4")
+    packed = torch.cat([codes.view(-1, CODE_BYTES), state.absmax.float().view(-1, 1).view(torch.uint8)], dim=1)
+    return packed.view(weight.dtype).flatten()[start % row :][: stop - start].cpu()
+
+
+def _unpacked(packed: Tensor, shape: tuple[int, int]) -> Tensor:
+    codes, scales = (part.contiguous() for part in packed.detach().view(torch.uint8).split(CODE_BYTES, dim=1))
+    state = QuantState(scales.view(torch.float32)[:, 0], torch.Size(shape), None, BLOCK, "nf4", packed.dtype)
+    return dequantize_4bit(codes.view(-1, 1), state)
+
+
+class _Product(torch.autograd.Function):
+    """The weight is unpacked again for the backward pass, so only one layer's exists at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, packed: Tensor, shape: tuple[int, int]) -> Tensor:
+        ctx.save_for_backward(packed)
+        ctx.shape = shape
+        return F.linear(x, _unpacked(packed, shape))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return upstream @ _unpacked(ctx.saved_tensors[0], ctx.shape).to(upstream.dtype), None, None
+
+
+class NF4Linear(nn.Module):
+    def __init__(self, linear: nn.Linear, device: torch.device) -> None:
+        super().__init__()
+        weight = linear.weight
+        self.in_features, self.out_features = linear.in_features, linear.out_features
+        like = tensor_files.like([weight.numel() // BLOCK, BLOCK_BYTES // weight.itemsize], weight.dtype)
+        is_blind = isinstance(weight, Unread) and weight.read is None
+        self.packed: nn.Parameter = Unread(like, None if is_blind else partial(_read_packed, weight, device))
+        if not isinstance(weight, Unread):  # it is in memory, and perhaps on the first rank alone
+            self.packed.data = unread.whole(self.packed)
+        self.bias = linear.bias
+
+    @property
+    def weight(self) -> Tensor:
+        """For code that reads it directly, such as DoRA."""
+        return _unpacked(self.packed, (self.out_features, self.in_features))
+
+    @torch.compiler.disable
+    def forward(self, x: Tensor) -> Tensor:
+        output = _Product.apply(x, self.packed, (self.out_features, self.in_features))
+        return output if self.bias is None else output + self.bias.to(output.dtype)
+
+
+def quantize(lm: PreTrainedModel, device: torch.device, kept: Collection[str]) -> None:
+    """All of `parts.quantizable`, except those that an adapter's file holds under a key in `kept`."""
+    for name, linear in parts.quantizable(lm).items():
+        if parts.base_key(f"{name}.weight") not in kept:
+            lm.set_submodule(name, NF4Linear(linear, device))
+
+
+def restore(lm: PreTrainedModel, unquantized: PreTrainedModel) -> None:
+    """Put the original weights back, so that an adapter is merged into those."""
+    for name, layer in list(lm.named_modules()):
+        if isinstance(layer, NF4Linear):
+            linear = unquantized.get_submodule(name.removesuffix(".base_layer")).requires_grad_(False)
+            linear.bias = layer.bias
+            lm.set_submodule(name, linear)
