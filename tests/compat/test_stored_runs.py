@@ -1,6 +1,6 @@
 """What commit 8695a8e stored still opens, and copies of its recipes still give their losses.
 
-Never rewrite format1/ or recipes/: a new release gets new folders. `*.expected.jsonl` are the logs of the stored runs
+Never rewrite format1*/ or recipes/: a new release gets new folders. `*.expected.jsonl` are the logs of the stored runs
 left unbroken, and `seminat.expected.jsonl` is what the stored export answered.
 """
 
@@ -10,11 +10,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from common.errors import UserError
 from compat.stored_runs import RUNS, SHARED
 from data_tools.reading import messages
-from helpers.runs import log, run
+from helpers.runs import log, run, weights
 
 HERE = Path(__file__).parent
 FROZEN, CURRENT = "compat.recipes", "recipes"
@@ -75,3 +76,19 @@ def test_a_stored_run_whose_rows_now_encode_differently_says_how_to_go_on(packag
 def test_a_stored_seminat_export_answers_as_it_did(package):
     answers = run(f"{package}.seminat_fsdp", model="seminat", generate=True, data="rows.jsonl", max_new_tokens=8)
     assert answers.splitlines()[1:] == Path("seminat.expected.jsonl").read_text().splitlines()
+
+
+@pytest.mark.parametrize("lora_r", [0, 2])
+@pytest.mark.parametrize("model", ["qwen3_5", "gemma3"])
+@pytest.mark.parametrize("package", [FROZEN, CURRENT])
+def test_a_stored_run_of_a_model_with_a_tower_exports_and_resumes(package, model, lora_r, tmp_path, monkeypatch):
+    """The release loaded only the text part of Qwen3.5, and counted Gemma 3's tower among the trained weights."""
+    monkeypatch.chdir(shutil.copytree(HERE / "format1_towers", tmp_path / "towers"))
+    name, flags = f"{model}_r{lora_r}", SHARED | dict(model=model, data="rows.jsonl", lora_r=lora_r, save_steps=2)
+    run("data_tools.export", name, out="exported")
+    shutil.copytree(name, "stopped")
+    run("sft", **flags | dict(max_steps=2, merge=bool(lora_r)), out="stopped")  # no update is left
+    torch.testing.assert_close(weights("exported"), weights("stopped/merged" if lora_r else "stopped"))
+    assert weights("exported").keys() == weights(model).keys()
+    assert "checkpoint-2" in run(f"{package}.sft", **flags, out=name)
+    assert_as_released(name, name)

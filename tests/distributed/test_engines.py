@@ -59,7 +59,7 @@ def test_micro_tokens_do_not_change_the_result(flags, alone, micro_tokens, tmp_p
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
-@pytest.mark.parametrize("case", ["moe", "hybrid", "lora"])
+@pytest.mark.parametrize("case", ["moe", "alibi", "lora"])
 def test_other_models_with_gradient_checkpointing_and_an_idle_rank(ranks, flags, alone, saved, engine, case, tmp_path):
     changes = dict(lora_r=4) if case == "lora" else dict(model=saved(case), balance_coef=0.5)
     changes |= dict(global_batch=3, max_steps=3)

@@ -91,6 +91,7 @@ def test_bf16_stays_near_the_cpu(flags_of, on_cpu, recipe, engine, tmp_path):
         dict(dtype="bf16", engine="fsdp", offload=True),
         dict(dtype="bf16", engine="fsdp", family="mixtral"),
         dict(dtype="bf16", family="mistral"),
+        *(dict(dtype="bf16", family=name) for name in ("qwen3_5_text", "granitemoehybrid", "lfm2", "gpt_oss")),
     ],
     ids=str,
 )
@@ -99,6 +100,13 @@ def test_other_settings_stay_near_the_cpu(flags_of, on_cpu, saved, changes, tmp_
     shared = dict(model=saved(changes.pop("family", "llama")), lora_r=changes.pop("lora_r", 0))
     train("sft", flags_of("sft", **shared, **changes, out=tmp_path))
     assert_same_log(tmp_path, on_cpu("sft", **shared), rel=0.1)
+
+
+@pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_nf4_stays_near_the_cpu(flags_of, on_cpu, engine, tmp_path):
+    train("sft", flags_of("sft", lora_r=4, quantize="nf4", dtype="bf16", engine=engine, out=tmp_path))
+    assert_same_log(tmp_path, on_cpu("sft", lora_r=4, quantize="nf4"), rel=0.1)
 
 
 def test_a_kill_and_a_resume_under_another_engine(flags_of, on_cpu, tmp_path):

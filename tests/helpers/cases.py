@@ -11,6 +11,9 @@ from helpers import runs, tiny
 ENGINES = ["ddp", "fsdp", "zero1", "zero2", "zero3"]
 RECIPES = ["cpt_packed", "sft", "sft_lora_sudoku", "grpo", "one_shot_em", "seminat_fsdp", "dpo", "distill"]
 RECIPES += ["reward_model"]
+RECURRENT = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid", "kimi_linear"]  # gated delta nets
+RECURRENT += ["granitemoehybrid", "nemotron_h", "falcon_h1", "jamba", "lfm2", "lfm2_moe"]  # Mamba; convolutions
+ARCHITECTURES = [*RECURRENT, "gpt_oss", "llama4_text"]  # sinks; chunked attention
 SAMPLING = ["grpo", "one_shot_em"]
 REWARDS = Path(__file__).with_name("example_rewards.py")
 _WORDS = tiny.TEXT.split()

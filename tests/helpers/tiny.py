@@ -8,6 +8,8 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from benchmarks.tiny_configs import tiny_model
+
 TEXT = "\n".join(topics[name] for name in sorted(topics))
 VOCAB = 400
 CHATML = (
@@ -80,6 +82,8 @@ def tokenizer(size=VOCAB, template=CHATML, bos=False, sentencepiece=False):
 
 def model(family="llama", seed=0, sharp=5.0, **changes):
     """`sharp` enlarges the head, to 25 to 50 times the usual scale, so that a small fault moves the loss."""
+    if family not in FAMILIES:  # any other architecture, by its model_type
+        return tiny_model(family, **changes)
     kind, options = FAMILIES[family]
     torch.manual_seed(seed)
     config = hf.AutoConfig.for_model(kind, **{"vocab_size": VOCAB, **options, **changes})

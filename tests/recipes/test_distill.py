@@ -17,7 +17,7 @@ def flags(saved, pairs, tmp_path):
     return dict(model=saved(), teacher=saved("qwen3"), data=pairs, out=tmp_path / "out", max_steps=1, max_grad_norm=0)
 
 
-@pytest.mark.parametrize(("family", "reverse"), [("gemma2", False), ("gemma2", True), ("hybrid", False)])
+@pytest.mark.parametrize(("family", "reverse"), [("gemma2", False), ("gemma2", True), ("alibi", False)])
 def test_loss_and_gradients_equal_those_of_full_logits_with_padded_heads(flags, saved, family, reverse):
     flags |= dict(model=saved(vocab_size=408), teacher=saved(family, vocab_size=416))
     run("distill", **flags, temperature=2, reverse_kl=reverse, micro_tokens=100)

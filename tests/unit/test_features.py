@@ -46,7 +46,7 @@ def test_every_combination_gives_the_stock_models_states_gradients_and_samples(s
 def test_a_model_without_the_tree_never_holds_all_its_logits(monkeypatch):
     monkeypatch.setattr(head, "CPU_CHUNK", 0)
     monkeypatch.setattr(head, "MIN_ROWS", 10)
-    model, batch, rows = checked(tiny.model("hybrid")), Batch(random_examples(0), range(8), CPU), []
+    model, batch, rows = checked(tiny.model("alibi")), Batch(random_examples(0), range(8), CPU), []
     model(batch, score=lambda logits, at: rows.append(len(logits)) or log_prob(logits, batch.targets[at]))
     assert not model.tree and max(rows) <= 10 < sum(rows) == len(batch.targets)
 

@@ -108,6 +108,8 @@ print(*sys.modules)
 """
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     unwanted = ("common._compat", "common.sampling", "common.engine.zero", "common.engine.fsdp", "data_tools.rewards")
+    unwanted += ("common.tree.recurrence", "common.tree.split", "bitsandbytes")
+    unwanted += ("common.models.mixers", "common.models.nf4", "common.models.dequantizing")
     assert "common.run.run" in loaded and [name for name in loaded if name.startswith(unwanted)] == []
 
 

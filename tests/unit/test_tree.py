@@ -18,7 +18,8 @@ from helpers.runs import assert_same_gradients
 
 EXACT = ["llama", "tied", "qwen2", "qwen3", "olmo2", "mistral", "gemma2", "granite", "cohere", "phi", "gpt2"]
 EXACT += ["mixtral", "moe"]
-INEXACT = ["hybrid", "alibi", "mamba"]
+EXACT += ["hybrid"]
+INEXACT = ["alibi", "mamba"]
 
 
 def compare(lm, model, examples, summed):
@@ -129,11 +130,11 @@ def test_the_check_runs_in_fp32_and_leaves_bf16_weights_as_they_were():
 
 
 def test_a_fall_back_is_said_in_one_line(saved, capsys):
-    source = Source(saved("hybrid"))
+    source = Source(saved("alibi"))
     capsys.readouterr()
     assert Model.frozen(source, ModelFlags()).features == Features(head=True, fused=True)
     (line,) = capsys.readouterr().out.splitlines()
-    assert "stock padded rows" in line and "conv" in line
+    assert "stock padded rows" in line and "attention" in line
 
 
 @pytest.mark.parametrize("family", ["moe", "mixtral"])

@@ -12,8 +12,8 @@ from common.example import branch
 from common.models import varlen_check
 from common.models.patches import Features
 from common.tree import varlen
-from common.tree.attention import Rules
 from common.tree.layout import as_tree
+from common.tree.sdpa import Rules
 from helpers import tiny
 from helpers import varlen as plain
 
