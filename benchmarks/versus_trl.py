@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import sides, workloads
+from benchmarks import shapes, sides, workloads
 from common import Source, cli
 from common.console import say
 from common.errors import Failure, require
@@ -86,9 +86,8 @@ def check_same_work(name: str, ours: list[Record], theirs: list[Record]) -> None
 def measure(name: str, cfg: Config, folder: Path) -> Record:
     case = workloads.CASES[name]
     with contextlib.redirect_stdout(io.StringIO()):
-        words = workloads.flags_of(
-            case, getattr(cfg, case.data), cfg.model, cfg.teacher, case.batch * cfg.scale, folder
-        )
+        model = shapes.saved_qwen3_5(cfg.model, folder / "model") if case.hybrid else cfg.model
+        words = workloads.flags_of(case, getattr(cfg, case.data), model, cfg.teacher, case.batch * cfg.scale, folder)
         words += ["--max-steps", str(cfg.updates + 1), "--micro-tokens", str(cfg.micro_tokens or case.micro_tokens)]
         flags = cli.parse(importlib.import_module(f"recipes.{case.recipe}").Config, words)
         updates = workloads.updates_of(case, flags)
@@ -127,7 +126,7 @@ def measure(name: str, cfg: Config, folder: Path) -> Record:
         for process in processes:
             process.kill()
     start, runs = found[OURS][0], {side: records[1:] for side, records in found.items()}
-    student, teacher = (Source(model).config for model in (cfg.model, cfg.teacher))
+    student, teacher = (Source(name).config for name in (model, cfg.teacher))
     flops = [workloads.needed_flops(case, update, student, teacher) for update in updates]
     for record, work in zip(runs[OURS], flops):  # DPO's reference pass ran ahead, for all the updates
         share = start["reference"] * work / sum(flops)

@@ -29,6 +29,7 @@ class Case:
     micro_tokens: int  # on a CPU, small enough that onepan needs no more memory than TRL at its fastest
     trl: tuple[str, ...]  # TRL's fastest settings on a CPU, as JSON for its config
     lora: bool = False
+    hybrid: bool = False  # whether its model has random weights in Qwen3.5's shape
 
 
 def _rows(count: int, padding_free: bool = False) -> str:
@@ -43,6 +44,8 @@ CASES = {
     "dpo": Case("dpo", "llmbar", 4, 768, (_rows(1),)),
     "grpo": Case("grpo", "gsm8k", 1, 1024, (_rows(8),)),
     "distill": Case("distill", "gsm8k", 4, 512, (_rows(1), _rows(2))),
+    "dpo-qwen3.5": Case("dpo", "llmbar", 4, 768, (_rows(1), _rows(2)), hybrid=True),
+    "grpo-qwen3.5": Case("grpo", "gsm8k", 1, 1024, (_rows(4), _rows(8)), hybrid=True),
 }
 
 
@@ -101,9 +104,9 @@ def updates_of(case: Case, cfg: Any) -> list[list[Example]]:
 
 
 def forward_flops(config: Any, branches: list[Branch], lora: bool = False) -> tuple[float, float, float]:
-    """Of a Llama-shaped model, in its own weights, in attention and in an adapter.
+    """Of a Llama-shaped model or Qwen3.5, in its own weights, in attention and in an adapter.
 
-    A shared token counts once, and the head and the last layer's MLP count at targets only.
+    A shared token counts once, and the head and the last layer's MLP count at targets only. Scans do not count.
     """
     layout = as_tree(branches)
     assert layout.positions is not None
@@ -112,6 +115,11 @@ def forward_flops(config: Any, branches: list[Branch], lora: bool = False) -> tu
     tokens, targets = layout.ids.size, len(np.unique(layout.sources))
     attention_rows, mlp_rows = tokens * layers, tokens * (layers - 1) + targets
     weights = attention_rows * 2 * width * (q + kv) + mlp_rows * 3 * width * inner + targets * width * config.vocab_size
+    if recurrent := (getattr(config, "layer_types", None) or []).count("linear_attention"):
+        keys = config.linear_num_key_heads * config.linear_key_head_dim
+        values = config.linear_num_value_heads * config.linear_value_head_dim
+        layers -= recurrent
+        weights += tokens * width * (layers * q + recurrent * (2 * keys + 3 * values - 2 * (q + kv)))  # q has a gate
     adapter = lora * LORA_R * (attention_rows * (4 * width + 2 * q + 2 * kv) + mlp_rows * 3 * (width + inner))
     return 2.0 * weights, 4.0 * layers * q * float((layout.positions + 1).sum()), 2.0 * adapter
 
