@@ -33,6 +33,7 @@ from common.sampling.local import sample
 from common.sampling.options import Options
 
 TOLERANCE = 1e-3
+CANNOT_SAMPLE = {"cpmant": "it cannot sample, since its cache wants the whole row at each step"}
 PAGE = """# Models
 
 No model is trusted by name: [a check at start-up](tree.md#the-fast-paths) decides how yours runs. This list shows what
@@ -65,7 +66,7 @@ class Verdict(NamedTuple):
 def _batch() -> Batch:
     """Answers to one prompt, a row that leaves it early, and one apart."""
     prompt, a, b = np.split(np.random.RandomState(0).randint(3, 100, 64), [40, 52])
-    rows = [[*prompt, *a], [*prompt, *b[:7]], [*prompt[:9], *b], a]
+    rows = [np.r_[prompt, a], np.r_[prompt, b[:7]], np.r_[prompt[:9], b], a]
     return Batch([Example.of(*rows)], [0], torch.device("cpu"))
 
 
@@ -88,14 +89,28 @@ def _differences(model: Model, lm: PreTrainedModel) -> dict[str, Tensor]:
     ours, theirs = model(batch).logp, _stock_logp(lm, batch.branches)
     (ours.sum() + theirs.sum()).backward()
     expected = _gradient(lm, names)
-    prompts = [one.ids.tolist() for one in batch.branches]
-    samples = sample(model, prompts, Options(stop=[], max_new_tokens=3, temperature=1.0))
-    drawn = [branch(prompt + one.ids, len(prompt)) for prompt, one in zip(prompts, samples)]
     return {
         "log-probabilities": (ours - theirs).abs().max(),
         "gradients": (_gradient(model.base, names) - expected).norm() / expected.norm(),
-        "samples": (torch.tensor([one.logp for one in samples]).flatten() - _stock_logp(lm, drawn)).abs().max(),
     }
+
+
+def _sampling_difference(model: Model, lm: PreTrainedModel) -> Tensor:
+    prompts = [one.ids.tolist() for one in _batch().branches]
+    samples = sample(model, prompts, Options(stop=[0], max_new_tokens=3, temperature=1.0))
+    drawn = [branch(prompt + one.ids, len(prompt)) for prompt, one in zip(prompts, samples)]
+    return (torch.tensor([logp for one in samples for logp in one.logp]) - _stock_logp(lm, drawn)).abs().max()
+
+
+def _notes(model: Model) -> list[str]:
+    notes = []
+    for name, why in model.obstacles().items():
+        is_a_gap = why.startswith("its logits would differ")
+        if name == "tree":
+            notes.append("a tree would change its logits" if is_a_gap else why)
+        elif name == "head":
+            notes.append(f"full logits, since {'the chunked head would change them' if is_a_gap else why}")
+    return notes
 
 
 def _verdict(model_type: str, folder: str) -> Verdict:
@@ -108,16 +123,16 @@ def _verdict(model_type: str, folder: str) -> Verdict:
         return Verdict("unchecked", "transformers cannot build, reload or train the tiny model")
     try:
         model = Model.load(Source(folder), ModelFlags(dtype="fp32")).eval()
-        differing = [name for name, gap in _differences(model, lm).items() if not gap < TOLERANCE]
+        gaps = _differences(model, lm)
+        if model_type not in CANNOT_SAMPLE:
+            gaps["samples"] = _sampling_difference(model, lm)
     except UserError as error:
         return Verdict("refused", str(error).replace(f"--model {folder}", "it").replace(folder, "it"))
     except Exception as error:
         return Verdict("wrong", f"{type(error).__name__}: {first_line(error)}")
-    if differing:
+    if differing := [name for name, gap in gaps.items() if not gap < TOLERANCE]:
         return Verdict("wrong", f"its {' and '.join(differing)} differ")
-    obstacles = {name: why.split(" by ")[0] for name, why in model.obstacles().items()}  # without the size of a gap
-    notes = [obstacles["tree"]] if "tree" in obstacles else []
-    notes += [f"full logits, since {obstacles['head']}"] if "head" in obstacles else []
+    notes = _notes(model) + ([CANNOT_SAMPLE[model_type]] if model_type in CANNOT_SAMPLE else [])
     return Verdict("tree" if model.features.tree else "padded", "; ".join(notes))
 
 

@@ -49,9 +49,11 @@ def attention_megabytes(case: str, length: int) -> float:
     attention = as_tree([branch([*range(fork), *end]) for end in ends]).attention
     assert attention
     q, k, v = (torch.randn(1, n, length, WIDTH, device=device, requires_grad=True) for n in (HEADS, *[KEY_HEADS] * 2))
-    options = {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in CASES[case].items()}
+    rules = replace(Rules(0, None, 0.0, None, None), **CASES[case])
+    if rules.sinks is not None:
+        rules = replace(rules, sinks=rules.sinks.to(device))
     peak = Peak()
-    attention(q, k, v, replace(Rules(0, None, 0.0, None, None), **options)).sum().backward()
+    attention(q, k, v, rules).sum().backward()
     return peak.megabytes()
 
 

@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTraine
 
 from common.models.source import auto_class_of
 
-MOST_WEIGHTS = 20 * 10**6
+MOST_WEIGHTS = 40 * 10**6
 
 # A size, and what configs call it.
 _SIZES = {
@@ -28,7 +28,8 @@ _SIZES = {
     "num_experts num_local_experts n_routed_experts moe_num_experts linear_num_value_heads linear_num_heads "
     "swa_num_attention_heads index_n_heads zero_expert_num mamba_n_heads mamba_num_heads "
     "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers",
-    2: "num_key_value_heads linear_num_key_heads num_experts_per_tok moe_k moe_topk n_groups mamba_n_groups",
+    2: "num_key_value_heads swa_num_key_value_heads linear_num_key_heads num_experts_per_tok moe_k moe_topk n_groups "
+    "mamba_n_groups",
     1: "n_group topk_group first_k_dense_replace num_dense_layers",
     0: "num_kv_shared_layers",
 }
@@ -55,10 +56,12 @@ _OWN: dict[str, dict[str, Any]] = {
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"head_dim": 32},
     "moshi": {"sliding_window": 512},  # which its cache heeds, and its forward does not
-    "qwen4_exp_text": {
-        **{"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16},
+    "qwen4_exp_text": {  # with few heads its indexer has ties, which padding breaks another way
+        **{"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 16},
         **{"indexer_budget": 16, "indexer_compress_ratio": 4},
     },
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "attention_head_size": 16},
+    "rembert": {"input_embedding_size": 64, "output_embedding_size": 64},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 4},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 1, "layers_block_type": None},
@@ -69,7 +72,7 @@ _OWN: dict[str, dict[str, Any]] = {
 
 def _settings(default: PreTrainedConfig, is_tower: bool = False) -> dict[str, Any]:
     names = {field.name for field in fields(default)}
-    values = {name: vars(default).get(name) for name in names}
+    values = {name: vars(default).get(default.attribute_map.get(name, name), vars(default).get(name)) for name in names}
     settings: dict[str, Any] = {n: _SIZE_OF[n] for n in names & _SIZE_OF.keys() if isinstance(values[n], int)}
     settings |= {name: 5 for name in _SHORT if values.get(name)}
     settings |= {name: 0 for name in names if name.endswith("_token_id") and values[name] and name[1:3] in ("os", "ad")}

@@ -81,7 +81,7 @@ def attention_forward(
     if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
         q = _tuned_by_position(module, q, to_device(onepan.depth, q.device).view(len(q), -1))
     window, chunk = given.get("sliding_window"), None
-    if hasattr(module, "config"):
+    if hasattr(module, "config") and module.layer_idx is not None:  # Zamba's layers share one attention
         window, chunk = window_of(module.config, module.layer_idx), chunk_of(module.config, module.layer_idx)
     scale, dropout = given.get("scaling"), given.get("dropout", 0.0)
     rules = Rules(module, scale, dropout, window, given.get("softcap"), varlen, chunk, given.get("s_aux"))

@@ -99,7 +99,7 @@ def _advice(setup: Setup, fits: Callable[[Setup], bool], smaller: dict[str, Call
     splits = [n for n in (2, 4, 8) if setup.gpus % n == 0 and n > setup.context_parallel]
     for name, counts in {"context_parallel": splits, "gpus": [setup.gpus * 2**n for n in range(1, 11)]}.items():
         for count in counts:
-            if (flags := _remedy(setup._replace(**{name: count}), fits, REMEDIES[:-1])) is not None:  # type: ignore[arg-type]
+            if (flags := _remedy(setup._replace(**{name: count}), fits, REMEDIES[:-1])) is not None:
                 ways += [f"{spelled(name)} {count} {flags}".strip()] * (flags != ways[0])  # or they would gain nothing
                 break
     return [way for way in ways if way]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +12,6 @@ from torch.utils.checkpoint import checkpoint
 CPU_BLOCK, GPU_BLOCK = 2**22, 2**26  # elements of a mask, or of scores, at a time
 MIN_QUERIES = 32  # in a block
 WIDEST_FLASH = 256
-
-Depth = TypeVar("Depth")
 
 
 @dataclass(frozen=True)
@@ -34,11 +32,11 @@ class Rules:
         """Equal for layers that need the same masks."""
         return self.window, self.chunk
 
-    def first_seen(self, position: Depth) -> Depth:
-        """The first position that a token at this one sees. It may be negative."""
+    def first_seen(self, position: Any) -> Any:
+        """The first position that a token at this one sees, for a number or an array. It may be negative."""
         if self.chunk:
-            return position // self.chunk * self.chunk  # type: ignore[operator]
-        return position - (self.window - 1) if self.window else position * 0  # type: ignore[operator]
+            return position // self.chunk * self.chunk
+        return position - (self.window - 1) if self.window else position * 0
 
 
 def _holds_scores(q: Tensor, v: Tensor, rules: Rules) -> bool:

@@ -11,7 +11,7 @@ from helpers.oracle import random_examples, stock_logp
 from helpers.ranks import Job
 from helpers.runs import assert_same_gradients, assert_same_log, samples, words
 
-LONG = [Example.of([*range(20, 91), 1, 2], [*range(20, 91), 3, 4])]  # 75 tokens
+LONG = [Example.of([*range(20, 91), 1, 2], [*range(20, 91), 3, 4])]  # 75 tokens, and 2 that the idle rank adds
 
 
 def gradients_and_tokens(folder, examples):
@@ -46,7 +46,7 @@ def test_log_probabilities_and_gradients_equal_the_stock_models(ranks, saved, fa
         expected.sum().backward()
         torch.testing.assert_close(torch.tensor([x for one in logp for x in one]), expected, rtol=1e-5, atol=5e-5)
         assert_same_gradients({name: torch.tensor(value) for name, value in gradients.items()}, lm, rel=3e-5)
-        assert fed[0] == fed[1] and (examples is not LONG or fed[0] == [38])
+        assert fed[0] == fed[1] and (examples is not LONG or fed[0] == [39])
 
 
 TOKEN_LEVEL = [recipe for recipe in cases.RECIPES if recipe != "seminat_fsdp"]

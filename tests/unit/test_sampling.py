@@ -29,7 +29,7 @@ def test_greedy_equals_generate(family):
         assert one.logp == pytest.approx(stock_logp(lm, [branch(prompt + one.ids, len(prompt))]).tolist(), abs=2e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "hybrid", "mamba"])
+@pytest.mark.parametrize("family", ["llama", "hybrid", "alibi"])
 def test_a_sample_follows_from_its_key_in_any_batch(family):
     model, prompts, keys = checked(tiny.model(family)), PROMPTS * 3, [(7, n) for n in range(15)]
     options = dict(stop=STOP, max_new_tokens=10, temperature=2.0, top_p=0.9)
