@@ -33,7 +33,6 @@ from common.sampling.local import sample
 from common.sampling.options import Options
 
 TOLERANCE = 1e-3
-CANNOT_SAMPLE = {"cpmant": "it cannot sample, since its cache wants the whole row at each step"}
 PAGE = """# Models
 
 No model is trusted by name: [a check at start-up](tree.md#the-fast-paths) decides how yours runs. This list shows what
@@ -123,17 +122,14 @@ def _verdict(model_type: str, folder: str) -> Verdict:
         return Verdict("unchecked", "transformers cannot build, reload or train the tiny model")
     try:
         model = Model.load(Source(folder), ModelFlags(dtype="fp32")).eval()
-        gaps = _differences(model, lm)
-        if model_type not in CANNOT_SAMPLE:
-            gaps["samples"] = _sampling_difference(model, lm)
+        gaps = _differences(model, lm) | {"samples": _sampling_difference(model, lm)}
     except UserError as error:
         return Verdict("refused", str(error).replace(f"--model {folder}", "it").replace(folder, "it"))
     except Exception as error:
         return Verdict("wrong", f"{type(error).__name__}: {first_line(error)}")
     if differing := [name for name, gap in gaps.items() if not gap < TOLERANCE]:
         return Verdict("wrong", f"its {' and '.join(differing)} differ")
-    notes = _notes(model) + ([CANNOT_SAMPLE[model_type]] if model_type in CANNOT_SAMPLE else [])
-    return Verdict("tree" if model.features.tree else "padded", "; ".join(notes))
+    return Verdict("tree" if model.features.tree else "padded", "; ".join(_notes(model)))
 
 
 def check(model_type: str) -> Verdict:

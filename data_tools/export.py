@@ -16,7 +16,7 @@ from common import Source, cli, files
 from common.console import say
 from common.errors import require
 from common.models import parts, unread
-from common.models.loading import DTYPES, unread_weights
+from common.models.loading import DTYPES, unread_weights, with_towers
 from common.models.merging import merged
 from common.models.source import ADAPTER_CONFIG, EXTRAS
 from common.run import checkpoint, folder, model_files, store
@@ -81,6 +81,8 @@ def main(cfg: Config) -> None:
     lm = merged(lm) if cfg.merge else lm
     if classifier:
         lm = parts.around_body(lm, classifier, {f"score.{key}": x for key, x in source.extra("score").items()})
+    elif cfg.merge:
+        lm = with_towers(lm, source)
     carried = source.adapter_keys() if parts.is_adapted(lm) else set()
     unread.cast(lm, DTYPES[cfg.dtype])
     stock = {parts.base_key(name): tensor for name, tensor in parts.stored_tensors(parts.base_of(lm)).items()}

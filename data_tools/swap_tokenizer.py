@@ -13,12 +13,13 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from common import cli, files
 from common.console import progress, say
 from common.errors import require
 from common.flags import Bounded, flag
-from common.models import loading, vocab
+from common.models import loading, parts, vocab
 from common.models.loading import DTYPES
 from common.models.source import Source
 from common.run import model_files
@@ -126,6 +127,21 @@ def matching_pursuit(targets: Tensor, atoms: Tensor, k: int, dtype: torch.dtype)
     return torch.cat(all_picks), torch.cat(all_weights)
 
 
+def renumber_settings(lm: PreTrainedModel, new_id: dict[int, int], eos: int) -> None:
+    """The token ids in its configs. A tower's, such as the one for an image, become -1 if they have no match."""
+    text = lm.config.get_text_config()
+    for config in [text, lm.generation_config, *([lm.config] if lm.config is not text else [])]:
+        for name, value in list(vars(config).items()):
+            if value is None or not name.endswith(("_token_id", "_token_index", "suppress_tokens")):
+                continue
+            is_towers = config is lm.config and config is not text and not name.startswith(("bos", "eos", "pad"))
+            if isinstance(value, list):
+                moved: Any = [new_id[n] for n in value if n in new_id]
+            else:
+                moved = new_id.get(value, -1 if is_towers else None)
+            setattr(config, name, eos if name == "eos_token_id" and moved in (None, []) else moved)
+
+
 @torch.no_grad()
 def main(cfg: Config) -> None:
     out = files.new_folder(cfg.out)
@@ -170,26 +186,18 @@ def main(cfg: Config) -> None:
                 )
         return table
 
-    tables = {"embedding": rebuilt(embedding.weight, "get_input_embeddings")}
-    for name in ("weight", "bias"):
-        if (rows := getattr(head, name, None)) is not None and rows is not embedding.weight:
-            tables[name] = rebuilt(rows, "get_output_embeddings")
-    embedding.padding_idx = None
+    tables = {}
+    for name, module in parts.token_tables(lm).items():
+        donor_layer = "get_output_embeddings" if module is head else "get_input_embeddings"
+        for own_name, rows in module.named_parameters():
+            if module is embedding or rows is not embedding.weight:
+                tables[f"{name}.{own_name}"] = rebuilt(rows, donor_layer)
+        module.padding_idx = None
     lm.resize_token_embeddings(size, mean_resizing=False)  # this also ties a tied head again
-    lm.get_input_embeddings().weight.copy_(tables.pop("embedding"))
     for name, table in tables.items():
-        getattr(lm.get_output_embeddings(), name).copy_(table)
+        lm.get_parameter(name).copy_(table)
 
-    renumbered = {theirs: ours for ours, theirs in copied.items()}
-    for config in (lm.config.get_text_config(), lm.generation_config):
-        for name, value in list(vars(config).items()):
-            if name.endswith(("_token_id", "suppress_tokens")) and value is not None:
-                moved = (
-                    [renumbered[n] for n in value if n in renumbered]
-                    if isinstance(value, list)
-                    else renumbered.get(value)
-                )
-                setattr(config, name, new.eos_token_id if name == "eos_token_id" and moved in (None, []) else moved)
+    renumber_settings(lm, {theirs: ours for ours, theirs in copied.items()}, new.eos_token_id)
     new.model_max_length = old.model_max_length
     model_files.save_pretrained(lm, new, out)
     say(f"{size:,} tokens: {len(copied):,} copied, {len(split):,} new by {cfg.method}, in {out}")

@@ -9,6 +9,7 @@ Rows hold a prompt (text or messages), and whatever the rewards need: an `answer
     torchrun --nproc-per-node 8 recipes/grpo.py --model Qwen/Qwen3-0.6B --data gsm8k.jsonl --reward math --out runs/rl
 """
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
@@ -254,7 +255,8 @@ def main(cfg: Config) -> None:
     model = Model.load(source, cfg, dropout=False)
     engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg))
     # Under a new adapter the starting model is this one, adapter off.
-    only_new_adapter = not source.is_adapter and all("lora_" in name for name in engine.trained)
+    of_adapter = [re.search("lora_|modules_to_save|trainable_tokens", name) for name in engine.trained]
+    only_new_adapter = not source.is_adapter and all(of_adapter)
     reference = Engine(Model.frozen(source, cfg), cfg) if cfg.beta and not only_new_adapter else engine
     sampler = Sampler(
         engine,

@@ -44,10 +44,9 @@ def _is_named(module: str, ends: list[str]) -> bool:
 
 def _vocabulary_options(lm: PreTrainedModel, saved: list[str], tokens: list[int]) -> dict[str, Any]:
     """Tied embeddings stay tied. Where a whole matrix is trained, its single rows need not be."""
-    ends = lm.get_input_embeddings(), lm.get_output_embeddings()
-    names = [next(name for name, module in lm.named_modules() if module is end) for end in ends]
+    names = list(parts.token_tables(lm))
     not_saved = [name for name in names if not _is_named(name, saved)]
-    if ends[0].weight is ends[1].weight and len(not_saved) < 2:
+    if lm.get_input_embeddings().weight is lm.get_output_embeddings().weight and names[:2] != not_saved[:2]:
         return {"ensure_weight_tying": True}
     return {"trainable_token_indices": dict.fromkeys(not_saved, tokens)} if tokens and not_saved else {}
 

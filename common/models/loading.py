@@ -14,7 +14,7 @@ from common.flags import ModelFlags
 from common.models import experts, parts, stored, unread
 from common.models.adapters import add_lora, token_ids
 from common.models.merging import merged
-from common.models.source import Source
+from common.models.source import Source, ships_with_tower
 from common.world import World, join
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -50,16 +50,24 @@ def _from_files(source: Source, dtype: torch.dtype, needs_head: bool) -> PreTrai
     paths = world.on_main(source.weight_files) if is_plain else []
     if not paths:
         return source.weights(world, dtype, needs_head)
+
+    def has_tower() -> bool:
+        """Some files have lost theirs, under a config that still describes it."""
+        with source.loading("weights"):
+            return any("vision" in key or "visual" in key for key in stored.in_files(paths))
+
+    if ships_with_tower(source.config) and not world.on_main(has_tower):
+        source = source.as_class(with_towers=False)
     lm = source.on_meta(dtype)
     found: dict[str, unread.Unread] = {}
 
     def look() -> bool:
         with source.loading("weights"):
             by_key = stored.in_files(paths)
-            if quantization:
+            if quantization or any(x.is_floating_point() and x.element_size() == 1 for x in by_key.values()):
                 from common.models.dequantizing import dequantized
 
-                by_key = dequantized(by_key, quantization)
+                by_key = dequantized(by_key, quantization or {})
             everything = stored.tensors(lm, by_key)
             found.update(stored.by_first_name(lm, everything))
         if not needs_head and (head := f"{parts.head_name(lm)}.weight") not in everything:
@@ -78,7 +86,7 @@ def _from_files(source: Source, dtype: torch.dtype, needs_head: bool) -> PreTrai
 def _add_rows(lm: PreTrainedModel, new: list[int]) -> None:
     """New tokens start at the mean of the others, which leaves the model's predictions nearly as they were."""
     lm.resize_token_embeddings(max(lm.config.get_text_config().vocab_size, max(new) + 1), mean_resizing=False)
-    for layer in (lm.get_input_embeddings(), lm.get_output_embeddings()) if join().is_main else ():
+    for layer in parts.token_tables(lm).values() if join().is_main else ():
         layer.weight[new] = layer.weight[: min(new)].mean(0)
 
 
@@ -106,6 +114,27 @@ def quantize(lm: PreTrainedModel, source: Source) -> None:
     if experts.top_k(lm.config.get_text_config()):
         say(f"--quantize leaves the experts of {source.name} as they are: they are not linear layers")
     nf4.quantize(lm, join().device, source.adapter_keys())
+    if not source.is_adapter:
+        nf4.restart_dora(lm)
+
+
+def as_trained(source: Source, cfg: ModelFlags) -> Source:
+    """A new adapter goes on the class of AutoModelForCausalLM. On any other, AutoPeftModel would silently drop it."""
+    return source.as_class(with_towers=False) if cfg.lora_r and not source.is_adapter else source
+
+
+def with_towers(lm: PreTrainedModel, source: Source) -> PreTrainedModel:
+    """A model without adapter, in the class that its source ships in. All ranks call this."""
+    if parts.towers(lm) or not ships_with_tower(source.config):
+        return lm
+    whole = unread_weights(source.as_class(with_towers=True), torch.float32, needs_head=False)
+    if not parts.towers(whole):
+        return lm
+    whole.set_submodule(parts.name_of(whole.get_decoder(), whole), lm.get_decoder())
+    whole.set_output_embeddings(lm.get_output_embeddings())
+    whole.config.text_config, whole.config.tie_word_embeddings = lm.config, lm.config.tie_word_embeddings
+    whole.generation_config = lm.generation_config
+    return whole
 
 
 def trainable(source: Source, cfg: ModelFlags, head: bool) -> PreTrainedModel:
@@ -118,7 +147,8 @@ def trainable(source: Source, cfg: ModelFlags, head: bool) -> PreTrainedModel:
     )
     if adapted and Path(source.base).name.startswith("checkpoint-"):
         say(f"warning: this adapter will need {source.base}, which its run may prune; export.py makes a copy")
-    lm = unread_weights(source, compute_dtype(cfg.dtype, world.device) if adapted else torch.float32, head)
+    dtype = compute_dtype(cfg.dtype, world.device) if adapted else torch.float32
+    lm = unread_weights(as_trained(source, cfg), dtype, head)
     if source.new_tokens:
         add_rows(lm, source, world)
     if source.stop_ids:  # so that the export's `generate` stops at the end of a turn
@@ -145,4 +175,5 @@ def frozen(source: Source, cfg: ModelFlags) -> PreTrainedModel:
 
 def merged_weights(source: Source) -> PreTrainedModel:
     """The stock model in fp32, with any adapter folded in, for a tool that works on the weights themselves."""
-    return merged(source.with_adapter(unread_weights(source, torch.float32), trainable=False))
+    lm = source.with_adapter(unread_weights(source, torch.float32), trainable=False)
+    return with_towers(merged(lm), source)

@@ -80,7 +80,8 @@ def _mamba2(recurrence: Recurrence, kernel: Kernel, step_kernel: Kernel, *inputs
     def step(x: Tensor, dt: Tensor, b: Tensor, c: Tensor, a: Tensor, d: Tensor, state: Tensor) -> Any:
         x, dt, b, c = (tensor[:, 0] for tensor in (x, dt, b, c))
         a, d = a[:, None, None].expand(state.shape[1:]), d[:, None].expand(x.shape[1:])
-        return step_kernel(state, x, dt[..., None].expand_as(x), a, b, c, d)[:, None], state
+        no_bias = d.new_zeros(len(d), 1).expand_as(d)  # the fused kernel needs one
+        return step_kernel(state, x, dt[..., None].expand_as(x), a, b, c, d, dt_bias=no_bias)[:, None], state
 
     return recurrence.scan(Scan(run, step, [a, given["D"]]), [x, dt, b, c])
 
@@ -95,7 +96,8 @@ def _mamba1(recurrence: Recurrence, kernel: Kernel, step_kernel: Kernel, *inputs
         return output.mT, last
 
     def step(x: Tensor, dt: Tensor, z: Tensor, b: Tensor, c: Tensor, a: Tensor, d: Tensor, state: Tensor) -> Any:
-        return step_kernel(state, x[:, 0], dt[:, 0], a, b[:, 0, 0], c[:, 0, 0], d, z=z[:, 0])[:, None], state
+        x, dt, z, b, c = x[:, 0], dt[:, 0], z[:, 0], b[:, 0, 0], c[:, 0, 0]
+        return step_kernel(state, x, dt, a, b, c, d, z=z, dt_bias=torch.zeros_like(d))[:, None], state
 
     scan = Scan(run, step, [a, given["D"]], forks=False)
     return recurrence.scan(scan, [x.mT, dt, given["z"].mT, b.mT[:, :, None], c.mT[:, :, None]]).mT

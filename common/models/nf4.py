@@ -84,10 +84,20 @@ def quantize(lm: PreTrainedModel, device: torch.device, kept: Collection[str]) -
             lm.set_submodule(name, NF4Linear(linear, device))
 
 
+def restart_dora(lm: PreTrainedModel) -> None:
+    """A new DoRA adapter changes nothing only if its magnitudes are those of the weights that it now sits on."""
+    for layer in lm.modules():
+        if getattr(layer, "lora_magnitude_vector", None) and isinstance(base := layer.base_layer, NF4Linear):
+            weight = _unpacked(unread.whole(base.packed), (base.out_features, base.in_features))
+            magnitudes = layer.lora_magnitude_vector["default"].weight
+            magnitudes.data = weight.float().norm(dim=1).to(magnitudes.dtype)
+
+
 def restore(lm: PreTrainedModel, unquantized: PreTrainedModel) -> None:
     """Put the original weights back, so that an adapter is merged into those."""
+    originals = {parts.in_text_class(name): module for name, module in unquantized.named_modules()}
     for name, layer in list(lm.named_modules()):
         if isinstance(layer, NF4Linear):
-            linear = unquantized.get_submodule(name.removesuffix(".base_layer")).requires_grad_(False)
+            linear = originals[parts.in_text_class(name).replace(".base_layer", "")].requires_grad_(False)
             linear.bias = layer.bias
             lm.set_submodule(name, linear)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,8 +20,18 @@ def base_of(lm: PreTrainedModel) -> PreTrainedModel:
     return lm.get_base_model() if is_adapted(lm) else lm
 
 
+def name_of(part: nn.Module, model: nn.Module) -> str:
+    return next(name for name, module in model.named_modules() if module is part)
+
+
 def head_name(lm: PreTrainedModel) -> str:
-    return next(name for name, module in lm.named_modules() if module is lm.get_output_embeddings())
+    return name_of(lm.get_output_embeddings(), lm)
+
+
+def token_tables(lm: PreTrainedModel) -> dict[str, Any]:
+    """The modules with a row for each token: the embeddings, the head, and Gemma's embeddings for each layer."""
+    per_layer = [module for name, module in lm.named_modules() if name.endswith(".embed_tokens_per_layer")]
+    return {name_of(table, lm): table for table in [lm.get_input_embeddings(), lm.get_output_embeddings(), *per_layer]}
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:
@@ -68,15 +79,16 @@ def text_blocks(lm: PreTrainedModel) -> list[nn.Module]:
 
 
 def quantizable(lm: PreTrainedModel) -> dict[str, nn.Linear]:
-    """The frozen linear layers in the language model's blocks, without an adapter's own."""
+    """The frozen linear layers in the language model's blocks, but not an adapter's own, or any kept in fp32."""
     inside = {module for block in text_blocks(lm) for module in block.modules()}
     found = {}
     for name, module in lm.named_modules():
         is_linear = getattr(type(module), "stock_class", type(module)) is nn.Linear and module in inside
-        is_adapters = "lora_" in name or "modules_to_save" in name
+        is_adapters = any(part in name for part in ("lora_", "modules_to_save", "original_module"))
         if is_linear and not (is_adapters or module.weight.requires_grad or module.weight.numel() % 64):
             found[name] = module
-    return found
+    narrowest = min((module.weight.element_size() for module in found.values()), default=0)
+    return {name: module for name, module in found.items() if module.weight.element_size() == narrowest}
 
 
 def stored_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -18,7 +18,7 @@ from common.errors import first_line, is_out_of_memory, require
 from common.example import Example
 from common.models import unread
 from common.models.head import Head
-from common.models.parts import mixers, text_blocks, towers
+from common.models.parts import mixers, text_blocks, token_tables, towers
 from common.models.patches import Features, lends_weights
 from common.tree.batch import Batch
 from common.world import all_cores
@@ -64,7 +64,7 @@ def cut(model: M, lm: PreTrainedModel, shared: object) -> M:
     skipped = {parameter for block in repeats for parameter in block.parameters()}
     skipped -= {parameter for block in repeats.values() for parameter in block.parameters()}
     skipped |= {parameter for name in towers(lm) for parameter in lm.get_submodule(name).parameters()}
-    ends = [lm.get_input_embeddings(), lm.get_output_embeddings()]
+    ends = list(token_tables(lm).values())
     is_plain = all(isinstance(end, nn.Embedding | Head) for end in ends)
     by_token = {parameter for end in ends if is_plain for parameter in end.parameters()}
     copies: dict[int, Any] = {id(shared): shared}
@@ -93,7 +93,7 @@ def _of(rows: list[np.ndarray]) -> Batch:
 
 
 def _batch(vocab_size: int, is_recurrent: bool) -> Batch:
-    """Branches that fork, nest and stand apart."""
+    """Branches that fork, nest and stand apart. The fourth is the start of the first."""
     a, b, c = np.random.RandomState(0).randint(0, vocab_size, (3, 10))
     rows = [a, np.concatenate([a[:7], b[:3]]), np.concatenate([a[:2], b[2:]]), a[:5], c]
     if is_recurrent:  # its state is forked only after a long prefix
@@ -115,10 +115,12 @@ def _compare(model: str, names: list[str], batch: Batch, logits: Logits) -> dict
     """Try all features at once. If that fails, add one at a time, and keep those that do no harm."""
     try:
         stock = logits(Features(), batch).log_softmax(-1)
-        start = logits(Features(), _of([batch.branches[0].ids[:5]])).log_softmax(-1)
+        start = logits(Features(), _of([batch.branches[3].ids])).log_softmax(-1)
     except Exception as error:  # such as kernels that need a GPU
         return dict.fromkeys(names, _reason(error))
-    is_causal = not _gap(start, stock[: len(start)]) > TOLERANCE
+    before = sum(len(one.ids) - 1 for one in batch.branches[:3])
+    followed, padded = stock[: len(start)], stock[before : before + len(start)]
+    is_causal = not max(_gap(start, followed), _gap(start, padded)) > TOLERANCE
     require(is_causal, f"{model} is not a causal language model: its logits depend on the tokens that follow")
 
     def problem(on: list[str]) -> str | None:

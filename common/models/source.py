@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ import transformers
 from accelerate import init_empty_weights
 from huggingface_hub import snapshot_download
 from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING as CAUSAL_MODELS
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING as IMAGE_TEXT_MODELS
 from transformers import (
     AutoConfig,
@@ -45,6 +47,8 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 EXTRAS = "extras"  # the folder for a recipe's own tensors
+_OLD_ADAPTER_WEIGHTS = "adapter_model.bin"
+_BY_TOKEN = re.compile(r"\.(embed_tokens|embed_in|embed_out|word_embeddings|wte|lm_head)(\.base_layer)?\.weight$")
 
 
 @cache
@@ -91,10 +95,17 @@ def _with_link(line: str, message: str) -> str:
     return f"{line} Ask for access at {link[1]}, and log in with `hf auth login`." if link else line
 
 
+def ships_with_tower(config: PreTrainedConfig) -> bool:
+    return "vision_config" in config.sub_configs and type(config) in IMAGE_TEXT_MODELS
+
+
 def auto_class_of(config: PreTrainedConfig) -> Any:
     """A model with a vision tower keeps its own class, where AutoModelForCausalLM would give its text part."""
-    has_tower = "vision_config" in config.sub_configs and type(config) in IMAGE_TEXT_MODELS
-    return AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+    return AutoModelForImageTextToText if ships_with_tower(config) else AutoModelForCausalLM
+
+
+def _text_class_of(config: PreTrainedConfig) -> Any:
+    return AutoModelForCausalLM if type(config) in CAUSAL_MODELS else auto_class_of(config)
 
 
 @dataclass
@@ -139,7 +150,7 @@ class Source:
             is_adapter = find_adapter_config_file(self.name, cache_dir=options["cache_dir"])
             if not is_adapter or self._file(self.name, "config.json", needed=False):
                 return Path(self.name)
-            wanted = ["*.json", "*.jinja", "*.txt", "*.model", ADAPTER_WEIGHTS, "adapter_model.bin"]
+            wanted = ["*.json", "*.jinja", "*.txt", "*.model", ADAPTER_WEIGHTS, _OLD_ADAPTER_WEIGHTS]
             return Path(
                 snapshot_download(self.name, cache_dir=self.cache_dir, allow_patterns=wanted, ignore_patterns="*/*")
             )
@@ -181,8 +192,8 @@ class Source:
         """How the files are quantized. Only FP8 and MXFP4 are taken."""
         settings = self.config and self._quantization
         if settings:
-            kind = settings.get("format") or settings.get("quant_method")
-            is_known = kind in ("fp8", "fbgemm_fp8", "float-quantized", "mxfp4")
+            kind = settings.get("format") or settings.get("quant_algo") or settings.get("quant_method")
+            is_known = kind in ("fp8", "FP8", "fbgemm_fp8", "float-quantized", "mxfp4")
             advice = "use the model in half precision, FP8 or MXFP4, and --quantize nf4 to make it small"
             require(is_known, f"{self.flag} {self.name} is quantized with {settings.get('quant_method')}; {advice}")
         return settings
@@ -203,13 +214,13 @@ class Source:
     @property
     def vocab_size(self) -> int:
         """With any rows that the adapter has added."""
-        return max(int(self.config.get_text_config().vocab_size), max(self.adapter_tokens, default=0) + 1)
-
-    @property
-    def adapter_tokens(self) -> list[int]:
-        """The ids whose rows it trains."""
+        own = int(self.config.get_text_config().vocab_size)
+        if not self.is_adapter:
+            return own
         tokens = self.adapter_config.get("trainable_token_indices") or []
-        return sorted({n for ids in tokens.values() for n in ids}) if isinstance(tokens, dict) else tokens
+        tokens = [n for ids in tokens.values() for n in ids] if isinstance(tokens, dict) else tokens
+        whole = [len(tensor) for key, tensor in self._adapter_tensors.items() if _BY_TOKEN.search(key)]
+        return max(own, max(tokens, default=0) + 1, *whole)
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -264,9 +275,14 @@ class Source:
     @cached_property
     def _auto_class(self) -> Any:
         """An adapter goes on the class that it was made for."""
-        keys = self.adapter_keys()
-        is_for_text_part = keys and not any(".language_model." in key for key in keys)
-        return AutoModelForCausalLM if is_for_text_part else auto_class_of(self.config)
+        is_for_text_part = self.is_adapter and not any(".language_model." in key for key in self.adapter_keys())
+        return _text_class_of(self.config) if is_for_text_part else auto_class_of(self.config)
+
+    def as_class(self, with_towers: bool) -> "Source":
+        """The same files, to be loaded in the class that they ship in, or in that of AutoModelForCausalLM."""
+        other = copy.copy(self)
+        other._auto_class = auto_class_of(self.config) if with_towers else _text_class_of(self.config)
+        return other
 
     def processor_files(self) -> dict[str, bytes]:
         """What prepares a tower's inputs."""
@@ -344,15 +360,27 @@ class Source:
             return lm
         from peft import PeftModel
 
-        with self.loading("adapter"), unread.only_looking():
+        with self.loading("adapter"), unread.only_looking(), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
             lm = PeftModel.from_pretrained(lm, str(self.folder), is_trainable=trainable, torch_device="cpu")
+        if any("missing adapter keys" in str(warning.message) for warning in caught):
+            wanted = set(parts.adapter_keys(lm, list(parts.stored_tensors(parts.base_of(lm)))).values())
+            fits = any("lora_" in key for key in wanted & self.adapter_keys())
+            require(fits, f"{self.flag} {self.name}: its adapter's weights are for layers that {self.base} lacks")
         lm.peft_config["default"].base_model_name_or_path = self.base
         return lm
 
+    @cached_property
+    def _adapter_tensors(self) -> dict[str, Tensor]:
+        """Without their values."""
+        with self.loading("adapter"):
+            if (self.folder / ADAPTER_WEIGHTS).is_file():
+                return tensor_files.contents(self.folder / ADAPTER_WEIGHTS)
+            return torch.load(self.folder / _OLD_ADAPTER_WEIGHTS, map_location="meta", weights_only=True)
+
     def adapter_keys(self) -> set[str]:
         """What the adapter's file holds, which may include some of the base model's weights."""
-        path = self.folder / ADAPTER_WEIGHTS
-        return set(tensor_files.contents(path)) if self.is_adapter and path.is_file() else set()
+        return set(self._adapter_tensors) if self.is_adapter else set()
 
     def extra(self, name: str) -> dict[str, Tensor]:
         """The state dict of a recipe's own module, from the export or checkpoint that this is. Empty if it has none."""

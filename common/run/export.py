@@ -16,7 +16,7 @@ from common import files
 from common.engine.engine import Engine
 from common.errors import require
 from common.models import parts, unread
-from common.models.loading import unread_weights
+from common.models.loading import unread_weights, with_towers
 from common.models.merging import merged
 from common.models.model import Model, find_model
 from common.models.source import EXTRAS
@@ -116,6 +116,8 @@ def _export_model(
     if model.stored_config:
         added = {name: engine.read(name).cpu() for name in _of_other_class(model)}
         model.lm = parts.around_body(model.lm, model.stored_config, added)
+    elif model.source:
+        model.lm = with_towers(model.lm, model.source)
     unread.cast(module, dtype)
     stock = set(model.lm.parameters())
     for parameter in module.parameters():

@@ -13,7 +13,8 @@ from common.console import say
 from common.errors import require
 from common.flags import Flags, ModelFlags, RunFlags, spelled
 from common.models import parts
-from common.models.adapters import add_lora
+from common.models.adapters import add_lora, token_ids
+from common.models.loading import as_trained
 from common.models.source import Source
 from common.run.memory import Setup, Sizes, need
 from common.schedule import Plan
@@ -48,15 +49,19 @@ def check_flags(cfg: RunFlags) -> None:
     is_adapted = isinstance(cfg, Flags) and (cfg.lora_r or Source.of(cfg).is_adapter)
     if isinstance(cfg, Flags):
         for name in ("lora_modules_to_save", "lora_tokens", "dora", "rslora"):
-            require(is_adapted or not getattr(cfg, name), f"{spelled(name)} needs --lora-r")
+            if getattr(cfg, name):
+                require(is_adapted, f"{spelled(name)} needs --lora-r")
+                require(not Source.of(cfg).is_adapter, f"{spelled(name)} is for a new adapter; merge {cfg.model} first")
         has_frozen_weights = is_adapted or cfg.has_frozen_model()
         require(has_frozen_weights or not cfg.quantize, "--quantize is for frozen weights, and needs --lora-r")
+        is_zero = cfg.engine.startswith("zero")
+        require(not (is_adapted and cfg.quantize and is_zero), "--quantize with LoRA needs --engine ddp or fsdp")
     require(is_adapted or not cfg.merge, "--merge needs --lora-r, or an adapter as --model")
     require(cfg.eval_steps or not (cfg.keep_best or cfg.patience > 0), "--keep-best and --patience need --eval-steps")
 
 
 def _sizes(source: Source, cfg: Flags) -> Sizes:
-    lm = source.on_meta(torch.float32)
+    lm = as_trained(source, cfg).on_meta(torch.float32)
     for name in parts.towers(lm):
         lm.get_submodule(name).requires_grad_(False)
     if source.is_adapter:
@@ -130,6 +135,9 @@ def preview(
     check_flags(cfg)
     world, lengths = join(), np.asarray(lengths)
     gpus = cfg.gpus or world.size
+    split = cfg.context_parallel
+    require(gpus % split == 0, f"--context-parallel {split} does not divide the number of ranks, {gpus}")
+    token_ids(source, cfg)  # which refuses unknown ones
     plan = plan.on(gpus)
     new_tokens = getattr(cfg, "max_new_tokens", 0) if samples else 0
     _say_size(plan, lengths, samples, new_tokens)

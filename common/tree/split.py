@@ -61,7 +61,7 @@ class _AllToAll(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class _Trade:
-    """Between [1, this rank's tokens, heads, ...] and [1, all tokens, this rank's heads, ...]."""
+    """Between [1, this rank's tokens and a spare one, heads, ...] and [1, all tokens, this rank's heads, ...]."""
 
     group: World
     tokens: int  # of the tree, without the padding that makes the ranks' runs equal
@@ -83,13 +83,15 @@ class _Trade:
 
     def for_heads(self, x: Tensor) -> Tensor:
         heads = self._heads_of_ranks(x.shape[2])
-        by_rank = x[0].index_select(1, to_device(heads.ravel(), x.device)).unflatten(1, heads.shape).transpose(0, 1)
+        chosen = x[0, :-1].index_select(1, to_device(heads.ravel(), x.device))
+        by_rank = chosen.unflatten(1, heads.shape).transpose(0, 1)
         return self._exchange(by_rank).flatten(0, 1)[None, : self.tokens]
 
     def for_tokens(self, x: Tensor) -> Tensor:
         padding = x.new_zeros(-self.tokens % self.group.size, *x.shape[2:])
         by_rank = torch.cat([x[0], padding]).unflatten(0, (self.group.size, -1))
-        return self._exchange(by_rank).transpose(0, 1).flatten(1, 2)[None, :, : self.heads]
+        own = self._exchange(by_rank).transpose(0, 1).flatten(1, 2)[:, : self.heads]
+        return torch.cat([own, own.new_zeros(1, *own.shape[1:])])[None]
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,8 @@ class SharedTree:
         each = -(-whole.ids.size // size)
         first = self.group.rank * each
         ids, depth = (np.pad(x, (0, size))[first : first + each] for x in (whole.ids[0], whole.depths))
+        # Some kinds of RoPE rescale by the furthest position, so each rank has a spare token there.
+        ids, depth = np.append(ids, 0), np.append(depth, whole.depths.max())
         self.part = Layout(ids[None], depth[None], _Split(whole.attention, self.group, depth), [], np.empty(0, int))
         # Both trees are sorted alike, so a rank's own tokens lie in the whole one in the order of its layout.
         paths = iter(whole.paths)

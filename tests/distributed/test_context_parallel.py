@@ -11,6 +11,8 @@ from helpers.oracle import random_examples, stock_logp
 from helpers.ranks import Job
 from helpers.runs import assert_same_gradients, assert_same_log, samples, words
 
+LONG_ROPE = dict(rope_type="longrope", rope_theta=1e4, original_max_position_embeddings=64, factor=1.0)
+LONG_ROPE |= dict(short_factor=[1.0] * 4, long_factor=[5.0] * 4)
 LONG = [Example.of([*range(20, 91), 1, 2], [*range(20, 91), 3, 4])]  # 75 tokens, and 2 that the idle rank adds
 
 
@@ -33,20 +35,22 @@ def gradients_and_tokens(folder, examples):
         ("llama", dict(num_key_value_heads=1)),
         ("llama", dict(hidden_size=36, num_attention_heads=9, num_key_value_heads=3)),
         ("llama", dict(num_attention_heads=1, num_key_value_heads=1)),
+        ("llama", dict(max_position_embeddings=64, rope_parameters=LONG_ROPE)),  # which only the last rank exceeds
         *((family, {}) for family in ("gemma2", "gpt2", "mixtral", *cases.ARCHITECTURES)),
     ],
     ids=str,
 )
-def test_log_probabilities_and_gradients_equal_the_stock_models(ranks, saved, family, changes):
+def test_log_probabilities_and_gradients_equal_the_stock_models(ranks, family, changes, tmp_path):
+    changes = changes | (dict(attn_pdrop=0, embd_pdrop=0, resid_pdrop=0) if family == "gpt2" else {})
+    folder = tiny.save(tmp_path, family, **changes)
     for examples in (LONG, random_examples(2)):
-        changes = changes | (dict(attn_pdrop=0, embd_pdrop=0, resid_pdrop=0) if family == "gpt2" else {})
-        (logp, gradients, fed), _ = ranks.call(gradients_and_tokens, saved(family, **changes), examples)
+        (logp, gradients, fed), _ = ranks.call(gradients_and_tokens, folder, examples)
         lm = tiny.model(family, **changes)
         expected = stock_logp(lm, [b for example in examples for b in example.branches])
         expected.sum().backward()
         torch.testing.assert_close(torch.tensor([x for one in logp for x in one]), expected, rtol=1e-5, atol=5e-5)
         assert_same_gradients({name: torch.tensor(value) for name, value in gradients.items()}, lm, rel=3e-5)
-        assert fed[0] == fed[1] and (examples is not LONG or fed[0] == [39])
+        assert fed[0] == fed[1] and (examples is not LONG or fed[0] == [39 + 1])
 
 
 TOKEN_LEVEL = [recipe for recipe in cases.RECIPES if recipe != "seminat_fsdp"]

@@ -1,6 +1,7 @@
 """PEFT's variants by flag: stock PEFT must read from the export what was trained."""
 
 import shutil
+from types import SimpleNamespace
 
 import huggingface_hub.constants
 import pytest
@@ -72,16 +73,32 @@ def test_two_ranks_with_a_resume_equal_one_process(ranks, saved, flags_of, alone
     )
 
 
+@pytest.mark.parametrize("variant", ["modules", "tied modules", "tied tokens", "dora"])
+def test_grpo_takes_the_model_without_its_adapter_as_reference(ranks, saved, flags_of, variant, monkeypatch, tmp_path):
+    flags = flags_of("grpo", **changes_of(saved, variant))
+    ranks.run("grpo", **flags | dict(engine="zero3" if "tied" in variant else "fsdp"), out=tmp_path / "adapter off")
+    monkeypatch.setattr("recipes.grpo.re", SimpleNamespace(search=lambda *_: None))  # so that it loads a second model
+    run("grpo", **flags, out=tmp_path / "second model")
+    assert column(tmp_path / "second model", "kl")[-1] > 1e-5
+    assert_same_log(tmp_path / "adapter off", tmp_path / "second model", ("loss", "kl"), rel=1e-3)
+
+
+def test_an_adapter_is_continued_only_as_it_is(saved, flags_of, alone, tmp_path):
+    with pytest.raises(UserError, match="--dora is for a new adapter"):
+        run("sft", **flags_of("sft", model=alone("sft", **changes_of(saved, "rslora"))), dora=True, out=tmp_path)
+
+
 def test_dora_leaves_the_base_weights_unread(saved):
     model = Model.load(Source(saved()), ModelFlags(lora_r=2, dora=True))
     assert all(isinstance(p, unread.Unread) for p in model.parameters() if not p.requires_grad)
 
 
-@pytest.mark.parametrize("family", ["llama", "tied"])
-def test_lora_learns_a_templates_new_tokens(flags_of, family, tmp_path):
+@pytest.mark.parametrize(("family", "whole"), [("llama", ()), ("tied", ()), ("tied", ("lm_head",))])
+def test_lora_learns_a_templates_new_tokens(flags_of, family, whole, tmp_path):
     tiny.save(tmp_path / "base", family, tiny.tokenizer(template=None))
     (tmp_path / "t.jinja").write_text(tiny.CHATML.replace("im_", "turn_"))
     flags = flags_of("sft", model=tmp_path / "base", chat_template=tmp_path / "t.jinja", lora_r=2, lr=1e-2, merge=True)
+    flags |= dict(lora_modules_to_save=whole) if whole else {}
     run("sft", **flags, out=tmp_path / "whole")
     run_until(1, "sft", **flags, out=tmp_path / "broken")
     run("sft", **flags, out=tmp_path / "broken")
@@ -90,7 +107,8 @@ def test_lora_learns_a_templates_new_tokens(flags_of, family, tmp_path):
     assert len(AutoTokenizer.from_pretrained(tmp_path / "whole")) == 402
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "whole" / "merged")
     rows = merged.lm_head.weight
-    assert rows[:400].equal(tiny.model(family).lm_head.weight) and (rows[400] - rows[401]).abs().max() > 1e-2
+    assert rows[:400].equal(tiny.model(family).lm_head.weight) != bool(whole)
+    assert (rows[400] - rows[401]).abs().max() > 1e-2
     expected = stock_logp(merged, batch.branches)
     stock = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "whole")
     torch.testing.assert_close(stock_logp(stock, batch.branches), expected, rtol=0, atol=5e-5)

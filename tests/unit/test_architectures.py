@@ -155,6 +155,7 @@ def test_a_hybrid_without_experts_trains(saved, flags_of, tmp_path):
         ("recurrent_gemma", "padded", "mixes tokens in a way of its own"),
         ("inkling_text", "padded", "hybrid_sliding"),
         ("xlnet", "refused", "not a causal language model"),
+        ("cpmant", "refused", "not a causal language model"),  # which takes padding to be on the left
     ],
 )
 def test_a_model_of_each_kind_is_listed_as_it_runs(model_type, kind, note):

@@ -78,7 +78,29 @@ def test_a_resume_is_exact_and_the_adapter_merges_into_the_unquantised_base(rank
     expected = stock.merge_and_unload().state_dict()
     run("data_tools.export", tmp_path / "whole", out=tmp_path / "exported")
     torch.testing.assert_close(weights(tmp_path / "exported"), expected)
-    torch.testing.assert_close(weights(tmp_path / "whole" / "merged"), expected)
+    for key, tensor in weights(tmp_path / "whole" / "merged").items():
+        was_held_in_bf16 = dtype == "bf16" and "proj" not in key
+        torch.testing.assert_close(tensor, expected[key].bfloat16().float() if was_held_in_bf16 else expected[key])
+
+
+def test_a_new_dora_adapter_changes_nothing(saved):
+    adapted = Model.load(Source(saved()), ModelFlags(quantize="nf4", lora_r=2, dora=True))
+    torch.testing.assert_close(
+        adapted(BATCH).logp, Model.frozen(Source(saved()), ModelFlags(quantize="nf4"))(BATCH).logp
+    )
+
+
+def test_a_module_that_is_trained_whole_merges(flags_of, tmp_path):
+    changes = dict(quantize="nf4", lora_r=2, lora_targets="q_proj", lora_modules_to_save="down_proj", merge=True)
+    run("sft", **flags_of("sft", **changes), out=tmp_path)
+    key = "model.layers.0.mlp.down_proj.weight"
+    assert weights(tmp_path / "merged")[key].equal(weights(tmp_path)[f"base_model.model.{key}"])
+
+
+def test_a_layer_that_the_model_keeps_in_fp32_is_left_so(ranks, flags_of, saved, tmp_path):
+    flags = flags_of("sft", model=saved("hy_v4"), quantize="nf4", lora_r=2, dtype="bf16", engine="fsdp", lr=1e-2)
+    ranks.run("sft", **flags, out=tmp_path)
+    assert column(tmp_path, "loss", "final_eval") < column(tmp_path, "loss", "initial_eval")
 
 
 @pytest.mark.parametrize(("recipe", "engine"), [("distill", "zero3"), ("distill", "zero2"), ("grpo", "fsdp")])
@@ -152,6 +174,8 @@ def test_quantized_files_load_as_transformers_dequantises_them_and_export_plain(
     [
         ([20, 20], "_scale_inv", dict(quant_method="fp8", weight_block_size=[20, 20])),  # the last blocks are short
         ([99, 99], "_scale", dict(quant_method="fp8")),
+        ([99, 99], "_scale", dict(quant_method="modelopt", quant_algo="FP8")),
+        ([99, 99], "_scale", None),  # a config that does not tell
         ([1, 99], "_scale", dict(quant_method="compressed-tensors", format="float-quantized")),
     ],
 )
