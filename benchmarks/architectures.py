@@ -119,7 +119,7 @@ def _verdict(model_type: str, folder: str) -> Verdict:
         _stock_logp(lm, _batch().branches).sum().backward()
         lm.zero_grad()
     except Exception:  # onepan has had no part in it yet
-        return Verdict("unchecked", "transformers cannot build, reload or train the tiny model")
+        return Verdict("unchecked", "the script has no tiny model of it that transformers can train")
     try:
         model = Model.load(Source(folder), ModelFlags(dtype="fp32")).eval()
         gaps = _differences(model, lm) | {"samples": _sampling_difference(model, lm)}

@@ -24,7 +24,9 @@ def split(signature):
 
 
 def accepts(now, released):
-    """Parameters may have been added, at the end and with defaults."""
+    """Parameters may have been added, at the end and with defaults. A required one may have gained a default."""
+    for required in re.findall(r"(?<=[( ])\w+(?=[,)])", released):
+        now = re.sub(rf"\b{required}=None\b", required, now)
     (positional, named), (old_positional, old_named) = split(now), split(released)
     added = [*positional[len(old_positional) :], *(named - old_named)]
     kept = positional[: len(old_positional)] == old_positional and old_named <= named

@@ -75,7 +75,7 @@ def test_two_ranks_with_a_resume_equal_one_process(ranks, saved, flags_of, alone
 
 @pytest.mark.parametrize("variant", ["modules", "tied modules", "tied tokens", "dora"])
 def test_grpo_takes_the_model_without_its_adapter_as_reference(ranks, saved, flags_of, variant, monkeypatch, tmp_path):
-    flags = flags_of("grpo", **changes_of(saved, variant))
+    flags = flags_of("grpo", **changes_of(saved, variant), temperature=10)
     ranks.run("grpo", **flags | dict(engine="zero3" if "tied" in variant else "fsdp"), out=tmp_path / "adapter off")
     monkeypatch.setattr("recipes.grpo.re", SimpleNamespace(search=lambda *_: None))  # so that it loads a second model
     run("grpo", **flags, out=tmp_path / "second model")

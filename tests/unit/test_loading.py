@@ -25,7 +25,8 @@ from helpers.runs import run, weights
 
 
 def assert_as_stock(folder, dtype=torch.float32):
-    ours, stock = unread_weights(Source(str(folder)), dtype), AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    ours = unread_weights(Source(str(folder)).as_class(with_towers=False), dtype)
+    stock = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     n_unread = sum(isinstance(parameter, Unread) for parameter in ours.parameters())
     assert [p.requires_grad for p in ours.parameters()] == [p.requires_grad for p in stock.parameters()]
     for kind in ("named_parameters", "named_buffers"):
