@@ -59,7 +59,7 @@ def attention_megabytes(case: str, length: int) -> float:
 
 def activation_megabytes(folder: str, tokens: int, split: int) -> float:
     """The most that a forward and backward pass add on any rank. Without a split, one rank has the whole example."""
-    engine = start(Source(folder, seed=0), Flags(model=folder, out="-", context_parallel=split))
+    engine = start(Source(folder, seed=0), Flags(model=folder, data=["-"], out="-", context_parallel=split))
 
     def update(length: int) -> None:
         for batch in engine.accumulate([Example.of(np.random.RandomState(0).randint(0, 1000, length))]):

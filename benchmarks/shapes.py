@@ -40,7 +40,6 @@ KINDS: dict[str, Callable[[], PreTrainedConfig]] = {
         mamba_d_state=128,
         mamba_chunk_size=64,
     ),
-    "jamba": partial(_config, "jamba", attn_layer_period=4, attn_layer_offset=3, num_experts=1, num_experts_per_tok=1),
     "lfm2": partial(_config, "lfm2", layer_types=_three_to_one("conv")),
     "gpt_oss": partial(_config, "gpt_oss", num_experts_per_tok=2, **_EXPERTS),
     "llama4_text": partial(_config, "llama4_text", attention_chunk_size=256, intermediate_size_mlp=1536, **_EXPERTS),
@@ -48,10 +47,10 @@ KINDS: dict[str, Callable[[], PreTrainedConfig]] = {
 
 
 def saved_qwen3_5(tokenizer: str, folder: Path) -> str:
-    """Random weights in 12 layers, for that model's tokenizer."""
+    """Random weights in 8 layers, for that model's tokenizer."""
     words = AutoTokenizer.from_pretrained(tokenizer)
     words.save_pretrained(folder)
     torch.manual_seed(0)
-    config = qwen3_5(num_hidden_layers=12, vocab_size=len(words), eos_token_id=words.eos_token_id)
+    config = qwen3_5(num_hidden_layers=8, vocab_size=len(words), eos_token_id=words.eos_token_id)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)

@@ -39,7 +39,7 @@ def examples_of(prompts: int, cfg: Config) -> list[Example]:
 def measure(kind: str, cfg: Config) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         KINDS[kind]().save_pretrained(folder)
-        engine = start(Source(folder, seed=0), Flags(model=folder, out="-", micro_tokens=cfg.micro_tokens))
+        engine = start(Source(folder, seed=0), Flags(model=folder, data=["-"], out="-", micro_tokens=cfg.micro_tokens))
 
     def seconds(examples: list[Example]) -> float:
         began = now()
