@@ -75,7 +75,7 @@ def matmul_rate() -> float:
 
 
 def check_same_work(name: str, ours: list[Record], theirs: list[Record]) -> None:
-    figures = ["tokens"] if name == "grpo" else ["loss", "grad_norm"]  # the two samplers draw different tokens
+    figures = ["tokens"] if name.startswith("grpo") else ["loss", "grad_norm"]  # the two samplers draw different tokens
     for mine, other in zip(ours, theirs):
         for figure in figures:
             tolerance = 0 if figure == "tokens" else 0.05 if torch.cuda.is_available() else 2e-3
