@@ -39,7 +39,7 @@ class Config:
     """For attention."""
     tokens: int = 16384
     """Of the example that is split."""
-    kinds: list[str] = field(default_factory=lambda: ["llama", "qwen3_5_text"])
+    kinds: list[str] = field(default_factory=lambda: ["llama"])
 
 
 def attention_megabytes(case: str, length: int) -> float:

@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -40,15 +39,13 @@ from common import tensor_files
 from common.errors import UserError, first_line, require
 from common.fingerprint import Fingerprint, digest
 from common.flags import SourceFlags
-from common.models import parts, unread, vocab
+from common.models import adapter_files, parts, unread, vocab
 from common.world import World, join
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = adapter_files.CONFIG, adapter_files.WEIGHTS
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 EXTRAS = "extras"  # the folder for a recipe's own tensors
-_OLD_ADAPTER_WEIGHTS = "adapter_model.bin"
-_BY_TOKEN = re.compile(r"\.(embed_tokens|embed_in|embed_out|word_embeddings|wte|lm_head)(\.base_layer)?\.weight$")
 
 
 @cache
@@ -150,7 +147,7 @@ class Source:
             is_adapter = find_adapter_config_file(self.name, cache_dir=options["cache_dir"])
             if not is_adapter or self._file(self.name, "config.json", needed=False):
                 return Path(self.name)
-            wanted = ["*.json", "*.jinja", "*.txt", "*.model", ADAPTER_WEIGHTS, _OLD_ADAPTER_WEIGHTS]
+            wanted = ["*.json", "*.jinja", "*.txt", "*.model", ADAPTER_WEIGHTS, adapter_files.OLD_WEIGHTS]
             return Path(
                 snapshot_download(self.name, cache_dir=self.cache_dir, allow_patterns=wanted, ignore_patterns="*/*")
             )
@@ -215,12 +212,7 @@ class Source:
     def vocab_size(self) -> int:
         """With any rows that the adapter has added."""
         own = int(self.config.get_text_config().vocab_size)
-        if not self.is_adapter:
-            return own
-        tokens = self.adapter_config.get("trainable_token_indices") or []
-        tokens = [n for ids in tokens.values() for n in ids] if isinstance(tokens, dict) else tokens
-        whole = [len(tensor) for key, tensor in self._adapter_tensors.items() if _BY_TOKEN.search(key)]
-        return max(own, max(tokens, default=0) + 1, *whole)
+        return max(own, adapter_files.rows_needed(self.adapter_config, self._adapter_tensors))
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -358,29 +350,19 @@ class Source:
     def with_adapter(self, lm: PreTrainedModel, trainable: bool) -> PreTrainedModel:
         if not self.is_adapter:
             return lm
-        from peft import PeftModel
-
-        with self.loading("adapter"), unread.only_looking(), warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            lm = PeftModel.from_pretrained(lm, str(self.folder), is_trainable=trainable, torch_device="cpu")
-        if any("missing adapter keys" in str(warning.message) for warning in caught):
-            wanted = set(parts.adapter_keys(lm, list(parts.stored_tensors(parts.base_of(lm)))).values())
-            fits = any("lora_" in key for key in wanted & self.adapter_keys())
-            require(fits, f"{self.flag} {self.name}: its adapter's weights are for layers that {self.base} lacks")
+        with self.loading("adapter"):
+            lm = adapter_files.put_on(lm, self.folder, self.adapter_keys(), trainable)
         lm.peft_config["default"].base_model_name_or_path = self.base
         return lm
 
     @cached_property
     def _adapter_tensors(self) -> dict[str, Tensor]:
-        """Without their values."""
         with self.loading("adapter"):
-            if (self.folder / ADAPTER_WEIGHTS).is_file():
-                return tensor_files.contents(self.folder / ADAPTER_WEIGHTS)
-            return torch.load(self.folder / _OLD_ADAPTER_WEIGHTS, map_location="meta", weights_only=True)
+            return adapter_files.tensors(self.folder) if self.is_adapter else {}
 
     def adapter_keys(self) -> set[str]:
         """What the adapter's file holds, which may include some of the base model's weights."""
-        return set(self._adapter_tensors) if self.is_adapter else set()
+        return set(self._adapter_tensors)
 
     def extra(self, name: str) -> dict[str, Tensor]:
         """The state dict of a recipe's own module, from the export or checkpoint that this is. Empty if it has none."""
