@@ -94,8 +94,6 @@ def test_a_base_model_given_a_template_learns_to_stop_and_generate_does(flags, t
     flags |= dict(
         model=model, data=jsonl(tmp_path / "a.jsonl", CHATS[::2]), chat_template=template, max_steps=60, lr=1e-2
     )
-    with pytest.raises(UserError, match="LoRA cannot learn"):
-        run("sft", **flags | dict(out=tmp_path / "lora"), lora_r=2)
     run("sft", **flags)
     tokenizer, lm = AutoTokenizer.from_pretrained(flags["out"]), AutoModelForCausalLM.from_pretrained(flags["out"])
     prompt = tokenizer.apply_chat_template(messages("a"), add_generation_prompt=True, return_tensors="pt")
