@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from common.errors import require as require
     from common.example import Example as Example
     from common.flags import Flags as Flags
+    from common.flags import SamplerFlags as SamplerFlags
     from common.flags import flag as flag
     from common.metrics import Metrics as Metrics
     from common.models.head import log_prob as log_prob
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Flags": "flags",
+    "SamplerFlags": "flags",
     "flag": "flags",
     "launch": "cli",
     "require": "errors",

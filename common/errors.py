@@ -23,6 +23,14 @@ class UserError(Failure):
     exit_code = 2
 
 
+class Outage(Failure):
+    """Something that the run relies on has failed, such as a server or a judge. All ranks know, and can still save."""
+
+
+class UserCodeError(UserError, Outage):
+    """A reward, tool or environment of the user's has failed."""
+
+
 def require(condition: object, message: str) -> None:
     """Unless the condition holds, end the program with this message and exit code 2."""
     if not condition:

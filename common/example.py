@@ -42,6 +42,18 @@ class Example:
         """A branch for each sequence of ids, with targets from `first_target` on."""
         return Example([branch(ids, first_target) for ids in sequences])
 
+    @staticmethod
+    def of_turns(turns: Sequence[Sequence[Sequence[int]]]) -> "Example":
+        """From (prompt, answer) pairs, with the answers as targets. A turn that adds to the last shares its branch."""
+        branches: list[Branch] = []
+        for prompt, answer in turns:
+            turn = branch([*prompt, *answer], len(prompt))
+            if branches and np.array_equal(branches[-1].ids, prompt[: len(branches[-1].ids)]):
+                earlier = branches.pop().is_target
+                turn.is_target[: len(earlier)] = earlier
+            branches.append(turn)
+        return Example(branches)
+
     def with_branches(self, branches: Sequence[tuple[ArrayLike, ArrayLike]]) -> "Example":
         """Other (ids, is_target) pairs, under the same values for the whole example."""
         made = [Branch(np.asarray(ids, np.int64), np.asarray(is_target, bool)) for ids, is_target in branches]

@@ -170,6 +170,29 @@ class EngineFlags(Bounded):
 
 
 @dataclass(kw_only=True)
+class SamplerFlags(Bounded):
+    stop_strings: list[str] = flag([])
+    """End a sample with the token that completes one of these."""
+    sample_batch: int = flag(128, at_least=1, may_change=True)
+    """Samples decoded together on a rank, or asked of a server at once. Changes memory and speed, never the samples."""
+    cache_gib: float = flag(16.0, above=0, may_change=True)
+    """The most that a rank's KV cache takes. Samples that do not fit wait their turn."""
+    sample_sharded: bool = flag(False, may_change=True)
+    """Leave the weights spread over the ranks (fsdp, zero3): slower, for a model too large for one device."""
+    sampler_url: list[str] = flag([], may_change=True)
+    """Sample on these vLLM servers, such as http://localhost:8000, and not in this process."""
+    sampler_folder: str | None = flag(None, may_change=True)
+    """Where the servers find the weights, under the same path as the ranks. By default in --out."""
+    sampler_timeout: float = flag(900.0, above=0, may_change=True)
+    """Seconds without an answer after which a server is asked again, and without a server after which the run ends."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for url in self.sampler_url:
+            require(url.startswith(("http://", "https://")), f"--sampler-url {url} must start with http:// or https://")
+
+
+@dataclass(kw_only=True)
 class RunFlags(Bounded):
     out: str = flag(may_change=True)
     """The run's folder. Running the same command again resumes it."""

@@ -60,6 +60,7 @@ class Engine:
         self.micro_tokens = cfg.micro_tokens
         self.dtype = compute_dtype(cfg.dtype, self.world.device)
         self.updates = 0  # those applied
+        self.writes = 0  # calls of `write`, the other way in which weights change
         self.skips = 0
         self.written: set[str] = set()  # frozen parameters that `write` has changed, and which are therefore saved
         self._in_update = False  # inside `accumulate`
@@ -271,6 +272,7 @@ class Engine:
     def write(self, name: str, value: Tensor) -> None:
         """The reverse of `read`. All ranks pass the same value."""
         self.backend.write(self._tensor(name), value)
+        self.writes += 1
         if name in self.parameters and not self.parameters[name].requires_grad:
             self.written.add(name)
 

@@ -85,9 +85,9 @@ class Model(nn.Module):
         return model._quantized() if cfg.quantize and parts.is_adapted(lm) else model
 
     @classmethod
-    def frozen(cls, source: Source, cfg: ModelFlags) -> Self:
+    def frozen(cls, source: Source, cfg: ModelFlags, head: bool = True) -> Self:
         """A model that is only read, in the compute dtype: a teacher, a reference, or one to sample from."""
-        model = cls(loading.frozen(source, cfg), source)._checked(source, cfg)
+        model = cls(loading.frozen(source, cfg, head), source)._checked(source, cfg)
         return model._quantized() if cfg.quantize else model
 
     def _quantized(self) -> Self:

@@ -139,6 +139,25 @@ def _export_model(
         engine.world.each(write)
 
 
+def export_weights(
+    engine: Engine,
+    folder: Path,
+    dtype: torch.dtype,
+    merge: bool = False,
+    convert: Convert | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+) -> set[str]:
+    """The model or its adapter. Returns the tensors that the folder now stands for. All ranks call this."""
+    model = engine.inner
+    assert model
+    tokenizer = tokenizer or (model.source and model.source.tokenizer)
+    if parts.is_adapted(model.lm) and not (merge or convert):
+        _export_adapter(engine, folder, dtype, tokenizer)
+        return {*engine.stock_names}
+    _export_model(engine, folder, dtype, convert, tokenizer)
+    return {*engine.stock_names, *_of_other_class(model), *(engine.paths if convert else ())}
+
+
 def export(
     engine: Engine,
     folder: Path,
@@ -147,16 +166,8 @@ def export(
     convert: Convert | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> None:
-    """The model or its adapter, and the recipe's own tensors in `extras/`. All ranks call this."""
-    model = engine.inner
-    assert model
-    tokenizer = tokenizer or (model.source and model.source.tokenizer)
-    written = {*engine.stock_names}
-    if parts.is_adapted(model.lm) and not (merge or convert):
-        _export_adapter(engine, folder, dtype, tokenizer)
-    else:
-        _export_model(engine, folder, dtype, convert, tokenizer)
-        written |= {*_of_other_class(model), *(engine.paths if convert else ())}
+    """The same, and the recipe's own tensors in `extras/`."""
+    written = export_weights(engine, folder, dtype, merge, convert, tokenizer)
     extras = {name: engine.read(name).cpu() for name in engine.shapes if name not in written}
     engine.world.on_main(lambda: save_extras(extras, folder))
     for name, companion in engine.companions.items():

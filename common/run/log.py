@@ -12,7 +12,7 @@ from common.console import say
 from common.errors import UserError, first_line, require
 from common.flags import RunFlags
 
-LOG, SAMPLES = "train_log.jsonl", "samples.jsonl"
+LOG, SAMPLES, EVAL_SAMPLES = "train_log.jsonl", "samples.jsonl", "eval_samples.jsonl"
 
 
 def _parsed(line: bytes, path: Path) -> Any:
@@ -92,8 +92,9 @@ class RunLog:
 
         If the run is being extended, its final evaluation stays as an ordinary one.
         """
-        if (self.out / SAMPLES).exists():
-            _cut_after(self.out / SAMPLES, step)
+        for name in (SAMPLES, EVAL_SAMPLES):
+            if (self.out / name).exists():
+                _cut_after(self.out / name, step)
         if (self.out / LOG).exists():
             kept = [record for record in read(self.out / LOG) if step and record["step"] <= step]
             evaluated = {record["step"] for record in kept if record.get("event") == "eval"}
@@ -112,14 +113,15 @@ class RunLog:
         numbers = {f"{section}/{k}": v for k, v in plain(figures).items() if isinstance(v, int | float)}
         self._to_wandb(lambda run: run.log({"step": step, **numbers}))
 
-    def samples(self, step: int, records: Sequence[dict[str, Any]]) -> None:
-        self._append(SAMPLES, [{"step": step, **record} for record in records])
+    def samples(self, step: int, records: Sequence[dict[str, Any]], held_out: bool = False) -> None:
+        name = EVAL_SAMPLES if held_out else SAMPLES
+        self._append(name, [{"step": step, **record} for record in records])
         if self.wandb and records:
             import wandb
 
             names = list(records[0])
-            rows = [[str(record.get(name)) for name in names] for record in records]
-            self._to_wandb(lambda run: run.log({"step": step, "samples": wandb.Table(columns=names, data=rows)}))
+            table = wandb.Table(columns=names, data=[[str(record.get(n)) for n in names] for record in records])
+            self._to_wandb(lambda run: run.log({"step": step, name.removesuffix(".jsonl"): table}))
 
     def close(self) -> None:
         self._to_wandb(lambda run: run.finish())

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -16,7 +16,7 @@ from tqdm import tqdm
 from common import files
 from common.console import progress, say
 from common.engine.engine import Engine
-from common.errors import Failure, require
+from common.errors import Failure, Outage, require
 from common.flags import RunFlags
 from common.models.loading import DTYPES
 from common.run import best, checkpoint, curves, folder, record, stopping, store
@@ -64,6 +64,7 @@ class Run:
         self._agreed = _Agreed()
         self._saving: Save | None = None
         self._saved_step = 0
+        self._logged_step = 0  # the last one whose update is done
         self._start = self._saved_at = time.monotonic()
         self._lock = -1
         self._log: RunLog | None = None
@@ -124,6 +125,7 @@ class Run:
             checkpoint.load(self.out, saved, engine)
             self.step, self.tokens, self.state = saved["step"], saved["tokens"], saved["recipe"]
             self._ended = saved["stopped"] and saved["planned"] >= self.plan.steps
+            self._saved_step = self._logged_step = self.step
             say(f"resuming from {self.out / f'checkpoint-{self.step}'}")
         self.world.on_main(self._open_records)
         if self._keeps_best:
@@ -171,7 +173,7 @@ class Run:
 
     def log(self, *, loss: float, grad_norm: float, tokens: int, **metrics: object) -> None:
         """Call at every step, with metrics that cover all ranks. Every --log-steps-th goes to the log."""
-        self.tokens += tokens
+        self.tokens, self._logged_step = self.tokens + tokens, self.step
         pace = self._pace.metrics(tokens) if self._pace else {}
         if self._bar is not None and pace:
             self._bar.set_postfix_str(f"loss {loss:.4f}, {pace['tokens_per_sec']:,.0f} tokens/s", refresh=False)
@@ -198,9 +200,9 @@ class Run:
             self._is_out_of_patience = True
             say(f"stopping at step {self.step}: no better {self._best.name} in {self._best.waited} evaluations")
 
-    def log_samples(self, records: Sequence[dict[str, Any]]) -> None:
+    def log_samples(self, records: Sequence[dict[str, Any]], held_out: bool = False) -> None:
         if self._log:
-            self._log.samples(self.step, records)
+            self._log.samples(self.step, records, held_out)
 
     def write(self, name: str, content: bytes) -> None:
         """A file of the recipe's own in --out. A kill leaves the old content or the new."""
@@ -258,6 +260,20 @@ class Run:
         state |= {"stopped": self._ended, "recipe": self.state}
         self._saving = checkpoint.save(self.out, self.step, engine, state, commit, self.attached)
         self._saved_step, self._saved_at = self.step, time.monotonic()
+
+    @contextmanager
+    def saving_on_outage(self, engine: Engine) -> Iterator[None]:
+        """If a server or the user's reward fails inside, the last update is saved before the error ends the run."""
+        try:
+            yield
+        except Outage as outage:
+            self.step = self._logged_step
+            if self.step > self._saved_step:
+                self.save(engine)
+            self.wait_for_save()
+            if self.step:
+                outage.args = (f"{outage}. Step {self.step} is saved, and the same command resumes",)
+            raise
 
     def wait_for_save(self) -> None:
         """Return once the last checkpoint is on the disk, or raise what has gone wrong with it."""

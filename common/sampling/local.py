@@ -1,95 +1,203 @@
-"""Sampling in this process: prompts are prefilled once, decoding uses a KV cache, and finished rows leave the batch.
+"""Sampling in this process, with continuous batching: a new row starts when one ends.
 
-A sample's randomness follows from its key alone.
+A sample's randomness follows from its key alone, so the order in which rows run changes no sample.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from transformers import PreTrainedTokenizerBase
+from torch import Tensor
 
 from common.errors import Failure, require
 from common.models import head
 from common.models.model import Model
-from common.sampling.decoders import Decoder, StockDecoder, TreeDecoder
+from common.sampling.cache import PagedCache
 from common.sampling.options import Options
+from common.sampling.requests import EndedByString, Job, Request, Sample, ask_once
+from common.sampling.stock_cache import StockCache
 from common.world import to_device
 
+T = TypeVar("T")
 
-class Sample(NamedTuple):
-    ids: list[int]  # with the stop token, if one came
-    logp: list[float]  # of each id, under the policy
-    finished: bool  # False: cut off at the limit
-    entropy: float = 0.0  # of the policy, summed over the ids; only `with_entropy`
-
-    def text(self, tokenizer: PreTrainedTokenizerBase) -> str:
-        """What the model wrote, special tokens included, but for the stop token, BOS, EOS and padding."""
-        written = self.ids[:-1] if self.finished else self.ids
-        silent = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
-        return str(tokenizer.decode([token for token in written if token not in silent]))
+PASS_TOKENS = 4096  # no further row joins a pass that has this many tokens to compute
 
 
-def _decode(
-    decoder: Decoder,
-    prompts: Sequence[Sequence[int]],
-    keys: Sequence[Sequence[int]],
-    limits: list[int],
-    options: Options,
-) -> list[Sample]:
-    randoms = [np.random.default_rng(list(key)) for key in keys]
-    ids: list[list[int]] = [[] for _ in prompts]
-    logp: list[list[float]] = [[] for _ in prompts]
-    logits, active = decoder.prefill(prompts, max(limits)), list(range(len(prompts)))
-    seen, entropy = None, np.zeros(len(prompts))
-    if options.repetition_penalty != 1:
-        width = max(map(len, prompts))
-        padded = to_device(
-            np.stack([np.pad(p, (0, width - len(p)), "edge") for p in prompts]), logits.device, torch.long
-        )
-        seen = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, padded, True)
-    while True:
-        policy = guided = options.shaped(logits)
-        if seen is not None:
-            penalised = torch.where(
-                policy > 0, policy / options.repetition_penalty, policy * options.repetition_penalty
-            )
-            guided = torch.where(seen, penalised, policy)
-        tokens = options.draw(guided, [randoms[row] for row in active])
+@dataclass(eq=False)
+class Draw:
+    """A sample that is under way."""
+
+    job: int
+    prompt: list[int]
+    limit: int
+    random: np.random.Generator
+    ids: list[int] = field(default_factory=list)
+    logp: list[float] = field(default_factory=list)
+    entropy: float = 0.0
+    seen: Tensor | None = None  # [vocabulary] for the repetition penalty
+
+
+class Scheduler:
+    """Decides which rows run. One that is short of memory loses its cache, and later computes it again."""
+
+    def __init__(self, model: Model, options: Options, forward: Callable[..., Any], device: torch.device) -> None:
+        self.model, self.options = model, options
+        run = partial(forward, device=device, method="next_logits")
+        self.cache: Any = StockCache(run, device)
+        if model.features.decoder:
+            self.cache = PagedCache(lambda layout: run(layout)[0], device, options.cache_gib * 2**30)
+        self.waiting: deque[Draw] = deque()
+        self.running: list[Draw] = []
+        self.rows: dict[int, Any] = {}  # by job; also of those that are between two turns
+
+    def submit(self, job: int, request: Request) -> None:
+        context = getattr(self.model.config, "max_position_embeddings", None) or math.inf
+        limit = self.options.limit(request, context)
+        draw = Draw(job, request.prompt, limit, np.random.default_rng(list(request.key)))
+        if job in self.rows:  # first, so that its cache is soon free for others
+            self.waiting.appendleft(draw)
+        else:
+            self.waiting.append(draw)
+
+    def forget(self, job: int) -> None:
+        if job in self.rows:
+            self.cache.drop(self.rows.pop(job))
+
+    def _make_room(self, spare_rows: int = 0) -> bool:
+        """Drop the caches of jobs that are not running, until the rest fits."""
+        if not self.cache.has_room(spare_rows):
+            for job in sorted(self.rows.keys() - {draw.job for draw in self.running}, reverse=True):
+                self.forget(job)
+                if self.cache.has_room(spare_rows):
+                    break
+        return bool(self.cache.has_room(spare_rows))
+
+    def _evict_newest(self) -> None:
+        self.waiting.appendleft(self.running.pop())
+        self.forget(self.waiting[0].job)
+
+    def _admit(self) -> None:
+        """A row that is alone runs, whatever the budget."""
+        while not self._make_room() and len(self.running) > 1:
+            self._evict_newest()
+        tokens = 0
+        while self.waiting and len(self.running) < self.options.sample_batch and tokens < PASS_TOKENS:
+            if not self.cache.takes(self.waiting[0].prompt):
+                break
+            draw = self.waiting.popleft()
+            if not (draw.job in self.rows and self.cache.go_on(self.rows[draw.job], draw.prompt)):
+                self.forget(draw.job)
+                self.rows[draw.job] = self.cache.add(draw.prompt, draw.ids)
+            self.running.append(draw)
+            if not self._make_room(spare_rows=len(self.running)) and len(self.running) > 1:
+                self._evict_newest()
+                break
+            tokens += self.cache.to_compute(self.rows[draw.job])
+
+    def _penalised(self, logits: Tensor) -> Tensor:
+        for draw in self.running:
+            if draw.seen is None:
+                draw.seen = torch.zeros_like(logits[0], dtype=torch.bool)
+                draw.seen[to_device(draw.prompt, logits.device)] = True
+            else:
+                draw.seen[draw.ids[-1]] = True
+        seen = torch.stack([draw.seen for draw in self.running if draw.seen is not None])
+        penalty = self.options.repetition_penalty
+        return torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
+
+    def _has_stop_string(self, ids: list[int]) -> bool:
+        assert self.model.source
+        longest = max(len(text.encode()) for text in self.options.stop_strings)  # a token has a byte or more
+        tail = self.model.source.tokenizer.decode(ids[-longest - 1 :])
+        return any(text in tail for text in self.options.stop_strings)
+
+    def _ending(self, draw: Draw) -> Sample | None:
+        has_stopped = draw.ids[-1] in self.options.stop
+        if not has_stopped and self.options.stop_strings and self._has_stop_string(draw.ids):
+            return EndedByString(draw.ids, draw.logp, True, draw.entropy)
+        if has_stopped or len(draw.ids) == draw.limit:
+            return Sample(draw.ids, draw.logp, has_stopped, draw.entropy)
+        return None
+
+    def step(self) -> dict[int, Sample]:
+        """One token for each running row. Returns the samples that it ends, by job."""
+        self._admit()
+        options = self.options
+        policy = options.shaped(self.cache.advance([self.rows[draw.job] for draw in self.running]))
+        guided = policy if options.repetition_penalty == 1 else self._penalised(policy)
+        tokens = options.draw(guided, [draw.random for draw in self.running])
         chosen = head.log_prob(policy, tokens)
         spread = head.entropy(policy) if options.with_entropy else torch.zeros_like(chosen)
+        ended = {}
         # The one point in a step where the host waits: it has to know which rows have finished.
-        for row, (token, value, nats) in zip(active, torch.stack([tokens.double(), chosen, spread], 1).tolist()):
-            if math.isnan(value):
+        for draw, (token, logp, nats) in zip(self.running, torch.stack([tokens.double(), chosen, spread], 1).tolist()):
+            if math.isnan(logp):
                 raise Failure("the model's logits are NaN, so nothing can be sampled")
-            ids[row].append(int(token))
-            logp[row].append(value)
-            entropy[row] += nats
-        going = [ids[row][-1] not in options.stop and len(ids[row]) < limits[row] for row in active]
-        if not (keep := decoder.survivors(going)):
-            return [Sample(i, p, i[-1] in options.stop, e) for i, p, e in zip(ids, logp, entropy.tolist())]
-        if seen is not None:
-            seen = seen.scatter_(1, tokens[:, None], True)[to_device(keep, seen.device)]
-        active = [active[n] for n in keep]
-        logits = decoder.step(keep, [ids[row][-1] for row in active])
-
-
-def _groups(prompts: Sequence[Sequence[int]], size: int, mixed: bool) -> Iterator[list[int]]:
-    """Equal prompts, and then those that start alike, are decoded together."""
-    group: list[int] = []
-    for index in sorted(range(len(prompts)), key=lambda n: list(prompts[n])):
-        if len(group) == size or (group and not mixed and list(prompts[index]) != list(prompts[group[0]])):
-            yield group
-            group = []
-        group.append(index)
-    if group:
-        yield group
+            draw.ids.append(int(token))
+            draw.logp.append(logp)
+            draw.entropy += nats
+            if found := self._ending(draw):
+                ended[draw.job] = found
+            else:
+                self.cache.append(self.rows[draw.job], int(token))
+        self.running = [draw for draw in self.running if draw.job not in ended]
+        for job in () if self.model.features.decoder else ended:  # a stock cache cannot serve a next turn
+            self.forget(job)
+        return ended
 
 
 @torch.no_grad()
+def work(
+    model: Model,
+    jobs: Sequence[Job[T]],
+    options: Options,
+    forward: Callable[..., Any] | None = None,
+    device: torch.device | None = None,
+) -> list[T]:
+    """Run the jobs to their ends. One that waits for a future holds up no other."""
+    require(model.source or not options.stop_strings, "stop strings need a model with its tokenizer")
+    scheduler = Scheduler(model, options, forward or model, device or next(model.parameters()).device)
+    results: dict[int, T] = {}
+    futures: dict[int, Future[Any]] = {}
+
+    def resume(job: int, answer: object) -> None:
+        try:
+            asked = jobs[job].send(answer)
+        except StopIteration as end:
+            results[job] = end.value
+            scheduler.forget(job)
+            return
+        if isinstance(asked, Request):
+            scheduler.submit(job, asked)
+        else:
+            futures[job] = asked
+
+    for job in range(len(jobs)):
+        resume(job, None)
+    scheduler.waiting = deque(sorted(scheduler.waiting, key=lambda draw: draw.prompt))  # like prompts run together
+    while len(results) < len(jobs):
+        if scheduler.running or scheduler.waiting:
+            for job, found in scheduler.step().items():
+                resume(job, found)
+        else:
+            wait(futures.values(), return_when=FIRST_COMPLETED)
+        for job in [job for job, future in futures.items() if future.done()]:
+            resume(job, futures.pop(job))
+    return [results[job] for job in range(len(jobs))]
+
+
+def jobs_of(prompts: Sequence[Any], keys: Sequence[Sequence[int]] | None = None) -> list[Job[Sample]]:
+    """One turn for each prompt. Without keys, a prompt's number is its key."""
+    keys = keys or [(n,) for n in range(len(prompts))]
+    return [ask_once(Request(np.asarray(prompt).tolist(), key)) for prompt, key in zip(prompts, keys, strict=True)]
+
+
 def sample(
     model: Model,
     prompts: Sequence[Sequence[int]],
@@ -99,16 +207,4 @@ def sample(
     device: torch.device | None = None,
 ) -> list[Sample]:
     """One completion for each prompt, in this process. Repeat a prompt, with another key, for several."""
-    keys = keys or [(n,) for n in range(len(prompts))]
-    device = device or next(model.parameters()).device
-    context = getattr(model.config, "max_position_embeddings", None) or math.inf
-    require(all(0 < len(p) < context for p in prompts), f"a prompt is empty, or fills the model's context of {context}")
-    found: dict[int, Sample] = {}
-    run = partial(forward or model, device=device, method="next_logits")
-    for group in _groups(prompts, options.sample_batch, model.features.decoder):
-        decoder: Decoder = StockDecoder(run, device)
-        if model.features.decoder:
-            decoder = TreeDecoder(lambda layout: run(layout)[0], device)
-        limits = [int(min(options.max_new_tokens, context - len(prompts[n]))) for n in group]
-        found |= zip(group, _decode(decoder, [prompts[n] for n in group], [keys[n] for n in group], limits, options))
-    return [found[n] for n in range(len(prompts))]
+    return work(model, jobs_of(prompts, keys), options, forward, device)

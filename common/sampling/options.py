@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.errors import require
 from common.flags import Rule
+from common.sampling.requests import Request
 from common.world import to_device
 
 RULES = {
@@ -19,6 +21,7 @@ RULES = {
     "top_k": Rule(at_least=0),
     "top_p": Rule(above=0, at_most=1),
     "repetition_penalty": Rule(above=0),
+    "cache_gib": Rule(above=0),
 }
 
 
@@ -35,10 +38,19 @@ class Options:
     suppress: Sequence[int] = ()
     sample_batch: int = 128  # rows decoded together
     with_entropy: bool = False
+    stop_strings: Sequence[str] = ()
+    cache_gib: float = 16.0
 
     def __post_init__(self) -> None:
         for name, rule in RULES.items():
             rule.check(name, getattr(self, name))
+        require(all(self.stop_strings), "--stop-strings: one of them is empty")
+
+    def limit(self, request: Request, context: float) -> int:
+        """The most tokens that a request can get."""
+        length = len(request.prompt)
+        require(0 < length < context, f"a prompt is empty, or fills the model's context of {context}")
+        return int(min(self.max_new_tokens, request.max_new_tokens or math.inf, context - length))
 
     def shaped(self, logits: Tensor) -> Tensor:
         """The logits of the policy: temperature and suppression count, while top-k and top-p only guide the draw."""

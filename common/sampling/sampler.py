@@ -1,31 +1,33 @@
-"""Sampling from an engine's model, with the prompts shared out among the ranks."""
+"""Sampling from an engine's model: on its own ranks, which share the work out, or on a server."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from common.engine.engine import Engine
 from common.example import branch
+from common.flags import SamplerFlags
 from common.models.model import Model
-from common.sampling.local import Sample, sample
+from common.sampling.local import jobs_of, work
 from common.sampling.options import Options
+from common.sampling.requests import Job, Sample
 from common.tree.layout import as_rows, as_tree
 
+T = TypeVar("T")
 Ids = Sequence[int] | np.ndarray
 
 
 class Sampler:
-    """Samples from the engine's weights as they are at each call. A temperature of 0 is greedy.
-
-    The weights are gathered once a call. With `sharded` they stay in pieces, and the ranks take every step together.
-    """
+    """Samples from the engine's weights as they are at each call. A temperature of 0 is greedy."""
 
     def __init__(
         self,
         engine: Engine,
+        cfg: SamplerFlags | None = None,
         *,
         max_new_tokens: int,
         temperature: float = 0.0,
@@ -34,13 +36,11 @@ class Sampler:
         repetition_penalty: float = 1.0,
         suppress: Sequence[int] = (),
         with_entropy: bool = False,
-        sample_batch: int = 128,
-        sharded: bool = False,
     ) -> None:
         if not isinstance(engine.model, Model) or engine.model.source is None:
             raise TypeError("a Sampler needs the engine of a loaded Model; pass modules of your own as extras=")
-        source = engine.model.source
-        self.engine, self.sharded, self.tokenizer = engine, sharded, source.tokenizer
+        source, cfg = engine.model.source, cfg or SamplerFlags()
+        self.engine, self.tokenizer, self.context = engine, source.tokenizer, source.context
         self.options = Options(
             stop=source.stop_ids or [source.tokenizer.eos_token_id],
             max_new_tokens=max_new_tokens,
@@ -49,28 +49,61 @@ class Sampler:
             top_p=top_p,
             repetition_penalty=repetition_penalty,
             suppress=suppress,
-            sample_batch=sample_batch,
             with_entropy=with_entropy,
+            sample_batch=cfg.sample_batch,
+            stop_strings=cfg.stop_strings,
+            cache_gib=cfg.cache_gib,
         )
+        self._start: Callable[..., Any] = partial(start_on_ranks, engine, sharded=cfg.sample_sharded)
+        if cfg.sampler_url:
+            from common.sampling.remote import Remote
+
+            remote = Remote.of(source, cfg, engine)
+            self._start, self.context = remote.start, remote.context
+
+    @property
+    def version(self) -> int:
+        """How many updates the weights have had."""
+        return self.engine.updates
+
+    def start(self, jobs: Sequence[Job[T]], greedy: bool = False) -> Callable[[], list[T]]:
+        """Gives a function that gives the jobs' results. A server begins at once, and the ranks when it is called."""
+        return self._start(jobs, replace(self.options, temperature=0, with_entropy=False) if greedy else self.options)  # type: ignore[no-any-return]
 
     def sample(
         self, prompts: Sequence[Ids], keys: Sequence[Sequence[int]] | None = None, greedy: bool = False
     ) -> list[Sample]:
         """A completion of each prompt, drawn with the randomness of its key. All ranks pass all, and get all."""
-        options = replace(self.options, temperature=0, with_entropy=False) if greedy else self.options
-        return sample_on_ranks(self.engine, prompts, options, keys, self.sharded)
+        return self.start(jobs_of(prompts, keys), greedy)()
 
     def shaped(self, logits: Tensor) -> Tensor:
         """The logits of the policy that is sampled from."""
         return self.options.shaped(logits)
 
     @staticmethod
-    def metrics(samples: Sequence[Sample]) -> dict[str, float]:
+    def metrics(samples: Sequence[Any]) -> dict[str, float]:
         """The mean length, and the share that reached the limit."""
         return {
             "length": float(np.mean([len(one.ids) for one in samples])),
             "cut_off": float(np.mean([not one.finished for one in samples])),
         }
+
+
+def start_on_ranks(engine: Engine, jobs: Sequence[Job[T]], options: Options, sharded: bool) -> Callable[[], list[T]]:
+    return partial(work_on_ranks, engine, jobs, options, sharded)
+
+
+def work_on_ranks(engine: Engine, jobs: Sequence[Job[T]], options: Options, sharded: bool = False) -> list[T]:
+    """The weights are gathered once. With `sharded` they stay in pieces, and the ranks take every step together."""
+    world = engine.world
+    mine = jobs[world.share(len(jobs))]
+    if sharded and engine.sharded:
+        with engine.reading():
+            shares = world.each(lambda: _in_step(engine, mine, options))
+    else:
+        with engine.gathered() as model:
+            shares = world.each(lambda: work(model, mine, options))
+    return [one for share in shares for one in share]
 
 
 def sample_on_ranks(
@@ -80,22 +113,10 @@ def sample_on_ranks(
     keys: Sequence[Sequence[int]] | None = None,
     sharded: bool = False,
 ) -> list[Sample]:
-    world = engine.world
-    mine = world.share(len(prompts))
-    my_prompts = [np.asarray(prompt).tolist() for prompt in prompts[mine]]
-    my_keys = (keys or [(n,) for n in range(len(prompts))])[mine]
-    if sharded and engine.sharded:
-        with engine.reading():
-            shares = world.each(lambda: _in_step(engine, my_prompts, options, my_keys))
-    else:
-        with engine.gathered() as model:
-            shares = world.each(lambda: sample(model, my_prompts, options, my_keys))
-    return [one for share in shares for one in share]
+    return work_on_ranks(engine, jobs_of(prompts, keys), options, sharded)
 
 
-def _in_step(
-    engine: Engine, prompts: Sequence[Sequence[int]], options: Options, keys: Sequence[Sequence[int]]
-) -> list[Sample]:
+def _in_step(engine: Engine, jobs: Sequence[Job[T]], options: Options) -> list[T]:
     world, model = engine.world, engine.model
     assert isinstance(model, Model)
 
@@ -104,7 +125,7 @@ def _in_step(
         return engine.forward(*args, **more)
 
     try:
-        return sample(model, prompts, options, keys, forward, world.device)
+        return work(model, jobs, options, forward, world.device)
     finally:
         while world.any(False):  # another rank is still going, and needs our part of the weights
             idle = (as_tree if model.features.decoder else as_rows)([branch([0, 0])])

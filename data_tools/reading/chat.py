@@ -225,6 +225,16 @@ class Encoder:
             pieces.check_prompt(chat, chat.messages, text, self.renderer)
         return self._tokens.after("", text, self.max_length)
 
+    def next_prompt(self, chat: Chat, so_far: list[int]) -> list[int]:
+        """The prompt of a later turn. It starts with the ids `so_far`, unless the template rewrites their text."""
+        with self._counting(chat) as chat:
+            chat = self._escaped(chat)
+            text = self.renderer.prompt(chat, chat.messages)
+        said = self.tokenizer.decode(so_far, clean_up_tokenization_spaces=False)
+        if text.startswith(said):
+            return so_far + self._tokens.after(said, text[len(said) :], self.max_length)
+        return self._tokens.after("", text, self.max_length)
+
     def whole(self, chat: Chat) -> list[int]:
         """The ids of a finished conversation as its template gives them. They too may end early, past `max_length`."""
         with self._counting(chat) as chat:

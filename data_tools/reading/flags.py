@@ -44,7 +44,3 @@ class PromptFlags(TemplateFlags, Flags):
     max_prompt_length: int | None = flag(None, at_least=1)
     """Longer prompts are dropped. By default, those that fill the context."""
     max_new_tokens: int = flag(256, at_least=1)
-    sample_batch: int = flag(128, at_least=1, may_change=True)
-    """Samples decoded together on a rank. Changes memory and speed, never the samples."""
-    sample_sharded: bool = flag(False, may_change=True)
-    """Under fsdp or zero3, sample without gathering the weights: slower, for a model too large for one device."""

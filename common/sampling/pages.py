@@ -1,0 +1,177 @@
+"""Keys and values in pages of a few tokens, and attention that reads each page where it lies."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.tree.sdpa import Rules
+from common.world import to_device
+
+SLACK = 1.25  # a pool's tensors have at most this many times the pages in use
+UNSEEN = -1e30  # the score of a masked key. It is finite, since all of a page may be masked.
+
+
+class Pool:
+    """Pages of `size` tokens. A page is one index into all `tensors`, and its holder keeps a list of such indices."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.size, self.device = size, device
+        self.tensors: list[Tensor] = []  # each [pages, ...]
+        self.used = 0
+        self._holders: dict[int, list[int]] = {}  # the list in which each page stands
+        self._free: list[int] = []
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.size)
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(tensor.shape[1:].numel() * tensor.element_size() for tensor in self.tensors)
+
+    def fit(self, pages: list[int], tokens: int) -> None:
+        """Lengthen or shorten a holder's list to what so many tokens need."""
+        while len(pages) > self.pages_for(tokens):
+            self._free.append(pages.pop())
+            del self._holders[self._free[-1]]
+        while len(pages) < self.pages_for(tokens):
+            pages.append(self._free.pop() if self._free else len(self._holders))
+            self._holders[pages[-1]] = pages
+        self.used = len(self._holders)
+
+    def settle(self) -> None:
+        """Move the last pages into the gaps, so that those in use come first, and let the tensors grow or shrink."""
+        capacity = len(self.tensors[0]) if self.tensors else 0
+        gaps = [page for page in self._free if page < self.used]
+        lasts = [page for page in self._holders if page >= self.used] if gaps else []
+        self._free.clear()
+        for gap, last in zip(gaps, lasts):
+            pages = self._holders[gap] = self._holders.pop(last)
+            pages[pages.index(last)] = gap
+        moves = [(gap, last) for gap, last in zip(gaps, lasts) if last < capacity]  # any others are still empty
+        new, old = to_device(np.array(moves, np.int64).reshape(-1, 2).T, self.device)
+        for n, tensor in enumerate(self.tensors):
+            if capacity < self.used:
+                tensor = self._resized(tensor)
+            if moves:
+                tensor[new] = tensor[old]
+            self.tensors[n] = self._resized(tensor) if capacity > SLACK * self.used else tensor
+
+    def _resized(self, tensor: Tensor) -> Tensor:
+        resized = tensor.new_empty(int(self.used * (1 + SLACK) / 2), *tensor.shape[1:])
+        kept = min(len(tensor), len(resized))
+        resized[:kept] = tensor[:kept]
+        resized[kept:] = 0  # a masked NaN would still spread
+        return resized
+
+    def tensor(self, n: int, like: Tensor, shape: Sequence[int]) -> Tensor:
+        """The pages in use of the nth tensor, which is made at its first use, with pages of that `shape`."""
+        if n == len(self.tensors):
+            self.tensors.append(like.new_zeros(len(self.tensors[0]) if n else self.used, *shape))
+        return self.tensors[n][: self.used]
+
+
+class Span(NamedTuple):
+    """The positions from `start` to before `end`, which a row finds in these pages."""
+
+    pages: list[int]
+    start: int
+    end: int
+
+
+class Readers:
+    """Which rows read each page of a pool. `spans[n]` is what row n has in it, and `positions[n]` where it stands."""
+
+    def __init__(self, pool: Pool, spans: Sequence[Span], positions: np.ndarray) -> None:
+        counts = np.array([pool.pages_for(span.end - span.start) for span in spans])
+        starts, ends = np.array([span[1:] for span in spans]).T
+        # An entry for each page of each row.
+        self.row = np.arange(len(spans)).repeat(counts)
+        self.page = np.array([page for span, count in zip(spans, counts) for page in span.pages[:count]], np.int64)
+        self.nth = np.arange(len(self.row)) - (counts.cumsum() - counts)[self.row]  # of its row
+        order = np.argsort(self.page, kind="stable")
+        self.seat = np.empty_like(order)  # among the page's readers
+        self.seat[order] = np.arange(len(order)) - np.searchsorted(self.page[order], self.page[order])
+        self.shape = pool.used, int(self.seat.max(initial=-1)) + 1  # pages, and seats at each
+        self.width = int(counts.max())
+        self._keys = (starts[self.row] + self.nth * pool.size)[:, None] + np.arange(pool.size)
+        self._ends, self._positions = ends[self.row, None], positions[self.row, None]
+
+    def seated(self) -> np.ndarray:
+        """[pages, seats] the row in each seat. An empty seat has row 0, and its result is never used."""
+        rows = np.zeros(self.shape, np.int64)
+        rows[self.page, self.seat] = self.row
+        return rows
+
+    def bias(self, rules: Rules) -> np.ndarray:
+        """[pages, 1, seats, 1, tokens] to add to the scores."""
+        is_seen = (self._keys < self._ends) & (self._keys >= rules.first_seen(self._positions))
+        bias = np.zeros((*self.shape, self._keys.shape[1]), np.float32)
+        bias[self.page, self.seat] = np.where(is_seen, 0, UNSEEN)
+        return bias[:, None, :, None]
+
+
+class _Indices(NamedTuple):
+    queries: list[Tensor]  # for each pool, the (row, key head) of each (page, key head, seat)
+    biases: list[Tensor]
+    table: Tensor  # [rows x heads, parts] where each head's parts are among all pools' results; the rest point past them
+    filled: Tensor  # the places in that table that have a part
+    parts: Tensor  # what stands in them
+    offsets: Tensor  # where each head's parts begin
+
+
+class PagedAttention:
+    """One query a row. Each page is read once for all of its readers, and a row's parts are then weighed together."""
+
+    def __init__(self, readers: Sequence[Readers], rows: int) -> None:
+        self._readers, self._rows = readers, rows
+        self._by_kind: dict[Hashable, _Indices] = {}
+
+    def _indices(self, key_heads: int, group: int, rules: Rules, device: torch.device) -> _Indices:
+        queries, tables, total = [], [], 0
+        head = np.arange(key_heads)
+        for readers in self._readers:
+            pages, seats = readers.shape
+            queries.append(to_device((readers.seated()[:, None] * key_heads + head[:, None]).ravel(), device))
+            results = (readers.page[:, None] * key_heads + head) * seats + readers.seat[:, None]
+            table = np.full((self._rows, key_heads, group, readers.width), -1)
+            table[readers.row, :, :, readers.nth] = total + results[..., None] * group + np.arange(group)
+            tables.append(table.reshape(self._rows * key_heads * group, readers.width))
+            total += pages * key_heads * seats * group
+        table = np.concatenate(tables, axis=1)
+        counts = (table >= 0).sum(1)
+        arrays = np.where(table < 0, total, table), np.flatnonzero(table >= 0), table[table >= 0]
+        biases = [to_device(readers.bias(rules), device) for readers in self._readers]
+        return _Indices(queries, biases, *(to_device(x, device) for x in (*arrays, counts.cumsum() - counts)))
+
+    def __call__(self, q: Tensor, pools: Sequence[Sequence[Tensor]], rules: Rules) -> Tensor:
+        """`q` is [rows, heads, dim], as is the result. `pools` have keys and values, [pages, key heads, tokens, dim]."""
+        rows, heads, dim = q.shape
+        key_heads = pools[0][0].shape[1]
+        group = heads // key_heads
+        if (kind := (key_heads, group, rules.sight)) not in self._by_kind:
+            self._by_kind[kind] = self._indices(key_heads, group, rules, q.device)
+        at = self._by_kind[kind]
+        q = (q * (rules.scale or dim**-0.5)).reshape(rows * key_heads, group, dim)
+        outputs, masses = [], []
+        for (keys, values), queries, bias in zip(pools, at.queries, at.biases):
+            if not len(queries):
+                continue
+            # Query heads that share a key head, and rows that share a page, pose as its several queries.
+            scores = (q.index_select(0, queries).view(*keys.shape[:2], -1, dim) @ keys.mT).float()
+            if rules.softcap:
+                scores = torch.tanh(scores / rules.softcap) * rules.softcap
+            scores.view(*keys.shape[:2], -1, group, keys.shape[2]).add_(bias)
+            weights = scores.softmax(-1)
+            outputs.append((weights.to(values.dtype) @ values).flatten(0, 2))
+            masses.append((scores.amax(-1) - weights.amax(-1).log()).flatten())  # the log-sum-exp of the scores
+        log_mass = F.pad(torch.cat(masses), (0, 1), value=-torch.inf)[at.table]
+        shares = log_mass.softmax(-1)
+        if rules.sinks is not None:
+            shares = shares * torch.sigmoid(log_mass.logsumexp(-1) - rules.sinks.repeat(rows))[:, None]
+        parts = torch.cat(outputs).float()
+        output = F.embedding_bag(at.parts, parts, at.offsets, mode="sum", per_sample_weights=shares.take(at.filled))
+        return output.view(rows, heads, -1).to(q.dtype)

@@ -1,0 +1,166 @@
+"""Sampling on vLLM. All ranks write the weights to a folder that the servers can read, and the first one asks them."""
+
+import atexit
+import shutil
+import uuid
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+
+from common.console import say
+from common.engine.engine import Engine
+from common.errors import require
+from common.example import Example
+from common.flags import SamplerFlags
+from common.models import parts
+from common.models.head import log_prob
+from common.models.source import Source
+from common.run.export import export_weights, file_keys
+from common.sampling import background
+from common.sampling.options import Options
+from common.sampling.requests import Job, Request
+from common.sampling.server import OURS, Weights
+from common.sampling.servers import Servers, retried
+from common.world import join
+
+T = TypeVar("T")
+
+PROBE = "The quick brown fox"
+PROBE_TEMPERATURE = 0.7  # not 1, so that log-probabilities from before the temperature are noticed
+# Nats a token, between a server's log-probabilities and ours. Half precision gives about 0.03, and NF4 far more.
+MOST_GAP, MOST_GAP_QUANTIZED = 0.15, 0.6
+
+
+def _submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    return background.submit(coroutine, loop="servers")
+
+
+def _is_plain_lora(keys: Sequence[str]) -> bool:
+    """vLLM has no place for DoRA's magnitudes, trained rows or whole modules, so such an adapter is merged."""
+    return bool(keys) and all(key.endswith((".lora_A.weight", ".lora_B.weight")) for key in keys)
+
+
+class Remote:
+    """With an `engine`, the servers get its weights as they change. Without one, they get the files of `source`."""
+
+    _latest: ClassVar["Remote | None"] = None
+
+    @classmethod
+    def of(cls, source: Source, cfg: SamplerFlags, engine: Engine | None = None) -> "Remote":
+        """A server holds one model at a time, so all samplers of an engine share this."""
+        if not (cls._latest and engine and cls._latest.engine is engine):
+            if cls._latest:
+                cls._latest.close()
+            cls._latest = None
+            cls._latest = cls(source, cfg, engine)
+        return cls._latest
+
+    def __init__(self, source: Source, cfg: SamplerFlags, engine: Engine | None) -> None:
+        self.source, self.engine, self.world = source, engine, join()
+        self._servers = Servers(cfg, source.context)
+        self._folder: Path | None = None
+        self._state: tuple[int, int] | None = None  # of the engine, when its weights were last written
+        self._written: list[Weights] = []  # those that are still needed, the newest last
+        self._count = 0
+        self._running: dict[Future[Any], Weights | None] = {}
+        self._adapter: Weights | None = None
+        self._is_open = True
+        atexit.register(self.close)
+        self.context = self.world.on_main(self._connect)
+        if engine:
+            assert engine.inner
+            is_adapted = parts.is_adapted(engine.inner.lm)
+            self._sends_adapter = is_adapted and _is_plain_lora(list(file_keys(engine).values()))
+            self._folder = self.world.on_main(lambda: self._make_folder(cfg))
+
+    def _connect(self) -> int:
+        source, servers, config = self.source, self._servers, self.source.config.get_text_config()
+        for server, shape in zip(servers.cfg.sampler_url, _submit(servers.connect()).result()):
+            ours = dict(shape)
+            for name in shape:
+                ours[name] = getattr(config, name.removeprefix("total_"), shape[name])
+            require(shape == ours, f"--sampler-url {server} serves another model than {source.name}: {shape}, not {ours}")
+        if servers.context < (source.context or 0):
+            say(f"note: the server's --max-model-len ends a prompt and its sample at {servers.context:,} tokens")
+        # An engine's first samples will show whether the weights are right. Without one, only the name can.
+        is_other = not self.engine and any(server.model["root"] != source.base for server in servers.all)
+        if is_other or not all(server.has_own_weights for server in servers.all):
+            servers.wanted.full = Weights(f"{OURS}base", source.base)
+        if source.is_adapter and not self.engine:
+            is_plain = _is_plain_lora(list(source.adapter_keys()))
+            require(is_plain, f"vLLM takes only plain LoRA; merge {source.name} with data_tools/export.py first")
+            self._adapter = Weights(f"{OURS}adapter", str(source.folder.resolve()))
+        return servers.context
+
+    @staticmethod
+    def _make_folder(cfg: SamplerFlags) -> Path:
+        out = getattr(cfg, "out", None)
+        require(cfg.sampler_folder or out, "--sampler-url needs --sampler-folder")
+        parent = Path(cfg.sampler_folder or f"{out}/sampler").resolve()
+        if not cfg.sampler_folder:
+            shutil.rmtree(parent, ignore_errors=True)  # what a killed run has left
+            return parent
+        return parent / f"{OURS}{uuid.uuid4().hex}"
+
+    def _write(self, engine: Engine, folder: Path) -> None:
+        """Unless the weights are as they were."""
+        if self._state == (engine.updates, engine.writes):
+            return
+        self._state, self._count = (engine.updates, engine.writes), self._count + 1
+        weights = Weights(f"{OURS}{self._count}", str(folder / f"version-{self._count}"))
+        export_weights(engine, Path(weights.path), engine.dtype, merge=not self._sends_adapter)
+        self._running = {future: used for future, used in self._running.items() if not future.done()}
+        # While samples are under way, a server may still be loading the version before.
+        needed = {*self._running.values()} if self._sends_adapter else {*self._written[-1:]} if self._running else set()
+        for old in set(self._written) - needed if self.world.is_main else ():
+            shutil.rmtree(old.path, ignore_errors=True)
+        self._written = [*(old for old in self._written if old in needed), weights]
+        if self._sends_adapter:
+            self._servers.wanted.adapters, self._adapter = self._written, weights
+        else:
+            self._servers.wanted.full = weights
+        if self._count == 1:
+            self._compare(engine)
+
+    def _compare(self, engine: Engine) -> None:
+        """Each server writes a few tokens, and must give them the probabilities that the engine does."""
+        assert engine.inner
+        servers, request = self._servers, Request(self.source.tokenizer.encode(PROBE), (0,))
+        options = Options(stop=(), max_new_tokens=32, temperature=PROBE_TEMPERATURE)
+        ask = partial(servers.sample, request=request, options=options, adapter=self._adapter)
+        samples = self.world.on_main(lambda: [_submit(retried(ask, [server])).result() for server in servers.all])
+        examples = [Example.of(request.prompt + one.ids, first_target=len(request.prompt)) for one in samples]
+        found = []
+        for batch in engine.evaluate(examples):
+            out = engine(batch, lambda logits, at, ids=batch.targets: log_prob(options.shaped(logits), ids[at]))  # type: ignore[misc]
+            found.append((batch, out.logp))
+        for url, sample, logp in zip(servers.cfg.sampler_url, samples, engine.collect(found)):
+            gap = np.abs(np.subtract(sample.logp, logp)).mean()
+            require(
+                gap <= (MOST_GAP_QUANTIZED if engine.inner.is_quantized else MOST_GAP),
+                f"--sampler-url {url} is {gap:.2f} nats a token away from {self.source.name}. It must serve "
+                f"{self.source.base}, with --logprobs-mode processed_logprobs",
+            )
+
+    def start(self, jobs: Sequence[Job[T]], options: Options) -> Callable[[], list[T]]:
+        """Begin the jobs with the weights as they are now. All ranks call this, and then the function that waits."""
+        require(self._is_open, "--sampler-url can serve one model at a time, and another has taken the server")
+        if self.engine and self._folder:
+            self._write(self.engine, self._folder)
+        future: Future[list[T]] = Future()
+        if self.world.is_main:
+            future = _submit(self._servers.work(jobs, options, self._adapter))
+            self._running[future] = self._adapter
+        return partial(self.world.on_main, future.result)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        if self._is_open and self.world.is_main:
+            _submit(self._servers.close()).result()
+            if self._folder:
+                shutil.rmtree(self._folder, ignore_errors=True)
+        self._is_open = False
