@@ -25,6 +25,7 @@ from common import (
     Plan,
     Run,
     Sampler,
+    SamplerFlags,
     Source,
     decay_groups,
     flag,
@@ -37,7 +38,7 @@ from data_tools import ChatData, ChatFlags, Encoder, Row
 
 
 @dataclass(kw_only=True)
-class Config(ChatFlags):
+class Config(SamplerFlags, ChatFlags):
     teacher: str = flag(may_change=True)  # a resume compares the content instead
     """Hub name, folder or adapter. Under fsdp and zero3 it is sharded too."""
     kd_coef: float | None = flag(None, at_least=0, at_most=1)
@@ -48,9 +49,6 @@ class Config(ChatFlags):
     student_samples: bool = False
     sample_temp: float = flag(1.0, at_least=0)
     max_new_tokens: int = flag(256, at_least=1)
-    sample_batch: int = flag(128, at_least=1, may_change=True)
-    sample_sharded: bool = flag(False, may_change=True)
-    """Under fsdp or zero3, sample without gathering the weights."""
 
     def has_frozen_model(self) -> bool:
         return True
@@ -137,14 +135,8 @@ def main(cfg: Config) -> None:
         return
     engine = Engine(Model.load(source, cfg), cfg, partial(make_optimizer, cfg=cfg))
     teacher = Engine(Model.frozen(teacher_source, cfg), cfg)
-    sampler = Sampler(
-        engine,
-        max_new_tokens=cfg.max_new_tokens,
-        temperature=cfg.sample_temp,
-        suppress=range(n_tokens, source.vocab_size),
-        sample_batch=cfg.sample_batch,
-        sharded=cfg.sample_sharded,
-    )
+    untaught = range(n_tokens, source.vocab_size)
+    sampler = Sampler(engine, cfg, max_new_tokens=cfg.max_new_tokens, temperature=cfg.sample_temp, suppress=untaught)
     answered = partial(with_answers, sampler=sampler, limit=encoder.max_length, cfg=cfg)
     held_out_metrics = partial(
         data.held_out.by_source, lambda examples: evaluate(engine, teacher, answered(examples, 0), n_tokens, cfg)
@@ -153,25 +145,26 @@ def main(cfg: Config) -> None:
     if not run.resume(engine):
         run.log_eval("initial_eval", held_out_metrics())
 
-    for step in run.remaining_steps():
-        examples = answered([data[row] for row in plan.rows(step)], step)
-        n_targets = sum(example.n_targets for example in examples)
-        for batch in engine.accumulate(examples):
-            out = engine(batch, score=against(teacher, batch, n_tokens, cfg), summed=True)
-            balance = out.balance / len(examples)  # 0, unless the model is a mixture of experts
-            loss = out.score / n_targets + cfg.balance_coef * balance
-            engine.backward(loss)
-            cross_entropy, kl = out.aux / n_targets
-            metrics.add(loss=loss, cross_entropy=cross_entropy, kl=kl)
-            metrics.add_routing(balance, out.load)
-        grad_norm = engine.step(plan.lr(step))
-        run.log(grad_norm=grad_norm, tokens=sum(example.n_tokens for example in examples), **metrics.pop())
-        if run.eval_due():
-            run.log_eval("eval", held_out_metrics())
-        if run.save_due():
-            run.save(engine)
-        if run.interrupted():
-            run.exit()
+    with run.saving_on_outage(engine):
+        for step in run.remaining_steps():
+            examples = answered([data[row] for row in plan.rows(step)], step)
+            n_targets = sum(example.n_targets for example in examples)
+            for batch in engine.accumulate(examples):
+                out = engine(batch, score=against(teacher, batch, n_tokens, cfg), summed=True)
+                balance = out.balance / len(examples)  # 0, unless the model is a mixture of experts
+                loss = out.score / n_targets + cfg.balance_coef * balance
+                engine.backward(loss)
+                cross_entropy, kl = out.aux / n_targets
+                metrics.add(loss=loss, cross_entropy=cross_entropy, kl=kl)
+                metrics.add_routing(balance, out.load)
+            grad_norm = engine.step(plan.lr(step))
+            run.log(grad_norm=grad_norm, tokens=sum(example.n_tokens for example in examples), **metrics.pop())
+            if run.eval_due():
+                run.log_eval("eval", held_out_metrics())
+            if run.save_due():
+                run.save(engine)
+            if run.interrupted():
+                run.exit()
 
     run.log_eval("final_eval", held_out_metrics())
     run.export(engine)

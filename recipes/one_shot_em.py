@@ -29,6 +29,7 @@ from common import (
     Plan,
     Run,
     Sampler,
+    SamplerFlags,
     decay_groups,
     flag,
     join,
@@ -52,7 +53,7 @@ HEADROOM = 0.7  # of the free memory; the rest is for fragmentation and the back
 
 
 @dataclass(kw_only=True)
-class Config(PromptFlags):
+class Config(SamplerFlags, PromptFlags):
     model: str = ""
     """Hub name or folder; by default --model-name."""
     out: str = ""
@@ -179,12 +180,11 @@ def main(cfg: Config) -> None:
     engine = Engine(Model.load(source, cfg), cfg, partial(make_optimizer, cfg=cfg))
     sampler = Sampler(
         engine,
+        cfg,
         max_new_tokens=cfg.max_new_tokens,
         temperature=cfg.sample_temp,
         top_p=cfg.top_p,
         repetition_penalty=cfg.repetition_penalty,
-        sample_batch=cfg.sample_batch,
-        sharded=cfg.sample_sharded,
     )
     score = partial(entropy, temperature=cfg.temperature)
     held_out_metrics = partial(
@@ -205,38 +205,39 @@ def main(cfg: Config) -> None:
     if not resumed:
         run.log_eval("initial_eval", held_out_metrics())
 
-    for step in run.remaining_steps():
-        started = time.monotonic()
-        problems = [data.train[row] for row in plan.rows(step)]
-        prompts = [problem.ids.tolist() for problem in problems]
-        samples = sampler.sample(prompts, keys=[(cfg.seed, step, n) for n in range(len(prompts))])
-        sampled = time.monotonic()
+    with run.saving_on_outage(engine):
+        for step in run.remaining_steps():
+            started = time.monotonic()
+            problems = [data.train[row] for row in plan.rows(step)]
+            prompts = [problem.ids.tolist() for problem in problems]
+            samples = sampler.sample(prompts, keys=[(cfg.seed, step, n) for n in range(len(prompts))])
+            sampled = time.monotonic()
 
-        examples = [Example.of(prompt + s.ids, first_target=len(prompt)) for prompt, s in zip(prompts, samples)]
-        n_targets = sum(example.n_targets for example in examples)
-        for batch in engine.accumulate(examples):
-            out = engine(batch, score=score, summed=True)
-            balance = out.balance / len(examples)  # 0, unless the model is a mixture of experts
-            loss = out.score / n_targets + cfg.balance_coef * balance
-            engine.backward(loss)
-            metrics.add(loss=loss)
-            metrics.add_routing(balance, out.load)
-        grad_norm = engine.step(plan.lr(step))
+            examples = [Example.of(prompt + s.ids, first_target=len(prompt)) for prompt, s in zip(prompts, samples)]
+            n_targets = sum(example.n_targets for example in examples)
+            for batch in engine.accumulate(examples):
+                out = engine(batch, score=score, summed=True)
+                balance = out.balance / len(examples)  # 0, unless the model is a mixture of experts
+                loss = out.score / n_targets + cfg.balance_coef * balance
+                engine.backward(loss)
+                metrics.add(loss=loss)
+                metrics.add_routing(balance, out.load)
+            grad_norm = engine.step(plan.lr(step))
 
-        seconds = {"sampling_sec": sampled - started, "update_sec": time.monotonic() - sampled}
-        tokens = sum(example.n_tokens for example in examples)
-        run.log(grad_norm=grad_norm, tokens=tokens, **metrics.pop(), **sampler.metrics(samples), **seconds)
-        texts = [sample.text(source.tokenizer) for sample in samples]
-        run.log_samples([{"prompt": problem.prompt, "completion": text} for problem, text in zip(problems, texts)])
-        if run.eval_due():
-            run.log_eval("eval", held_out_metrics())
-        if cfg.save_steps and step % cfg.save_steps == 0:
-            run.export(engine, f"step-{step}")
-            run.link(f"step_{step}", f"step-{step}")  # the published script's names, here and below
-        if run.save_due():
-            run.save(engine)
-        if run.interrupted():
-            run.exit()
+            seconds = {"sampling_sec": sampled - started, "update_sec": time.monotonic() - sampled}
+            tokens = sum(example.n_tokens for example in examples)
+            run.log(grad_norm=grad_norm, tokens=tokens, **metrics.pop(), **sampler.metrics(samples), **seconds)
+            texts = [sample.text(source.tokenizer) for sample in samples]
+            run.log_samples([{"prompt": problem.prompt, "completion": text} for problem, text in zip(problems, texts)])
+            if run.eval_due():
+                run.log_eval("eval", held_out_metrics())
+            if cfg.save_steps and step % cfg.save_steps == 0:
+                run.export(engine, f"step-{step}")
+                run.link(f"step_{step}", f"step-{step}")  # the published script's names, here and below
+            if run.save_due():
+                run.save(engine)
+            if run.interrupted():
+                run.exit()
 
     run.log_eval("final_eval", held_out_metrics())
     run.export(engine)

@@ -29,6 +29,7 @@ from common import (
     Plan,
     Run,
     Sampler,
+    SamplerFlags,
     Source,
     decay_groups,
     flag,
@@ -58,7 +59,7 @@ STOPS = ("eval_exact_set_match_stop", "eval_value_precision_stop", "eval_value_r
 
 
 @dataclass(kw_only=True)
-class Config(Flags):
+class Config(SamplerFlags, Flags):
     stage: int = flag(1, at_least=1)
     init_adapter_dir: str = flag("", may_change=True)
     """Continue this adapter on --model. Naming the adapter as --model does the same."""
@@ -76,10 +77,6 @@ class Config(Flags):
     eval_target_size_min: int = 0
     eval_target_size_max: int = 0
     max_completion_length: int = flag(32, at_least=1)
-    sample_batch: int = flag(128, at_least=1, may_change=True)
-    """Cells decoded together in evaluation."""
-    sample_sharded: bool = flag(False, may_change=True)
-    """Under fsdp or zero3, decode without gathering the weights."""
     debug_print_limit: int = flag(0, at_least=0, may_change=True)
     """Print this many predictions at each evaluation."""
 
@@ -215,40 +212,39 @@ def main(cfg: Config) -> None:
     if run.finished:
         return
     engine = Engine(Model.load(encoder.source, cfg), cfg, partial(make_optimizer, cfg=cfg))
-    sampler = Sampler(
-        engine, max_new_tokens=cfg.max_completion_length, sample_batch=cfg.sample_batch, sharded=cfg.sample_sharded
-    )
+    sampler = Sampler(engine, cfg, max_new_tokens=cfg.max_completion_length)
     held_out_metrics = partial(data.held_out.by_source, partial(evaluate, engine, sampler, encoder, cfg=cfg))
     metrics = Metrics()
     if not run.resume(engine):
         run.log_eval("initial_eval", held_out_metrics())
 
-    for step in run.remaining_steps():
-        examples = [example for n in plan.rows(step) for example in examples_of(data[rows[n]], encoder, cfg)]
-        n_targets = sum(example.n_targets for example in examples)
-        for batch in engine.accumulate(examples):
-            out = engine(batch, summed=True)  # the sum of the targets' log-probabilities
-            balance = out.balance / len(examples)  # 0, unless the model is a mixture of experts
-            loss = -out.logp / n_targets + cfg.balance_coef * balance
-            engine.backward(loss)
-            metrics.add(loss=loss)
-            metrics.add_routing(balance, out.load)
-        grad_norm = engine.step(plan.lr(step))
-        run.log(grad_norm=grad_norm, tokens=sum(example.n_tokens for example in examples), **metrics.pop())
-        good_enough = False
-        if run.eval_due() and data.held_out:
-            found = held_out_metrics()
-            run.log_eval("eval", found)
-            good_enough = step >= cfg.min_steps_before_stop and reached(cfg, found)
-        out_of_time = join().any(0 < cfg.max_wall_clock_seconds < run.elapsed)  # the ranks' clocks differ
-        stop = good_enough or out_of_time
-        if run.save_due() or stop:
-            run.save(engine, last=stop)
-        if run.interrupted():
-            run.exit()
-        if stop:
-            say(f"stopping at step {step}: {'the threshold is reached' if good_enough else 'the time is up'}")
-            break
+    with run.saving_on_outage(engine):
+        for step in run.remaining_steps():
+            examples = [example for n in plan.rows(step) for example in examples_of(data[rows[n]], encoder, cfg)]
+            n_targets = sum(example.n_targets for example in examples)
+            for batch in engine.accumulate(examples):
+                out = engine(batch, summed=True)  # the sum of the targets' log-probabilities
+                balance = out.balance / len(examples)  # 0, unless the model is a mixture of experts
+                loss = -out.logp / n_targets + cfg.balance_coef * balance
+                engine.backward(loss)
+                metrics.add(loss=loss)
+                metrics.add_routing(balance, out.load)
+            grad_norm = engine.step(plan.lr(step))
+            run.log(grad_norm=grad_norm, tokens=sum(example.n_tokens for example in examples), **metrics.pop())
+            good_enough = False
+            if run.eval_due() and data.held_out:
+                found = held_out_metrics()
+                run.log_eval("eval", found)
+                good_enough = step >= cfg.min_steps_before_stop and reached(cfg, found)
+            out_of_time = join().any(0 < cfg.max_wall_clock_seconds < run.elapsed)  # the ranks' clocks differ
+            stop = good_enough or out_of_time
+            if run.save_due() or stop:
+                run.save(engine, last=stop)
+            if run.interrupted():
+                run.exit()
+            if stop:
+                say(f"stopping at step {step}: {'the threshold is reached' if good_enough else 'the time is up'}")
+                break
 
     run.log_eval("final_eval", held_out_metrics())
     run.export(engine)

@@ -165,9 +165,9 @@ def trainable(source: Source, cfg: ModelFlags, head: bool) -> PreTrainedModel:
     return add_lora(lm, cfg, tokens=token_ids(source, cfg)) if adapted else lm
 
 
-def frozen(source: Source, cfg: ModelFlags) -> PreTrainedModel:
+def frozen(source: Source, cfg: ModelFlags, head: bool = True) -> PreTrainedModel:
     world = join()
-    lm = unread_weights(source, compute_dtype(cfg.dtype, world.device))
+    lm = unread_weights(source, compute_dtype(cfg.dtype, world.device), head)
     if source.new_tokens:
         add_rows(lm, source, world)
     return source.with_adapter(lm, trainable=False).requires_grad_(False).eval()
