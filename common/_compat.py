@@ -27,8 +27,10 @@ from common.console import progress, say
 from common.models import head, loading, patches
 from common.models.source import Source
 from common.run import checkpoint, export, folder, store
+from common.run.best import Goal
 from common.sampling import decoders, sampler
 from common.sampling.options import Options
+from common.sampling.stock_cache import StockCache
 from common.tree import attention
 from common.world import World, join
 from data_tools.reading import (
@@ -121,6 +123,14 @@ class ChatData(examples.ChatData):
 
     def __getitem__(self, row: int) -> Any:
         return _with_split(super().__getitem__(row))
+
+
+@dataclass(kw_only=True)
+class SampledPromptFlags(PromptFlags):
+    sample_batch: int = flags.flag(128, at_least=1, may_change=True)
+    """Samples decoded together on a rank. Changes memory and speed, never the samples."""
+    sample_sharded: bool = flags.flag(False, may_change=True)
+    """Under fsdp or zero3, sample without gathering the weights: slower, for a model too large for one device."""
 
 
 def split_prompts(cfg: PromptFlags, encoder: chat.Encoder, context: int | None) -> tuple[list[Any], list[Any]]:
@@ -413,6 +423,27 @@ def load_checkpoint(out: Path, state: dict[str, Any], engine: Engine) -> None:
     checkpoint.load(out, state, engine.new)
 
 
+class TreeDecoder(decoders.TreeDecoder):
+    def prefill(self, prompts: Sequence[Sequence[int]], room: int) -> Tensor:
+        return super().prefill(prompts)
+
+
+class StockDecoder:
+    def __init__(self, forward: Any, device: torch.device) -> None:
+        self.forward, self.device = forward, device
+
+    def prefill(self, prompts: Sequence[Sequence[int]], room: int) -> Tensor:
+        self._cache = StockCache(self.forward, self.device)
+        self._rows = [self._cache.add(prompt) for prompt in prompts]
+        return self._cache.advance(self._rows)
+
+    def step(self, keep: list[int], tokens: list[int]) -> Tensor:
+        self._rows = [self._rows[n] for n in keep]
+        for row, token in zip(self._rows, tokens):
+            self._cache.append(row, token)
+        return self._cache.advance(self._rows)
+
+
 class Scores(NamedTuple):
     total: np.ndarray
     records: list[dict[str, Any]]
@@ -431,6 +462,14 @@ class Rewards(functions.Rewards):
 # What programs may have imported from the recipes themselves.
 
 FIGURES = ("loss", "margin", "accuracy", "chosen_reward", "rejected_reward", "nll")
+
+
+def thresholds_of(cfg: Any) -> dict[str, float]:
+    return Goal(cfg.stop_at).thresholds
+
+
+def reaches(figures: dict[str, float], thresholds: dict[str, float]) -> bool:
+    return Goal([f"{name}={bar}" for name, bar in thresholds.items()]).is_reached_by(figures)
 
 
 class Corpus(corpus.PackedData):
@@ -548,7 +587,7 @@ HOMES = {
     "common.rows": ["data_tools.reading.rows"],
     "common.run": ["common.run.folder"],
     "common.runlog": ["common.run.log"],
-    "common.sampling": ["common.sampling.local", "common.sampling.options"],
+    "common.sampling": ["common.sampling.local", "common.sampling.options", "common.sampling.requests"],
     "common.schedule": ["data_tools.reading.held_out"],
     "common.shapes": ["data_tools.reading.shapes", "data_tools.reading.messages", "data_tools.reading.cells"],
     "common.sources": ["data_tools.reading.sources"],
@@ -572,6 +611,7 @@ SPELLINGS: dict[str, dict[str, object]] = {
     "common.chat": {"Encoder": Encoder, "teach_stopping": teach_stopping},
     "common.checkpoint": {"save": save_checkpoint, "load": load_checkpoint},
     "common.cli": {"flag": flags.spelled, "at_least": at_least, "between": between},
+    "common.decoding": {"TreeDecoder": TreeDecoder, "StockDecoder": StockDecoder},
     "common.engine": {"Engine": Engine, "start": start, "MOMENTS": MOMENTS},
     "common.examples": {"ChatData": ChatData, "Encoded": Encoded, "encoder_for": encoder_for},
     "common.experts": {"Tally": Tally},
@@ -581,9 +621,9 @@ SPELLINGS: dict[str, dict[str, object]] = {
     "common.lean": {"use": use_lean},
     "common.models": {"trainable": trainable, "frozen": frozen},
     "common.probe": {"obstacle": obstacle},
-    "common.prompts": {"split": split_prompts},
+    "common.prompts": {"split": split_prompts, "PromptFlags": SampledPromptFlags},
     "common.run": {"Run": Run, "Finished": Finished},
-    "common.sampling": {"sample_on_ranks": sample_on_ranks, "draw": draw, "survivors": decoders.Decoder.survivors},
+    "common.sampling": {"sample_on_ranks": sample_on_ranks, "draw": draw, "survivors": TreeDecoder.survivors},
     "common.torch_engines": {"DDPEngine": DDPEngine, "FSDPEngine": FSDPEngine},
     "common.tree": {"Example": Example},
     "common.zero_engine": {"ZeroEngine": ZeroEngine},
@@ -593,7 +633,7 @@ SPELLINGS: dict[str, dict[str, object]] = {
     "recipes.cpt_packed": {"Corpus": Corpus, "Place": corpus.Address, "stretch_context": stretch_context},
     "recipes.dpo": {"FIGURES": FIGURES, "pair_of": pair_of, "pair_figures": pair_figures}
     | {"reference_logp": reference_logp},
-    "recipes.grpo": {"adapter_off": patches.adapter_off},
+    "recipes.grpo": {"adapter_off": patches.adapter_off, "thresholds_of": thresholds_of, "reaches": reaches},
     "recipes.seminat_fsdp": {"load": load_seminat, "export": export_seminat, "answer_prompts": answer_prompts},
     "recipes.sft_lora_sudoku": {"cells_of": cells_of, "read_puzzles": read_puzzles, "on_gpu": on_gpu},
 }

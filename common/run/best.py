@@ -1,8 +1,8 @@
-"""The best evaluation so far. It follows from the log, so a resume needs nothing stored for it."""
+"""Judging evaluations: the best so far, which follows from the log, and a goal that ends the run."""
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -56,3 +56,19 @@ class Best:
     def __str__(self) -> str:
         extreme = "lowest" if self.is_lowest else "highest"
         return f"checkpoint-{self.step} has the {extreme} {self.name}, {self.value:.4f}"
+
+
+class Goal:
+    """Thresholds that an evaluation must all reach, each given as FIGURE=VALUE."""
+
+    def __init__(self, rules: Sequence[str]) -> None:
+        self.thresholds: dict[str, float] = {}
+        for rule in rules:
+            name, _, value = rule.rpartition("=")
+            with suppress(ValueError):
+                self.thresholds[name] = float(value)
+            require(name and name in self.thresholds, "--stop-at takes FIGURE=VALUE, such as reward=0.9")
+
+    def is_reached_by(self, metrics: Mapping[str, Any]) -> bool:
+        require(self.thresholds.keys() <= metrics.keys(), f"--stop-at: an evaluation has only {', '.join(metrics)}")
+        return bool(self.thresholds) and all(metrics[name] >= bar for name, bar in self.thresholds.items())
