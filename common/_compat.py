@@ -468,10 +468,6 @@ def thresholds_of(cfg: Any) -> dict[str, float]:
     return Goal(cfg.stop_at).thresholds
 
 
-def reaches(figures: dict[str, float], thresholds: dict[str, float]) -> bool:
-    return Goal([f"{name}={bar}" for name, bar in thresholds.items()]).is_reached_by(figures)
-
-
 class Corpus(corpus.PackedData):
     def __init__(self, cfg: Any, source: Source) -> None:
         super().__init__(source, cfg.data, cfg.eval_data, cfg.eval_max_batches * cfg.batch_size)
@@ -633,7 +629,7 @@ SPELLINGS: dict[str, dict[str, object]] = {
     "recipes.cpt_packed": {"Corpus": Corpus, "Place": corpus.Address, "stretch_context": stretch_context},
     "recipes.dpo": {"FIGURES": FIGURES, "pair_of": pair_of, "pair_figures": pair_figures}
     | {"reference_logp": reference_logp},
-    "recipes.grpo": {"adapter_off": patches.adapter_off, "thresholds_of": thresholds_of, "reaches": reaches},
+    "recipes.grpo": {"adapter_off": patches.adapter_off, "thresholds_of": thresholds_of},
     "recipes.seminat_fsdp": {"load": load_seminat, "export": export_seminat, "answer_prompts": answer_prompts},
     "recipes.sft_lora_sudoku": {"cells_of": cells_of, "read_puzzles": read_puzzles, "on_gpu": on_gpu},
 }

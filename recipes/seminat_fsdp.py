@@ -265,7 +265,7 @@ class SemiNAT(nn.Module):
         for start in range(0, len(prompts), options.sample_batch):
             active, numbered = list(range(len(prompts))[start : start + options.sample_batch]), chunker.fresh()
             cache = TreeDecoder(lambda layout, c=numbered: self.states(layout, c, device), device)  # type: ignore[misc]
-            states = cache.prefill([numbered.prompt(prompts[n]) for n in active], options.max_new_tokens)
+            states = cache.prefill([numbered.prompt(prompts[n]) for n in active])
             while True:
                 draws = [randoms[n] for n in active] if randoms else []
                 length_logits = self.new.length_head(unit(states)).float()

@@ -16,7 +16,6 @@ class TreeDecoder:
         self._rows: list[Any] = []
 
     def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        """The cache grows as it needs to, whatever `room` says."""
         self._rows = [self._cache.add(prompt) for prompt in prompts]
         return self._cache.advance(self._rows)
 

@@ -36,6 +36,7 @@ class Encoder:
     source: Source  # from `of`: the model with the template, new tokens and stop tokens that go with this encoder
     prompt_column: str | None = None
     completion_column: str | None = None
+    tools: list[dict[str, Any]] | None = None  # schemas for every prompt, in place of a row's own
     special_tokens = False  # whether markers in a message are read as those tokens
 
     def __init__(
@@ -217,6 +218,10 @@ class Encoder:
     def prompt(self, chat: Chat, template: bool = True) -> list[int]:
         """The ids to sample from. Those of a prompt that is longer than `max_length` may end early."""
         is_raw = not template or not self.renderer.template or self._is_raw(chat)
+        if self.tools:
+            if is_raw:
+                raise chat.row.error("gets no chat template, which tools need; give the prompt as plain text or messages")
+            chat = replace(chat, tools=self.tools)
         with self._counting(chat) as chat:
             chat = self._escaped(chat)
             if is_raw:
@@ -228,7 +233,7 @@ class Encoder:
     def next_prompt(self, chat: Chat, so_far: list[int]) -> list[int]:
         """The prompt of a later turn. It starts with the ids `so_far`, unless the template rewrites their text."""
         with self._counting(chat) as chat:
-            chat = self._escaped(chat)
+            chat = self._escaped(replace(chat, tools=self.tools or chat.tools))
             text = self.renderer.prompt(chat, chat.messages)
         said = self.tokenizer.decode(so_far, clean_up_tokenization_spaces=False)
         if text.startswith(said):

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from data_tools.reading import references, rows, shapes
 from data_tools.reading.chat import Encoder
 from data_tools.reading.flags import PromptFlags
 from data_tools.reading.held_out import key_of
-from data_tools.reading.row import counted
+from data_tools.reading.row import counted, row_of
 
 
 class Problem(NamedTuple):
@@ -45,6 +46,21 @@ def answers_of(problem: Problem) -> list[str]:
     return getattr(problem.answer, "accepted", [problem.answer] if problem.answer else [])
 
 
+def _add_system(chat: shapes.Chat, system: str | None) -> None:
+    if system and chat.messages[0]["role"] != "system":
+        chat.messages.insert(0, {"role": "system", "content": system})
+
+
+def chat_of(problem: Problem, column: str | None = None, system: str | None = None) -> shapes.Chat:
+    """The conversation that a problem's ids stand for, as a copy to go on with."""
+    if problem.columns or isinstance(problem.prompt, str):
+        chat = shapes.prompt(row_of(problem.where, deepcopy(problem.columns or problem.prompt)), column)
+    else:
+        chat = shapes.Chat(deepcopy(problem.prompt), listed=True, row=row_of(problem.where, None))
+    _add_system(chat, system)
+    return chat
+
+
 @dataclass
 class Reader:
     encoder: Encoder
@@ -57,8 +73,7 @@ class Reader:
         """None if the prompt is too long, which the encoder's notes then count."""
         chat = shapes.prompt(row, self.column)
         prompt = list(chat.messages) if chat.listed else chat.messages[-1]["content"]
-        if self.system and chat.messages[0]["role"] != "system":
-            chat.messages.insert(0, {"role": "system", "content": self.system})
+        _add_system(chat, self.system)
         answer = answer_of(references.accepted(row))
         ids = np.array(self.encoder.prompt(chat, self.template), np.int32)
         if self.longest and len(ids) > self.longest:

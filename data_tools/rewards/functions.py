@@ -1,26 +1,29 @@
 """Reward functions, built in or the user's own, called as TRL calls them."""
 
-import asyncio
-import importlib.util
-import inspect
+import json
 import math
 import re
-import sys
-import traceback
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase, TrainerState
 
-from common.errors import Failure, UserError, first_line, require
-from common.sampling.local import Sample
+from common.errors import Failure, UserCodeError, require
+from common.sampling.requests import Sample
 from common.world import join
+from data_tools.agent.episode import Episode, Turn
 from data_tools.reading import thoughts
-from data_tools.reading.prompts import Problem, answers_of
-from data_tools.rewards import checking
+from data_tools.reading.prompts import Problem, answers_of, chat_of
+from data_tools.reading.shapes import Chat
+from data_tools.rewards import checking, user_code
+from data_tools.rewards.calling import Caller, TimeIsUp, checked
+from data_tools.rewards.classifier import Classifier
 
 _FORMAT = re.compile(r"<think>(?:(?!</think>).)*</think>\s*<answer>(?:(?!</?answer>).)*</answer>", re.DOTALL)
 BUILT_IN: dict[str, Callable[[str, Any], bool]] = {
@@ -28,9 +31,9 @@ BUILT_IN: dict[str, Callable[[str, Any], bool]] = {
     "exact": checking.is_exact,
     "format": lambda text, _: bool(_FORMAT.fullmatch(text.strip())),
 }
-
-
 NEED_ANSWERS = {"math", "exact"}
+ENVIRONMENT = "environment"  # the name of what its get_reward() gives
+_LOG_HAS = ("event", "step", "loss", "lr", "grad_norm", "tokens", "elapsed_sec", "reward")
 
 
 class Scores(NamedTuple):
@@ -39,32 +42,24 @@ class Scores(NamedTuple):
     metrics: dict[str, float]  # means, for the log
 
 
+@dataclass
+class Marks:
+    """What the functions have said of one episode."""
+
+    parts: dict[str, float] = field(default_factory=dict)  # by spec
+    columns: dict[str, Any] = field(default_factory=dict)  # from log_extra
+    metrics: list[tuple[str, float]] = field(default_factory=list)  # from log_metric
+
+
 def passes(check: Callable[[str, Any], bool], text: str, problem: Problem) -> bool:
     """Whether the text passes the check against any of the problem's answers."""
     return any(check(text, answer) for answer in answers_of(problem))
 
 
-def _raised(what: str, error: Exception) -> UserError:
-    """The user's own code has failed. Its traceback travels with the message to the rank that prints."""
-    failure = UserError(f"{what} raised {type(error).__name__}: {first_line(error)}")
-    below_us = error.__traceback__ and error.__traceback__.tb_next
-    failure.add_note("".join(traceback.format_exception(type(error), error, below_us)))
-    return failure
-
-
-def _load(spec: str) -> Callable[..., Any]:
-    file, _, name = spec.rpartition(":")
-    require(file.endswith(".py"), f"--reward {spec}: expected {', '.join(BUILT_IN)} or FILE.py:FUNCTION")
-    require(Path(file).is_file(), f"--reward {spec}: there is no file {file}")
-    found = importlib.util.spec_from_file_location(f"onepan_reward_{Path(file).stem}", file)
-    assert found and found.loader
-    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
-    try:
-        found.loader.exec_module(module)
-    except Exception as error:
-        raise _raised(f"--reward {spec}: the file", error) from None
-    require(callable(getattr(module, name, None)), f"--reward {spec}: the file has no function {name}")
-    return getattr(module, name)
+def _as_episode(problem: Problem, sample: Sample | Episode) -> Episode:
+    if isinstance(sample, Episode):
+        return sample
+    return Episode(turns=[Turn(np.asarray(problem.ids).tolist(), sample)], finished=sample.finished)
 
 
 class Rewards:
@@ -77,85 +72,151 @@ class Rewards:
         columns: Sequence[str],
         tokenizer: PreTrainedTokenizerBase,
         steps: int = 0,
+        cfg: Any = None,
     ) -> None:
-        self.tokenizer, self.steps = tokenizer, steps
+        self.tokenizer, self.steps, self._cfg = tokenizer, steps, cfg
         require(specs, "--reward names no function")
         require(len(weights) in (0, len(specs)), f"--reward-weights needs {len(specs)} numbers, one for each --reward")
         require(all(map(math.isfinite, weights)), "--reward-weights must be finite")
         self.specs, self.weights = list(specs), np.array(weights or [1.0] * len(specs))
-        names = [spec.rpartition(":")[2] for spec in specs]
+        others = [spec for spec in specs if spec not in (*BUILT_IN, ENVIRONMENT)]
+        self._models = {spec: Classifier(spec, cfg) for spec in others if cfg and Path(spec).is_dir()}
+        expected = f"{', '.join(BUILT_IN)} or FILE.py:FUNCTION, or a reward model's folder"
+        self.functions = {s: user_code.load(s, "--reward", expected) for s in others if s not in self._models}
+        names = [Path(spec).resolve().name if spec in self._models else spec.rpartition(":")[2] for spec in specs]
         self.names = [f"{name}_{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
-        self.functions = {spec: _load(spec) for spec in specs if spec not in BUILT_IN}
         self.columns = list(dict.fromkeys(columns))
-        self._loop: asyncio.Runner = asyncio.Runner()  # one loop for the run, since async clients bind to theirs
+        self._caller = Caller(cfg.reward_timeout, cfg.reward_retries) if cfg else Caller()
+        self.seconds = 0.0  # spent on scoring so far
+
+    @classmethod
+    def of(cls, cfg: Any, agent: Any, columns: Sequence[str], steps: int = 0) -> Self:
+        """As the AgentFlags say. An environment's get_reward() is added with weight 1, unless --reward names it."""
+        specs, weights = list(cfg.reward), list(cfg.reward_weights)
+        require(len(weights) in (0, len(specs)), f"--reward-weights needs {len(specs)} numbers, one for each --reward")
+        require(agent.gives_reward or ENVIRONMENT not in specs, "--reward environment needs a class with get_reward()")
+        if agent.gives_reward and ENVIRONMENT not in specs:
+            specs.append(ENVIRONMENT)
+            weights += [1.0] if weights else []
+        return cls(specs, weights, columns, agent.encoder.tokenizer, steps, cfg)
 
     @staticmethod
     def need_answers(specs: Sequence[str]) -> bool:
         return not NEED_ANSWERS.isdisjoint(specs)
 
-    def _call(self, spec: str, arguments: dict[str, Any]) -> list[float]:
-        function = self.functions[spec]
-        try:
-            wanted = inspect.signature(function).parameters
-            takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values())
-            values = function(**{name: value for name, value in arguments.items() if takes_all or name in wanted})
-            values = self._loop.run(values) if inspect.iscoroutine(values) else values
-            numbers = [None if value is None else float(value) for value in values]
-        except Exception as error:
-            raise _raised(f"the reward {spec}", error) from None
-        count = len(arguments["completions"])
-        require(len(numbers) == count, f"the reward {spec} returned {len(numbers)} values for {count} completions")
-        require(all(n is None or math.isfinite(n) for n in numbers), f"the reward {spec} returned NaN or infinity")
-        return [math.nan if n is None else n for n in numbers]
+    def _completion(self, problem: Problem, episode: Episode) -> Any:
+        if episode.messages:
+            return episode.messages
+        text = episode.text(self.tokenizer)
+        return text if isinstance(problem.prompt, str) else [{"role": "assistant", "content": text}]
 
-    def _share(self, problems: Sequence[Problem], samples: Sequence[Sample], state: TrainerState) -> Any:
-        texts = [sample.text(self.tokenizer) for sample in samples]
-        records: list[dict[str, Any]] = [{"prompt": p.prompt, "completion": text} for p, text in zip(problems, texts)]
-        logged: list[tuple[str, float, int]] = []
+    def _whole_answer(self, episode: Episode) -> str:
+        return thoughts.opening(self.tokenizer, episode.turns[-1].prompt) + episode.text(self.tokenizer)
+
+    def _arguments(
+        self, problems: Sequence[Problem], episodes: Sequence[Episode], marks: Sequence[Marks], step: int
+    ) -> dict[str, Any]:
+        """What TRL gives a reward function."""
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
-            for record, value in zip(records, values):
-                record[column] = value if isinstance(value, str | int | float | None) else str(value)
+            for mark, value in zip(marks, values):
+                mark.columns[column] = value if isinstance(value, str | int | float | None) else str(value)
 
-        arguments = {name: [p.columns.get(name) for p in problems] for name in self.columns if name != "prompt"}
-        completions = [
-            t if isinstance(p.prompt, str) else [{"role": "assistant", "content": t}] for p, t in zip(problems, texts)
-        ]
-        given: dict[str, Any] = arguments | {"prompts": [p.prompt for p in problems], "completions": completions}
-        given |= {"completion_ids": [s.ids for s in samples], "trainer_state": state, "log_extra": log_extra}
-        given["log_metric"] = lambda name, value: logged.append((str(name), float(value), len(samples)))
-        texts = [thoughts.opening(self.tokenizer, p.ids) + text for p, text in zip(problems, texts)]
-        parts = np.zeros((len(samples), len(self.specs)))
-        for n, spec in enumerate(self.specs if samples else ()):
-            if check := BUILT_IN.get(spec):
-                parts[:, n] = [passes(check, text, problem) for text, problem in zip(texts, problems)]
-            else:
-                parts[:, n] = self._call(spec, given)
-        if samples and "math" in self.specs:
-            given["log_metric"]("parse_rate", np.mean([checking.is_parsable(text) for text in texts]))
-        return parts, records, logged
+        def log_metric(name: str, value: float) -> None:
+            for mark in marks:
+                mark.metrics.append((str(name), float(value)))
 
-    def __call__(self, problems: Sequence[Problem], samples: Sequence[Sample], step: int = 0) -> Scores:
-        """Each rank scores its share, and all get all. `problems[n]` is the prompt of `samples[n]`."""
-        world, state = join(), TrainerState(global_step=step, max_steps=self.steps)
-        mine = world.share(len(samples))
-        shares = world.each(lambda: self._share(problems[mine], samples[mine], state))
-        parts = np.concatenate([share[0] for share in shares])
+        given: dict[str, Any] = {n: [p.columns.get(n) for p in problems] for n in self.columns if n != "prompt"}
+        given["prompts"] = [episode.asked or problem.prompt for problem, episode in zip(problems, episodes)]
+        given["completions"] = list(map(self._completion, problems, episodes))
+        given["completion_ids"] = [episode.ids for episode in episodes]
+        given["trainer_state"] = TrainerState(global_step=step, max_steps=self.steps)
+        if episodes[0].environment is not None:
+            given["environments"] = [episode.environment for episode in episodes]
+        return given | {"log_extra": log_extra, "log_metric": log_metric}
+
+    def _failure(
+        self, spec: str, error: BaseException, problems: Sequence[Problem], episodes: Sequence[Episode], step: int
+    ) -> UserCodeError:
+        """With the first sample on which the function fails in the same way by itself."""
+        if isinstance(error, TimeIsUp):
+            return UserCodeError(f"the reward {spec} took longer than --reward-timeout, {self._caller.timeout:g} s")
+        for problem, episode in zip(problems, episodes):
+            alone = self._arguments([problem], [episode], [Marks()], step)
+            again = self._caller.once({spec: self.functions[spec]}, alone)[spec]
+            if repr(again) == repr(error):
+                shown = json.dumps({"prompt": alone["prompts"][0], "completion": alone["completions"][0]}, default=str)
+                return user_code.raised(f"the reward {spec}", error, f"The sample, of {problem.where}: {shown}\n")
+        return user_code.raised(f"the reward {spec}", error, "No sample gives this error by itself.\n")
+
+    def _mark(self, problems: Sequence[Problem], episodes: Sequence[Episode], step: int) -> list[Marks]:
+        marks = [Marks() for _ in episodes]
+        for problem, episode, mark in zip(problems, episodes, marks):
+            text = self._whole_answer(episode)
+            mark.parts = {spec: passes(BUILT_IN[spec], text, problem) for spec in self.specs if spec in BUILT_IN}
+            mark.parts[ENVIRONMENT] = math.nan if episode.environment_reward is None else episode.environment_reward
+            if "math" in self.specs:
+                mark.metrics.append(("parse_rate", checking.is_parsable(text)))
+        if episodes and self.functions:
+            outcomes = self._caller.call(self.functions, self._arguments(problems, episodes, marks, step))
+            for spec, outcome in outcomes.items():
+                if isinstance(outcome, BaseException):
+                    raise self._failure(spec, outcome, problems, episodes, step)
+                for mark, value in zip(marks, checked(spec, outcome, len(episodes))):
+                    mark.parts[spec] = value
+        return marks
+
+    def _conversation(self, problem: Problem, episode: Episode) -> Chat:
+        chat = chat_of(problem, self._cfg.prompt_column, self._cfg.system_prompt)
+        if episode.messages:
+            return replace(chat, messages=[*episode.asked, *episode.messages])
+        *asked, last = chat.messages
+        if last["role"] == "assistant":  # a prefill, which the sample continues
+            answer = last["content"] + episode.text(self.tokenizer)
+            return replace(chat, messages=[*asked, {"role": "assistant", "content": answer}])
+        return replace(chat, messages=[*asked, last, {"role": "assistant", "content": self._whole_answer(episode)}])
+
+    def _mark_on_ranks(self, problems: Sequence[Problem], episodes: Sequence[Episode], step: int) -> None:
+        """Each rank takes its share, or the episodes whose environments it has."""
+        world = join()
+        mine = list(range(len(episodes))[world.share(len(episodes))])
+        if episodes[0].rank is not None:
+            mine = [n for n, episode in enumerate(episodes) if episode.rank == world.rank]
+        mark = partial(self._mark, [problems[n] for n in mine], [episodes[n] for n in mine], step)
+        for share in world.each(lambda: dict(zip(mine, mark()))):
+            for n, marks in share.items():
+                episodes[n].marks = marks
+        for spec, model in self._models.items():
+            for episode, value in zip(episodes, model(list(map(self._conversation, problems, episodes)))):
+                episode.marks.parts[spec] = value
+
+    def _record(self, problem: Problem, episode: Episode) -> dict[str, Any]:
+        record: dict[str, Any] = {"prompt": episode.asked or problem.prompt, "completion": episode.text(self.tokenizer)}
+        record |= {"messages": episode.messages} if episode.messages else {}
+        record |= {"row": problem.where, "answer": problem.answer and str(problem.answer)}
+        return record | {"cut_off": not episode.finished, "version": episode.version, **episode.marks.columns}
+
+    def __call__(self, problems: Sequence[Problem], samples: Sequence[Sample | Episode], step: int = 0) -> Scores:
+        """All ranks pass all, and get all. `problems[n]` is the prompt of `samples[n]`. An Episode is scored once."""
+        started = time.monotonic()
+        episodes = list(map(_as_episode, problems, samples))
+        if new := [n for n, episode in enumerate(episodes) if episode.marks is None]:
+            self._mark_on_ranks([problems[n] for n in new], [episodes[n] for n in new], step)
+        self.seconds += time.monotonic() - started
+
+        parts = np.array([[episode.marks.parts[spec] for spec in self.specs] for episode in episodes], float)
         applies = ~np.isnan(parts)
         if not applies.any():
             raise Failure(f"{' and '.join(self.specs)} returned None for every completion")
         total = np.where(applies.any(1), np.nansum(parts * self.weights, axis=1), np.nan)
-        records = [record for share in shares for record in share[1]]
+        records = list(map(self._record, problems, episodes))
         for record, value, row in zip(records, total.tolist(), parts.tolist()):
             record |= {"reward": value, **{f"reward/{name}": part for name, part in zip(self.names, row)}}
         metrics = {"reward": float(np.nanmean(total))}
-        metrics |= {
-            f"reward/{name}": float(np.nanmean(p)) for name, p in zip(self.names, parts.T) if not np.isnan(p).all()
-        }
+        for name, part in zip(self.names, parts.T):
+            if not np.isnan(part).all():
+                metrics[f"reward/{name}"] = float(np.nanmean(part))
         logged = defaultdict(list)
-        for name, value, weight in (metric for share in shares for metric in share[2]):
-            logged[name].append((value, weight))
-        for name, pairs in logged.items():
-            clashes = name in ("event", "step", "loss", "lr", "grad_norm", "tokens", "elapsed_sec", "reward")
-            metrics["metric/" * clashes + name] = sum(v * w for v, w in pairs) / sum(w for _, w in pairs)
-        return Scores(total, records, metrics)
+        for name, value in (metric for episode in episodes for metric in episode.marks.metrics):
+            logged[f"metric/{name}" if name in _LOG_HAS else name].append(value)
+        return Scores(total, records, metrics | {name: float(np.mean(values)) for name, values in logged.items()})

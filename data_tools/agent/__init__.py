@@ -1,0 +1,1 @@
+"""Episodes: a model that calls tools, turn by turn, until it answers."""

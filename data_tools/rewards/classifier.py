@@ -1,0 +1,50 @@
+"""A reward model from recipes/reward_model.py, as a reward."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from common.engine.engine import Engine
+from common.errors import require
+from common.example import Example
+from common.models.model import Model
+from common.models.source import Source
+from data_tools.reading.chat import Encoder
+from data_tools.reading.shapes import Chat
+
+
+class Classifier:
+    """It reads a conversation with its own tokenizer and template. Under fsdp and zero3 it is sharded."""
+
+    def __init__(self, folder: str, cfg: Any) -> None:
+        self._cfg, self.source = cfg, Source(folder, cfg.trust_remote_code, cfg.cache_dir, "--reward")
+        head = self.source.extra("score")
+        is_ours = head and head.keys() == {"weight"} and len(head["weight"]) == 1
+        require(is_ours, f"--reward {folder} is no reward model: it lacks the head that reward_model.py trains")
+        self._head = head["weight"][0].float()
+        self._encoder = Encoder(self.source.tokenizer)
+        self._encoder.follow(cfg)
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return Engine(Model.frozen(self.source, self._cfg, head=False), self._cfg)
+
+    def _example(self, chat: Chat) -> Example:
+        ids = self._encoder.whole(chat)
+        while len(ids) > 1 and ids[-1] == self._encoder.tokenizer.pad_token_id:  # as in its training
+            ids.pop()
+        ids = ids[-(self.source.context or len(ids)) :]  # the answer is at the end
+        return Example.of(ids, first_target=len(ids))
+
+    def __call__(self, chats: Sequence[Chat]) -> list[float]:
+        """All ranks pass all, and get all."""
+        engine, mine = self._engine, {}
+        examples = [self._example(chat).with_values(number=n) for n, chat in enumerate(chats)]
+        for batch in engine.evaluate(examples):
+            states = engine(batch, hidden=True).branch_ends
+            with torch.no_grad():
+                rewards = states.float() @ self._head.to(states.device)
+            mine |= {int(example.values["number"]): reward for example, reward in zip(batch.examples, rewards.tolist())}
+        return engine.world.in_order(mine)
