@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 import common  # noqa: F401 (it keeps released import paths working, here too)
 
 if TYPE_CHECKING:
+    from data_tools.agent.agent import Agent as Agent
+    from data_tools.agent.flags import AgentFlags as AgentFlags
     from data_tools.reading.chat import Encoder as Encoder
     from data_tools.reading.corpus import PackedData as PackedData
     from data_tools.reading.examples import ChatData as ChatData
@@ -23,12 +25,14 @@ if TYPE_CHECKING:
 _HOMES = {
     "ChatFlags": "reading.flags",
     "PromptFlags": "reading.flags",
+    "AgentFlags": "agent.flags",
     "Row": "reading.row",
     "Encoder": "reading.chat",
     "ChatData": "reading.examples",
     "PromptData": "reading.problems",
     "PackedData": "reading.corpus",
     "PuzzleData": "reading.puzzles",
+    "Agent": "agent.agent",
     "Rewards": "rewards.functions",
     "score_cell": "rewards.sudoku",
 }

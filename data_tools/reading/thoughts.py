@@ -65,3 +65,13 @@ def after(text: str) -> str:
     for channel in _ENCLOSING:
         text = text.rpartition(channel.closer)[2]
     return _RESPONSE_TAG.sub("", last_message(text))
+
+
+def split(text: str) -> tuple[str, str]:
+    """The reasoning that a turn begins with, and all that follows it. A thought that is never closed is all of it."""
+    for channel in _ALL:
+        before, opener, rest = text.partition(channel.opener)
+        if opener and not before.strip():
+            thought, _, rest = rest.partition(channel.closer)
+            return thought, rest
+    return "", text

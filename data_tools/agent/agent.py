@@ -1,0 +1,123 @@
+"""Playing episodes: the model writes, its calls are run, it sees the results, and so on until it answers."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from common.errors import UserError
+from common.sampling.requests import Job, Request
+from common.world import join
+from data_tools.agent.calls import Parser, Reply, with_calls
+from data_tools.agent.episode import Episode, Turn
+from data_tools.agent.toolbox import Session, Toolbox, error_result
+from data_tools.reading.chat import Encoder
+from data_tools.reading.messages import Message
+from data_tools.reading.prompts import Problem, chat_of
+from data_tools.reading.shapes import Chat
+
+
+class Agent:
+    """As the AgentFlags say. Make it before the prompts are read: it gives the encoder the tools to put into them."""
+
+    def __init__(self, cfg: Any, encoder: Encoder) -> None:
+        self.cfg, self.encoder = cfg, encoder
+        self.toolbox = Toolbox(cfg)
+        self.gives_reward = hasattr(self.toolbox.environment, "get_reward")
+        self.has_tools = bool(cfg.tools or cfg.environment)
+        self._parser = None
+        if self.toolbox.schemas:
+            encoder.tools = self.toolbox.schemas
+            self._parser = Parser(encoder, self.toolbox.schemas)
+            self._role_of_complaint = self._role_after_text()
+
+    def _role_after_text(self) -> str:
+        """Who speaks of a malformed call. Some templates show a tool's message only after a proper one."""
+        roles = ("user", "assistant", "tool")
+        messages: list[Message] = [{"role": role, "content": f"onepan {role}"} for role in roles]
+        with suppress(UserError):
+            if "onepan tool" in self.encoder.renderer.prompt(Chat(messages, self.toolbox.schemas), messages):
+                return "tool"
+        return "user"
+
+    def _answer_calls(self, reply: Reply, episode: Episode, session: Session) -> Job[None]:
+        """Add the turn, and the results of its calls, to the episode's messages."""
+        message = with_calls(reply.message, reply.calls, first=episode.calls)
+        episode.messages.append(message)
+        episode.calls += len(reply.calls)
+        if reply.problem:
+            episode.calls += 1
+            episode.malformed_calls += 1
+            episode.messages.append({"role": self._role_of_complaint, "content": error_result(reply.problem)})
+        for (name, arguments), call in zip(reply.calls, message.get("tool_calls", ())):
+            result = yield from session.call(name, arguments)
+            episode.messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": result})
+
+    def _converse(
+        self, chat: Chat, prompt: list[int], key: Sequence[int], episode: Episode, session: Session, sampler: Any
+    ) -> Job[None]:
+        tokens_left = sampler.options.max_new_tokens
+        for turn in range(self.cfg.max_turns):
+            sample = yield Request(prompt, (*key, turn) if turn else key, tokens_left)
+            episode.turns.append(Turn(prompt, sample))
+            tokens_left -= len(sample.ids)
+            reply = Reply({"role": "assistant", "content": sample.text(self.encoder.tokenizer)}, [])
+            if self._parser:
+                reply = self._parser.read(prompt, sample)
+            yield from self._answer_calls(reply, episode, session)
+            episode.has_answer = not (reply.calls or reply.problem)
+            episode.finished = episode.has_answer and sample.finished
+            if episode.has_answer or not tokens_left:
+                return
+            try:
+                so_far = replace(chat, messages=chat.messages + episode.messages)
+                prompt = self.encoder.next_prompt(so_far, prompt + sample.ids)
+            except UserError:  # the template refuses what the model wrote, as Llama's does with two calls in a turn
+                episode.malformed_calls += 1
+                return
+            if len(prompt) >= (sampler.context or np.inf):
+                return
+
+    def _play(self, problem: Problem, key: Sequence[int], episode: Episode, sampler: Any) -> Job[Episode]:
+        prompt = np.asarray(problem.ids).tolist()
+        if not self.has_tools:
+            sample = yield Request(prompt, key)
+            episode.turns, episode.finished = [Turn(prompt, sample)], sample.finished
+            return episode
+        chat = chat_of(problem, self.cfg.prompt_column, self.cfg.system_prompt)
+        if chat.messages[-1]["role"] == "assistant":
+            raise chat.row.error("ends with the start of an answer, which does not go with tools")
+        with closing(Session(self.toolbox, episode, problem.where)) as session:
+            if self.toolbox.environment:
+                episode.rank = join().rank
+                chat.messages[-1]["content"] += yield from session.reset(problem.columns | {"prompt": problem.prompt})
+                prompt = self.encoder.prompt(chat)
+            episode.asked = chat.messages
+            yield from self._converse(chat, prompt, key, episode, session, sampler)
+            if self.gives_reward:
+                episode.environment_reward = yield from session.reward()
+        return episode
+
+    def start(
+        self, sampler: Any, problems: Sequence[Problem], keys: Sequence[Sequence[int]], greedy: bool = False
+    ) -> Callable[[], list[Episode]]:
+        """Begin an episode for each problem, and give the function that waits for them. All ranks call both."""
+        own = [Episode(sampler.version) for _ in problems]
+        jobs = [self._play(*job, sampler) for job in zip(problems, keys, own, strict=True)]
+        wait = sampler.start(jobs, greedy)
+        # What comes back from the ranks is a copy, without its environment.
+        return lambda: [mine if mine.turns else copy for mine, copy in zip(own, wait())]
+
+    def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        """Means over the episodes. Without tools there are none."""
+        if not self.has_tools:
+            return {}
+        counts = {
+            "turns": [len(episode.turns) for episode in episodes],
+            "tool_calls": [episode.calls for episode in episodes],
+            "malformed_calls": [episode.malformed_calls for episode in episodes],
+            "failed_calls": [episode.failed_calls for episode in episodes],
+        }
+        return {name: float(np.mean(values)) for name, values in counts.items()}

@@ -1,0 +1,143 @@
+"""From a sampled turn to a message with its tool calls."""
+
+import ast
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from common.errors import UserError, first_line, require
+from common.sampling.requests import Sample
+from data_tools.agent.formats import FORMATS, Call, Format, Unquoted
+from data_tools.reading import thoughts
+from data_tools.reading.chat import Encoder
+from data_tools.reading.messages import Message
+from data_tools.reading.shapes import Chat
+
+_UNREADABLE = (ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError)
+_PROBE: Call = ("probe", {"text": "7", "number": 7})
+_PROPERTIES = {"text": {"type": "string", "description": "a"}, "number": {"type": "integer", "description": "b"}}
+_PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["text"]}
+_PROBE_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "c", "parameters": _PARAMETERS}}]
+_MARKER = re.compile(r"<\|[\w-]+\|>")
+
+
+class Reply(NamedTuple):
+    message: Message  # without its calls
+    calls: list[Call]
+    problem: str | None = None  # why a call cannot be read; the message then has the whole text
+
+
+def with_calls(message: Message, calls: Sequence[Call], first: int = 0) -> Message:
+    """Mistral's templates insist on ids of nine letters and digits."""
+    listed = [
+        {"id": f"call{n:05d}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for n, (name, arguments) in enumerate(calls, first)
+    ]
+    return message | {"tool_calls": listed} if calls else message
+
+
+def _typed(value: Any, declared: Any) -> Any:
+    if not isinstance(value, Unquoted):
+        return value
+    kinds = declared.get("type", "") if isinstance(declared, dict) else ""
+    for parse in () if "string" in kinds else (json.loads, ast.literal_eval):
+        with suppress(*_UNREADABLE):
+            return parse(value)
+    return str(value)
+
+
+def _checked(call: Call, tools: Sequence[Any]) -> Call:
+    name, arguments = call
+    if not isinstance(name, str) or not isinstance(arguments, dict):
+        raise ValueError("expected a name, and an object with the arguments")
+    parameters = next((tool["function"]["parameters"] for tool in tools if tool["function"]["name"] == name), {})
+    arguments = {key: _typed(value, parameters.get("properties", {}).get(key)) for key, value in arguments.items()}
+    json.dumps([name, arguments], ensure_ascii=False).encode()  # a template must be able to write it back
+    return name, arguments
+
+
+def _calls_in(text: str, form: Format, tools: Sequence[Any]) -> list[Call]:
+    found = list(re.finditer(form.call, text, re.DOTALL))
+    if not found or re.search(form.start, text[found[-1].end() :]):
+        raise ValueError("it is incomplete, or not in the expected form")
+    return [_checked(call, tools) for match in found for call in form.read(*match.groups())]
+
+
+class Parser:
+    """It has the template write a call, and takes the first way of reading that gives the call back.
+
+    The tokenizer's own `response_template` is tried first.
+    """
+
+    def __init__(self, encoder: Encoder, tools: Sequence[Any]) -> None:
+        self._encoder, self._tokenizer, self._tools = encoder, encoder.tokenizer, tools
+        require(encoder.renderer.template, "tools need a chat template; add --chat-template chatml")
+        prompt, written = self._written("")
+        self._format = None if self._is_read_by_tokenizer(prompt, written) else self._format_of(written)
+        between = self._written("onepan says")[1].partition("onepan says")[2]
+        self._adds_space = between[:1].isspace()  # between a message's text and its calls
+
+    def _written(self, content: str) -> tuple[str, str]:
+        answer = with_calls({"role": "assistant", "content": content}, [_PROBE])
+        messages = [{"role": "user", "content": "onepan asks"}, answer]
+        with suppress(UserError):
+            return self._encoder.renderer.turn(Chat(messages, _PROBE_TOOLS), messages)
+        return "", ""
+
+    def _is_read_by_tokenizer(self, prompt: str, written: str) -> bool:
+        if not getattr(self._tokenizer, "response_template", None):
+            return False
+        with suppress(*_UNREADABLE):
+            return self._by_tokenizer(prompt, written, _PROBE_TOOLS).calls == [_PROBE]
+        return False
+
+    def _format_of(self, written: str) -> Format:
+        end = str(self._tokenizer.convert_ids_to_tokens(self._encoder.end_of_turn))
+        for form in FORMATS.values():
+            with suppress(*_UNREADABLE):
+                if _calls_in(written.rsplit(end, 1)[0], form, _PROBE_TOOLS) == [_PROBE]:
+                    return form
+        problem = "writes tool calls in an unknown form" if "probe" in written else "has no place for tool calls"
+        raise UserError(f"the chat template {problem}; --chat-template chatml has one, for a model trained with it")
+
+    def _by_tokenizer(self, prompt: Any, written: Any, tools: Sequence[Any]) -> Reply:
+        parsed: Any = self._tokenizer.parse_response(written, prefix=prompt, tools=list(tools))
+        functions = [call["function"] for call in parsed.get("tool_calls") or ()]
+        message = {"role": "assistant", "content": parsed.get("content") or ""}
+        if thought := parsed.get("reasoning_content") or parsed.get("thinking"):
+            message["reasoning_content"] = thought
+        return Reply(message, [_checked((one["name"], one.get("arguments", {})), tools) for one in functions])
+
+    def _message(self, text: str) -> Message:
+        """A template that knows nothing of reasoning gets it back as it was written."""
+        thought, rest = thoughts.split(text)
+        if not self._encoder.renderer.has_channel:
+            return {"role": "assistant", "content": text}
+        message = {"role": "assistant", "content": thoughts.after(rest).lstrip()}
+        return message | {"reasoning_content": thought.strip()} if thought.strip() else message
+
+    def _by_format(self, text: str, form: Format) -> Reply:
+        """A call in the reasoning is only a thought."""
+        said = thoughts.split(text)[1]
+        start = re.search(form.start, said)
+        if not start:
+            return Reply(self._message(text), [])
+        message = self._message(text[: len(text) - len(said) + start.start()])
+        if _MARKER.search(message["content"]):  # only the header of the message that holds the call
+            message["content"] = ""
+        if self._adds_space:
+            message["content"] = message["content"].rstrip()
+        return Reply(message, _calls_in(said[start.start() :], form, self._tools))
+
+    def read(self, prompt: list[int], sample: Sample) -> Reply:
+        text = thoughts.opening(self._tokenizer, prompt) + sample.text(self._tokenizer)
+        if not sample.finished:
+            return Reply(self._message(text), [])
+        try:
+            if self._format:
+                return self._by_format(text, self._format)
+            return self._by_tokenizer(prompt, sample.ids, self._tools)
+        except _UNREADABLE as error:
+            return Reply(self._message(text), [], f"the call cannot be read: {first_line(error)}")
