@@ -101,7 +101,8 @@ def _report(error: BaseException, short: object) -> None:
 
 
 def _memory_advice(config: type) -> str:
-    sizes = [spelled(name) for name in ("micro_tokens", "sample_batch", "max_new_tokens") if hasattr(config, name)]
+    names = ("micro_tokens", "sample_batch", "cache_gib", "max_new_tokens")
+    sizes = [spelled(name) for name in names if hasattr(config, name)]
     advice = f"lower {' or '.join(sizes)}"
     if hasattr(config, "engine"):
         advice += ", add --gradient-checkpointing, shard with --engine fsdp or zero3, add --offload, or use --lora-r"

@@ -2,6 +2,7 @@
 
 numbers     six-digit numbers in words, for launch/seminat_demo.sh
 arithmetic  sums, in the files that launch/pipeline.sh reads
+words       word problems whose numbers need a calculator, for launch/calculator.sh
 
 python data_tools/toy_data.py --task arithmetic --out data
 """
@@ -15,6 +16,7 @@ from typing import Any, Literal
 
 from common import cli, files
 from common.console import say
+from data_tools.shared.word_problems import word_problems
 
 Rows = list[dict[str, Any]]
 Pair = tuple[int, int]
@@ -26,7 +28,7 @@ TENS = ["", "", "twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eight
 
 @dataclass(kw_only=True)
 class Config:
-    task: Literal["numbers", "arithmetic"]
+    task: Literal["numbers", "arithmetic", "words"]
     out: str
     seed: int = 0
 
@@ -102,7 +104,7 @@ def arithmetic(shuffle: random.Random) -> dict[str, Rows]:
 
 def main(cfg: Config) -> None:
     out = files.new_folder(cfg.out)
-    sets = (numbers if cfg.task == "numbers" else arithmetic)(random.Random(cfg.seed))
+    sets = {"numbers": numbers, "arithmetic": arithmetic, "words": word_problems}[cfg.task](random.Random(cfg.seed))
     with files.staged(out) as partial:
         for name, rows in sets.items():
             files.write_text(partial / f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))

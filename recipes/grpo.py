@@ -2,17 +2,19 @@
 
     A    = (R - the group's mean) / (the group's std + 1e-4)
     r    = p_new / p_old of a token (GRPO), or the geometric mean of that over the sample (GSPO)
-    loss = -min(r A, clip(r, 1 - low, 1 + high) A) + beta (e^d - d - 1),   d = log p_ref - log p_new
+    c    = min(p_old / p_sampler, cap), or 0 beyond the cap: for samples from a server, or from older weights
+    loss = -c min(r A, clip(r, 1 - low, 1 + high) A) + beta (e^d - d - 1),   d = log p_ref - log p_new
 
 Rows hold a prompt (text or messages), and whatever the rewards need: an `answer`, or columns of your own.
+With --tools or --environment a sample is an episode of several turns, and only what the model wrote is trained.
 
     torchrun --nproc-per-node 8 recipes/grpo.py --model Qwen/Qwen3-0.6B --data gsm8k.jsonl --reward math --out runs/rl
 """
 
 import re
 import time
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
@@ -30,6 +32,7 @@ from common import (
     Plan,
     Run,
     Sampler,
+    SamplerFlags,
     decay_groups,
     flag,
     join,
@@ -38,14 +41,11 @@ from common import (
     require,
     say,
 )
-from data_tools import Encoder, PromptData, PromptFlags, Rewards
+from data_tools import Agent, AgentFlags, Encoder, PromptData, PromptFlags, Rewards
 
 
 @dataclass(kw_only=True)
-class Config(PromptFlags):
-    reward: list[str] = flag(["math"], may_change=True)  # a resume compares the names, so a function may be mended
-    """math, exact, format, or FILE.py:FUNCTION with TRL's signature; several are summed."""
-    reward_weights: list[float] = flag([])
+class Config(AgentFlags, SamplerFlags, PromptFlags):
     group_size: int = 8
     """Samples per prompt. The batch flags count prompts."""
     ratio: Literal["token", "sequence"] = "token"
@@ -57,6 +57,14 @@ class Config(PromptFlags):
     average: Literal["sequence", "token", "constant"] = "sequence"
     """Per sample first; over all tokens (DAPO); or over --max-new-tokens, with no std (Dr. GRPO)."""
     updates_per_rollout: int = flag(1, at_least=1)
+    minibatches: int = flag(1, at_least=1)
+    """Split each of those updates into this many, each on a part of the samples."""
+    max_staleness: int = flag(0, at_least=0)
+    """Have --sampler-url sample this many rollouts ahead, while this one trains."""
+    correction: Literal["auto", "truncate", "mask", "none"] = "auto"
+    """The c of the loss. auto is truncate with --sampler-url, and none without."""
+    correction_by: Literal["token", "sequence"] = "token"
+    correction_cap: float = flag(3.0, at_least=1)
     resample_tied: int = flag(0, at_least=0)
     """Sample a group again, up to this many times, while its rewards are all equal."""
     mask_cut_off: bool = False
@@ -66,6 +74,8 @@ class Config(PromptFlags):
     top_p: float = flag(1.0, above=0, at_most=1)
     suppress_tokens: list[int] = flag([])
     """Token ids that the policy may not use."""
+    eval_samples: int = flag(0, at_least=0, may_change=True)
+    """Evaluate also on this many samples of each prompt, for avg@k."""
     stop_at: list[str] = flag([], may_change=True)
     """FIGURE=VALUE: end the run once an evaluation reaches all of these."""
     min_steps_before_stop: int = flag(0, may_change=True)
@@ -80,6 +90,8 @@ class Config(PromptFlags):
         super().__post_init__()
         require(self.group_size >= 2, "--group-size must be at least 2: a sample is judged against its group")
         require(self.temperature > 0, "--temperature must be above 0, or a group's samples would all be the same")
+        require(self.sampler_url or not self.max_staleness, "--max-staleness needs --sampler-url")
+        self.reward = self.reward or ([] if self.environment else ["math"])
 
     def has_frozen_model(self) -> bool:
         return self.beta > 0
@@ -97,12 +109,13 @@ class Rollout:
     figures: dict[str, float]  # its metrics for the log; stored rollouts have this key
     old_logp: list[list[float]] = field(default_factory=list)  # from the first update's own forward
     reference_logp: list[list[float]] = field(default_factory=list)
+    later_turns: list[list] = field(default_factory=list)  # each episode's further (prompt, ids) pairs
 
     def examples(self) -> list[Example]:
         examples = []
         for n, (prompt, ids) in enumerate(zip(self.prompts, self.ids)):
             logps = {"sampled": self.sampled_logp, "old": self.old_logp, "reference": self.reference_logp}
-            example = Example.of(prompt + ids, first_target=len(prompt))
+            example = Example.of_turns([(prompt, ids), *(self.later_turns[n] if self.later_turns else ())])
             example = example.with_values(advantage=self.advantages[n], weight=self.weights[n])
             examples.append(example.with_target_values(**{name: logp[n] for name, logp in logps.items() if logp}))
         return examples
@@ -131,7 +144,7 @@ def token_losses(
     """The loss, whether the clip bit, and the KL: all [targets]."""
     log_ratio = logp - old
     if cfg.ratio == "sequence":
-        log_ratio = (batch.per_branch(log_ratio) / batch.lengths)[batch.owner]
+        log_ratio = (batch.per_example(log_ratio) / batch.per_example(torch.ones_like(old)))[batch.example_of]
     ratio = log_ratio.exp()
     free = ratio * advantage
     clipped = ratio.clamp(1 - cfg.clip_low, 1 + cfg.clip_high) * advantage
@@ -139,27 +152,41 @@ def token_losses(
     return -torch.minimum(free, clipped) + cfg.beta * kl, clipped < free, kl
 
 
+def correction(old: Tensor, batch: Batch, cfg: Config) -> tuple[Tensor, Tensor]:
+    """The importance weight for tokens that were not drawn from p_old, and whether the cap cut it: both [targets]."""
+    if cfg.correction == "none" or (cfg.correction == "auto" and not cfg.sampler_url):
+        return torch.ones_like(old), torch.zeros_like(old)
+    log_ratio = old - batch["sampled"]
+    if cfg.correction_by == "sequence":
+        log_ratio = batch.per_example(log_ratio)[batch.example_of]
+    is_cut = log_ratio.exp() > cfg.correction_cap
+    return torch.where(is_cut, 0.0 if cfg.correction == "mask" else cfg.correction_cap, log_ratio.exp()), is_cut
+
+
 def policy_logp(batch: Batch, sampler: Sampler) -> Callable[[Tensor, slice], Tensor]:
     """The score function for log-probabilities at the temperature, and without the tokens, that sampling has."""
     return lambda logits, at: log_prob(sampler.shaped(logits), batch.targets[at])
 
 
-def roll_out(data: PromptData, sampler: Sampler, rewards: Rewards, run: Run, keep_all: bool, cfg: Config) -> Rollout:
+def roll_out(data: PromptData, agent: Agent, rewards: Rewards, run: Run, keep_all: bool, cfg: Config) -> Rollout:
     """Sample a group for each of this step's prompts, and score them."""
-    problems = [data.train[row] for row in run.plan.rows(run.step) for _ in range(cfg.group_size)]
-    drawn = {}
-    wanted = list(range(len(problems)))
-    for attempt in range(cfg.resample_tied + 1):
-        keys = [(cfg.seed, run.step, *divmod(n, cfg.group_size), attempt) for n in wanted]
-        for n, sample in zip(wanted, sampler.sample([problems[n].ids for n in wanted], keys)):
-            drawn[n] = sample
-        samples = list(drawn.values())
+
+    def groups(step: int, attempt: int = 0) -> list[tuple]:
+        rows = enumerate(run.plan.rows(step))
+        return [(data.train[row], (cfg.seed, step, n, k, attempt)) for n, row in rows for k in range(cfg.group_size)]
+
+    problems = [problem for problem, _ in groups(run.step)]
+    ahead = range(run.step, run.plan.steps + 1, run.plan.reuse)[1 : cfg.max_staleness + 1]
+    samples = agent.play(groups(run.step), then=[groups(step) for step in ahead])
+    for attempt in range(1, cfg.resample_tied + 2):
         scores = rewards(problems, samples, run.step - 1)
         by_group = advantages_of(scores.total.reshape(-1, cfg.group_size), scaled=cfg.average != "constant")
         tied = ~by_group.any(1)
-        wanted = np.flatnonzero(tied.repeat(cfg.group_size)).tolist()
-        if not wanted:
+        if attempt > cfg.resample_tied or not tied.any():
             break
+        wanted, again = np.flatnonzero(tied.repeat(cfg.group_size)), groups(run.step, attempt)
+        for n, sample in zip(wanted, agent.play([again[n] for n in wanted])):
+            samples[n] = sample
     advantages = by_group.ravel()
     run.log_samples([{**record, "advantage": a} for record, a in zip(scores.records, advantages.tolist())])
     run.state["all_tied"] = run.state.get("all_tied", 0) + 1 if tied.all() else 0
@@ -168,17 +195,18 @@ def roll_out(data: PromptData, sampler: Sampler, rewards: Rewards, run: Run, kee
 
     lengths = np.array([len(sample.ids) for sample in samples])
     counted = np.array([sample.finished or not cfg.mask_cut_off for sample in samples], float)
-    weights = weights_of(lengths, counted, cfg)
+    weights = weights_of(lengths, counted, cfg) * cfg.minibatches
     matters = (weights > 0) & ((advantages != 0) | (cfg.beta > 0))  # without an advantage, only through the KL
     kept = np.flatnonzero(matters | keep_all).tolist()
     entropy = sum(sample.entropy for sample in samples) / int(lengths.sum())
     return Rollout(
-        prompts=[problems[n].ids.tolist() for n in kept],
-        ids=[samples[n].ids for n in kept],
+        prompts=[samples[n].turns[0].prompt for n in kept],
+        ids=[samples[n].turns[0].sample.ids for n in kept],
+        later_turns=[samples[n].pairs[1:] for n in kept],
         advantages=advantages[kept].tolist(),
         weights=weights[kept].tolist(),
         sampled_logp=[samples[n].logp for n in kept],
-        figures={**scores.metrics, "tied_share": float(tied.mean()), **sampler.metrics(samples), "entropy": entropy},
+        figures={**scores.metrics, "tied_share": float(tied.mean()), **agent.metrics(samples), "entropy": entropy},
     )
 
 
@@ -197,12 +225,13 @@ def accumulate_gradient(
         out = engine(batch, score=policy_logp(batch, sampler))
         old = batch["old"] if has_old_logp else out.logp.detach()
         start = batch["reference"] if cfg.beta else out.logp.detach()
-        losses, clipped, kl = token_losses(out.logp, old, start, batch["advantage"], batch, cfg)
+        importance, is_cut = correction(old, batch, cfg)
+        losses, clipped, kl = token_losses(out.logp, old, start, importance * batch["advantage"], batch, cfg)
         balance = out.balance / max(1, len(examples))  # 0, unless the model is a mixture of experts
         loss = (losses * batch["weight"]).sum() + cfg.balance_coef * balance
         engine.backward(loss)
-        gap = (old - batch["sampled"]).abs()
-        metrics.add(loss=loss, clip_share=clipped / n_targets, kl=kl / n_targets, sampler_gap=gap / n_targets)
+        metrics.add(loss=loss, clip_share=clipped / n_targets, kl=kl / n_targets)
+        metrics.add(sampler_gap=(old - batch["sampled"]).abs() / n_targets, cut_share=is_cut / n_targets)
         metrics.add_routing(balance, out.load)
         old_logp.append((batch, old))
     return old_logp
@@ -212,104 +241,78 @@ def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Op
     return torch.optim.AdamW(decay_groups(parameters, cfg.weight_decay), cfg.lr, cfg.betas, cfg.eps, fused=True)
 
 
-def evaluate(problems: Sequence, sampler: Sampler, rewards: Rewards, run: Run) -> dict[str, float]:
-    if not problems:
-        return {}
-    samples = sampler.sample([problem.ids for problem in problems], greedy=True)
-    metrics = rewards(problems, samples, run.step).metrics
-    return {"loss": -metrics["reward"], **metrics, **sampler.metrics(samples)}
-
-
-def thresholds_of(cfg: Config) -> dict[str, float]:
-    thresholds = {}
-    for rule in cfg.stop_at:
-        name, _, value = rule.rpartition("=")
-        with suppress(ValueError):
-            thresholds[name] = float(value)
-        require(name and name in thresholds, "--stop-at takes FIGURE=VALUE, such as reward=0.9")
-    return thresholds
-
-
-def reaches(metrics: dict[str, float], thresholds: dict[str, float]) -> bool:
-    require(thresholds.keys() <= metrics.keys(), f"--stop-at: an evaluation has only {', '.join(metrics)}")
-    return bool(thresholds) and all(metrics[name] >= bar for name, bar in thresholds.items())
-
-
 def main(cfg: Config) -> None:
     encoder = Encoder.of(cfg)
     source = encoder.source
+    agent = Agent(cfg, encoder)
     data = PromptData(cfg, encoder, Rewards.need_answers(cfg.reward))
-    plan = Plan(cfg, join().size, data.sizes, reuse=cfg.updates_per_rollout)
-    rewards = Rewards(cfg.reward, cfg.reward_weights, data.columns, source.tokenizer, plan.steps)
-    thresholds = thresholds_of(cfg)
-    require(not thresholds or (data.held_out and cfg.eval_steps), "--stop-at needs held-out prompts and --eval-steps")
+    plan = Plan(cfg, join().size, data.sizes, reuse=cfg.updates_per_rollout * cfg.minibatches)
+    rewards = Rewards.of(cfg, agent, data.columns, plan.steps)
+    require(not cfg.stop_at or (data.held_out and cfg.eval_steps), "--stop-at needs held-out prompts and --eval-steps")
     require(all(0 <= n < source.vocab_size for n in cfg.suppress_tokens), "--suppress-tokens: no such token id")
     if cfg.dry_run:
         references = [source] if cfg.beta and (source.is_adapter or not cfg.lora_r) else []
         return Run.preview(cfg, plan, source, data.train.lengths, cfg.group_size, references)
-    run = Run(
-        "grpo", cfg, plan, {"model": source.fingerprint(), "reward": " ".join(rewards.names), **data.fingerprints}
-    )
+    inputs = {"model": source.fingerprint(), "reward": " ".join(rewards.names), **data.fingerprints}
+    run = Run("grpo", cfg, plan, inputs)
     if run.finished:
         return
+    run.stop_at(cfg.stop_at, cfg.min_steps_before_stop)
     model = Model.load(source, cfg, dropout=False)
     engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg))
     # Under a new adapter the starting model is this one, adapter off.
     of_adapter = [re.search("lora_|modules_to_save|trainable_tokens", name) for name in engine.trained]
     only_new_adapter = not source.is_adapter and all(of_adapter)
     reference = Engine(Model.frozen(source, cfg), cfg) if cfg.beta and not only_new_adapter else engine
-    sampler = Sampler(
+    sampler = agent.sampler = Sampler(
         engine,
+        cfg,
         max_new_tokens=cfg.max_new_tokens,
         temperature=cfg.temperature,
         top_k=cfg.top_k,
         top_p=cfg.top_p,
         suppress=cfg.suppress_tokens,
         with_entropy=True,
-        sample_batch=cfg.sample_batch,
-        sharded=cfg.sample_sharded,
     )
-    held_out_metrics = partial(data.held_out.by_source, partial(evaluate, sampler=sampler, rewards=rewards, run=run))
+    held_out_metrics = partial(agent.evaluate, data.held_out, rewards, run, cfg.eval_samples)
     metrics = Metrics()
     if not run.resume(engine):
-        held_out = held_out_metrics()
-        reaches(held_out, thresholds)  # a wrong name fails now
-        run.log_eval("initial_eval", held_out)
+        run.log_eval("initial_eval", held_out_metrics())
 
-    for step in run.remaining_steps():
-        started = time.monotonic()
-        if (step - 1) % cfg.updates_per_rollout:
-            rollout = Rollout(**run.state["rollout"])
-        else:
-            has_experts = model.top_k > 0  # whose balance loss counts every sample
-            rollout = roll_out(data, sampler, rewards, run, has_experts, cfg)
-            if cfg.beta:
-                with model.adapter_off() if only_new_adapter else nullcontext():
-                    rollout.reference_logp = logp_under(reference, rollout, sampler)
-        sampled = time.monotonic()
+    with run.saving_on_outage(engine):
+        for step in run.remaining_steps():
+            started, scored = time.monotonic(), rewards.seconds
+            if (step - 1) % plan.reuse:
+                rollout = Rollout(**run.state["rollout"])
+            else:
+                has_experts = model.top_k > 0  # whose balance loss counts every sample
+                rollout = roll_out(data, agent, rewards, run, has_experts, cfg)
+                if cfg.minibatches > 1:
+                    rollout.old_logp = logp_under(engine, rollout, sampler)
+                if cfg.beta:
+                    with model.adapter_off() if only_new_adapter else nullcontext():
+                        rollout.reference_logp = logp_under(reference, rollout, sampler)
+            sampled, scoring = time.monotonic(), rewards.seconds - scored
 
-        examples = rollout.examples()
-        old_logp = accumulate_gradient(engine, examples, bool(rollout.old_logp), sampler, metrics, cfg)
-        grad_norm = engine.step(plan.lr(step))
-        is_reused = step % cfg.updates_per_rollout > 0
-        if is_reused and not rollout.old_logp:
-            rollout.old_logp = engine.collect(old_logp)
-        run.state["rollout"] = vars(rollout) if is_reused else None
+            part, count = (step - 1) % cfg.minibatches, len(rollout.ids)
+            examples = rollout.examples()[count * part // cfg.minibatches : count * (part + 1) // cfg.minibatches]
+            old_logp = accumulate_gradient(engine, examples, bool(rollout.old_logp), sampler, metrics, cfg)
+            grad_norm = engine.step(plan.lr(step))
+            is_reused = step % plan.reuse > 0
+            if is_reused and not rollout.old_logp:
+                rollout.old_logp = engine.collect(old_logp)
+            run.state["rollout"] = vars(rollout) if is_reused else None
 
-        seconds = {"sampling_sec": sampled - started, "update_sec": time.monotonic() - sampled}
-        tokens = sum(example.n_tokens for example in examples)
-        run.log(grad_norm=grad_norm, tokens=tokens, **(rollout.figures | metrics.pop() | seconds))
-        good_enough = False
-        if run.eval_due():
-            held_out = held_out_metrics()
-            run.log_eval("eval", held_out)
-            good_enough = reaches(held_out, thresholds) and step >= cfg.min_steps_before_stop
-        if run.save_due() or good_enough:
-            run.save(engine, last=good_enough)
-        if run.interrupted():
-            run.exit()
-        if good_enough:
-            break
+            figures = rollout.figures | metrics.pop() | ({} if cfg.beta else {"kl": None})
+            figures |= {"sampling_sec": sampled - started - scoring, "reward_sec": scoring}
+            tokens = sum(example.n_tokens for example in examples)
+            run.log(grad_norm=grad_norm, tokens=tokens, **figures, update_sec=time.monotonic() - sampled)
+            if run.eval_due():
+                run.log_eval("eval", held_out_metrics())
+            if run.save_due():
+                run.save(engine)
+            if run.interrupted():
+                run.exit()
 
     run.log_eval("final_eval", held_out_metrics())
     run.export(engine)

@@ -73,6 +73,8 @@ class Setup(NamedTuple):
     samples: int = 0  # of an update, over all ranks
     sample_batch: int = 128
     sample_sharded: bool = False
+    cache_gib: float = 16.0
+    sampler_url: Sequence[str] = ()
     sample_length: int = 0  # with its prompt
     chunk: int = head.GPU_CHUNK
 
@@ -132,11 +134,12 @@ def _all_bytes(model: Sizes, setup: Setup) -> float:
 
 
 def _sampling(model: Sizes, setup: Setup) -> dict[str, float]:
-    rows = min(setup.sample_batch, -(-setup.samples // setup.gpus))
+    rows = 0 if setup.sampler_url else min(setup.sample_batch, -(-setup.samples // setup.gpus))
+    row = setup.sample_length * 2 * setup.b * model.layers * model.keys  # at most
     is_copied = rows and setup.engine in ("fsdp", "zero3") and not setup.sample_sharded
     return {
         "the sampler's copy": is_copied * _all_bytes(model, setup),
-        "its cache": rows * (setup.sample_length * 2 * setup.b * model.layers * model.keys + 16 * model.vocabulary),
+        "its cache": min(rows * row, max(row, setup.cache_gib * 2**30)) + rows * 16 * model.vocabulary,
     }
 
 

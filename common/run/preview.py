@@ -30,6 +30,8 @@ _AS_GIVEN = (
     "context_parallel",
     "sample_batch",
     "sample_sharded",
+    "cache_gib",
+    "sampler_url",
 )
 # What spares memory and leaves the result as it is. A set of the earlier ones is preferred to any later one.
 REMEDIES: list[dict[str, Any]] = [

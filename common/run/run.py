@@ -58,8 +58,9 @@ class Run:
         check_flags(self._asked)
         require(not getattr(self._asked, "gpus", 0), "--gpus goes with --dry-run; torchrun sets the number of ranks")
         self._best = best.Best(self._asked.keep_best or "loss")
+        self._goal, self._goal_counts_from = best.Goal([]), 0
         self._ended = False  # before the plan's last step
-        self._is_out_of_patience = False
+        self._is_to_stop = False
         self._requests = stopping.Requests()
         self._agreed = _Agreed()
         self._saving: Save | None = None
@@ -191,13 +192,20 @@ class Run:
             say(f"{event} at step {self.step}: {shown}")
         if self._keeps_best:
             self._compare(event, self.world.on_main(lambda: plain(dict(metrics))))
+        if self._goal.is_reached_by(metrics) and event == "eval" and self.step >= self._goal_counts_from:
+            self._is_to_stop = True
+            say(f"stopping at step {self.step}: --stop-at is reached")
+
+    def stop_at(self, rules: Sequence[str], first_step: int = 0) -> None:
+        """End the run, from that step on, once an evaluation reaches every FIGURE=VALUE."""
+        self._goal, self._goal_counts_from = best.Goal(rules), first_step
 
     def _compare(self, event: str, metrics: Mapping[str, float]) -> None:
         self._best.check(metrics)
         if event in best.EVENTS:
             self._best.note(self.step, metrics)
         if event == "eval" and 0 < self._asked.patience <= self._best.waited:
-            self._is_out_of_patience = True
+            self._is_to_stop = True
             say(f"stopping at step {self.step}: no better {self._best.name} in {self._best.waited} evaluations")
 
     def log_samples(self, records: Sequence[dict[str, Any]], held_out: bool = False) -> None:
@@ -239,7 +247,7 @@ class Run:
     def save_due(self) -> bool:
         """By --save-steps and --save-minutes, at the best step so far, at the last step, and after a signal."""
         is_regular = self._agree().is_time_to_save or due(self.step, self.cfg.save_steps)
-        is_last = self.interrupted() or self._is_out_of_patience or self.step == self.plan.steps
+        is_last = self.interrupted() or self._is_to_stop or self.step == self.plan.steps
         return is_regular or is_last or self._best.step == self.step
 
     def save(self, engine: Engine, last: bool = False) -> None:
@@ -247,7 +255,7 @@ class Run:
         if self.step == self.plan.steps and not engine.updates:
             raise Failure("no update had a finite gradient, so nothing was trained")
         self.wait_for_save()
-        self._ended = last or self._is_out_of_patience
+        self._ended = last or self._is_to_stop
         if self._log and (self.out / LOG).exists():
             files.sync(self.out / LOG)
         best_so_far = copy.copy(self._best)

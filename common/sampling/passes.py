@@ -105,7 +105,9 @@ class CatchUp:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, pairs: Pairs, rules: Rules) -> Tensor:
         _write(pairs[1], self._new, k, v)
         k, v = (
-            torch.cat([pair[side][page, :, place] for pair, (page, place) in zip(pairs, self._all)]).transpose(0, 1)[None]
+            torch.cat([pair[side][page, :, place] for pair, (page, place) in zip(pairs, self._all)]).transpose(0, 1)[
+                None
+            ]
             for side in (0, 1)
         )
         keys = torch.arange(k.shape[2], device=q.device)

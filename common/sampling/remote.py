@@ -83,7 +83,9 @@ class Remote:
             ours = dict(shape)
             for name in shape:
                 ours[name] = getattr(config, name.removeprefix("total_"), shape[name])
-            require(shape == ours, f"--sampler-url {server} serves another model than {source.name}: {shape}, not {ours}")
+            require(
+                shape == ours, f"--sampler-url {server} serves another model than {source.name}: {shape}, not {ours}"
+            )
         if servers.context < (source.context or 0):
             say(f"note: the server's --max-model-len ends a prompt and its sample at {servers.context:,} tokens")
         # An engine's first samples will show whether the weights are right. Without one, only the name can.

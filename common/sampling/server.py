@@ -178,7 +178,9 @@ class Server:
         async with self._seats:
             await self._update(wanted, adapter)
             restarts = self._restarts
-            answer = await self._call("/v1/completions", body | {"model": adapter.name if adapter else self.model["id"]})
+            answer = await self._call(
+                "/v1/completions", body | {"model": adapter.name if adapter else self.model["id"]}
+            )
             if wanted.full:  # a server that has restarted unnoticed would answer with its first weights
                 name = (await self._call("/weight_info"))["weight_version"]
                 if not name.startswith(OURS) or restarts != self._restarts:

@@ -8,25 +8,35 @@ from typing import Any
 import numpy as np
 
 from common.errors import UserError
+from common.run.run import Run
 from common.sampling.requests import Job, Request
+from common.sampling.sampler import Sampler
 from common.world import join
 from data_tools.agent.calls import Parser, Reply, with_calls
 from data_tools.agent.episode import Episode, Turn
 from data_tools.agent.toolbox import Session, Toolbox, error_result
 from data_tools.reading.chat import Encoder
+from data_tools.reading.held_out import HeldOut
 from data_tools.reading.messages import Message
 from data_tools.reading.prompts import Problem, chat_of
 from data_tools.reading.shapes import Chat
+from data_tools.rewards.functions import Rewards
+
+Key = tuple[int, ...]  # an episode's randomness follows from this alone
+Tasks = Sequence[tuple[Problem, Key]]
 
 
 class Agent:
     """As the AgentFlags say. Make it before the prompts are read: it gives the encoder the tools to put into them."""
+
+    sampler: Sampler  # set this once the model has loaded
 
     def __init__(self, cfg: Any, encoder: Encoder) -> None:
         self.cfg, self.encoder = cfg, encoder
         self.toolbox = Toolbox(cfg)
         self.gives_reward = hasattr(self.toolbox.environment, "get_reward")
         self.has_tools = bool(cfg.tools or cfg.environment)
+        self._ahead: dict[tuple[Any, ...], Callable[[], list[Episode]]] = {}  # by their keys
         self._parser = None
         if self.toolbox.schemas:
             encoder.tools = self.toolbox.schemas
@@ -55,10 +65,8 @@ class Agent:
             result = yield from session.call(name, arguments)
             episode.messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": result})
 
-    def _converse(
-        self, chat: Chat, prompt: list[int], key: Sequence[int], episode: Episode, session: Session, sampler: Any
-    ) -> Job[None]:
-        tokens_left = sampler.options.max_new_tokens
+    def _converse(self, chat: Chat, prompt: list[int], key: Key, episode: Episode, session: Session) -> Job[None]:
+        tokens_left = self.sampler.options.max_new_tokens
         for turn in range(self.cfg.max_turns):
             sample = yield Request(prompt, (*key, turn) if turn else key, tokens_left)
             episode.turns.append(Turn(prompt, sample))
@@ -77,10 +85,10 @@ class Agent:
             except UserError:  # the template refuses what the model wrote, as Llama's does with two calls in a turn
                 episode.malformed_calls += 1
                 return
-            if len(prompt) >= (sampler.context or np.inf):
+            if len(prompt) >= (self.sampler.context or np.inf):
                 return
 
-    def _play(self, problem: Problem, key: Sequence[int], episode: Episode, sampler: Any) -> Job[Episode]:
+    def _play(self, problem: Problem, key: Key, episode: Episode) -> Job[Episode]:
         prompt = np.asarray(problem.ids).tolist()
         if not self.has_tools:
             sample = yield Request(prompt, key)
@@ -95,29 +103,59 @@ class Agent:
                 chat.messages[-1]["content"] += yield from session.reset(problem.columns | {"prompt": problem.prompt})
                 prompt = self.encoder.prompt(chat)
             episode.asked = chat.messages
-            yield from self._converse(chat, prompt, key, episode, session, sampler)
+            yield from self._converse(chat, prompt, key, episode, session)
             if self.gives_reward:
                 episode.environment_reward = yield from session.reward()
         return episode
 
-    def start(
-        self, sampler: Any, problems: Sequence[Problem], keys: Sequence[Sequence[int]], greedy: bool = False
-    ) -> Callable[[], list[Episode]]:
-        """Begin an episode for each problem, and give the function that waits for them. All ranks call both."""
-        own = [Episode(sampler.version) for _ in problems]
-        jobs = [self._play(*job, sampler) for job in zip(problems, keys, own, strict=True)]
-        wait = sampler.start(jobs, greedy)
+    def _start(self, tasks: Tasks, greedy: bool = False) -> Callable[[], list[Episode]]:
+        own = [Episode(self.sampler.version) for _ in tasks]
+        wait = self.sampler.start([self._play(*task, episode) for task, episode in zip(tasks, own)], greedy)
         # What comes back from the ranks is a copy, without its environment.
         return lambda: [mine if mine.turns else copy for mine, copy in zip(own, wait())]
 
+    def play(self, tasks: Tasks, then: Sequence[Tasks] = (), greedy: bool = False) -> list[Episode]:
+        """An episode for each (problem, key). All ranks pass all, and get all.
+
+        `then` has the tasks of calls to come. A server goes on to them, with the weights as they are now.
+        """
+        wait = self._ahead.pop(tuple(key for _, key in tasks), None) or self._start(tasks, greedy)
+        episodes = wait()
+        for later in then:
+            if (keys := tuple(key for _, key in later)) not in self._ahead:
+                self._ahead[keys] = self._start(later)
+        return episodes
+
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """Means over the episodes. Without tools there are none."""
-        if not self.has_tools:
+        """Means over the episodes."""
+        counts = {}
+        if self.has_tools:
+            counts["turns"] = [len(episode.turns) for episode in episodes]
+            counts["tool_calls"] = [episode.calls for episode in episodes]
+            counts["malformed_calls"] = [episode.malformed_calls for episode in episodes]
+            counts["failed_calls"] = [episode.failed_calls for episode in episodes]
+        if getattr(self.cfg, "max_staleness", 0):
+            counts["staleness"] = [self.sampler.version - episode.version for episode in episodes]
+        return self.sampler.metrics(episodes) | {name: float(np.mean(values)) for name, values in counts.items()}
+
+    def evaluate(self, held_out: HeldOut[Problem], rewards: Rewards, run: Run, k: int = 0) -> dict[str, float]:
+        """The figures of a greedy episode of each problem, and as avg@k the mean reward of `k` sampled ones."""
+        if not held_out:
             return {}
-        counts = {
-            "turns": [len(episode.turns) for episode in episodes],
-            "tool_calls": [episode.calls for episode in episodes],
-            "malformed_calls": [episode.malformed_calls for episode in episodes],
-            "failed_calls": [episode.failed_calls for episode in episodes],
-        }
-        return {name: float(np.mean(values)) for name, values in counts.items()}
+        problems = list(held_out)
+        episodes = self.play([(problem, (self.cfg.seed, 0, n)) for n, problem in enumerate(problems)], greedy=True)
+        if k:
+            episodes += self.play([(p, (self.cfg.seed, 0, n, j)) for j in range(k) for n, p in enumerate(problems)])
+        records = rewards(problems * (k + 1), episodes, run.step).records
+        run.log_samples([record | {"greedy": n < len(problems)} for n, record in enumerate(records)], held_out=True)
+
+        def figures(numbers: Sequence[int]) -> dict[str, float]:
+            some, greedy = [problems[n] for n in numbers], [episodes[n] for n in numbers]
+            found = rewards(some, greedy).metrics
+            found = {"loss": -found["reward"], **found, **self.metrics(greedy)}
+            found.pop("staleness", None)
+            if sampled := [episodes[j * len(problems) + n] for j in range(1, k + 1) for n in numbers]:
+                found[f"avg@{k}"] = rewards(some * k, sampled).metrics["reward"]
+            return found
+
+        return HeldOut(range(len(problems)), held_out.sources).by_source(figures)

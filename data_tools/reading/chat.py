@@ -220,7 +220,9 @@ class Encoder:
         is_raw = not template or not self.renderer.template or self._is_raw(chat)
         if self.tools:
             if is_raw:
-                raise chat.row.error("gets no chat template, which tools need; give the prompt as plain text or messages")
+                raise chat.row.error(
+                    "gets no chat template, which tools need; give the prompt as plain text or messages"
+                )
             chat = replace(chat, tools=self.tools)
         with self._counting(chat) as chat:
             chat = self._escaped(chat)
