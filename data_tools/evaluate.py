@@ -1,7 +1,7 @@
 """Accuracy on questions with checkable answers, for several models in one table, on one rank or many.
 
 A gain can be one of format alone, so each model runs with and without its chat template, and the table shows how
-many answers could be parsed and how many were cut off.
+many answers could be parsed and how many were cut off. --tools, --environment and --reward are those of grpo.py.
 
     python data_tools/evaluate.py --models Qwen/Qwen2.5-Math-7B runs/em/step-* --data math500.jsonl
 """
@@ -19,8 +19,11 @@ from common import cli, files
 from common.console import say
 from common.errors import require
 from common.flags import flag
+from common.run.log import plain
+from data_tools.agent.flags import AgentFlags
 from data_tools.reading import prompts
 from data_tools.rewards import checking
+from data_tools.rewards.functions import Rewards
 from data_tools.shared.inference import Sampler, SamplingFlags
 from data_tools.shared.table import table
 
@@ -28,7 +31,7 @@ ALIASES = {"model": "models"}
 
 
 @dataclass(kw_only=True)
-class Config(SamplingFlags):
+class Config(AgentFlags, SamplingFlags):
     models: list[str]
     """Hub names, folders or adapters."""
     data: list[str]
@@ -44,6 +47,9 @@ class Config(SamplingFlags):
         require(
             self.k == 1 or self.temperature > 0, "--k above 1 needs a --temperature, or the samples are all the same"
         )
+        if self.tools or self.environment:
+            require(self.template != "none", "tools need the chat template")
+            self.template = "chat"
 
 
 def wilson(share: float, count: int, z: float = 1.96) -> tuple[float, float]:
@@ -54,14 +60,18 @@ def wilson(share: float, count: int, z: float = 1.96) -> tuple[float, float]:
 
 def summary(records: Sequence[dict[str, Any]], k: int) -> dict[str, Any]:
     right = np.array([record["right"] for record in records]).reshape(-1, k)
-    return {
-        "questions": len(right),
+    accuracy = {
         "accuracy" if k == 1 else f"avg@{k}": float(right.mean()),
         "95% interval": "{:.3f} to {:.3f}".format(*wilson(right.mean(), len(right))),
         **({f"pass@{k}": float(right.any(1).mean())} if k > 1 else {}),
         "parsable": float(np.mean([record["parsable"] for record in records])),
-        "cut off": float(np.mean([record["cut_off"] for record in records])),
     }
+    row: dict[str, Any] = {"questions": len(right)}
+    if "reward" not in records[0] or all(record["answer"] for record in records):
+        row |= accuracy
+    if "reward" in records[0]:
+        row["reward"] = float(np.nanmean([record["reward"] for record in records]))
+    return row | {"cut off": float(np.mean([record["cut_off"] for record in records]))}
 
 
 def main(cfg: Config) -> None:
@@ -74,10 +84,12 @@ def main(cfg: Config) -> None:
         has_template = bool(sampler.tokenizer.chat_template)
         require(has_template or cfg.template != "chat", f"{name} has no chat template")
         for template in ["chat"] * (has_template and cfg.template != "none") + ["none"] * (cfg.template != "chat"):
-            problems = prompts.with_answers(sampler.read(cfg.data, template == "chat"))
+            problems = sampler.read(cfg.data, template == "chat")
+            if Rewards.need_answers(cfg.reward) or not (cfg.reward or cfg.environment):
+                problems = prompts.with_answers(problems)
             records = sampler.graded(problems, cfg.k, checking.is_right if cfg.check == "math" else checking.is_exact)
             rows.append({"model": name, "template": template, **summary(records, cfg.k)})
-            lines += [json.dumps({"model": name, "template": template, **record}) + "\n" for record in records]
+            lines += [json.dumps(plain({"model": name, "template": template, **record})) + "\n" for record in records]
     if out:
         sampler.world.on_main(lambda: files.write_text(out, "".join(lines)))
     say(table(rows))

@@ -8,19 +8,24 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
 
 from common import cli, files
 from common.console import printable, say
 from common.errors import UserError, require
 from common.flags import flag
-from data_tools.reading import rows, shapes, thoughts
+from common.run.log import plain
+from data_tools.agent.flags import AgentFlags
+from data_tools.reading import prompts, rows, shapes, thoughts
 from data_tools.reading.row import counted
 from data_tools.reading.shapes import Chat, Message
 from data_tools.shared.inference import Sampler, SamplingFlags
 
 
 @dataclass(kw_only=True)
-class Config(SamplingFlags):
+class Config(AgentFlags, SamplingFlags):
     model: str
     prompt: str | None = None
     data: list[str] = field(default_factory=list)
@@ -37,6 +42,12 @@ class Config(SamplingFlags):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.prompt is None or not self.data, "give --prompt or --data, not both")
+        is_steered = self.think is not None or self.thinking_budget is not None
+        require(not (is_steered and self.plays), "--think and --thinking-budget do not go with tools or rewards")
+
+    @property
+    def plays(self) -> bool:
+        return bool(self.tools or self.environment or self.reward)
 
 
 def prompt_ids(sampler: Sampler, chat: Chat, cfg: Config) -> list[int]:
@@ -53,24 +64,66 @@ def prompt_ids(sampler: Sampler, chat: Chat, cfg: Config) -> list[int]:
 
 
 def answer(sampler: Sampler, chats: Sequence[Chat], cfg: Config, key: int = 0) -> list[str]:
-    tokenizer, prompts = sampler.tokenizer, [prompt_ids(sampler, chat, cfg) for chat in chats]
+    tokenizer, asked = sampler.tokenizer, [prompt_ids(sampler, chat, cfg) for chat in chats]
     if cfg.thinking_budget is None:
-        return [sample.text(tokenizer) for sample in sampler.sample(prompts, key=key)]
+        return [sample.text(tokenizer) for sample in sampler.sample(asked, key=key)]
     opener = tokenizer.encode(thoughts.THINK.opener, add_special_tokens=False)
-    opened = [thoughts.opening(tokenizer, ids) for ids in prompts]
+    opened = [thoughts.opening(tokenizer, ids) for ids in asked]
     first = min(cfg.max_new_tokens, max(1, cfg.thinking_budget + len(opener) * (not all(opened))))
-    starts = sampler.sample(prompts, key=key, max_new_tokens=first)
+    starts = sampler.sample(asked, key=key, max_new_tokens=first)
     going = [n for n, start in enumerate(starts) if not start.finished and first < cfg.max_new_tokens]
     for n in going:
         if channel := thoughts.unclosed(opened[n] + tokenizer.decode(starts[n].ids)):
             starts[n].ids.extend(tokenizer.encode(channel.closer, add_special_tokens=False))
-    going = [n for n in going if len(prompts[n] + starts[n].ids) < (sampler.source.context or sys.maxsize)]
+    going = [n for n in going if len(asked[n] + starts[n].ids) < (sampler.source.context or sys.maxsize)]
     rest = max(1, cfg.max_new_tokens - first)
     for n, end in zip(
-        going, sampler.sample([prompts[n] + starts[n].ids for n in going], key=key + 1, max_new_tokens=rest)
+        going, sampler.sample([asked[n] + starts[n].ids for n in going], key=key + 1, max_new_tokens=rest)
     ):
         starts[n] = end._replace(ids=starts[n].ids + end.ids)
     return [sample.text(tokenizer) for sample in starts]
+
+
+def played(sampler: Sampler, chats: Sequence[Chat], cfg: Config) -> list[dict[str, Any]]:
+    """A record for each chat's row, with the messages of its episode and its rewards."""
+    reader = prompts.Reader(sampler.encoder, None, cfg.prompt_column, cfg.system_prompt, cfg.template)
+    problems = [problem for chat in chats if (problem := reader.problem(chat.row))]
+    rewards = sampler.rewards(problems)
+    if rewards and rewards.need_answers(cfg.reward):
+        problems = prompts.with_answers(problems)
+    episodes = sampler.play(problems)
+    if rewards:
+        return rewards(problems, episodes).records
+    return [
+        {"prompt": problem.prompt, "completion": episode.text(sampler.tokenizer), "messages": episode.messages}
+        for problem, episode in zip(problems, episodes)
+    ]
+
+
+def transcript(messages: Sequence[Message]) -> str:
+    lines = []
+    for message in messages:
+        if message["content"]:
+            lines.append(f"-> {message['content']}" if message["role"] != "assistant" else message["content"])
+        for call in message.get("tool_calls", ()):
+            lines.append(f"{call['function']['name']}({json.dumps(call['function']['arguments'], ensure_ascii=False)})")
+    return "\n".join(lines)
+
+
+def shown(record: dict[str, Any]) -> str:
+    text = transcript(record["messages"]) if "messages" in record else record["completion"]
+    return f"{text}\nreward: {record['reward']:g}" if "reward" in record else text
+
+
+def reply_to(sampler: Sampler, asked: list[Message], cfg: Config) -> tuple[str, list[Message]]:
+    """What to show, and what to add to the history."""
+    if sampler.has_tools:
+        problem = prompts.Problem(np.array(prompt_ids(sampler, Chat(asked), cfg)), asked, {}, None, "the prompt")
+        (episode,) = sampler.play([problem], key=len(asked))
+        return transcript(episode.messages), episode.messages
+    (reply,) = answer(sampler, [Chat(asked)], cfg, key=len(asked))
+    content = thoughts.last_message(reply)  # gpt-oss's template refuses its own markers in a message
+    return reply, [{"role": "assistant", "content": content}]
 
 
 def typed() -> str:
@@ -92,13 +145,12 @@ def converse(sampler: Sampler, cfg: Config) -> None:
         elif line:
             asked = history + shapes.turns(line, "user", rows.Row("the prompt", line))
             try:
-                (reply,) = answer(sampler, [Chat(asked)], cfg, key=len(asked))
+                reply, added = reply_to(sampler, asked, cfg)
             except UserError as error:
                 say(f"{error}; /reset starts afresh")
                 continue
             say(reply)
-            content = thoughts.last_message(reply)  # gpt-oss's template refuses its own markers in a message
-            history = [*asked, {"role": "assistant", "content": content}]
+            history = asked + added
 
 
 def main(cfg: Config) -> None:
@@ -107,19 +159,22 @@ def main(cfg: Config) -> None:
     chats = [shapes.prompt(row, cfg.prompt_column) for _, row in zip(range(cfg.limit or sys.maxsize), found)]
     require(chats or not cfg.data, "--data holds no prompt")
     require(chats or not out, "--out needs --prompt or --data")
+    require(chats or not (cfg.reward or cfg.environment), "--reward and --environment need --prompt or --data")
     sampler = Sampler(cfg.model, cfg)
     if not chats:
         return converse(sampler, cfg)
-    texts = answer(sampler, chats, cfg)
+    if cfg.plays:
+        records = played(sampler, chats, cfg)
+    else:
+        texts = answer(sampler, chats, cfg)
+        records = [{"prompt": chat.messages[-1]["content"], "completion": text} for chat, text in zip(chats, texts)]
     remarks = Counter(remark for chat in chats for remark in chat.row.remarks())
     if remarks and sampler.world.is_main:  # apart from the answers, which may be piped
         print(printable(f"{len(chats):,} prompts{counted(remarks)}"), file=sys.stderr)
-    lines = [
-        json.dumps({"prompt": chat.messages[-1]["content"], "completion": text}) for chat, text in zip(chats, texts)
-    ]
+    lines = [json.dumps(plain(record)) for record in records]
     if out:
         sampler.world.on_main(lambda: files.write_text(out, "\n".join(lines) + "\n"))
-    say(f"wrote {len(lines):,} answers to {out}" if out else "\n".join(lines if cfg.data else texts))
+    say(f"wrote {len(lines):,} answers to {out}" if out else "\n".join(lines if cfg.data else map(shown, records)))
 
 
 if __name__ == "__main__":

@@ -92,9 +92,10 @@ class RunLog:
 
         If the run is being extended, its final evaluation stays as an ordinary one.
         """
-        for name in (SAMPLES, EVAL_SAMPLES):
+        is_evaluated_again = is_last or not step
+        for name, last in ((SAMPLES, step), (EVAL_SAMPLES, step - is_evaluated_again)):
             if (self.out / name).exists():
-                _cut_after(self.out / name, step)
+                _cut_after(self.out / name, last)
         if (self.out / LOG).exists():
             kept = [record for record in read(self.out / LOG) if step and record["step"] <= step]
             evaluated = {record["step"] for record in kept if record.get("event") == "eval"}

@@ -73,7 +73,10 @@ def _pythonic(body: str) -> list[Call]:
     return calls
 
 
-_DEEPSEEK = "<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?([\\w.-]+)(?:<｜tool▁sep｜>|\n```json)(.*?)(?:```)?<｜tool▁call▁end｜>"  # noqa: E501, RUF001
+_DEEPSEEK = (
+    r"<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?([\w.-]+)"
+    r"(?:<｜tool▁sep｜>|\n```json)(.*?)(?:```)?<｜tool▁call▁end｜>"
+)
 
 FORMATS = {
     "Hermes, Qwen": Format("<tool_call>", r"<tool_call>(.*?)</tool_call>", _objects),
@@ -92,7 +95,7 @@ FORMATS = {
         r'<[^<>/]*invoke name="([^"]+)">(.*?)</[^<>]*invoke>',
         _tagged(r'<[^<>/]*parameter name="([^"]+)"[^>]*>(.*?)</[^<>]*parameter>'),
     ),
-    "DeepSeek V3": Format("<｜tool▁calls▁begin｜>", _DEEPSEEK, _named_json),  # noqa: RUF001
+    "DeepSeek V3": Format("<｜tool▁calls▁begin｜>", _DEEPSEEK, _named_json),
     "Llama 3": Format(r'\A\s*(?:<\|python_tag\|>|\{\s*"(?:name|type)")', r"\A\s*(?:<\|python_tag\|>)?(.*)", _objects),
     "Mistral": Format(
         r"\[TOOL_CALLS\]",

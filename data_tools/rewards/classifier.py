@@ -9,6 +9,7 @@ import torch
 from common.engine.engine import Engine
 from common.errors import require
 from common.example import Example
+from common.flags import EngineFlags, ModelFlags
 from common.models.model import Model
 from common.models.source import Source
 from data_tools.reading.chat import Encoder
@@ -19,7 +20,7 @@ class Classifier:
     """It reads a conversation with its own tokenizer and template. Under fsdp and zero3 it is sharded."""
 
     def __init__(self, folder: str, cfg: Any) -> None:
-        self._cfg, self.source = cfg, Source(folder, cfg.trust_remote_code, cfg.cache_dir, "--reward")
+        self._cfg, self.source = cfg, Source(folder, cfg.trust_remote_code, flag="--reward")
         head = self.source.extra("score")
         is_ours = head and head.keys() == {"weight"} and len(head["weight"]) == 1
         require(is_ours, f"--reward {folder} is no reward model: it lacks the head that reward_model.py trains")
@@ -29,7 +30,11 @@ class Classifier:
 
     @cached_property
     def _engine(self) -> Engine:
-        return Engine(Model.frozen(self.source, self._cfg, head=False), self._cfg)
+        cfg = self._cfg
+        model = Model.frozen(
+            self.source, cfg if isinstance(cfg, ModelFlags) else ModelFlags(dtype=cfg.dtype), head=False
+        )
+        return Engine(model, cfg if isinstance(cfg, EngineFlags) else EngineFlags(dtype=cfg.dtype))
 
     def _example(self, chat: Chat) -> Example:
         ids = self._encoder.whole(chat)
@@ -40,11 +45,10 @@ class Classifier:
 
     def __call__(self, chats: Sequence[Chat]) -> list[float]:
         """All ranks pass all, and get all."""
-        engine, mine = self._engine, {}
-        examples = [self._example(chat).with_values(number=n) for n, chat in enumerate(chats)]
-        for batch in engine.evaluate(examples):
+        engine, mine = self._engine, dict[int, float]()
+        for batch in engine.evaluate(list(map(self._example, chats))):
             states = engine(batch, hidden=True).branch_ends
             with torch.no_grad():
                 rewards = states.float() @ self._head.to(states.device)
-            mine |= {int(example.values["number"]): reward for example, reward in zip(batch.examples, rewards.tolist())}
+            mine.update(zip(batch.indices, rewards.tolist()))
         return engine.world.in_order(mine)

@@ -2,31 +2,35 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from functools import cached_property, partial
+from typing import Any, Literal, TypeVar
 
 from common import Engine, Model, Source
 from common.console import progress
-from common.flags import EngineFlags, ModelFlags, flag
-from common.sampling.local import Sample
+from common.flags import EngineFlags, ModelFlags, SamplerFlags, flag
+from common.sampling.local import jobs_of
 from common.sampling.options import Options
-from common.sampling.sampler import sample_on_ranks
+from common.sampling.requests import Job, Sample
+from common.sampling.sampler import start_on_ranks
 from common.world import join
+from data_tools.agent.agent import Agent
+from data_tools.agent.flags import AgentFlags
 from data_tools.reading import chat, prompts, thoughts
 from data_tools.reading.flags import TemplateFlags
 from data_tools.rewards import checking
-from data_tools.rewards.functions import passes
+from data_tools.rewards.functions import Rewards, passes
+
+T = TypeVar("T")
 
 
 @dataclass(kw_only=True)
-class SamplingFlags(TemplateFlags):
+class SamplingFlags(SamplerFlags, TemplateFlags):
     max_new_tokens: int = 512
     temperature: float = 0.0
     """0 is greedy."""
     top_k: int = 0
     top_p: float = 1.0
     repetition_penalty: float = 1.0
-    sample_batch: int = 128
-    """Samples decoded together on a rank."""
     sample_sharded: bool = False
     """Under torchrun, spread the weights over the ranks: slower, for a model too large for one device."""
     seed: int = flag(0, at_least=0)
@@ -45,7 +49,8 @@ class SamplingFlags(TemplateFlags):
         self.options(())
 
     def options(self, stop: Sequence[int]) -> Options:
-        names = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "sample_batch")
+        names: tuple[str, ...] = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty")
+        names += ("sample_batch", "stop_strings", "cache_gib")
         return Options(stop=stop, **{name: getattr(self, name) for name in names})
 
 
@@ -58,7 +63,42 @@ class Sampler:
         self.tokenizer = self.source.tokenizer
         self.encoder = chat.Encoder(self.tokenizer, self.source.context)
         self.encoder.follow(cfg)
-        self._engine: Engine | None = None
+        self.agent = Agent(cfg, self.encoder) if isinstance(cfg, AgentFlags) else None
+        if self.agent:
+            self.agent.sampler = self  # type: ignore[assignment]
+        self.version, self.context = 0, self.source.context
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.agent and self.agent.has_tools)
+
+    @property
+    def options(self) -> Options:
+        return self.cfg.options(self.encoder.stop_ids(self.source.generation_config))
+
+    @cached_property
+    def _start(self) -> Callable[..., Any]:
+        cfg = self.cfg
+        if cfg.sampler_url:
+            from common.sampling.remote import Remote
+
+            remote = Remote.of(self.source, cfg)
+            self.context = remote.context
+            return remote.start
+        model = Model.frozen(self.source, ModelFlags(dtype=cfg.dtype, quantize=cfg.quantize))
+        engine = Engine(model, EngineFlags(engine="fsdp" if cfg.sample_sharded else "ddp", dtype=cfg.dtype))
+        return partial(start_on_ranks, engine, sharded=cfg.sample_sharded)
+
+    def start(self, jobs: Sequence[Job[T]], greedy: bool = False, **changes: Any) -> Callable[[], list[T]]:
+        """As a recipe's Sampler has it."""
+        changes |= {"temperature": 0} if greedy else {}
+        return self._start(jobs, replace(self.options, **changes))  # type: ignore[no-any-return]
+
+    def rewards(self, problems: Sequence[prompts.Problem]) -> Rewards | None:
+        """Those of --reward and of the environment, if there are any."""
+        if not (self.agent and (self.agent.cfg.reward or self.agent.gives_reward)):
+            return None
+        return Rewards.of(self.cfg, self.agent, [name for problem in problems for name in problem.columns])
 
     def read(self, specs: Sequence[str], template: bool = True) -> list[prompts.Problem]:
         cfg, longest = self.cfg, self.source.context and self.source.context - 1
@@ -66,40 +106,44 @@ class Sampler:
 
     def sample(self, ids: Sequence[Any], count: int = 1, key: int = 0, first: int = 0, **changes: Any) -> list[Sample]:
         """`count` samples of the first prompt, then of the second, and so on."""
-        if self._engine is None:
-            model = Model.frozen(self.source, ModelFlags(dtype=self.cfg.dtype, quantize=self.cfg.quantize))
-            self._engine = Engine(
-                model, EngineFlags(engine="fsdp" if self.cfg.sample_sharded else "ddp", dtype=self.cfg.dtype)
-            )
-        options = replace(self.cfg.options(self.encoder.stop_ids(self.source.generation_config)), **changes)
-        keys = [(self.cfg.seed, key, first + n, k) for n in range(len(ids)) for k in range(count)]
         repeated = [prompt for prompt in ids for _ in range(count)]
-        return sample_on_ranks(self._engine, repeated, options, keys, self.cfg.sample_sharded)
+        return self.start(jobs_of(repeated, self._keys(len(ids), count, key, first)), **changes)()
+
+    def _keys(self, prompts: int, count: int, key: int, first: int) -> list[tuple[int, ...]]:
+        return [(self.cfg.seed, key, first + n, k) for n in range(prompts) for k in range(count)]
+
+    def play(self, problems: Sequence[prompts.Problem], count: int = 1, key: int = 0, first: int = 0) -> list[Any]:
+        """The same for problems. With tools, each result is an Episode."""
+        if not (self.agent and self.has_tools):
+            return self.sample([problem.ids for problem in problems], count, key, first)
+        repeated = [problem for problem in problems for _ in range(count)]
+        return self.agent.play(list(zip(repeated, self._keys(len(problems), count, key, first))))
+
+    def _graded(self, problem: prompts.Problem, sample: Any, check: Callable[[str, str], bool]) -> dict[str, Any]:
+        text = sample.text(self.tokenizer)
+        whole = thoughts.opening(self.tokenizer, sample.turns[-1].prompt if self.has_tools else problem.ids) + text
+        record = {"prompt": problem.prompt, "completion": text, "answer": problem.answer}
+        record |= {"messages": sample.messages} if self.has_tools else {}
+        marks = {"right": passes(check, whole, problem), "parsable": checking.is_parsable(whole)}
+        return record | marks | {"cut_off": not sample.finished}
 
     def graded(
         self, problems: Sequence[prompts.Problem], k: int, check: Callable[[str, str], bool]
     ) -> list[dict[str, Any]]:
         """A record for each of the k samples of each problem."""
-
-        def grade(problem: prompts.Problem, sample: Sample) -> dict[str, Any]:
-            text = sample.text(self.tokenizer)
-            whole = thoughts.opening(self.tokenizer, problem.ids) + text
-            marks = {"right": passes(check, whole, problem), "parsable": checking.is_parsable(whole)}
-            return {
-                "prompt": problem.prompt,
-                "completion": text,
-                "answer": problem.answer,
-                **marks,
-                "cut_off": not sample.finished,
-            }
-
+        rewards = self.rewards(problems)
         records: list[dict[str, Any]] = []
-        stride = max(1, self.cfg.sample_batch // k) * self.world.size
+        stride = max(1, 4 * self.cfg.sample_batch // k) * self.world.size  # so that rows are waiting when one ends
         with progress(total=len(problems), unit=" prompts", delay=1, leave=False) as bar:
             for start in range(0, len(problems), stride):
                 some = problems[start : start + stride]
-                samples = self.sample([problem.ids for problem in some], k, first=start)
-                mine = [grade(some[n // k], samples[n]) for n in range(len(samples))[self.world.share(len(samples))]]
-                records += [record for part in self.world.gather(mine) for record in part]
+                samples = self.play(some, k, first=start)
+                repeated = [problem for problem in some for _ in range(k)]
+                share = self.world.share(len(samples))
+                mine = [self._graded(problem, one, check) for problem, one in zip(repeated[share], samples[share])]
+                found = [record for part in self.world.gather(mine) for record in part]
+                if rewards:
+                    found = [record | scored for record, scored in zip(found, rewards(repeated, samples).records)]
+                records += found
                 bar.update(len(some))
         return records
