@@ -424,7 +424,7 @@ def load_checkpoint(out: Path, state: dict[str, Any], engine: Engine) -> None:
 
 
 class TreeDecoder(decoders.TreeDecoder):
-    def prefill(self, prompts: Sequence[Sequence[int]], room: int) -> Tensor:
+    def prefill(self, prompts: Sequence[Sequence[int]], room: int) -> Tensor:  # type: ignore[override]
         return super().prefill(prompts)
 
 

@@ -303,7 +303,7 @@ def main(cfg: Config) -> None:
                 rollout.old_logp = engine.collect(old_logp)
             run.state["rollout"] = vars(rollout) if is_reused else None
 
-            figures = rollout.figures | metrics.pop() | ({} if cfg.beta else {"kl": None})
+            figures: dict = rollout.figures | metrics.pop() | ({} if cfg.beta else {"kl": None})
             figures |= {"sampling_sec": sampled - started - scoring, "reward_sec": scoring}
             tokens = sum(example.n_tokens for example in examples)
             run.log(grad_norm=grad_norm, tokens=tokens, **figures, update_sec=time.monotonic() - sampled)

@@ -1,4 +1,4 @@
-"""The KV cache for a loop of one's own: prompts, and then one token a row, go in, and what `forward` gives comes out."""
+"""The KV cache for a loop of one's own: prompts go in, and then one token a row, and `forward`'s output comes out."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

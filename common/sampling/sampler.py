@@ -68,7 +68,7 @@ class Sampler:
 
     def start(self, jobs: Sequence[Job[T]], greedy: bool = False) -> Callable[[], list[T]]:
         """Gives a function that gives the jobs' results. A server begins at once, and the ranks when it is called."""
-        return self._start(jobs, replace(self.options, temperature=0, with_entropy=False) if greedy else self.options)  # type: ignore[no-any-return]
+        return self._start(jobs, replace(self.options, temperature=0, with_entropy=False) if greedy else self.options)
 
     def sample(
         self, prompts: Sequence[Ids], keys: Sequence[Sequence[int]] | None = None, greedy: bool = False

@@ -69,7 +69,7 @@ class Servers:
             try:
                 asked = job.send(answer)
             except StopIteration as end:
-                return end.value  # type: ignore[no-any-return]
+                return end.value
             if isinstance(asked, Request):
                 sample = partial(self.sample, request=asked, options=options, adapter=adapter)
                 answer = await retried(sample, self.all, first)

@@ -4,11 +4,12 @@ import ast
 import operator
 from decimal import Decimal
 from fractions import Fraction
+from typing import Any
 
 LONGEST = 500  # characters of an expression
 MOST_BITS = 4096  # of any number on the way
-_SIGNS = {ast.UAdd: operator.pos, ast.USub: operator.neg}
-_OPERATORS = {
+_SIGNS: dict[type, Any] = {ast.UAdd: operator.pos, ast.USub: operator.neg}
+_OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,

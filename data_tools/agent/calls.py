@@ -52,8 +52,8 @@ def _checked(call: Call, tools: Sequence[Any]) -> Call:
     name, arguments = call
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise ValueError("expected a name, and an object with the arguments")
-    parameters = next((tool["function"]["parameters"] for tool in tools if tool["function"]["name"] == name), {})
-    arguments = {key: _typed(value, parameters.get("properties", {}).get(key)) for key, value in arguments.items()}
+    declared = {tool["function"]["name"]: tool["function"]["parameters"]["properties"] for tool in tools}
+    arguments = {key: _typed(value, declared.get(name, {}).get(key)) for key, value in arguments.items()}
     json.dumps([name, arguments], ensure_ascii=False).encode()  # a template must be able to write it back
     return name, arguments
 

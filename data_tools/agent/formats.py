@@ -26,7 +26,7 @@ def _objects(body: str) -> list[Call]:
     for one in found if isinstance(found, list) else [found]:
         if not isinstance(one, dict) or "name" not in one:
             raise ValueError("expected an object with a name and arguments")
-        arguments = next((one[key] for key in ("arguments", "parameters", "args") if key in one), {})
+        arguments: Any = next((one[key] for key in ("arguments", "parameters", "args") if key in one), {})
         calls.append((one["name"], json.loads(arguments) if isinstance(arguments, str) else arguments))
     return calls
 

@@ -81,7 +81,7 @@ class Caller:
 
     async def _end(self, begun: Any) -> Outcome:
         if not inspect.iscoroutine(begun):
-            return begun  # type: ignore[no-any-return]
+            return begun
         limit = asyncio.timeout(self.timeout or None)
         try:
             async with limit:

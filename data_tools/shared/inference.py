@@ -92,7 +92,7 @@ class Sampler:
     def start(self, jobs: Sequence[Job[T]], greedy: bool = False, **changes: Any) -> Callable[[], list[T]]:
         """As a recipe's Sampler has it."""
         changes |= {"temperature": 0} if greedy else {}
-        return self._start(jobs, replace(self.options, **changes))  # type: ignore[no-any-return]
+        return self._start(jobs, replace(self.options, **changes))
 
     def rewards(self, problems: Sequence[prompts.Problem]) -> Rewards | None:
         """Those of --reward and of the environment, if there are any."""
