@@ -150,7 +150,7 @@ class PagedAttention:
         return _Indices(queries, biases, *(to_device(x, device) for x in (*arrays, counts.cumsum() - counts)))
 
     def __call__(self, q: Tensor, pools: Sequence[Sequence[Tensor]], rules: Rules) -> Tensor:
-        """`q` is [rows, heads, dim], as is the result. `pools` have keys and values, [pages, key heads, tokens, dim]."""
+        """`q` is [rows, heads, dim], as is the result. `pools` are keys and values, [pages, key heads, tokens, dim]."""
         rows, heads, dim = q.shape
         key_heads = pools[0][0].shape[1]
         group = heads // key_heads
