@@ -15,4 +15,4 @@ rl=(--model "$out/warm" --data "$data/rl.jsonl" --eval-data "$held_out" --eval-r
 train grpo "${rl[@]}" --reward exact --seed 0 --out "$out/seed-0" "$@"
 train grpo "${rl[@]}" --reward exact --seed 1 --out "$out/seed-1" "$@"
 train grpo "${rl[@]}" --reward "$root/launch/shuffled_reward.py:shuffled" --seed 0 --out "$out/control" "$@"
-tool report --runs "$out"/{seed-0,seed-1,control}
+tool report --plot "$out/curves.png" "$out"/{seed-0,seed-1,control} --figures reward

@@ -1,0 +1,114 @@
+"""The sampler on groups of uneven length, beside transformers' `generate` and `generate_batch`; and its cache's size.
+
+Every side samples until the model ends its answer, and is credited with the tokens of those answers.
+
+    python benchmarks/batching.py --data gsm8k.jsonl
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
+
+from common import Model, Source, cli
+from common.flags import ModelFlags
+from common.sampling.local import Scheduler, sample
+from common.sampling.options import Options
+from common.sampling.requests import Request
+from common.world import join
+from data_tools.reading import chat, prompts
+
+Side = Callable[[], list[int]]  # samples, and gives the lengths
+
+
+@dataclass(kw_only=True)
+class Config:
+    data: list[str]
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    prompts: int = 16
+    group_size: int = 8
+    max_new_tokens: int = 256
+    temperature: float = 0.7
+    long_prompt: int = 1000
+    """Tokens in each prompt when the cache is measured (0: it is not)."""
+    rounds: int = 2
+    sides: tuple[Literal["onepan", "generate", "generate_batch"], ...] = ("onepan", "generate", "generate_batch")
+    dtype: Literal["fp32", "bf16"] = "fp32"
+
+
+def stock_sides(rows: list[list[int]], options: Options, like: torch.Tensor, cfg: Config) -> dict[str, Side]:
+    stock: Any = AutoModelForCausalLM.from_pretrained(cfg.model, dtype=like.dtype).to(like.device)
+    (stop,) = options.stop
+    settings = GenerationConfig(
+        do_sample=True,
+        temperature=cfg.temperature,
+        top_k=0,
+        max_new_tokens=cfg.max_new_tokens,
+        eos_token_id=stop,
+        pad_token_id=stop,
+    )
+    width = max(map(len, rows))
+
+    def generate() -> list[int]:
+        ids = torch.tensor([[stop] * (width - len(row)) + row for row in rows], device=like.device)
+        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=like.device)
+        written = stock.generate(ids, attention_mask=mask, generation_config=settings)[:, width:].tolist()
+        return [row.index(stop) + 1 if stop in row else len(row) for row in written]
+
+    def generate_batch() -> list[int]:
+        pages = len(rows) * (2 + (width + cfg.max_new_tokens) // 32)
+        batching = ContinuousBatchingConfig(page_size=32, num_blocks=pages, max_batch_tokens=256)
+        outputs = stock.generate_batch(rows, generation_config=settings, continuous_batching_config=batching)
+        return [len(output.generated_tokens) for output in outputs.values()]
+
+    return {"generate": generate, "generate_batch": generate_batch}
+
+
+@torch.no_grad()
+def cache_peak(model: Model, rows: list[list[int]], options: Options) -> int:
+    scheduler = Scheduler(model, options, model, join().device)
+    for n, row in enumerate(rows):
+        scheduler.submit(n, Request(row, (n,)))
+    peak = 0
+    while scheduler.running or scheduler.waiting:
+        ended = scheduler.step()
+        peak = max(peak, scheduler.cache.nbytes)
+        for job in ended:
+            scheduler.forget(job)
+    return peak
+
+
+def main(cfg: Config) -> None:
+    source = Source(cfg.model)
+    encoder = chat.Encoder(source.tokenizer)
+    model = Model.frozen(source, ModelFlags(dtype=cfg.dtype)).to(join().device)
+    like = next(model.parameters())
+    read = [problem.ids.tolist() for problem in prompts.read(cfg.data, encoder, None, limit=100 * cfg.prompts)]
+    rows = [ids for ids in read[: cfg.prompts] for _ in range(cfg.group_size)]
+    options = Options(stop=[encoder.end_of_turn], max_new_tokens=cfg.max_new_tokens, temperature=cfg.temperature)
+    sides = {"onepan": lambda: [len(one.ids) for one in sample(model, rows, options)]}
+    sides |= stock_sides(rows, options, like, cfg)
+
+    for _ in range(cfg.rounds):
+        for name in cfg.sides:
+            began = time.perf_counter()
+            lengths = sides[name]()
+            speed = sum(lengths) / (time.perf_counter() - began)
+            spread = ", ".join(f"{length:.0f}" for length in np.percentile(lengths, [10, 50, 90]))
+            print(f"{name}: {speed:.0f} tokens/s; 10th, 50th and 90th percentile of the lengths: {spread}", flush=True)
+
+    if cfg.long_prompt:
+        long = [np.concatenate(read[n :: cfg.prompts])[-cfg.long_prompt :].tolist() for n in range(cfg.prompts)]
+        peak = cache_peak(model, [ids for ids in long for _ in range(cfg.group_size)], options)
+        config = model.config
+        per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * like.element_size()
+        full = len(rows) * (cfg.long_prompt + cfg.max_new_tokens) * per_token
+        print(f"cache: {peak / 2**20:,.0f} MiB at its peak; with every row at full length, {full / 2**20:,.0f} MiB")
+
+
+if __name__ == "__main__":
+    cli.tool(lambda: main(cli.parse(Config)))
