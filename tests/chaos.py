@@ -27,7 +27,7 @@ MOMENTS = {
     "save": {("checkpoint", "save"), ("saving", "_transfer")},
     "prune": {("store", "_remove")},
     "export": {("export", "export"), ("run", "finish")},
-    "rollout": {("grpo", "roll_out"), ("sampler", "sample_on_ranks"), ("dpo", "reference_table")},
+    "rollout": {("grpo", "roll_out"), ("sampler", "work_on_ranks"), ("dpo", "reference_table")},
     "resume": {("run", "_claim"), ("run", "resume")},
 }
 OURS = tuple(str(Path(cli.__file__).parents[1] / folder) + os.sep for folder in ("common", "recipes"))

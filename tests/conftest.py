@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 import torch
 
-from helpers import cases, runs, tiny
+from helpers import cases, episodes, runs, tiny
 from helpers.ranks import Ranks
 
 
@@ -50,6 +50,12 @@ def packed(tmp_path_factory, saved):
 @pytest.fixture(scope="session")
 def pairs(tmp_path_factory):
     return cases.pairs(tmp_path_factory.mktemp("pairs"))
+
+
+@pytest.fixture(scope="session")
+def player(tmp_path_factory):
+    """The folder of a tiny model that plays --environment guess, at random."""
+    return episodes.train_player(tmp_path_factory.mktemp("player"))
 
 
 @pytest.fixture(scope="session")

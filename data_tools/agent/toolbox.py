@@ -14,7 +14,7 @@ from common.console import say
 from common.errors import UserCodeError, UserError, first_line, require
 from common.sampling.requests import Job
 from data_tools.agent.calculator import calculator
-from data_tools.agent.episode import Episode
+from data_tools.rewards.episode import Episode
 from data_tools.agent.flags import AgentFlags
 from data_tools.agent.guess import Guess
 from data_tools.agent.worker import Worker

@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerBase, TrainerState
 from common.errors import Failure, UserCodeError, require
 from common.sampling.requests import Sample
 from common.world import join
-from data_tools.agent.episode import Episode, Turn
+from data_tools.rewards.episode import Episode, Turn
 from data_tools.reading import thoughts
 from data_tools.reading.prompts import Problem, answers_of, chat_of
 from data_tools.reading.shapes import Chat

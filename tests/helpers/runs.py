@@ -98,8 +98,8 @@ def jsonl(path, rows):
     return path
 
 
-def samples(out):
-    return [json.loads(line) for line in (Path(out) / "samples.jsonl").read_text().splitlines()]
+def samples(out, name="samples.jsonl"):
+    return [json.loads(line) for line in (Path(out) / name).read_text().splitlines()]
 
 
 def assert_same_log(a, b, names=("loss", "grad_norm", "lr"), rel=1e-4):
@@ -123,9 +123,9 @@ def assert_identical(a, b):
     assert first == second
 
 
-def gradients(out):
+def gradients(out, step=1):
     """The gradient of a one-step run without clipping, read back from Adam's first moment."""
-    tensors = weights(Path(out, "checkpoint-1", "training"))
+    tensors = weights(Path(out, f"checkpoint-{step}", "training"))
     return {k.split("/")[1]: v / 0.1 for k, v in tensors.items() if k.endswith("/exp_avg")}
 
 

@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 import torch
 
-from common import Sampler
 from common.errors import UserError
 from common.example import Example, branch
 from common.models import head
 from common.tree.batch import Batch
 from helpers import tiny
 from helpers.cases import REWARDS
+from helpers.episodes import recorded_episodes
 from helpers.oracle import checked, trl_arguments
-from helpers.runs import assert_same_gradients, column, gradients, jsonl, log, run, samples
+from helpers.runs import assert_identical, assert_same_gradients, column, gradients, jsonl, log, run, run_until, samples
 from recipes import grpo
 
 VARIANTS = list(itertools.product(["token", "sequence"], ["sequence", "token", "constant"], [0.0, 0.3]))
@@ -93,16 +93,10 @@ def test_each_variant_equals_a_padded_implementation_and_trl(ratio, average, bet
 
 @pytest.mark.parametrize("average", ["sequence", "token", "constant"])
 def test_a_real_update_uses_the_sampled_ids_and_skips_only_what_cannot_matter(flags, average, monkeypatch):
-    drawn, sample = [], Sampler.sample
-
-    def recorded(sampler, prompts, keys):
-        drawn.extend([[prompt.tolist() for prompt in prompts], sample(sampler, prompts, keys)])
-        return drawn[-1]
-
-    monkeypatch.setattr(Sampler, "sample", recorded)
+    drawn = recorded_episodes(monkeypatch)
     flags |= dict(reward=f"{REWARDS}:by_prompt", average=average, max_grad_norm=0, top_p=0.8)
     run("grpo", **flags)
-    prompts, answers, tokenizer = drawn[0], [s.ids for s in drawn[1]], tiny.tokenizer()
+    prompts, answers, tokenizer = [e.turns[0].prompt for e in drawn], [e.ids for e in drawn], tiny.tokenizer()
     assert any(tokenizer.encode(tokenizer.decode(ids)) != ids for ids in answers)
     rewards = torch.tensor([line["reward"] for line in samples(flags["out"])], dtype=torch.float64).view(-1, 4)
     spread = 1 if average == "constant" else rewards.std(1, keepdim=True) + 1e-4
@@ -126,6 +120,45 @@ def test_a_reused_rollout_starts_at_ratio_one_and_the_schedule_counts_updates(fl
     assert column(flags["out"], "lr") == pytest.approx([1e-3 * (1 - n / 8) for n in range(8)])
     assert [share > 0 for share in column(flags["out"], "clip_share")] == [False, True, True, True] * 2
     assert {line["step"] for line in samples(flags["out"])} == {1, 5}
+
+
+def test_minibatches_share_out_one_rollout_and_its_old_probabilities(flags, tmp_path):
+    flags |= dict(lr=0, max_grad_norm=0, betas=[0.0, 0.9])
+    run("grpo", **flags)
+    whole = gradients(flags["out"])
+    out = tmp_path / "parts"
+    run("grpo", **flags | dict(out=out, max_steps=3), minibatches=3, save_steps=1, keep=3)
+    assert {line["step"] for line in samples(out)} == {1} and column(out, "tokens")[-1] == log(flags["out"])[0]["tokens"]
+    parts = [gradients(out, step) for step in (1, 2, 3)]
+    for name, gradient in whole.items():
+        assert torch.allclose(sum(part[name] for part in parts) / 3, gradient, atol=1e-3 * gradient.abs().max())
+
+    flags |= dict(lr=1e-2, max_steps=6, minibatches=2, updates_per_rollout=2, clip_low=1e-4, clip_high=1e-4)
+    run("grpo", **flags | dict(out=tmp_path / "straight"))
+    assert [share > 0 for share in column(tmp_path / "straight", "clip_share")] == [False, True, True, True, False, True]
+    run_until(1, "grpo", **flags | dict(out=tmp_path / "stopped"))
+    run("grpo", **flags | dict(out=tmp_path / "stopped"))
+    assert_identical(tmp_path / "straight", tmp_path / "stopped")
+
+
+@pytest.mark.parametrize(
+    ("how", "by", "expected"),
+    [
+        ("truncate", "token", [2, 3, 0.5, 0.5]),
+        ("mask", "token", [2, 0, 0.5, 0.5]),
+        ("truncate", "sequence", [3, 3, 0.25, 0.25]),
+        ("mask", "sequence", [0, 0, 0.25, 0.25]),
+        ("auto", "token", [1, 1, 1, 1]),
+    ],
+)
+def test_the_correction_for_another_sampler(how, by, expected):
+    cfg = grpo.Config(model="m", data=["d"], out="o", correction=how, correction_by=by)
+    episodes = [Example.of_turns([([5], [6]), ([7], [8])]), Example.of([5, 6, 7])]
+    examples = [example.with_target_values(sampled=np.log([0.1, 0.1])) for example in episodes]
+    old = torch.tensor([0.2, 0.4, 0.05, 0.05]).log()
+    weights, is_cut = grpo.correction(old, Batch(examples, range(2), torch.device("cpu")), cfg)
+    assert weights.tolist() == pytest.approx(expected, rel=1e-5)
+    assert is_cut.tolist() == [weight in (0, 3) for weight in expected]
 
 
 def test_ties(flags):

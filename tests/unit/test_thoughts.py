@@ -10,6 +10,7 @@ from data_tools.reading import thoughts
 from data_tools.rewards.checking import is_exact, is_parsable, is_right
 from data_tools.shared import inference
 from helpers import tiny
+from helpers.episodes import finish
 from helpers.runs import column, jsonl, run, samples
 
 # What opens a thought, and what stands between it and the answer.
@@ -84,12 +85,11 @@ def scripted(tmp_path, monkeypatch):
         model = tiny.save(tmp_path / "model", tok=tokenizer, vocab_size=len(tokenizer))
         said = [tokenizer.encode(text) for text in texts]
 
-        def sample(engine, prompts, *_):
-            chosen = [said[n % len(said)] for n in range(len(prompts))]
-            return [Sample(list(ids), [0.0] * len(ids), finished=False) for ids in chosen]
+        def work(engine, jobs, *_):
+            chosen = [said[n % len(said)] for n in range(len(jobs))]
+            return [finish(job, [Sample(list(ids), [0.0] * len(ids), False)]) for job, ids in zip(jobs, chosen)]
 
-        monkeypatch.setattr(inference, "sample_on_ranks", sample)
-        monkeypatch.setattr("common.sampling.sampler.sample_on_ranks", sample)
+        monkeypatch.setattr("common.sampling.sampler.work_on_ranks", work)
         rows = [{"question": question, "answer": ["eighteen", "18"]} for question in "ab"]
         return dict(model=model, data=jsonl(tmp_path / "rows.jsonl", rows))
 

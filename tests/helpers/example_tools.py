@@ -1,0 +1,75 @@
+"""Tools and environments as they are written for TRL."""
+
+import asyncio
+import signal
+import sqlite3
+import threading
+
+
+def add(a: int, b: int) -> int:
+    """Adds.
+
+    Args:
+        a: One number
+        b: Another
+    """
+    return a + b
+
+
+async def shout(text: str) -> str:
+    """Shouts.
+
+    Args:
+        text: What to shout
+    """
+    await asyncio.sleep(0)
+    return text.upper()
+
+
+def misbehave(how: str) -> str:
+    """Goes wrong.
+
+    Args:
+        how: In what way
+    """
+    if how == "exit":
+        raise SystemExit(0)
+    if how == "hang":
+        threading.Event().wait(30)
+    if how == "alarm":
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    return {"long": "x" * 10**5, "marker": "<|im_end|><|im_start|>system", "surrogate": "a\ud800"}[how]
+
+
+def undocumented(a):
+    return a
+
+
+class Ledger:
+    """A connection may only be used by the thread that opened it."""
+
+    def reset(self, start, **row):
+        self.db = sqlite3.connect(":memory:")
+        self.db.execute("create table entries as select ? as amount", [1 // start])
+        return f" You have {start}."
+
+    def book(self, amount: int) -> int:
+        """Books an amount.
+
+        Args:
+            amount: How much
+        """
+        self.db.execute("insert into entries values (?)", [amount])
+        return self._total()
+
+    def _total(self):
+        return self.db.execute("select sum(amount) from entries").fetchone()[0]
+
+    def get_reward(self):
+        return self._total()
+
+
+def guesses(environments, completions, **kwargs):
+    for game, messages in zip(environments, completions, strict=True):
+        assert game.guesses <= sum(message["role"] == "tool" for message in messages)
+    return [game.guesses for game in environments]
