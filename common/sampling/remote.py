@@ -53,11 +53,16 @@ class Remote:
     def of(cls, source: Source, cfg: SamplerFlags, engine: Engine | None = None) -> "Remote":
         """A server holds one model at a time, so all samplers of an engine share this."""
         if not (cls._latest and engine and cls._latest.engine is engine):
-            if cls._latest:
-                cls._latest.close()
-            cls._latest = None
+            cls.release()
             cls._latest = cls(source, cfg, engine)
         return cls._latest
+
+    @classmethod
+    def release(cls) -> None:
+        """Let go of the servers, and remove the weights that were written for them."""
+        latest, cls._latest = cls._latest, None
+        if latest:
+            latest.close()
 
     def __init__(self, source: Source, cfg: SamplerFlags, engine: Engine | None) -> None:
         self.source, self.engine, self.world = source, engine, join()
