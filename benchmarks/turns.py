@@ -75,7 +75,9 @@ def main(cfg: Config) -> None:
                 labels[n, len(prompt) - 1 :][: len(answer)] = torch.tensor(answer)
             with engine.autocast():
                 logits = stock(ids, use_cache=False, logits_to_keep=ids.shape[1] - skipped).logits.float()
-            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels[:, skipped:].flatten(), reduction="sum")
+            loss = torch.nn.functional.cross_entropy(
+                logits.flatten(0, 1), labels[:, skipped:].flatten(), reduction="sum"
+            )
             (loss / n_targets).backward()
         norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), 1.0)
         optimizer.step()

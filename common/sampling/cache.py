@@ -20,6 +20,7 @@ class PagedCache:
     def __init__(self, forward: Callable[[Layout], Tensor], device: torch.device, budget: float = math.inf) -> None:
         self._forward, self._budget = forward, budget
         self._pools = Pools(Pool(PROMPT_PAGE, device), Pool(OWN_PAGE, device), Pool(1, device))
+        self._has_run = False
         self._prompts: dict[tuple[int, ...], Prompt] = {}
         # The state before any token, which a prompt of one token starts from. Nothing writes to its page.
         self._nothing = self._prompts[()] = Prompt((), is_computed=True, users=1)
@@ -30,13 +31,13 @@ class PagedCache:
         return sum(tensor.nbytes for pool in self._pools for tensor in pool.tensors)
 
     def has_room(self, spare_rows: int = 0) -> bool:
-        """Whether the rows fit, with a further page for so many. Until the first pass, a page's size is unknown."""
+        """Whether the rows fit, with a further page for so many."""
         in_use = sum(pool.used * pool.page_bytes for pool in self._pools)
         return SLACK * (in_use + spare_rows * self._pools.own.page_bytes) <= self._budget
 
     def takes(self, prompt: Sequence[int]) -> bool:
-        """Any rows can share a pass."""
-        return True
+        """Any rows can share a pass. The first has one, since only then is a page's size known."""
+        return self._has_run or not self._pools.own.used
 
     def add(self, prompt: Sequence[int], drawn: Sequence[int] = ()) -> Row:
         """The last token of the prompt is the row's own, so that a row which joins later still gets its logits."""
@@ -86,6 +87,7 @@ class PagedCache:
         for pool in self._pools:
             pool.settle()
         logits = self._forward(Pass(rows, self._pools).layout())
+        self._has_run = True
         for row in rows:
             row.cached, row.prompt.is_computed = len(row.ids), True
         return logits

@@ -13,13 +13,13 @@ from common.sampling.requests import Job, Request
 from common.sampling.sampler import Sampler
 from common.world import join
 from data_tools.agent.calls import Parser, Reply, with_calls
-from data_tools.rewards.episode import Episode, Turn
 from data_tools.agent.toolbox import Session, Toolbox, error_result
 from data_tools.reading.chat import Encoder
 from data_tools.reading.held_out import HeldOut
 from data_tools.reading.messages import Message
 from data_tools.reading.prompts import Problem, chat_of
 from data_tools.reading.shapes import Chat
+from data_tools.rewards.episode import Episode, Turn
 from data_tools.rewards.functions import Rewards
 
 Key = tuple[int, ...]  # an episode's randomness follows from this alone

@@ -14,12 +14,12 @@ from common.console import say
 from common.errors import UserCodeError, UserError, first_line, require
 from common.sampling.requests import Job
 from data_tools.agent.calculator import calculator
-from data_tools.rewards.episode import Episode
 from data_tools.agent.flags import AgentFlags
 from data_tools.agent.guess import Guess
 from data_tools.agent.worker import Worker
 from data_tools.rewards import user_code
 from data_tools.rewards.calling import TimeIsUp
+from data_tools.rewards.episode import Episode
 
 TOOLS = {"calculator": calculator}
 ENVIRONMENTS = {"guess": Guess}

@@ -17,13 +17,13 @@ from transformers import PreTrainedTokenizerBase, TrainerState
 from common.errors import Failure, UserCodeError, require
 from common.sampling.requests import Sample
 from common.world import join
-from data_tools.rewards.episode import Episode, Turn
 from data_tools.reading import thoughts
 from data_tools.reading.prompts import Problem, answers_of, chat_of
 from data_tools.reading.shapes import Chat
 from data_tools.rewards import checking, user_code
 from data_tools.rewards.calling import Caller, TimeIsUp, checked
 from data_tools.rewards.classifier import Classifier
+from data_tools.rewards.episode import Episode, Turn
 
 _FORMAT = re.compile(r"<think>(?:(?!</think>).)*</think>\s*<answer>(?:(?!</?answer>).)*</answer>", re.DOTALL)
 BUILT_IN: dict[str, Callable[[str, Any], bool]] = {

@@ -34,7 +34,9 @@ def _without_the_machine(path, text):
         shape = json.loads(text)["vllm_config"]["model_config"]["model_arch_config"]
         return json.dumps({"vllm_config": {"model_config": {"model_arch_config": shape}}})
     if path == "/v1/models":
-        models = [{"id": one["id"], "max_model_len": one["max_model_len"], "root": "-"} for one in json.loads(text)["data"]]
+        models = [
+            {"id": one["id"], "max_model_len": one["max_model_len"], "root": "-"} for one in json.loads(text)["data"]
+        ]
         return json.dumps({"data": models})
     return text
 

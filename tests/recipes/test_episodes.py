@@ -63,7 +63,9 @@ def test_two_ranks_play_and_score_the_same_episodes(ranks, flags, engine, tmp_pa
     flags |= dict(reward=f"{TOOLS}:guesses", max_steps=2, resample_tied=1, eval_data=flags["data"], global_batch=3)
     run("grpo", **flags)
     ranks.run("grpo", **flags | dict(out=tmp_path / "two"), **engine)
-    assert_same_log(flags["out"], tmp_path / "two", ("grad_norm", "reward/guesses", "reward/environment", "turns"), 1e-3)
+    assert_same_log(
+        flags["out"], tmp_path / "two", ("grad_norm", "reward/guesses", "reward/environment", "turns"), 1e-3
+    )
 
 
 def test_a_stopped_run_resumes_exactly(flags, tmp_path):

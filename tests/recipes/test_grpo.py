@@ -128,14 +128,23 @@ def test_minibatches_share_out_one_rollout_and_its_old_probabilities(flags, tmp_
     whole = gradients(flags["out"])
     out = tmp_path / "parts"
     run("grpo", **flags | dict(out=out, max_steps=3), minibatches=3, save_steps=1, keep=3)
-    assert {line["step"] for line in samples(out)} == {1} and column(out, "tokens")[-1] == log(flags["out"])[0]["tokens"]
+    assert {line["step"] for line in samples(out)} == {1} and column(out, "tokens")[-1] == log(flags["out"])[0][
+        "tokens"
+    ]
     parts = [gradients(out, step) for step in (1, 2, 3)]
     for name, gradient in whole.items():
         assert torch.allclose(sum(part[name] for part in parts) / 3, gradient, atol=1e-3 * gradient.abs().max())
 
     flags |= dict(lr=1e-2, max_steps=6, minibatches=2, updates_per_rollout=2, clip_low=1e-4, clip_high=1e-4)
     run("grpo", **flags | dict(out=tmp_path / "straight"))
-    assert [share > 0 for share in column(tmp_path / "straight", "clip_share")] == [False, True, True, True, False, True]
+    assert [share > 0 for share in column(tmp_path / "straight", "clip_share")] == [
+        False,
+        True,
+        True,
+        True,
+        False,
+        True,
+    ]
     run_until(1, "grpo", **flags | dict(out=tmp_path / "stopped"))
     run("grpo", **flags | dict(out=tmp_path / "stopped"))
     assert_identical(tmp_path / "straight", tmp_path / "stopped")

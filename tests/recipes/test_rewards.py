@@ -95,7 +95,9 @@ def test_a_judge_that_fails_now_and_then_is_tried_again(flags, written, tmp_path
 
 @pytest.mark.parametrize("name", ["slow", "slow_async"])
 def test_a_judge_that_hangs_ends_the_run_with_the_last_update_saved(flags, written, tmp_path, name):
-    flags |= dict(reward=written(JUDGES, name), max_steps=4, save_steps=0, reward_timeout=0.5, reward_retries=1, lr=1e-3)
+    flags |= dict(
+        reward=written(JUDGES, name), max_steps=4, save_steps=0, reward_timeout=0.5, reward_retries=1, lr=1e-3
+    )
     run("grpo", **flags | dict(out=tmp_path / "straight"))
     (tmp_path / "outage").touch()
     with pytest.raises(UserError, match=r"longer than --reward-timeout, 0.5 s. Step 2 is saved"):

@@ -60,7 +60,7 @@ def test_every_turn_equals_sampling_without_a_cache_under_any_budget(family):
 def test_a_seed_gives_the_samples_of_the_release():
     options = Options(stop=STOP, max_new_tokens=6, temperature=2.0, top_p=0.9)
     found = sample(checked(tiny.model()), [[5, 6, 7], [5, 6, 7], [30]], options, [(0, 1, 0, n, 0) for n in range(3)])
-    assert [one.ids for one in found] == RELEASED
+    assert [one.ids for one in found] == [[276], [12, 330, 1, 1, 199, 398], [105, 2, 123, 284, 385, 278]]
 
 
 def test_a_new_row_starts_when_one_ends():
@@ -70,8 +70,8 @@ def test_a_new_row_starts_when_one_ends():
     def job(length):
         return (yield Request([5], (length,), length))
 
-    work(model, [job(length) for length in (20, 5, 5, 5, 5)], Options(stop=(), sample_batch=2))
-    assert sizes == [2] * 20
+    work(model, [job(length) for length in (21, 5, 5, 5, 5)], Options(stop=(), sample_batch=2))
+    assert sizes == [1] + [2] * 20
 
 
 def test_a_next_turn_goes_on_from_its_cache():

@@ -8,7 +8,6 @@ import pytest
 from common.sampling.local import Sample
 from data_tools.reading import thoughts
 from data_tools.rewards.checking import is_exact, is_parsable, is_right
-from data_tools.shared import inference
 from helpers import tiny
 from helpers.episodes import finish
 from helpers.runs import column, jsonl, run, samples

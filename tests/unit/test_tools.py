@@ -155,7 +155,9 @@ def test_turns_and_tokens_are_limited():
 
 def test_an_environment_has_state_a_thread_and_a_reward():
     flags = dict(tools=(), environment=f"{TOOLS}:Ledger")
-    episode, agent = play([call("book", amount=4), call("_total"), call("book", amount=2), "7"], row={"start": 1}, **flags)
+    episode, agent = play(
+        [call("book", amount=4), call("_total"), call("book", amount=2), "7"], row={"start": 1}, **flags
+    )
     assert agent.toolbox.names == ["book"] and episode.asked == [{"role": "user", "content": "Go. You have 1."}]
     assert results(episode)[::2] == ["5", "7"] and episode.environment_reward == 7 and episode.malformed_calls == 1
     with pytest.raises(UserError, match=r"reset of --environment .*Ledger raised ZeroDivisionError") as error:
@@ -189,7 +191,8 @@ def test_the_calculator_is_exact():
 
 
 @pytest.mark.parametrize(
-    "text", ["open('x', 'w')", "a", "'a' * 3", "1,000 + 1", "9 ** 9 ** 9", "1 / 0", "(-1) ** 0.5", "1 +", "True", "1" * 600]
+    "text",
+    ["open('x', 'w')", "a", "'a' * 3", "1,000 + 1", "9 ** 9 ** 9", "1 / 0", "(-1) ** 0.5", "1 +", "True", "1" * 600],
 )
 def test_the_calculator_refuses_all_but_arithmetic(text):
     with pytest.raises(ValueError, match=r"allowed|large|zero|real|arithmetic|longer"):

@@ -66,7 +66,11 @@ def test_the_other_recipes(flags, flags_of, served, tmp_path):
     for recipe, more in changes.items():
         greedy = {} if recipe == "sft_lora_sudoku" else {"sample_temp": 0}
         run(recipe, **flags_of(recipe) | shared | more | greedy, out=tmp_path / recipe)
-        run(recipe, **flags_of(recipe) | shared | more | greedy | dict(sampler_url=None), out=tmp_path / f"{recipe}-local")
+        run(
+            recipe,
+            **flags_of(recipe) | shared | more | greedy | dict(sampler_url=None),
+            out=tmp_path / f"{recipe}-local",
+        )
         remote, local = (column(tmp_path / name, "loss") for name in (recipe, f"{recipe}-local"))
         assert remote == pytest.approx(local, rel=most_gap(URLS[0]))
 
