@@ -8,7 +8,6 @@ from transformers import AutoModelForCausalLM
 from common.example import Example
 from helpers.episodes import DROPS_THOUGHTS, KEEPS_THOUGHTS, recorded_episodes
 from helpers.runs import (
-    assert_identical,
     assert_same_gradients,
     assert_same_log,
     gradients,
@@ -17,6 +16,7 @@ from helpers.runs import (
     run,
     run_until,
     samples,
+    weights,
 )
 
 TOOLS = Path(__file__).parents[1] / "helpers" / "example_tools.py"
@@ -73,7 +73,9 @@ def test_a_stopped_run_resumes_exactly(flags, tmp_path):
     run("grpo", **flags)
     run_until(1, "grpo", **flags | dict(out=tmp_path / "stopped"))
     run("grpo", **flags | dict(out=tmp_path / "stopped"))
-    assert_identical(flags["out"], tmp_path / "stopped")
+    assert_same_log(flags["out"], tmp_path / "stopped")  # a tool's timing decides the batches, and so the rounding
+    straight, stopped = weights(flags["out"]), weights(tmp_path / "stopped")
+    assert all(torch.equal(straight[name], stopped[name]) for name in straight)
     assert samples(flags["out"], "eval_samples.jsonl") == samples(tmp_path / "stopped", "eval_samples.jsonl")
 
 
