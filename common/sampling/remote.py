@@ -85,9 +85,7 @@ class Remote:
     def _connect(self) -> int:
         source, servers, config = self.source, self._servers, self.source.config.get_text_config()
         for server, shape in zip(servers.cfg.sampler_url, _submit(servers.connect()).result()):
-            ours = dict(shape)
-            for name in shape:
-                ours[name] = getattr(config, name.removeprefix("total_"), shape[name])
+            ours = {name: getattr(config, name, size) for name, size in shape.items()}
             require(
                 shape == ours, f"--sampler-url {server} serves another model than {source.name}: {shape}, not {ours}"
             )

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -14,7 +15,6 @@ from common.sampling.options import Options
 from common.sampling.requests import EndedByString, Request, Sample
 
 OURS = "onepan-"  # begins the name of all weights that a server has got from us
-_SHAPE = ("hidden_size", "total_num_hidden_layers", "total_num_attention_heads", "vocab_size")
 _SWITCHES = {
     "/weight_info": "VLLM_SERVER_DEV_MODE=1",
     "/v1/load_lora_adapter": "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora",
@@ -61,6 +61,17 @@ def sample_of(answer: dict[str, Any], options: Options) -> Sample:
     if ids[-1] not in options.stop and isinstance(choice["stop_reason"], str):
         return EndedByString(ids, logp, True, entropy)
     return Sample(ids, logp, ids[-1] in options.stop, entropy)
+
+
+def shape_of(modules: str) -> dict[str, int]:
+    """What the printed modules of a server's model say of it, under the names that a config has."""
+    shape = {}
+    if embedding := re.search(r"embedding_dim=(\d+), org_vocab_size=(\d+)", modules):
+        shape = {"hidden_size": int(embedding[1]), "vocab_size": int(embedding[2])}
+    layers = re.findall(r"\([\d, -]+\): (?:(\d+) x )?\w+DecoderLayer", modules)
+    if layers and "PPMissingLayer" not in modules:  # that would be one stage of a pipeline
+        shape["num_hidden_layers"] = sum(int(count or 1) for count in layers)
+    return shape
 
 
 class Server:
@@ -139,10 +150,10 @@ class Server:
         await self._look()
         await self._unload_all_but(())
         await self._call("/reset_prefix_cache?reset_running_requests=true", {})
-        info = await self._call("/server_info?config_format=json")
+        modules = await self._call("/collective_rpc", {"method": "get_model_inspection"})
         self._full = f"{OURS}earlier" if self._full.startswith(OURS) else self._full
         self._down_since = None
-        return {name: info["vllm_config"]["model_config"]["model_arch_config"][name] for name in _SHAPE}
+        return shape_of(modules["results"][0])
 
     @property
     def has_own_weights(self) -> bool:

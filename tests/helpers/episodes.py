@@ -79,11 +79,13 @@ def random_game(shuffle):
     return {"messages": messages + ending if game.is_found else messages[:-1], "tools": [get_json_schema(Guess.guess)]}
 
 
-def train_player(folder):
-    tokenizer = tiny.tokenizer(template=DROPS_THOUGHTS)
-    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "guess", "arguments": '])
-    start = tiny.save(folder / "start", tok=tokenizer, sharp=1.0, vocab_size=len(tokenizer))
+def train_player(folder, start=None):
+    if not start:
+        tokenizer = tiny.tokenizer()
+        tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "guess", "arguments": '])
+        start = tiny.save(folder / "start", tok=tokenizer, sharp=1.0, vocab_size=len(tokenizer))
+    (folder / "template.jinja").write_text(DROPS_THOUGHTS)
     games = jsonl(folder / "games.jsonl", [random_game(random.Random(n)) for n in range(200)])
     settings = dict(max_steps=150, global_batch=4, lr=1e-2, eval_rows=0, save_steps=0)
-    run("sft", model=start, data=games, out=folder / "player", **settings)
+    run("sft", model=start, data=games, chat_template=folder / "template.jinja", out=folder / "player", **settings)
     return str(folder / "player")

@@ -30,9 +30,6 @@ def ask(url, body=None):
 
 
 def _without_the_machine(path, text):
-    if path.startswith("/server_info"):
-        shape = json.loads(text)["vllm_config"]["model_config"]["model_arch_config"]
-        return json.dumps({"vllm_config": {"model_config": {"model_arch_config": shape}}})
     if path == "/v1/models":
         models = [
             {"id": one["id"], "max_model_len": one["max_model_len"], "root": "-"} for one in json.loads(text)["data"]

@@ -8,6 +8,7 @@ import pytest
 from common import Run
 from common.errors import UserError
 from helpers import tiny, vllm
+from helpers.episodes import train_player
 from helpers.runs import at_step, column, jsonl, log, run, run_until, samples
 
 URLS = os.environ.get("ONEPAN_VLLM", "").split()
@@ -52,12 +53,12 @@ def test_an_adapter_that_vllm_cannot_hold_is_merged(flags):
     assert max(column(flags["out"], "sampler_gap")) < most_gap(URLS[0])
 
 
-def test_episodes_of_several_turns(flags, tmp_path):
-    tools = f"{os.path.dirname(tiny.__file__)}/example_tools.py"
-    rows = jsonl(tmp_path / "rows.jsonl", [{"prompt": "Go.", "start": 1}])
-    flags |= dict(data=rows, chat_template="chatml", max_new_tokens=20)
-    run("grpo", **flags, sampler_url=URLS[0], environment=f"{tools}:Ledger", max_staleness=1)
-    assert column(flags["out"], "reward/environment") == [1] * 3
+def test_episodes_of_several_turns(flags, served, tmp_path):
+    games = jsonl(tmp_path / "rows.jsonl", [{"prompt": "Play.", "answer": n} for n in (1, 2, 3)])
+    flags |= dict(model=train_player(tmp_path, served), data=games, reward=None, max_new_tokens=200, lr=1e-4)
+    run("grpo", **flags, sampler_url=URLS[0], environment="guess", max_turns=3)
+    assert min(column(flags["out"], "turns")) > 2 and min(column(flags["out"], "reward/environment")) > 0
+    assert max(column(flags["out"], "sampler_gap")) < most_gap(URLS[0])
 
 
 def test_the_other_recipes(flags, flags_of, served, tmp_path):
