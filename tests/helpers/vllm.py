@@ -58,7 +58,7 @@ class Proxy(ThreadingHTTPServer):
         weights = request.get("lora_path") or request.get("kwargs", {}).get("weights_path")
         if weights and not list(Path(weights).glob("*.safetensors")):
             return 400, f"no weights in {weights}"
-        key = path, body and body.decode().replace(self.folder, "FOLDER")
+        key = path, body and body.decode().replace(self.folder, "FOLDER").replace(str(Path(self.folder).parent), "TMP")
         if not self.target:
             return self.left[key].popleft() if self.left[key] else (400, f"not in the recording: {key}")
         status, text = ask(self.target + path, body)
