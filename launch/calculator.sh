@@ -8,7 +8,7 @@ held_out="$data/${SPLIT:-eval}.jsonl"
 
 [[ -f "$data/eval.jsonl" ]] || tool toy_data --task words --out "$data"
 train sft --model HuggingFaceTB/SmolLM2-135M-Instruct --chat-template chatml --data "$data/sft.jsonl" --eval-rows 0 \
-  --global-batch 4 --lr 1e-4 --max-steps 12 --save-steps 0 --out "$out/warm"
+  --global-batch 4 --lr 1e-4 --max-steps 7 --save-steps 0 --out "$out/warm"
 rl=(--model "$out/warm" --data "$data/rl.jsonl" --eval-data "$held_out" --eval-rows 200 --tools calculator
   --max-turns 3 --max-new-tokens 96 --global-batch 8 --group-size 8 --lr 2e-5 --max-steps 20 --eval-steps 10
   --save-steps 10 --keep 1)
