@@ -438,7 +438,7 @@ class StockDecoder:
         return self._cache.advance(self._rows)
 
     def step(self, keep: list[int], tokens: list[int]) -> Tensor:
-        self._rows = [self._rows[n] for n in keep]
+        self._rows = [self._rows[n] for n in keep] if len(keep) < len(self._rows) else self._rows
         for row, token in zip(self._rows, tokens):
             self._cache.append(row, token)
         return self._cache.advance(self._rows)

@@ -85,7 +85,7 @@ def main(cfg: Config) -> None:
         require(has_template or cfg.template != "chat", f"{name} has no chat template")
         for template in ["chat"] * (has_template and cfg.template != "none") + ["none"] * (cfg.template != "chat"):
             problems = sampler.read(cfg.data, template == "chat")
-            if Rewards.need_answers(cfg.reward) or not (cfg.reward or cfg.environment):
+            if Rewards.need_answers(cfg.reward) or not sampler.has_rewards:
                 problems = prompts.with_answers(problems)
             records = sampler.graded(problems, cfg.k, checking.is_right if cfg.check == "math" else checking.is_exact)
             rows.append({"model": name, "template": template, **summary(records, cfg.k)})

@@ -253,7 +253,7 @@ def main(cfg: Config) -> None:
     if cfg.dry_run:
         references = [source] if cfg.beta and (source.is_adapter or not cfg.lora_r) else []
         return Run.preview(cfg, plan, source, data.train.lengths, cfg.group_size, references)
-    inputs = {"model": source.fingerprint(), "reward": " ".join(rewards.names), **data.fingerprints}
+    inputs = {"model": source.fingerprint(), "reward": rewards.fingerprint(), **data.fingerprints}
     run = Run("grpo", cfg, plan, inputs)
     if run.finished:
         return

@@ -12,34 +12,44 @@ T = TypeVar("T")
 
 _threads: dict[str, threading.Thread] = {}
 _starting = threading.Lock()
+_driving: dict[str, threading.Lock] = {}  # held by whichever thread runs the loop
 
 
 @cache
 def _loop(name: str) -> asyncio.AbstractEventLoop:
+    _driving[name] = threading.Lock()
     return asyncio.new_event_loop()
 
 
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    while True:
-        with suppress(SystemExit):  # of a task; whoever awaits that task gets it too
-            loop.run_forever()
+def _serve(name: str) -> None:
+    with _driving[name]:
+        while True:
+            with suppress(SystemExit):  # of a task; whoever awaits that task gets it too
+                _loop(name).run_forever()
 
 
 def submit(coroutine: Coroutine[Any, Any, T], loop: str) -> Future[T]:
     """Run it in the loop's own thread, which never keeps the program from ending."""
     with _starting:
+        events = _loop(loop)
         if loop not in _threads:
-            _threads[loop] = threading.Thread(target=_serve, args=[_loop(loop)], name=loop, daemon=True)
+            _threads[loop] = threading.Thread(target=_serve, args=[loop], name=loop, daemon=True)
             _threads[loop].start()
-    return asyncio.run_coroutine_threadsafe(coroutine, _loop(loop))
+    return asyncio.run_coroutine_threadsafe(coroutine, events)
 
 
 def run(coroutine: Coroutine[Any, Any, T], loop: str) -> T:
     """Wait for it. Unless the loop has a thread by now, it runs in this one, where it can use signals."""
-    if loop in _threads:
+    with _starting:
+        events = _loop(loop)
+        is_ours = loop not in _threads and _driving[loop].acquire()
+    if not is_ours:
         return submit(coroutine, loop).result()
-    task = _loop(loop).create_task(coroutine)
-    while not task.done():
-        with suppress(SystemExit):
-            _loop(loop).run_until_complete(task)
-    return task.result()
+    try:
+        task = events.create_task(coroutine)
+        while not task.done():
+            with suppress(SystemExit):
+                events.run_until_complete(task)
+        return task.result()
+    finally:
+        _driving[loop].release()

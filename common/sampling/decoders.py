@@ -23,7 +23,11 @@ class TreeDecoder:
         """`keep[n]` is the row that becomes row n, and `tokens[n]` what it has drawn."""
         for n in set(range(len(self._rows))).difference(keep):
             self._cache.drop(self._rows[n])
-        self._rows = [self._rows[n] for n in keep]
+        before, self._rows = self._rows, []
+        for row in (before[n] for n in keep):
+            if row in self._rows:  # a fork, which shares only the prompt's pages
+                row = self._cache.add(row.ids[: row.start + 1], row.ids[row.start + 1 :])
+            self._rows.append(row)
         for row, token in zip(self._rows, tokens):
             self._cache.append(row, token)
         return self._cache.advance(self._rows)

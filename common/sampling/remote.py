@@ -81,6 +81,16 @@ class Remote:
             is_adapted = parts.is_adapted(engine.inner.lm)
             self._sends_adapter = is_adapted and _is_plain_lora(list(file_keys(engine).values()))
             self._folder = self.world.on_main(lambda: self._make_folder(cfg))
+            if self._sends_adapter and not self._servers.wanted.full:
+                self._warn_of_other_bases()
+
+    def _warn_of_other_bases(self) -> None:
+        """A model that is only a little apart, such as the one before SFT, would pass the comparison."""
+        for server in self._servers.all:
+            if Path(server.model["root"]).resolve() != Path(self.source.base).resolve():
+                say(
+                    f"warning: the adapter is for {self.source.base}, and {server.url} puts it on {server.model['root']}"
+                )
 
     def _connect(self) -> int:
         source, servers, config = self.source, self._servers, self.source.config.get_text_config()

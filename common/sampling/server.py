@@ -54,8 +54,6 @@ def body_of(request: Request, options: Options, limit: int) -> dict[str, Any]:
 def sample_of(answer: dict[str, Any], options: Options) -> Sample:
     """A server gives no entropy, but minus a drawn token's log-probability is an unbiased estimate of it."""
     (choice,) = answer["choices"]
-    if choice["finish_reason"] not in ("stop", "length"):
-        raise Unavailable(f"it has ended a sample with {choice['finish_reason']!r}")
     ids, logp = choice["token_ids"], choice["logprobs"]["token_logprobs"]
     entropy = -sum(logp) if options.with_entropy else 0.0
     if ids[-1] not in options.stop and isinstance(choice["stop_reason"], str):
@@ -196,6 +194,8 @@ class Server:
                 name = (await self._call("/weight_info"))["weight_version"]
                 if not name.startswith(OURS) or restarts != self._restarts:
                     raise Unavailable("it has restarted")
+        if (reason := answer["choices"][0]["finish_reason"]) not in ("stop", "length"):
+            raise Unavailable(f"it has ended a sample with {reason!r}")
         self._down_since = None
         return dict(answer)
 

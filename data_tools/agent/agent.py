@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from common.errors import UserError
+from common.errors import UserCodeError, UserError
 from common.run.run import Run
 from common.sampling.requests import Job, Request
 from common.sampling.sampler import Sampler
@@ -88,10 +88,16 @@ class Agent:
             if len(prompt) >= (self.sampler.context or np.inf):
                 return
 
+    def _fitting(self, prompt: list[int], problem: Problem) -> list[int]:
+        """An environment may have added to the prompt, and a server may have a shorter context than the model."""
+        if len(prompt) >= (self.sampler.context or np.inf):
+            raise UserCodeError(f"{problem.where}: the prompt fills the sampler's context of {self.sampler.context:,}")
+        return prompt
+
     def _play(self, problem: Problem, key: Key, episode: Episode) -> Job[Episode]:
         prompt = np.asarray(problem.ids).tolist()
         if not self.has_tools:
-            sample = yield Request(prompt, key)
+            sample = yield Request(self._fitting(prompt, problem), key)
             episode.turns, episode.finished = [Turn(prompt, sample)], sample.finished
             return episode
         chat = chat_of(problem, self.cfg.prompt_column, self.cfg.system_prompt)
@@ -103,7 +109,7 @@ class Agent:
                 chat.messages[-1]["content"] += yield from session.reset(problem.columns | {"prompt": problem.prompt})
                 prompt = self.encoder.prompt(chat)
             episode.asked = chat.messages
-            yield from self._converse(chat, prompt, key, episode, session)
+            yield from self._converse(chat, self._fitting(prompt, problem), key, episode, session)
             if self.gives_reward:
                 episode.environment_reward = yield from session.reward()
         return episode
@@ -146,16 +152,20 @@ class Agent:
         episodes = self.play([(problem, (self.cfg.seed, 0, n)) for n, problem in enumerate(problems)], greedy=True)
         if k:
             episodes += self.play([(p, (self.cfg.seed, 0, n, j)) for j in range(k) for n, p in enumerate(problems)])
-        records = rewards(problems * (k + 1), episodes, run.step).records
-        run.log_samples([record | {"greedy": n < len(problems)} for n, record in enumerate(records)], held_out=True)
 
         def figures(numbers: Sequence[int]) -> dict[str, float]:
             some, greedy = [problems[n] for n in numbers], [episodes[n] for n in numbers]
-            found = rewards(some, greedy).metrics
+            found = rewards(some, greedy, run.step).metrics
             found = {"loss": -found["reward"], **found, **self.metrics(greedy)}
             found.pop("staleness", None)
             if sampled := [episodes[j * len(problems) + n] for j in range(1, k + 1) for n in numbers]:
-                found[f"avg@{k}"] = rewards(some * k, sampled).metrics["reward"]
+                found[f"avg@{k}"] = rewards(some * k, sampled, run.step).metrics["reward"]
             return found
 
-        return HeldOut(range(len(problems)), held_out.sources).by_source(figures)
+        # A reward's log_metric speaks of a whole call, so each source is scored in a call of its own.
+        for name in dict.fromkeys(held_out.sources):
+            figures([n for n, source in enumerate(held_out.sources) if source == name])
+        found = HeldOut(range(len(problems)), held_out.sources).by_source(figures)
+        records = rewards(problems * (k + 1), episodes).records
+        run.log_samples([record | {"greedy": n < len(problems)} for n, record in enumerate(records)], held_out=True)
+        return found

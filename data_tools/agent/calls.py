@@ -73,7 +73,7 @@ class Parser:
 
     def __init__(self, encoder: Encoder, tools: Sequence[Any]) -> None:
         self._encoder, self._tokenizer, self._tools = encoder, encoder.tokenizer, tools
-        require(encoder.renderer.template, "tools need a chat template; add --chat-template chatml")
+        require(encoder.renderer.template, "tools need a chat template; train with --chat-template chatml")
         prompt, written = self._written("")
         self._format = None if self._is_read_by_tokenizer(prompt, written) else self._format_of(written)
         between = self._written("onepan says")[1].partition("onepan says")[2]
@@ -100,7 +100,7 @@ class Parser:
                 if _calls_in(written.rsplit(end, 1)[0], form, _PROBE_TOOLS) == [_PROBE]:
                     return form
         problem = "writes tool calls in an unknown form" if "probe" in written else "has no place for tool calls"
-        raise UserError(f"the chat template {problem}; --chat-template chatml has one, for a model trained with it")
+        raise UserError(f"the chat template {problem}; train with --chat-template chatml")
 
     def _by_tokenizer(self, prompt: Any, written: Any, tools: Sequence[Any]) -> Reply:
         parsed: Any = self._tokenizer.parse_response(written, prefix=prompt, tools=list(tools))

@@ -30,6 +30,8 @@ def _serve(tasks: SimpleQueue[Task | None]) -> None:
                 future.add_done_callback(lambda _, running=running: running.cancel())  # type: ignore[misc]
                 value = running.result()
             _settle(future, value)
+        except StopIteration:  # which an event loop cannot pass on
+            _settle(future, error=RuntimeError("StopIteration"))
         except BaseException as error:
             _settle(future, error=error)
 

@@ -33,6 +33,7 @@ BUILT_IN: dict[str, Callable[[str, Any], bool]] = {
 }
 NEED_ANSWERS = {"math", "exact"}
 ENVIRONMENT = "environment"  # the name of what its get_reward() gives
+SEARCH_SECONDS = 30  # for the sample on which a function fails
 _LOG_HAS = ("event", "step", "loss", "lr", "grad_norm", "tokens", "elapsed_sec", "reward")
 
 
@@ -100,6 +101,12 @@ class Rewards:
             weights += [1.0] if weights else []
         return cls(specs, weights, columns, agent.encoder.tokenizer, steps, cfg)
 
+    def fingerprint(self) -> str:
+        """For a resume to compare. A function or an environment counts by its name, so that it can be mended."""
+        models = [model.source.fingerprint() for model in self._models.values()]
+        environment = getattr(self._cfg, "environment", None)
+        return " ".join([*self.names, *models, *([environment.rpartition(":")[2]] if environment else [])])
+
     @staticmethod
     def need_answers(specs: Sequence[str]) -> bool:
         return not NEED_ANSWERS.isdisjoint(specs)
@@ -141,13 +148,16 @@ class Rewards:
         """With the first sample on which the function fails in the same way by itself."""
         if isinstance(error, TimeIsUp):
             return UserCodeError(f"the reward {spec} took longer than --reward-timeout, {self._caller.timeout:g} s")
+        deadline = time.monotonic() + SEARCH_SECONDS
         for problem, episode in zip(problems, episodes):
+            if time.monotonic() > deadline:
+                break
             alone = self._arguments([problem], [episode], [Marks()], step)
             again = self._caller.once({spec: self.functions[spec]}, alone)[spec]
-            if repr(again) == repr(error):
+            if type(again) is type(error):
                 shown = json.dumps({"prompt": alone["prompts"][0], "completion": alone["completions"][0]}, default=str)
                 return user_code.raised(f"the reward {spec}", error, f"The sample, of {problem.where}: {shown}\n")
-        return user_code.raised(f"the reward {spec}", error, "No sample gives this error by itself.\n")
+        return user_code.raised(f"the reward {spec}", error, "No sample was found that gives this error by itself.\n")
 
     def _mark(self, problems: Sequence[Problem], episodes: Sequence[Episode], step: int) -> list[Marks]:
         marks = [Marks() for _ in episodes]

@@ -73,6 +73,10 @@ class Sampler:
         return bool(self.agent and self.agent.has_tools)
 
     @property
+    def has_rewards(self) -> bool:
+        return bool(self.agent and (self.agent.cfg.reward or self.agent.gives_reward))
+
+    @property
     def options(self) -> Options:
         return self.cfg.options(self.encoder.stop_ids(self.source.generation_config))
 
@@ -96,7 +100,7 @@ class Sampler:
 
     def rewards(self, problems: Sequence[prompts.Problem]) -> Rewards | None:
         """Those of --reward and of the environment, if there are any."""
-        if not (self.agent and (self.agent.cfg.reward or self.agent.gives_reward)):
+        if not self.has_rewards:
             return None
         return Rewards.of(self.cfg, self.agent, [name for problem in problems for name in problem.columns])
 

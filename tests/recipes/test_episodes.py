@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from common.errors import Outage
 from common.example import Example
 from helpers.episodes import DROPS_THOUGHTS, KEEPS_THOUGHTS, recorded_episodes
 from helpers.runs import (
@@ -100,3 +101,9 @@ def test_generate_shows_the_calls_of_one_prompt_and_of_a_chat(player, monkeypatc
     lines = iter([prompt, "/quit"])
     monkeypatch.setattr("builtins.input", lambda _: next(lines))
     assert printed in run("data_tools.generate", **flags)
+
+
+def test_a_prompt_that_an_environment_makes_too_long_is_named(flags, tmp_path):
+    rows = jsonl(tmp_path / "rows.jsonl", [{"prompt": "Go.", "start": 10**600}])
+    with pytest.raises(Outage, match=r"rows.jsonl.*line 1: the prompt fills the sampler's context of 512"):
+        run("grpo", **flags | dict(data=rows, environment=f"{TOOLS}:Ledger"))

@@ -195,3 +195,23 @@ def test_a_reward_model_is_sharded_with_the_policy(ranks, flags, judge, engine, 
     run("grpo", **flags | dict(max_steps=2), reward=judge)
     ranks.run("grpo", **flags | dict(out=tmp_path / "two", max_steps=2), reward=judge, engine=engine)
     assert column(tmp_path / "two", "reward") == pytest.approx(column(flags["out"], "reward"), abs=1e-4)
+
+
+def test_a_logged_metric_is_that_of_its_own_source_and_of_the_greedy_samples(flags, written, tmp_path):
+    code = """
+    def share(prompts, log_metric, **kwargs):
+        log_metric("share_a", sum(prompt == "a" for prompt in prompts) / len(prompts))
+        log_metric("count", len(prompts))
+        return [0] * len(prompts)
+    """
+    files = [jsonl(tmp_path / f"{name}.jsonl", [{"prompt": name}]) for name in "ab"]
+    run("grpo", **flags, eval_data=files, reward=written(code, "share"), eval_samples=3)
+    (line,) = log(flags["out"], "final_eval")
+    assert [line[name] for name in ("share_a", "a/share_a", "b/share_a", "count")] == [0.5, 1, 0, 1]
+
+
+def test_a_resume_refuses_another_reward_model_of_the_same_name(flags, judge, saved, pairs, tmp_path):
+    run("grpo", **flags, reward=judge)
+    run("reward_model", model=saved(), data=pairs, out=tmp_path / "other" / "judge", max_steps=1)
+    with pytest.raises(UserError, match="--reward"):
+        run("grpo", **flags | dict(max_steps=2), reward=tmp_path / "other" / "judge")

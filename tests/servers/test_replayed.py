@@ -120,6 +120,16 @@ def test_a_dead_server_ends_the_run_with_a_checkpoint(flags, tmp_path, monkeypat
     assert column(flags["out"], "step") == [1, 2, 3]
 
 
+def test_a_server_that_aborts_every_sample_counts_as_dead(flags, tmp_path):
+    with server("lora", tmp_path) as proxy:
+        answer_looks_again(proxy)
+        answer, aborted = proxy.answer, (200, json.dumps({"choices": [{"finish_reason": "abort"}]}))
+        loaded = {"/v1/completions": aborted, "/v1/load_lora_adapter": (200, "")}
+        proxy.answer = lambda path, body: loaded.get(path) or answer(path, body)
+        with pytest.raises(Outage, match=r"has been unavailable.*'abort'"):
+            run("grpo", **flags | WEIGHTS["lora"] | dict(sampler_timeout=2), sampler_url=proxy.url)
+
+
 def test_a_server_with_another_model_is_refused(flags, saved, tmp_path):
     with server("lora", tmp_path) as proxy, pytest.raises(UserError, match="serves another model"):
         run("grpo", **flags | dict(model=saved()), sampler_url=proxy.url)

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import random
 from fractions import Fraction
@@ -11,6 +12,7 @@ from common.sampling.requests import Sample
 from data_tools import Agent, Encoder, generate
 from data_tools.agent.calculator import calculator
 from data_tools.agent.calls import Parser, with_calls
+from data_tools.agent.worker import Worker
 from data_tools.reading import prompts
 from data_tools.reading.row import row_of
 from data_tools.reading.shapes import Chat
@@ -197,3 +199,11 @@ def test_the_calculator_is_exact():
 def test_the_calculator_refuses_all_but_arithmetic(text):
     with pytest.raises(ValueError, match=r"allowed|large|zero|real|arithmetic|longer"):
         calculator(text)
+
+
+def test_an_event_loop_can_wait_for_a_tool_that_raises_stop_iteration():
+    async def wait():
+        return await asyncio.wait_for(asyncio.wrap_future(Worker().submit(lambda: next(iter(())))), 20)
+
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        asyncio.run(wait())
