@@ -20,7 +20,7 @@ CONFIG, DONE, MERGED = "train_config.json", "DONE", "merged"
 _OUTPUTS = ("*.safetensors", "*config.json", "tokenizer.json", "checkpoint-*", "step-*", MERGED, "extras")
 _EXPORTED = ("*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt", "modeling_*.py", "configuration_*.py")
 _LINKED = ".linked"  # marks a folder as ours
-_RECORDS = ("curves.png", DONE, log.LOG, log.SAMPLES)
+_RECORDS = ("curves.png", DONE, log.LOG, log.SAMPLES, log.EVAL_SAMPLES)
 
 
 class Rules(NamedTuple):

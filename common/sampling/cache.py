@@ -20,7 +20,6 @@ class PagedCache:
     def __init__(self, forward: Callable[[Layout], Tensor], device: torch.device, budget: float = math.inf) -> None:
         self._forward, self._budget = forward, budget
         self._pools = Pools(Pool(PROMPT_PAGE, device), Pool(OWN_PAGE, device), Pool(1, device))
-        self._has_run = False
         self._prompts: dict[tuple[int, ...], Prompt] = {}
         # The state before any token, which a prompt of one token starts from. Nothing writes to its page.
         self._nothing = self._prompts[()] = Prompt((), is_computed=True, users=1)
@@ -30,14 +29,20 @@ class PagedCache:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for pool in self._pools for tensor in pool.tensors)
 
+    def measure(self) -> None:
+        """Run one token, since only a pass shows what a page takes."""
+        row = self.add([0])
+        self.advance([row])
+        self.drop(row)
+
     def has_room(self, spare_rows: int = 0) -> bool:
         """Whether the rows fit, with a further page for so many."""
         in_use = sum(pool.used * pool.page_bytes for pool in self._pools)
         return SLACK * (in_use + spare_rows * self._pools.own.page_bytes) <= self._budget
 
     def takes(self, prompt: Sequence[int]) -> bool:
-        """Any rows can share a pass. The first has one, since only then is a page's size known."""
-        return self._has_run or not self._pools.own.used
+        """Any rows can share a pass."""
+        return True
 
     def add(self, prompt: Sequence[int], drawn: Sequence[int] = ()) -> Row:
         """The last token of the prompt is the row's own, so that a row which joins later still gets its logits."""
@@ -87,7 +92,6 @@ class PagedCache:
         for pool in self._pools:
             pool.settle()
         logits = self._forward(Pass(rows, self._pools).layout())
-        self._has_run = True
         for row in rows:
             row.cached, row.prompt.is_computed = len(row.ids), True
         return logits

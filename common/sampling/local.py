@@ -52,6 +52,7 @@ class Scheduler:
         self.cache: Any = StockCache(run, device)
         if model.features.decoder:
             self.cache = PagedCache(lambda layout: run(layout)[0], device, options.cache_gib * 2**30)
+            self.cache.measure()
         self.waiting: deque[Draw] = deque()
         self.running: list[Draw] = []
         self.rows: dict[int, Any] = {}  # by job; also of those that are between two turns

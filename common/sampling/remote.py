@@ -88,9 +88,7 @@ class Remote:
         """A model that is only a little apart, such as the one before SFT, would pass the comparison."""
         for server in self._servers.all:
             if Path(server.model["root"]).resolve() != Path(self.source.base).resolve():
-                say(
-                    f"warning: the adapter is for {self.source.base}, and {server.url} puts it on {server.model['root']}"
-                )
+                say(f"warning: {server.url} puts an adapter for {self.source.base} on {server.model['root']}")
 
     def _connect(self) -> int:
         source, servers, config = self.source, self._servers, self.source.config.get_text_config()

@@ -29,9 +29,12 @@ def in_a_copy(tmp_path, monkeypatch):
 def assert_as_released(out, name):
     expected = [json.loads(line) for line in Path(f"{name}.expected.jsonl").read_text().splitlines()]
     found = log(out, None)
-    assert [set(line) - {"tokens_per_sec", "peak_memory_gib"} for line in found] == [set(line) for line in expected]
+    added = {"tokens_per_sec", "peak_memory_gib", "reward_sec", "cut_share"}
+    assert [set(line) - added for line in found] == [set(line) for line in expected]
     for ours, theirs in zip(found, expected):
         assert ours["event"] == theirs.pop("event")
+        if ours.get("kl", 0) is None:  # not measured, for which the release wrote 0
+            assert theirs.pop("kl") == 0
         timeless = {key: value for key, value in theirs.items() if not key.endswith("_sec")}
         assert {key: ours[key] for key in timeless} == pytest.approx(timeless, rel=1e-4, abs=2e-6)
 

@@ -90,7 +90,8 @@ def test_prompts_are_sampled_together_and_a_shared_one_is_prefilled_once(family)
     prompts = [[*range(5, 60)], [*range(5, 50)], [*range(5, 45), 3, 4], [7], *[[*range(5, 60)]] * 4]
     samples = sample(model, prompts, Options(stop=range(60), max_new_tokens=9, temperature=1.0))
     lengths = [len(one.ids) for one in samples]
-    assert fed[0] == (1, 55 + 2 + 1) and len(fed) == max(lengths) > min(lengths)
+    assert fed[1] == (1, 54 + 1 + len(prompts))  # a prompt's last token is its row's own
+    assert len(fed) - 1 == max(lengths) > min(lengths)
     expected = stock_logp(lm, [branch(prompt + one.ids, len(prompt)) for prompt, one in zip(prompts, samples)])
     found = torch.tensor([logp for one in samples for logp in one.logp])
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=5e-5)

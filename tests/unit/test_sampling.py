@@ -63,7 +63,7 @@ def test_prompts_are_computed_once_and_finished_rows_leave():
     model, sizes = checked(tiny.model()), []
     model.base.get_input_embeddings().register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].numel()))
     found = sample(model, [PROMPTS[0]] * 8, Options(stop=STOP, max_new_tokens=20, temperature=3.0))
-    assert sum(sizes) == len(PROMPTS[0]) - 1 + sum(len(s.ids) for s in found) < 8 * 20
+    assert sum(sizes[1:]) == len(PROMPTS[0]) - 1 + sum(len(s.ids) for s in found) < 8 * 20
 
 
 def test_sampling_stops_at_the_end_of_the_context():

@@ -21,7 +21,7 @@ FAMILIES = ["llama", "gemma2", "hybrid", "qwen3_5_text", "gpt_oss", "alibi"]
 
 
 def passes_of(model):
-    """A list that gets the number of tokens of each forward pass."""
+    """A list that gets the number of tokens of each forward pass. The first only measures a page."""
     sizes = []
     model.base.get_input_embeddings().register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].numel()))
     return sizes
@@ -74,7 +74,7 @@ def test_a_new_row_starts_when_one_ends():
     def job(length):
         return (yield Request([5], (length,), length))
 
-    work(model, [job(length) for length in (21, 5, 5, 5, 5)], Options(stop=(), sample_batch=2))
+    work(model, [job(length) for length in (20, 5, 5, 5, 5)], Options(stop=(), sample_batch=2))
     assert sizes == [1] + [2] * 20
 
 
@@ -89,7 +89,7 @@ def test_a_next_turn_goes_on_from_its_cache():
         return text
 
     (text,) = work(model, [job()], Options(stop=()))
-    assert sum(sizes) == len(text) - 3
+    assert sum(sizes[1:]) == len(text) - 3
 
 
 def test_a_job_that_waits_holds_up_no_other():
