@@ -13,7 +13,8 @@ PACK_SCRATCH = ".pack.partial"
 _DESCRIPTION = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json|~\$.*", re.IGNORECASE)
 # These two matter only where --out is the data's own folder.
 _RUN_FILE = re.compile(
-    r"train_log\.jsonl|samples\.jsonl|DONE|curves\.png|reference\.logp|.*config\.json|.*\.safetensors(\.index\.json)?"
+    r"train_log\.jsonl|(eval_)?samples\.jsonl|sampler|DONE|curves\.png|reference\.logp"
+    r"|.*config\.json|.*\.safetensors(\.index\.json)?"
     r"|tokenizer\.(json|model)|special_tokens_map\.json|added_tokens\.json|vocab\.(json|txt)|merges\.txt"
     r"|chat_template\.(jinja|json)|additional_chat_templates|checkpoint-.*|step-.*|merged(-step-\d+)?|extras|wandb"
 )
