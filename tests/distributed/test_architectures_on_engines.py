@@ -35,4 +35,4 @@ def test_grpo_draws_the_samples_of_the_models_own_cache(ranks, flags_of, alone, 
     ranks.run("grpo", **flags_of("grpo", model=saved(family), engine=engine), sample_sharded=True, out=tmp_path)
     stock = alone("grpo", model=saved(family), disable=("tree", "decoder"))
     assert samples(tmp_path) == samples(stock)
-    assert_same_log(tmp_path, stock)
+    assert_same_log(tmp_path, stock, rel=1e-3)  # Adam enlarges the rounding some thirty times a step

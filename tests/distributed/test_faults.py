@@ -65,16 +65,14 @@ def test_training_outlives_wandb(flags_of, tmp_path):
     assert_identical(tmp_path / "out", tmp_path / "plain")
 
 
-def test_running_out_of_memory_names_the_flags_that_help(flags_of, saved, tmp_path):
-    """The KV cache would take petabytes."""
-    flags = flags_of(
-        "one_shot_em", model=saved(max_position_embeddings=2**46), max_new_tokens=2**45, out=tmp_path / "out"
-    )
+def test_running_out_of_memory_names_the_flags_that_help(flags_of, tmp_path):
+    """The adapter would take petabytes."""
+    flags = flags_of("one_shot_em", lora_r=2**45, out=tmp_path / "out")
     assert Job.of("one_shot_em", words(**flags), tmp_path / "said").finish() == [1]
     said = (tmp_path / "said").read_text()
     assert "onepan: error: out of memory: lower --micro-tokens or --sample-batch" in said and "Traceback" not in said
     assert "--gradient-checkpointing" in said and not (tmp_path / "out" / "DONE").exists()
-    run("one_shot_em", **flags | dict(max_new_tokens=2))
+    run("one_shot_em", **flags | dict(lora_r=2))
     assert len(log(tmp_path / "out")) == 3
 
 
