@@ -35,6 +35,8 @@ class Config:
     temperature: float = 0.7
     long_prompt: int = 1000
     """Tokens in each prompt when the cache is measured (0: it is not)."""
+    rows_in_generate_batch: int = 16
+    """Without flash attention it attends over all rows' keys at once, so it is faster on fewer."""
     rounds: int = 2
     sides: tuple[Literal["onepan", "generate", "generate_batch"], ...] = ("onepan", "generate", "generate_batch")
     dtype: Literal["fp32", "bf16"] = "fp32"
@@ -61,7 +63,9 @@ def stock_sides(rows: list[list[int]], options: Options, like: torch.Tensor, cfg
 
     def generate_batch() -> list[int]:
         pages = len(rows) * (2 + (width + cfg.max_new_tokens) // 32)
-        batching = ContinuousBatchingConfig(page_size=32, num_blocks=pages, max_batch_tokens=256)
+        batching = ContinuousBatchingConfig(
+            page_size=32, num_blocks=pages, max_batch_tokens=256, max_requests_per_batch=cfg.rows_in_generate_batch
+        )
         outputs = stock.generate_batch(rows, generation_config=settings, continuous_batching_config=batching)
         return [len(output.generated_tokens) for output in outputs.values()]
 

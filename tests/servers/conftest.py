@@ -5,14 +5,14 @@ import subprocess
 import pytest
 
 from common.sampling.remote import Remote
-from helpers import vllm
+from helpers import serving
 from helpers.cases import REWARDS
 from helpers.runs import jsonl
 
 
 @pytest.fixture(scope="session")
 def served(tmp_path_factory):
-    return vllm.write_model(tmp_path_factory.mktemp("served"))
+    return serving.write_model(tmp_path_factory.mktemp("served"))
 
 
 @pytest.fixture

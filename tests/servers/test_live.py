@@ -7,7 +7,7 @@ import pytest
 
 from common import Run
 from common.errors import UserError
-from helpers import tiny, vllm
+from helpers import serving, tiny
 from helpers.episodes import train_player
 from helpers.runs import at_step, column, jsonl, log, run, run_until, samples
 
@@ -17,7 +17,7 @@ both_kinds = pytest.mark.parametrize("kind", [{"lr": 1e-3}, {"lora_r": 8, "lr": 
 
 
 def most_gap(*urls):
-    infos = [json.loads(vllm.ask(f"{url}/server_info?config_format=json")[1]) for url in urls]
+    infos = [json.loads(serving.ask(f"{url}/server_info?config_format=json")[1]) for url in urls]
     return 1e-3 if all("float32" in info["vllm_config"]["model_config"]["dtype"] for info in infos) else 0.1
 
 

@@ -17,7 +17,7 @@ from common import Run
 from common.errors import Outage, UserError
 from common.sampling import servers
 from common.sampling.remote import Remote
-from helpers import tiny, vllm
+from helpers import serving, tiny
 from helpers.runs import at_step, column, run, samples
 
 RECORD = os.environ.get("ONEPAN_VLLM_RECORD")
@@ -34,7 +34,7 @@ def _no_pauses(monkeypatch):
 def server(name, folder, record=False):
     path = Path(__file__).parent / "recordings" / f"{name}.jsonl"
     recorded = [] if record else map(json.loads, path.read_text().splitlines())
-    with vllm.Proxy(folder, record, recorded) as proxy:
+    with serving.Proxy(folder, record, recorded) as proxy:
         yield proxy
         Remote.release()
     if record:
@@ -60,7 +60,7 @@ def test_every_update_reaches_the_server(flags, kind, tmp_path, request):
 def wait_for(url):
     for _ in range(300):
         try:
-            return vllm.ask(f"{url}/health")
+            return serving.ask(f"{url}/health")
         except OSError:
             time.sleep(1)
     pytest.fail(f"{url} has not come back")

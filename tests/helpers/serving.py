@@ -1,6 +1,6 @@
 """The model that the vLLM tests expect on a server, and a proxy that records a real server or replays one.
 
-PYTHONPATH=tests python -m helpers.vllm FOLDER
+PYTHONPATH=tests python -m helpers.serving FOLDER
 """
 
 import json
