@@ -60,12 +60,12 @@ def main(cfg: Config) -> None:
     stock = AutoModelForCausalLM.from_pretrained(cfg.model, dtype=torch.float32).to(device)
     optimizer = torch.optim.AdamW(stock.parameters(), 0, fused=True)
 
-    def tree() -> float:
+    def tree(episodes: list[list[Turn]]) -> float:
         for batch in engine.accumulate([Example.of_turns(turns) for turns in episodes]):
             engine.backward(-engine(batch).logp.sum() / n_targets)
         return engine.step(0)
 
-    def padded(size: int) -> float:
+    def padded(rows: list[Turn], size: int) -> float:
         for start in range(0, len(rows), size):
             some = rows[start : start + size]
             ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(p + a, device=device) for p, a in some], True)
@@ -85,10 +85,12 @@ def main(cfg: Config) -> None:
         return float(norm)
 
     print(f"{len(rows)} turns, {n_targets:,} targets, {sum(len(p + a) for p, a in rows):,} tokens as rows")
+    tree(episodes[:1])  # to warm up
+    padded(rows[-1:], 1)
     for _ in range(cfg.rounds):
         for size in (0, *cfg.rows_at_once):
             began = time.perf_counter()
-            norm = padded(size) if size else tree()
+            norm = padded(rows, size) if size else tree(episodes)
             name = f"rows, {size} at once" if size else "tree"
             print(f"{name}: {time.perf_counter() - began:.1f} s, gradient norm {norm:.4f}", flush=True)
 
