@@ -24,6 +24,16 @@ pytestmark = pytest.mark.slow
 ON_GPU = torch.cuda.is_available()
 ENGINES = cases.ENGINES if find_spec("deepspeed") else cases.ENGINES[:2]
 PAIRS = list(itertools.product(cases.RECIPES, ENGINES))  # tests/distributed has them all on the CPU
+FAMILIES = ["mistral", "qwen3_5_text", "granitemoehybrid", "lfm2", "gpt_oss"]
+ONLY_ON_GPU = [  # other tests have these on the CPU
+    dict(dtype="bf16", compile=True),
+    dict(dtype="bf16", engine="fsdp", offload_params=True),
+    *(dict(dtype="bf16", family=name) for name in ("gemma2", "gpt2", "moe", "alibi", "mamba")),
+    *(dict(dtype="bf16", family=name) for name in cases.ARCHITECTURES if name not in FAMILIES),
+    *(dict(dtype=dtype, engine=engine) for engine in ENGINES[1:] for dtype in ("bf16", "fp16")),
+    *(dict(dtype="bf16", engine=engine, offload=True) for engine in ENGINES[2:]),
+    *(dict(dtype="bf16", engine=engine, offload_params=True) for engine in ENGINES[4:]),
+]
 ROWS = {
     "sft_lora_sudoku": [{"puzzle": "0" * n + "1234341221434321"[n:12] + "4320"} for n in range(1, 4)],
     "one_shot_em": [{"prompt": row["prompt"]} for row in cases.ROWS],  # marking answers would need math-verify
@@ -90,8 +100,8 @@ def test_bf16_stays_near_the_cpu(flags_of, on_cpu, recipe, engine, tmp_path):
         dict(dtype="bf16", disable="varlen"),
         dict(dtype="bf16", engine="fsdp", offload=True),
         dict(dtype="bf16", engine="fsdp", family="mixtral"),
-        dict(dtype="bf16", family="mistral"),
-        *(dict(dtype="bf16", family=name) for name in ("qwen3_5_text", "granitemoehybrid", "lfm2", "gpt_oss")),
+        *(dict(dtype="bf16", family=name) for name in FAMILIES),
+        *(ONLY_ON_GPU if ON_GPU else []),
     ],
     ids=str,
 )
