@@ -5,6 +5,7 @@ Each stretch becomes one attention row, and rows of like size run together. The 
 lengths and never the square of the micro-batch.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import cached_property, partial
@@ -22,6 +23,11 @@ if TYPE_CHECKING:
     from common.tree.recurrence import TreeRecurrence
 
 ALL = slice(None)
+ALIKE = 1.25  # rows run together, padded, if their lengths are within this factor
+
+
+def _size_class(tokens: np.ndarray) -> int:
+    return int(math.log(len(tokens), ALIKE))
 
 
 def _stack(rows: Sequence[np.ndarray]) -> np.ndarray:
@@ -51,7 +57,7 @@ class TreeAttention:
         alike = defaultdict(list)
         for causal, keys, count in rows:
             queries = keys if causal else keys[-count:]
-            alike[causal, (len(queries) - 1).bit_length(), (len(keys) - 1).bit_length()].append((queries, keys, count))
+            alike[causal, _size_class(queries), _size_class(keys)].append((queries, keys, count))
         self.groups = []
         self.answers = np.zeros(len(depth), np.int64)  # where each token's result lands among the groups' outputs
         offset = 0
