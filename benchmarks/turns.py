@@ -12,6 +12,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 from common import Engine, Example, Model, Source, cli
@@ -75,9 +76,7 @@ def main(cfg: Config) -> None:
                 labels[n, len(prompt) - 1 :][: len(answer)] = torch.tensor(answer)
             with engine.autocast():
                 logits = stock(ids, use_cache=False, logits_to_keep=ids.shape[1] - skipped).logits.float()
-            loss = torch.nn.functional.cross_entropy(
-                logits.flatten(0, 1), labels[:, skipped:].flatten(), reduction="sum"
-            )
+            loss = F.cross_entropy(logits.flatten(0, 1), labels[:, skipped:].flatten(), reduction="sum")
             (loss / n_targets).backward()
         norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), 1.0)
         optimizer.step()

@@ -51,13 +51,12 @@ class Config(AgentFlags, SamplingFlags):
 
 
 def prompt_ids(sampler: Sampler, chat: Chat, cfg: Config) -> list[int]:
-    messages = [dict(message) for message in chat.messages]
-    for message in messages:
+    chat = replace(chat, messages=[dict(message) for message in chat.messages])
+    for message in chat.messages:
         if message["role"] == "user" and cfg.think is not None:
             message["content"] += " /think" if cfg.think else " /no think"
-    if cfg.system_prompt and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": cfg.system_prompt})
-    ids = sampler.encoder.prompt(replace(chat, messages=messages), cfg.template)
+    prompts.add_system(chat, cfg.system_prompt)
+    ids = sampler.encoder.prompt(chat, cfg.template)
     if sampler.source.context and len(ids) >= sampler.source.context:
         raise chat.row.error(f"fills the model's context of {sampler.source.context} tokens")
     return ids

@@ -172,12 +172,13 @@ def roll_out(data: PromptData, agent: Agent, rewards: Rewards, run: Run, keep_al
     """Sample a group for each of this step's prompts, and score them."""
 
     def groups(step: int, attempt: int = 0) -> list[tuple]:
-        rows = enumerate(run.plan.rows(step))
-        return [(data.train[row], (cfg.seed, step, n, k, attempt)) for n, row in rows for k in range(cfg.group_size)]
+        asked = enumerate(data.train[row] for row in run.plan.rows(step))
+        return [(problem, (cfg.seed, step, n, k, attempt)) for n, problem in asked for k in range(cfg.group_size)]
 
-    problems = [problem for problem, _ in groups(run.step)]
+    tasks = groups(run.step)
+    problems = [problem for problem, _ in tasks]
     ahead = range(run.step, run.plan.steps + 1, run.plan.reuse)[1 : cfg.max_staleness + 1]
-    samples = agent.play(groups(run.step), then=[groups(step) for step in ahead])
+    samples = agent.play(tasks, then=[groups(step) for step in ahead])
     for attempt in range(1, cfg.resample_tied + 2):
         scores = rewards(problems, samples, run.step - 1)
         by_group = advantages_of(scores.total.reshape(-1, cfg.group_size), scaled=cfg.average != "constant")

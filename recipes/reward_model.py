@@ -35,9 +35,6 @@ class Config(ChatFlags):
 def example_of(row: Row, encoder: Encoder) -> Example | None:
     """Two branches without targets, the chosen one first."""
     chosen, rejected = (encoder.whole(chat) for chat in encoder.sides(row))
-    for ids in (chosen, rejected):
-        while len(ids) > 1 and ids[-1] == encoder.tokenizer.pad_token_id:  # the stock class scores the token before
-            ids.pop()
     longest = max(len(chosen), len(rejected))
     if chosen == rejected or longest > encoder.max_length:
         encoder.note("dropped: equal sides" if chosen == rejected else "dropped: longer than --max-length")

@@ -66,13 +66,11 @@ class Options:
         if not self.temperature:
             return logits.argmax(-1)
         if self.top_k:
-            logits = logits.masked_fill(
-                logits < logits.topk(min(self.top_k, logits.shape[1])).values[:, -1:], -math.inf
-            )
+            floor = logits.topk(min(self.top_k, logits.shape[1])).values[:, -1:]
+            logits = logits.masked_fill(logits < floor, -math.inf)
         if self.top_p < 1:
-            width = (
-                64 if logits.is_cpu else logits.shape[1]
-            )  # a GPU would sooner sort everything than wait for the host
+            # A GPU would sooner sort everything than wait for the host.
+            width = 64 if logits.is_cpu else logits.shape[1]
             logits = logits.masked_fill(logits < _nucleus_floor(logits, self.top_p, width), -math.inf)
         side = math.isqrt(logits.shape[1] - 1) + 1
         square = F.pad(logits, (0, side * side - logits.shape[1]), value=-math.inf).view(-1, side, side)

@@ -117,9 +117,7 @@ class Readers:
 class _Indices(NamedTuple):
     queries: list[Tensor]  # for each pool, the (row, key head) of each (page, key head, seat)
     biases: list[Tensor]
-    table: (
-        Tensor  # [rows x heads, parts] where each head's parts are among all pools' results; the rest point past them
-    )
+    table: Tensor  # [rows x heads, parts] each head's parts among all pools' results; the rest point past them
     filled: Tensor  # the places in that table that have a part
     parts: Tensor  # what stands in them
     offsets: Tensor  # where each head's parts begin

@@ -102,14 +102,14 @@ class CatchUp:
             for span, pool in zip((Span(row.prompt.pages, 0, row.start), own), pools)
         ]
 
+    def _read(self, tensors: Sequence[Tensor]) -> Tensor:
+        """[1, key heads, tokens, dim] all of the row's keys, or values, from that tensor of each pool."""
+        found = [tensor[page, :, place] for tensor, (page, place) in zip(tensors, self._all)]
+        return torch.cat(found).transpose(0, 1)[None]
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, pairs: Pairs, rules: Rules) -> Tensor:
         _write(pairs[1], self._new, k, v)
-        k, v = (
-            torch.cat([pair[side][page, :, place] for pair, (page, place) in zip(pairs, self._all)]).transpose(0, 1)[
-                None
-            ]
-            for side in (0, 1)
-        )
+        k, v = (self._read(side) for side in zip(*pairs))
         keys = torch.arange(k.shape[2], device=q.device)
         size = block_size(q, k, v, True, rules)
         outputs = [

@@ -85,12 +85,15 @@ class Agent:
             except UserError:  # the template refuses what the model wrote, as Llama's does with two calls in a turn
                 episode.malformed_calls += 1
                 return
-            if len(prompt) >= (self.sampler.context or np.inf):
+            if self._fills_context(prompt):
                 return
+
+    def _fills_context(self, prompt: list[int]) -> bool:
+        return len(prompt) >= (self.sampler.context or np.inf)
 
     def _fitting(self, prompt: list[int], problem: Problem) -> list[int]:
         """An environment may have added to the prompt, and a server may have a shorter context than the model."""
-        if len(prompt) >= (self.sampler.context or np.inf):
+        if self._fills_context(prompt):
             raise UserCodeError(f"{problem.where}: the prompt fills the sampler's context of {self.sampler.context:,}")
         return prompt
 
@@ -162,9 +165,7 @@ class Agent:
                 found[f"avg@{k}"] = rewards(some * k, sampled, run.step).metrics["reward"]
             return found
 
-        # A reward's log_metric speaks of a whole call, so each source is scored in a call of its own.
-        for name in dict.fromkeys(held_out.sources):
-            figures([n for n, source in enumerate(held_out.sources) if source == name])
+        # An episode is scored once, in its source's call, so what a reward logs there is about that source.
         found = HeldOut(range(len(problems)), held_out.sources).by_source(figures)
         records = rewards(problems * (k + 1), episodes).records
         run.log_samples([record | {"greedy": n < len(problems)} for n, record in enumerate(records)], held_out=True)

@@ -243,7 +243,14 @@ class Encoder:
         return self._tokens.after("", text, self.max_length)
 
     def whole(self, chat: Chat) -> list[int]:
-        """The ids of a finished conversation as its template gives them. They too may end early, past `max_length`."""
+        """A finished conversation for a classifier, whose stock class scores the last token that is not padding."""
+        ids = self._whole(chat)
+        while len(ids) > 1 and ids[-1] == self.tokenizer.pad_token_id:
+            ids.pop()
+        return ids
+
+    def _whole(self, chat: Chat) -> list[int]:
+        """As its template gives them. These ids too may end early, past `max_length`."""
         with self._counting(chat) as chat:
             if self._is_raw(chat):
                 return list(self._raw(chat).ids.tolist())

@@ -31,13 +31,13 @@ class HeldOut(list[T]):
         return HeldOut((self[n] for n in positions), (self.sources[n] for n in positions if self.sources))
 
     def by_source(self, evaluate: Callable[[Sequence[T]], Mapping[str, float]]) -> dict[str, float]:
-        """The figures of all items. With several sources, also those of each, as `source/figure`."""
-        found = dict(evaluate(self))
+        """The figures of all items. With several sources, also those of each, as `source/figure`, which run first."""
         names = dict.fromkeys(self.sources)
+        of_sources: dict[str, float] = {}
         for name in names if len(names) > 1 else ():
             figures = evaluate([item for item, source in zip(self, self.sources) if source == name])
-            found |= {f"{name}/{figure}": value for figure, value in figures.items()}
-        return found
+            of_sources |= {f"{name}/{figure}": value for figure, value in figures.items()}
+        return {**evaluate(self), **of_sources}
 
 
 def key_of(tokens: bytes) -> int:

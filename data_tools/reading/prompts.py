@@ -46,7 +46,7 @@ def answers_of(problem: Problem) -> list[str]:
     return getattr(problem.answer, "accepted", [problem.answer] if problem.answer else [])
 
 
-def _add_system(chat: shapes.Chat, system: str | None) -> None:
+def add_system(chat: shapes.Chat, system: str | None) -> None:
     if system and chat.messages[0]["role"] != "system":
         chat.messages.insert(0, {"role": "system", "content": system})
 
@@ -57,7 +57,7 @@ def chat_of(problem: Problem, column: str | None = None, system: str | None = No
         chat = shapes.prompt(row_of(problem.where, deepcopy(problem.columns or problem.prompt)), column)
     else:
         chat = shapes.Chat(deepcopy(problem.prompt), listed=True, row=row_of(problem.where, None))
-    _add_system(chat, system)
+    add_system(chat, system)
     return chat
 
 
@@ -73,7 +73,7 @@ class Reader:
         """None if the prompt is too long, which the encoder's notes then count."""
         chat = shapes.prompt(row, self.column)
         prompt = list(chat.messages) if chat.listed else chat.messages[-1]["content"]
-        _add_system(chat, self.system)
+        add_system(chat, self.system)
         answer = answer_of(references.accepted(row))
         ids = np.array(self.encoder.prompt(chat, self.template), np.int32)
         if self.longest and len(ids) > self.longest:

@@ -38,8 +38,6 @@ class Classifier:
 
     def _example(self, chat: Chat) -> Example:
         ids = self._encoder.whole(chat)
-        while len(ids) > 1 and ids[-1] == self._encoder.tokenizer.pad_token_id:  # as in its training
-            ids.pop()
         ids = ids[-(self.source.context or len(ids)) :]  # the answer is at the end
         return Example.of(ids, first_target=len(ids))
 
