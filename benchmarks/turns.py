@@ -84,8 +84,8 @@ def main(cfg: Config) -> None:
         return float(norm)
 
     print(f"{len(rows)} turns, {n_targets:,} targets, {sum(len(p + a) for p, a in rows):,} tokens as rows")
-    tree(episodes[:1])  # to warm up
-    padded(rows[-1:], 1)
+    tree(episodes)  # to warm up, so that neither side has to wait for new memory
+    padded(rows[-max(cfg.rows_at_once) :], max(cfg.rows_at_once))
     for _ in range(cfg.rounds):
         for size in (0, *cfg.rows_at_once):
             began = time.perf_counter()
