@@ -92,6 +92,8 @@ def main(cfg: Config) -> None:
         optimizer.step()
         optimizer.zero_grad()
 
+    sample()  # to warm up
+    generate()
     compare("sampling", sample, generate, cfg.rounds)
     compare("entropy update", update, published_update, cfg.update_rounds)
 

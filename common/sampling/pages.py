@@ -120,7 +120,7 @@ class _Indices(NamedTuple):
     table: Tensor  # [rows x heads, parts] each head's parts among all pools' results; the rest point past them
     filled: Tensor  # the places in that table that have a part
     parts: Tensor  # what stands in them
-    offsets: Tensor  # where each head's parts begin
+    offsets: Tensor  # where each head's parts begin, and the last one's end
 
 
 class PagedAttention:
@@ -145,7 +145,7 @@ class PagedAttention:
         counts = (table >= 0).sum(1)
         arrays = np.where(table < 0, total, table), np.flatnonzero(table >= 0), table[table >= 0]
         biases = [to_device(readers.bias(rules), device) for readers in self._readers]
-        return _Indices(queries, biases, *(to_device(x, device) for x in (*arrays, counts.cumsum() - counts)))
+        return _Indices(queries, biases, *(to_device(x, device) for x in (*arrays, np.append(0, counts.cumsum()))))
 
     def __call__(self, q: Tensor, pools: Sequence[Sequence[Tensor]], rules: Rules) -> Tensor:
         """`q` is [rows, heads, dim], as is the result. `pools` are keys and values, [pages, key heads, tokens, dim]."""
@@ -172,6 +172,7 @@ class PagedAttention:
         shares = log_mass.softmax(-1)
         if rules.sinks is not None:
             shares = shares * torch.sigmoid(log_mass.logsumexp(-1) - rules.sinks.repeat(rows))[:, None]
-        parts = torch.cat(outputs).float()
-        output = F.embedding_bag(at.parts, parts, at.offsets, mode="sum", per_sample_weights=shares.take(at.filled))
+        parts = torch.cat(outputs).index_select(0, at.parts) * shares.take(at.filled)[:, None]
+        # embedding_bag could do both lines, but on an EPYC it slows the products that follow it by a third.
+        output = torch.segment_reduce(parts, "sum", offsets=at.offsets, unsafe=True)  # its check would wait for a GPU
         return output.view(rows, heads, -1).to(q.dtype)
