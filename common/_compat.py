@@ -524,7 +524,7 @@ def cells_of(puzzle: puzzles.Puzzle, cfg: Any, low: int, high: int) -> list[dict
 
 def read_puzzles(cfg: Any) -> tuple[list[puzzles.Puzzle], list[list[dict[str, Any]]]]:
     data = puzzles.PuzzleData.__new__(puzzles.PuzzleData)  # its constructor needs all ranks
-    data._stage, data._hint = cfg.stage, cfg.total_empties_hint
+    data._stage, data._hint, data._scratchpad = cfg.stage, cfg.total_empties_hint, False
     data._train, held = puzzles.split(cfg.data, cfg.eval_data, cfg.stage, cfg.limit_train_rows, cfg.eval_rows)
     data.held_out = held_out.HeldOut(cells_of(puzzle, cfg, 0, 0) for puzzle in held[: cfg.eval_rows or None])
     rows = import_module("recipes.sft_lora_sudoku").usable(data, cfg)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from data_tools.reading.row import Row as Row
     from data_tools.rewards.functions import Rewards as Rewards
     from data_tools.rewards.sudoku import score_cell as score_cell
+    from data_tools.shared.candidates import Candidates as Candidates
 
 _HOMES = {
     "ChatFlags": "reading.flags",
@@ -34,6 +35,7 @@ _HOMES = {
     "PuzzleData": "reading.puzzles",
     "Agent": "agent.agent",
     "Rewards": "rewards.functions",
+    "Candidates": "shared.candidates",
     "score_cell": "rewards.sudoku",
 }
 __all__ = list(_HOMES)

@@ -1,7 +1,9 @@
-"""Make Sudoku puzzles, or turn puzzles into one question per empty cell. This file is also the reward for them.
+"""Make Sudoku puzzles, turn them into one question per empty cell, or put them to a model. This is also their reward.
 
 python data_tools/sudoku.py make --size 4 --empties 11 --count 1000 --seed 0 --out puzzles.txt
 python data_tools/sudoku.py cells --data puzzles.txt --stage 1 --out cells.jsonl
+python data_tools/sudoku.py evaluate --models runs/sft2 runs/grpo2 --data held_out.txt
+python data_tools/sudoku.py solve --model runs/grpo3 --puzzle 0000301220030300
 """
 
 import json
@@ -42,6 +44,8 @@ class Cells(Bounded):
     out: str
     stage: int = 1
     total_empties_hint: int = flag(0, at_least=0)
+    scratchpad: bool = False
+    """List every empty cell's true set at the stage before in the prompt."""
     limit: int = flag(0, at_least=0)
     """Read only this many puzzles."""
     exclude: list[str] = field(default_factory=list)
@@ -96,9 +100,8 @@ def write_cells(cfg: Cells) -> None:
     taken = {puzzle.grid for puzzle in read(cfg.exclude)} if cfg.exclude else set()
     kept = [puzzle for puzzle in read(cfg.data, cfg.stage, cfg.limit) if puzzle.grid not in taken]
     with progress(iterable=kept, unit=" puzzles", delay=1) as puzzles:
-        _write(
-            cfg.out, [json.dumps(row) for puzzle in puzzles for row in cells(puzzle, cfg.stage, cfg.total_empties_hint)]
-        )
+        rows = [row for puzzle in puzzles for row in cells(puzzle, cfg.stage, cfg.total_empties_hint, cfg.scratchpad)]
+    _write(cfg.out, [json.dumps(row) for row in rows])
 
 
 def main(argv: Sequence[str]) -> None:
@@ -106,8 +109,15 @@ def main(argv: Sequence[str]) -> None:
         make(cli.parse(Make, argv[1:]))
     elif argv[:1] == ["cells"]:
         write_cells(cli.parse(Cells, argv[1:]))
+    elif argv[:1] in (["evaluate"], ["solve"]):
+        from data_tools.shared import sudoku_runs  # it needs torch, which the other two do without
+
+        if argv[0] == "evaluate":
+            sudoku_runs.evaluate(cli.parse(sudoku_runs.Evaluate, argv[1:]))
+        else:
+            sudoku_runs.solve(cli.parse(sudoku_runs.Solve, argv[1:]))
     else:
-        require(argv[:1] in (["-h"], ["--help"]), "the first word must be make or cells")
+        require(argv[:1] in (["-h"], ["--help"]), "the first word must be make, cells, evaluate or solve")
         say(__doc__)
 
 

@@ -6,6 +6,7 @@
 
 A puzzle is one example: its cells meet in one update and share the board's tokens. --data holds puzzles, as lines
 of 16 or 81 characters, CSV or the published JSONL. launch/sudoku_curriculum.sh chains the stages.
+With --scratchpad the prompt also lists every cell's S(i-1): the true sets in training, the model's own in evaluation.
 
     torchrun recipes/sft_lora_sudoku.py --model Qwen/Qwen2.5-0.5B-Instruct --data puzzles.txt --out runs/stage1
 """
@@ -38,7 +39,7 @@ from common import (
     require,
     say,
 )
-from data_tools import Encoder, PuzzleData, score_cell
+from data_tools import Candidates, Encoder, PuzzleData
 
 Cell = dict[str, Any]
 
@@ -61,6 +62,10 @@ STOPS = ("eval_exact_set_match_stop", "eval_value_precision_stop", "eval_value_r
 @dataclass(kw_only=True)
 class Config(SamplerFlags, Flags):
     stage: int = flag(1, at_least=1)
+    scratchpad: bool = False
+    """List every empty cell's set at the stage before in the prompt."""
+    rehearsal: float = flag(0.25, at_least=0, at_most=1)
+    """With --scratchpad, also train on this share of each earlier stage's cells, which the model must still answer."""
     init_adapter_dir: str = flag("", may_change=True)
     """Continue this adapter on --model. Naming the adapter as --model does the same."""
     total_empties_hint: int = flag(0, at_least=0)
@@ -126,11 +131,16 @@ def example_of(cell: Cell, encoder: Encoder) -> Example:
     return example
 
 
-def examples_of(puzzle: Sequence[Cell], encoder: Encoder, cfg: Config) -> list[Example]:
+def examples_of(data: PuzzleData, row: int, step: int, encoder: Encoder, cfg: Config) -> list[Example]:
+    """A puzzle's cells at this stage and, for a scratchpad, a draw of those at the stages before."""
     examples = []
-    for cell in sized(puzzle, cfg.train_target_size_min, cfg.train_target_size_max):
+    for cell in sized(data[row], cfg.train_target_size_min, cfg.train_target_size_max):
         repeats = cfg.multi_value_oversample_factor if len(cell["values"]) > 1 else 1
         examples += [example_of(cell, encoder)] * repeats
+    if cfg.scratchpad:
+        random = np.random.default_rng([cfg.seed, step, row])
+        earlier = [cell for stage in range(1, cfg.stage) for cell in data.at_stage(row, stage)]
+        examples += [example_of(cell, encoder) for cell in earlier if random.random() < cfg.rehearsal]
     return examples
 
 
@@ -173,26 +183,19 @@ def evaluate(
 ) -> dict[str, float]:
     if not puzzles:
         return {}
-    cells = [cell for puzzle in puzzles for cell in puzzle]
-    examples = [example_of(cell, encoder) for cell in cells]
+    examples = [example_of(cell, encoder) for puzzle in puzzles for cell in puzzle]
     metrics = Metrics()
     for batch in engine.evaluate(examples):
         metrics.add(loss=-engine(batch).logp)
     found = metrics.pop(per=sum(example.n_targets for example in examples))
 
-    prompts = [ids[: is_target.argmax()] for example in examples for ids, is_target in example.branches]
-    texts = [sample.text(encoder.tokenizer) for sample in sampler.sample(prompts)]
-    for cell, text in zip(cells[: cfg.debug_print_limit], texts):
-        say(f"cell {cell['cell']}: expected {cell['completion']}, got {text}")
-    scores = [score_cell(text, cell) for text, cell in zip(texts, cells)]
-    found |= {name: float(np.mean([score[name] for score in scores])) for name in scores[0]}
-    exact = np.array([score["exact_set_match_rate"] for score in scores])
-    has_several = [len(cell["values"]) > 1 for cell in cells]
-    if any(has_several):
-        found["multi_value_exact_set_match_rate"] = float(exact[has_several].mean())
-    by_puzzle = np.split(exact, np.cumsum([len(puzzle) for puzzle in puzzles])[:-1])
-    found["solve_rate"] = float(np.mean([marks.all() for marks in by_puzzle]))
-    return found
+    def complete(prompts: list[str]) -> list[str]:
+        exchanges = [example_of({"prompt": prompt, "completion": "{}"}, encoder) for prompt in prompts]
+        asked = [ids[: is_target.argmax()] for example in exchanges for ids, is_target in example.branches]
+        return [sample.text(encoder.tokenizer) for sample in sampler.sample(asked)]
+
+    candidates = Candidates(complete, cfg.stage, cfg.scratchpad, cfg.total_empties_hint)
+    return found | candidates.score(puzzles, show=cfg.debug_print_limit)
 
 
 def main(cfg: Config) -> None:
@@ -200,12 +203,14 @@ def main(cfg: Config) -> None:
     source = Source.of(cfg)
     if cfg.init_adapter_dir:
         source = under_adapter(source, cfg.init_adapter_dir)
-    data = PuzzleData(cfg.data, cfg.eval_data, cfg.stage, cfg.limit_train_rows, cfg.eval_rows, cfg.total_empties_hint)
+    data = PuzzleData(
+        cfg.data, cfg.eval_data, cfg.stage, cfg.limit_train_rows, cfg.eval_rows, cfg.total_empties_hint, cfg.scratchpad
+    )
     rows = usable(data, cfg)
     encoder = Encoder.of(cfg, source)
     plan = Plan(cfg, join().size, [len(rows)])
     if cfg.dry_run:
-        puzzles = [examples_of(data[row], encoder, cfg) for row in rows[:20]]
+        puzzles = [examples_of(data, row, 1, encoder, cfg) for row in rows[:20]]
         lengths = [sum(example.n_tokens for example in examples) for examples in puzzles]
         return Run.preview(cfg, plan, source, lengths, longest=max(e.n_tokens for cells in puzzles for e in cells))
     run = Run("sft_lora_sudoku", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
@@ -220,7 +225,7 @@ def main(cfg: Config) -> None:
 
     with run.saving_on_outage(engine):
         for step in run.remaining_steps():
-            examples = [example for n in plan.rows(step) for example in examples_of(data[rows[n]], encoder, cfg)]
+            examples = [example for n in plan.rows(step) for example in examples_of(data, rows[n], step, encoder, cfg)]
             n_targets = sum(example.n_targets for example in examples)
             for batch in engine.accumulate(examples):
                 out = engine(batch, summed=True)  # the sum of the targets' log-probabilities

@@ -19,6 +19,9 @@ from data_tools.reading.sudoku_rules import Grid, check_depth, clash, place, sid
 COLUMNS = ("puzzle", "puzzles", "quizzes", "quiz", "grid", "board", "question", "sudoku", "prompt")
 SOLUTION_COLUMNS = ("solution", "solutions", "answer")
 
+Cell = dict[str, Any]
+Sets = dict[int, list[int]]  # each empty cell's candidates
+
 
 class Puzzle(NamedTuple):
     grid: Grid
@@ -102,15 +105,31 @@ def _label(cell: int, size: int) -> str:
     return f"{'ABCDEFGHI'[row]} {'abcdefghi'[column]} {'RSTUVWXYZ'[box]}"
 
 
-def cells(puzzle: Puzzle, stage: int, empties_hint: int = 0) -> Iterator[dict[str, Any]]:
-    """A row per empty cell. The cell comes last in its prompt, so a puzzle's prompts share all the rest."""
-    size = side(puzzle.grid)
-    givens = ", ".join(f"{_label(cell, size)}={digit}" for cell, digit in enumerate(puzzle.grid) if digit)
+def _noted(cell: int, values: Sequence[int], size: int) -> str:
+    """A settled cell looks like a given, so that what is learned about givens holds for it too."""
+    return _label(cell, size) + ("=" if len(values) == 1 else "?") + "".join(map(str, values))
+
+
+def prompts(grid: Grid, stage: int, empties_hint: int = 0, scratchpad: Sets | None = None) -> dict[int, str]:
+    """For each empty cell. The cell comes last in its prompt, so a puzzle's prompts share all the rest."""
+    size = side(grid)
+    givens = ", ".join(_noted(cell, [digit], size) for cell, digit in enumerate(grid) if digit)
     hint = f", about {empties_hint} empty cells" if empties_hint else ""
-    board = f"Sudoku {size}x{size}{hint}. Givens (row column box=digit): {givens}. Stage {stage} candidates for"
+    board = f"Sudoku {size}x{size}{hint}. Givens (row column box=digit): {givens}."
+    if scratchpad:
+        board += f" Before: {', '.join(_noted(cell, values, size) for cell, values in scratchpad.items())}."
+    empty = [cell for cell, digit in enumerate(grid) if not digit]
+    return {cell: f"{board} Stage {stage} candidates for {_label(cell, size)}" for cell in empty}
+
+
+def cells(puzzle: Puzzle, stage: int, empties_hint: int = 0, scratchpad: bool = False) -> Iterator[Cell]:
+    """A row per empty cell. With `scratchpad`, its prompt lists the true sets of the stage before."""
+    size = side(puzzle.grid)
+    before = stage_sets(puzzle.grid, stage - 1) if scratchpad and stage > 1 else None
+    asked = prompts(puzzle.grid, stage, empties_hint, before)
     for cell, values in stage_sets(puzzle.grid, stage).items():
         yield {
-            "prompt": f"{board} {_label(cell, size)}",
+            "prompt": asked[cell],
             "completion": serialise(values),
             "cell": [cell // size + 1, cell % size + 1],
             "values": values,
@@ -118,6 +137,16 @@ def cells(puzzle: Puzzle, stage: int, empties_hint: int = 0) -> Iterator[dict[st
             "stage": stage,
             "size": size,
         }
+
+
+def cells_to_evaluate(puzzle: Puzzle, stage: int, empties_hint: int = 0, scratchpad: bool = False) -> list[Cell]:
+    """`cells`, each also with its `grid`, its `index` there and, after stage 1, its set at the stage `before`."""
+    empty = [index for index, digit in enumerate(puzzle.grid) if not digit]
+    before = stage_sets(puzzle.grid, stage - 1) if stage > 1 else {}
+    return [
+        cell | {"grid": puzzle.grid, "index": index, "before": before.get(index)}
+        for index, cell in zip(empty, cells(puzzle, stage, empties_hint, scratchpad))
+    ]
 
 
 def serialise(values: Sequence[int]) -> str:
@@ -144,17 +173,28 @@ class PuzzleData:
     """`data[row]` is the cells of a puzzle to train on, and `held_out` has those of each puzzle to evaluate on."""
 
     def __init__(
-        self, data: Sequence[str], eval_data: Sequence[str], stage: int, limit: int, eval_rows: int, empties_hint: int
+        self,
+        data: Sequence[str],
+        eval_data: Sequence[str],
+        stage: int,
+        limit: int,
+        eval_rows: int,
+        empties_hint: int,
+        scratchpad: bool = False,
     ) -> None:
         from common.world import join  # the puzzle tool does without torch
 
-        self._stage, self._hint = stage, empties_hint
+        self._stage, self._hint, self._scratchpad = stage, empties_hint, scratchpad
         self._train, held_out = join().on_main(lambda: split(data, eval_data, stage, limit, eval_rows))
-        self.held_out = HeldOut((list(cells(puzzle, stage, empties_hint)) for puzzle in held_out), held_out.sources)
+        evaluated = (cells_to_evaluate(puzzle, stage, empties_hint, scratchpad) for puzzle in held_out)
+        self.held_out = HeldOut(evaluated, held_out.sources)
         self.fingerprints = {"data": sources.fingerprint(data), "eval_data": sources.fingerprint(eval_data)}
 
     def __len__(self) -> int:
         return len(self._train)
 
-    def __getitem__(self, row: int) -> list[dict[str, Any]]:
-        return list(cells(self._train[row], self._stage, self._hint))
+    def __getitem__(self, row: int) -> list[Cell]:
+        return self.at_stage(row, self._stage)
+
+    def at_stage(self, row: int, stage: int) -> list[Cell]:
+        return list(cells(self._train[row], stage, self._hint, self._scratchpad))

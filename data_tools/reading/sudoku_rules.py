@@ -50,6 +50,20 @@ def clash(grid: Grid) -> str | None:
     return None
 
 
+def drawn(grid: Grid) -> list[str]:
+    """The board as lines of text, which read back as the same grid."""
+    size = side(grid)
+    root = math.isqrt(size)
+    marks = [str(digit or ".") for digit in grid]
+    lines = []
+    for row in range(size):
+        if row and row % root == 0:
+            lines.append("-+-".join(["-" * (2 * root - 1)] * root))
+        boxes = range(row * size, (row + 1) * size, root)
+        lines.append(" | ".join(" ".join(marks[start : start + root]) for start in boxes))
+    return lines
+
+
 def _open_cells(grid: Grid) -> dict[int, int]:
     """Each empty cell's S1."""
     size = side(grid)

@@ -20,9 +20,14 @@ def parse(text: str, size: int) -> list[int] | None:
     return None
 
 
+def without_empty_thought(text: str) -> str:
+    """Qwen3's template puts one before every answer."""
+    return re.sub(r"^<think>\s*</think>\s*", "", text)
+
+
 def score_cell(text: str, cell: dict[str, Any]) -> dict[str, float]:
     """One prediction's part in each logged mean, and its reward."""
-    text = re.sub(r"^<think>\s*</think>\s*", "", text)  # Qwen3's template puts this before every answer
+    text = without_empty_thought(text)
     values, target = parse(text, cell["size"]), set(cell["values"])
     predicted = set(values or ())
     good, bad = len(predicted & target), len(predicted - target)
