@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 CPU_BLOCK, GPU_BLOCK = 2**22, 2**26  # elements of a mask, or of scores, at a time
 MIN_QUERIES = 32  # in a block
+FEW_QUERIES = 192  # with fewer, the backward pass of the CPU kernel takes up to three times as long in bf16 as in fp32
 WIDEST_FLASH = 256
 
 
@@ -69,6 +70,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rules: Rules) -
     """[rows, heads, length, dim] in and out. No mask means causal."""
     if rules.sinks is not None:
         return _with_sinks(q, k, v, mask, rules)
+    if q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad and q.shape[2] < FEW_QUERIES:
+        with torch.autocast("cpu", enabled=False):
+            return attend(q.float(), k.float(), v.float(), mask, rules).to(q.dtype)
     # On a GPU only the flash kernel shares key heads; asked elsewhere, SDPA would drop to plain maths.
     suits_flash = mask is None and q.dtype != torch.float32 and q.shape[-1] == v.shape[-1] <= WIDEST_FLASH
     fused_groups = q.is_cpu or (suits_flash and torch.cuda.get_device_capability()[0] >= 8)
