@@ -1,21 +1,24 @@
-"""Train a byte-level BPE tokenizer with role, think and answer tokens and a chat template.
+"""Train a byte-level BPE tokenizer with role, think and answer tokens and a chat template, or extend a model's.
 
 python data_tools/train_tokenizer.py --data corpus/ --vocab-size 8192 --out tokenizer
+python data_tools/train_tokenizer.py --data persian/ --extend HuggingFaceTB/SmolLM2-135M --vocab-size 50176 --out more
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from common import cli, files
 from common.console import say
 from common.errors import require
 from common.flags import Bounded, flag
+from common.models.source import Source
 from common.run import model_files
 from data_tools.reading import documents, rows
 from data_tools.reading.templates import template_of
+from data_tools.shared import extending
 
 SPECIAL = ["<|endoftext|>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|end|>"]
 TAGS = ["<think>", "</think>", "<answer>", "</answer>"]  # one token each, but not special: rewards must see them
@@ -30,9 +33,39 @@ class Config(Bounded):
     out: str
     vocab_size: int = flag(8192, at_least=SMALLEST)
     """With the special tokens. 266 is bytes alone."""
+    extend: str | None = None
+    """Keep this model's tokenizer, and add tokens until it has --vocab-size."""
+    trust_remote_code: bool = False
     text_column: str | None = None
     max_characters: int = flag(10**9, at_least=1)
     """Read no more than this much text."""
+
+
+def trained(texts: Iterator[str], cfg: Config) -> PreTrainedTokenizerBase:
+    core = Tokenizer(models.BPE())
+    # Digits stay apart, so that arithmetic does not depend on which numbers were frequent.
+    splits = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Sequence(splits), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=cfg.vocab_size - len(TAGS), special_tokens=SPECIAL, initial_alphabet=alphabet
+    )
+    core.train_from_iterator(texts, trainer)
+    core.add_tokens(TAGS)
+    roles = {"eos_token": SPECIAL[0], "pad_token": SPECIAL[0]}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **roles)
+
+
+def extended(model: str, texts: Iterator[str], cfg: Config) -> PreTrainedTokenizerBase:
+    tokenizer = Source(model, cfg.trust_remote_code, flag="--extend").tokenizer
+    core = getattr(tokenizer, "backend_tokenizer", None)
+    is_plain_bpe = core and isinstance(core.model, models.BPE) and not core.model.continuing_subword_prefix
+    require(is_plain_bpe, f"--extend needs a BPE tokenizer, and that of {model} is of another kind")
+    assert core
+    count = cfg.vocab_size - len(tokenizer)
+    require(count > 0, f"--vocab-size counts the {len(tokenizer):,} tokens that {model} has, so it must be larger")
+    core.model = extending.extended(core, texts, count)
+    return tokenizer
 
 
 def main(cfg: Config) -> None:
@@ -47,19 +80,8 @@ def main(cfg: Config) -> None:
             if size >= cfg.max_characters:
                 return
 
-    core = Tokenizer(models.BPE())
-    # Digits stay apart, so that arithmetic does not depend on which numbers were frequent.
-    splits = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
-    core.pre_tokenizer, core.decoder = pre_tokenizers.Sequence(splits), decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=cfg.vocab_size - len(TAGS), special_tokens=SPECIAL, initial_alphabet=alphabet
-    )
-    core.train_from_iterator(texts(), trainer)
+    tokenizer = extended(cfg.extend, texts(), cfg) if cfg.extend else trained(texts(), cfg)
     require(size, "--data holds no text")
-    core.add_tokens(TAGS)
-    roles = {"eos_token": SPECIAL[0], "pad_token": SPECIAL[0]}
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **roles)
     model_files.save_pretrained(None, tokenizer, out)
     short = f" (the text has no more merges for {cfg.vocab_size:,})" * (len(tokenizer) < cfg.vocab_size)
     say(f"{len(tokenizer):,} tokens{short} from {min(size, cfg.max_characters):,} characters, in {out}")
