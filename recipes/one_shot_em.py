@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -69,6 +70,8 @@ class Config(SamplerFlags, PromptFlags):
     max_new_tokens: int = 512
     micro_batch_size: int | Literal["auto"] | None = flag(None, at_least=1, may_change=True)
     """Full-length samples per forward pass, in place of --micro-tokens; auto measures how many fit."""
+    eval_samples: int = flag(0, at_least=0, may_change=True)
+    """Evaluate also on this many samples of each prompt, for avg@k and pass@k, and on its greedy answer."""
     dry_run: bool = False
     """Encode the prompts into the cache, say what the run would take, fetch the model, and stop."""
     batch_size: int = 0
@@ -162,8 +165,16 @@ def evaluate(engine: Engine, sampler: Sampler, problems: Sequence, columns: list
         metrics.add(loss=engine(batch, score=partial(entropy, temperature=cfg.temperature)).score)
     found = metrics.pop(per=sum(example.n_targets for example in examples)) | sampler.metrics(samples)
     if all(problem.answer for problem in problems):  # for the log only: training never sees an answer
-        marks = Rewards(["math"], [], columns, sampler.tokenizer)(problems, samples).metrics
+        check = partial(Rewards(["math"], [], columns, sampler.tokenizer), problems)
+        marks = check(samples).metrics
         found |= {"accuracy": marks["reward"], "parse_rate": marks["parse_rate"]}
+        if k := cfg.eval_samples:
+            keys = [(cfg.seed, 0, n, j) for n in range(len(prompts)) for j in range(k)]
+            drawn = sampler.sample([prompt for prompt in prompts for _ in range(k)], keys)
+            is_right = np.array([check(drawn[j::k]).total for j in range(k)])  # [k, problems]
+            found[f"avg@{k}"] = float(is_right.mean())
+            found[f"pass@{k}"] = float(is_right.max(0).mean())
+            found["greedy_accuracy"] = check(sampler.sample(prompts, greedy=True)).metrics["reward"]
     return found
 
 
@@ -171,6 +182,8 @@ def main(cfg: Config) -> None:
     encoder = Encoder.of(cfg)
     source = encoder.source
     data = PromptData(cfg, encoder)
+    is_checkable = data.held_out and all(problem.answer for problem in data.held_out)
+    require(is_checkable or not cfg.eval_samples, "--eval-samples needs held-out prompts that all have an answer")
     plan = Plan(cfg, join().size, data.sizes, fill=True)
     if cfg.dry_run:
         return Run.preview(cfg, plan, source, data.train.lengths, samples=1)

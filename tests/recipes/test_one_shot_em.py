@@ -3,10 +3,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from common import Sampler
+from common.errors import UserError
 from common.models import head
 from helpers import tiny
 from helpers.cases import start
-from helpers.runs import assert_same_gradients, assert_same_log, column, gradients, jsonl, run, weights
+from helpers.runs import assert_same_gradients, assert_same_log, column, gradients, jsonl, log, run, weights
 from recipes import one_shot_em
 
 
@@ -66,3 +67,24 @@ def test_auto_leaves_the_result_alone(ranks, flags, engine, tmp_path):
     run("one_shot_em", **flags | dict(max_steps=2))
     ranks.run("one_shot_em", **flags | dict(max_steps=2, out=tmp_path / "auto"), micro_batch_size="auto", engine=engine)
     assert_same_log(flags["out"], tmp_path / "auto")
+
+
+def test_avg_pass_and_greedy_accuracy(flags, tmp_path, monkeypatch):
+    """The first prompt is answered right 3 times in 4, the second only when greedy, and the third never."""
+    sample, tokenizer = Sampler.sample, tiny.tokenizer()
+
+    def scripted(sampler, prompts, keys=None, greedy=False):
+        found = sample(sampler, prompts, keys, greedy)
+        for n, prompt in enumerate(prompts):
+            text = tokenizer.decode(prompt)
+            is_right = ("one" in text and (greedy or keys[n][-1] > 0)) or ("two" in text and greedy)
+            found[n] = found[n]._replace(ids=tokenizer.encode("#### 7" if is_right else "#### 8"))
+        return found
+
+    monkeypatch.setattr(Sampler, "sample", scripted)
+    held_out = jsonl(tmp_path / "b.jsonl", [{"problem": word, "answer": "7"} for word in ("one", "two", "six")])
+    run("one_shot_em", **flags, eval_data=held_out, eval_samples=4)
+    (found,) = log(flags["out"], "final_eval")
+    assert [found[name] for name in ("avg@4", "pass@4", "greedy_accuracy")] == pytest.approx([1 / 4, 1 / 3, 2 / 3])
+    with pytest.raises(UserError, match="--eval-samples needs held-out prompts"):
+        run("one_shot_em", **flags | dict(out=tmp_path / "b"), eval_samples=4)
