@@ -7,18 +7,22 @@ import difflib
 import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from common import Model, Source, cli
 from common.console import say
 from common.sampling.local import sample
 from common.sampling.options import Options
 from common.world import join
+from data_tools import ChunkWriter
 from data_tools.reading import rows, shapes
+from data_tools.shared import sentences
 from data_tools.shared.table import table
 from recipes import seminat_fsdp
+
+TWIN = "autoregressive"
 
 
 @dataclass(kw_only=True)
@@ -27,6 +31,10 @@ class Config:
     twin: str
     data: list[str]
     confidence: list[float] = field(default_factory=lambda: [0.0])
+    passes: list[int] = field(default_factory=lambda: [1])
+    temperature: float = 0.0
+    sentences: bool = False
+    """The rows are those of `toy_data.py --task sentences`: check the answers, since many are right."""
     batches: list[int] = field(default_factory=lambda: [1, 100])
     """Prompts decoded together."""
     limit: int = 100
@@ -39,62 +47,85 @@ class Config:
     """Answers to print for each setting."""
 
 
+class Setting(NamedTuple):
+    passes: int
+    confidence: float
+
+
+class Result(NamedTuple):
+    tokens_per_sec: float
+    tokens_per_step: float
+    texts: list[str]
+
+
+def quality(texts: Sequence[str], chats: Sequence[shapes.Chat], cfg: Config) -> dict[str, float]:
+    if cfg.sentences:
+        is_valid = [sentences.is_valid(chat.messages[0]["content"], text) for chat, text in zip(chats, texts)]
+        return {"distinct": len(set(texts)) / len(texts), "valid": statistics.fmean(is_valid)}
+    pairs = [(text.split(), chat.messages[-1]["content"].split()) for chat, text in zip(chats, texts)]
+    return {
+        "exact match": statistics.fmean(ours == theirs for ours, theirs in pairs),
+        "word overlap": statistics.fmean(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs),
+    }
+
+
 def plot(records: list[dict[str, Any]], path: str) -> None:
     from matplotlib.figure import Figure
 
+    measure = list(records[0])[-1]
     figure = Figure(figsize=(6, 3.6), layout="constrained")
-    axes = figure.add_subplot(xlabel="tokens/s", ylabel="word overlap with the reference answer")
-    for record in records:
-        point = record["tokens/s"], record["overlap"]
-        axes.plot(*point, "C1s" if record["decoder"] == "autoregressive" else "C0o")
-        axes.annotate(record["decoder"], point, xytext=(0, 5), textcoords="offset points", fontsize=8, ha="center")
-    axes.margins(0.15)
+    axes = figure.add_subplot(xlabel="speed, in times the autoregressive model's", ylabel=measure)
+    for name, group in itertools.groupby(records, lambda record: record["decoder"]):
+        line = list(group)
+        axes.plot([record["ratio"] for record in line], [record[measure] for record in line], "o-", label=name)
+        for record in line:
+            point = record["ratio"], record[measure]
+            axes.annotate(record["confidence"], point, xytext=(4, 4), textcoords="offset points", fontsize=8)
+    axes.legend(title="each point has its --confidence", title_fontsize=8)
+    axes.margins(0.1)
     figure.savefig(path, dpi=100)
 
 
 def main(cfg: Config) -> None:
     world = join()
-    flags = seminat_fsdp.Config(model=cfg.model, prompt=["-"], dtype=cfg.dtype)
+    flags = seminat_fsdp.Config(model=cfg.model, prompt=["-"], passes=max(cfg.passes), dtype=cfg.dtype)
     model, encoder, chunker = seminat_fsdp.load_export(flags)
     twin = Model.frozen(Source(cfg.twin), flags).to(world.device)
     held_out = list(itertools.islice(rows.read(cfg.data, shapes.COLUMNS), cfg.limit))
     prompts = [encoder.prompt(shapes.prompt(row)) for row in held_out]
-    references = [shapes.conversation(row).messages[-1]["content"] for row in held_out]
+    chats = [shapes.conversation(row) for row in held_out]
 
-    def timed(decode: Callable[[], list[list[int]]]) -> tuple[float, list[str]]:
+    def timed(setting: Setting | None, batch: int) -> Result:
+        stop = list(chunker.stop)
+        options = Options(stop=stop, max_new_tokens=cfg.max_new_tokens, temperature=cfg.temperature, sample_batch=batch)
         start = time.perf_counter()
-        answers = decode()
-        speed = sum(map(len, answers)) / (time.perf_counter() - start)
-        return speed, encoder.tokenizer.batch_decode(answers, skip_special_tokens=True)
+        if setting:
+            answers = ChunkWriter(model, chunker, options, setting.confidence, setting.passes).write(prompts)
+        else:
+            answers = [[(token,) for token in one.ids] for one in sample(twin, prompts, options)]
+        seconds = time.perf_counter() - start
+        ids = [list(itertools.chain(*chunks)) for chunks in answers]
+        n_tokens = sum(map(len, ids))
+        texts = encoder.tokenizer.batch_decode(ids, skip_special_tokens=True)
+        return Result(n_tokens / seconds, n_tokens / sum(map(len, answers)), texts)
 
-    def decoder(batch: int, confidence: float | None) -> Callable[[], list[list[int]]]:
-        options = Options(stop=list(chunker.stop), max_new_tokens=cfg.max_new_tokens, sample_batch=batch)
-        if confidence is None:
-            return lambda: [one.ids for one in sample(twin, prompts, options)]
-        return lambda: [[*itertools.chain(*chunks)] for chunks in model.generate(prompts, chunker, options, confidence)]
-
+    settings = [None, *itertools.starmap(Setting, itertools.product(cfg.passes, cfg.confidence))]
     records = []
     for batch in cfg.batches:
-        settings = [None, *cfg.confidence]
-        rounds = [[timed(decoder(batch, setting)) for setting in settings] for _ in range(cfg.rounds)]
-        for n, setting in enumerate(settings):
-            name, pairs = (
-                "autoregressive" if setting is None else f"confidence {setting}",
-                list(zip(rounds[0][n][1], references)),
-            )
-            overlaps = [difflib.SequenceMatcher(None, ours.split(), theirs.split()).ratio() for ours, theirs in pairs]
-            records.append(
-                {
-                    "decoder": name,
-                    "batch": batch,
-                    "tokens/s": round(statistics.median(results[n][0] for results in rounds)),
-                    "ratio": statistics.median(results[n][0] / results[0][0] for results in rounds),
-                    "exact match": statistics.fmean(ours == theirs for ours, theirs in pairs),
-                    "overlap": statistics.fmean(overlaps),
-                }
-            )
-            for ours, _ in pairs[: cfg.show * (batch == cfg.batches[0])]:
-                say(f"{name}: {ours!r}")
+        rounds = [{setting: timed(setting, batch) for setting in settings} for _ in range(cfg.rounds)]
+        for setting, first in rounds[0].items():
+            ratios = [results[setting].tokens_per_sec / results[None].tokens_per_sec for results in rounds]
+            record = {
+                "decoder": f"--passes {setting.passes}" if setting else TWIN,
+                "confidence": f"{setting.confidence:g}" if setting else "",
+                "batch": batch,
+                "tokens/s": round(statistics.median(results[setting].tokens_per_sec for results in rounds)),
+                "ratio": statistics.median(ratios),
+                "tokens a step": first.tokens_per_step,
+            }
+            records.append(record | quality(first.texts, chats, cfg))
+            for text in first.texts[: cfg.show] if batch == cfg.batches[0] else ():
+                say(f"{record['decoder']} {record['confidence']}: {text!r}")
     say(table(records))
     if cfg.plot:
         plot([record for record in records if record["batch"] == cfg.batches[0]], cfg.plot)

@@ -35,6 +35,7 @@ from common.tree import attention
 from common.world import World, join
 from data_tools.reading import (
     chat,
+    chunks,
     corpus,
     examples,
     held_out,
@@ -630,7 +631,8 @@ SPELLINGS: dict[str, dict[str, object]] = {
     "recipes.dpo": {"FIGURES": FIGURES, "pair_of": pair_of, "pair_figures": pair_figures}
     | {"reference_logp": reference_logp},
     "recipes.grpo": {"adapter_off": patches.adapter_off, "thresholds_of": thresholds_of},
-    "recipes.seminat_fsdp": {"load": load_seminat, "export": export_seminat, "answer_prompts": answer_prompts},
+    "recipes.seminat_fsdp": {"load": load_seminat, "export": export_seminat, "answer_prompts": answer_prompts}
+    | {"SHAPE_FILE": chunks.SHAPE_FILE, "FORMAT": chunks.FORMAT, "Chunk": chunks.Chunk},
     "recipes.sft_lora_sudoku": {"cells_of": cells_of, "read_puzzles": read_puzzles, "on_gpu": on_gpu},
 }
 _ORIGINALS: dict[tuple[str, str], object] = {}

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from data_tools.agent.agent import Agent as Agent
     from data_tools.agent.flags import AgentFlags as AgentFlags
     from data_tools.reading.chat import Encoder as Encoder
+    from data_tools.reading.chunks import Chunker as Chunker
+    from data_tools.reading.chunks import Shape as Shape
     from data_tools.reading.corpus import PackedData as PackedData
     from data_tools.reading.examples import ChatData as ChatData
     from data_tools.reading.flags import ChatFlags as ChatFlags
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from data_tools.rewards.functions import Rewards as Rewards
     from data_tools.rewards.sudoku import score_cell as score_cell
     from data_tools.shared.candidates import Candidates as Candidates
+    from data_tools.shared.chunk_writer import ChunkWriter as ChunkWriter
+    from data_tools.shared.chunk_writer import ChunkWriterFlags as ChunkWriterFlags
 
 _HOMES = {
     "ChatFlags": "reading.flags",
@@ -36,6 +40,10 @@ _HOMES = {
     "Agent": "agent.agent",
     "Rewards": "rewards.functions",
     "Candidates": "shared.candidates",
+    "Shape": "reading.chunks",
+    "Chunker": "reading.chunks",
+    "ChunkWriter": "shared.chunk_writer",
+    "ChunkWriterFlags": "shared.chunk_writer",
     "score_cell": "rewards.sudoku",
 }
 __all__ = list(_HOMES)

@@ -1,6 +1,7 @@
-"""Generated tasks with one right answer, small enough to learn on a CPU. No held-out question is in any other file.
+"""Generated tasks, small enough to learn on a CPU. No held-out question is in any other file.
 
 numbers     six-digit numbers in words, for launch/seminat_demo.sh
+sentences   a sentence about a person and a thing, with many right answers, for launch/seminat_sentences.sh
 arithmetic  sums, in the files that launch/pipeline.sh reads
 words       word problems whose numbers need a calculator, for launch/calculator.sh
 
@@ -16,6 +17,7 @@ from typing import Any, Literal
 
 from common import cli, files
 from common.console import say
+from data_tools.shared.sentences import sentences
 from data_tools.shared.word_problems import word_problems
 
 Rows = list[dict[str, Any]]
@@ -28,7 +30,7 @@ TENS = ["", "", "twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eight
 
 @dataclass(kw_only=True)
 class Config:
-    task: Literal["numbers", "arithmetic", "words"]
+    task: Literal["numbers", "sentences", "arithmetic", "words"]
     out: str
     seed: int = 0
 
@@ -104,7 +106,8 @@ def arithmetic(shuffle: random.Random) -> dict[str, Rows]:
 
 def main(cfg: Config) -> None:
     out = files.new_folder(cfg.out)
-    sets = {"numbers": numbers, "arithmetic": arithmetic, "words": word_problems}[cfg.task](random.Random(cfg.seed))
+    tasks = {"numbers": numbers, "sentences": sentences, "arithmetic": arithmetic, "words": word_problems}
+    sets = tasks[cfg.task](random.Random(cfg.seed))
     with files.staged(out) as partial:
         for name, rows in sets.items():
             files.write_text(partial / f"{name}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))

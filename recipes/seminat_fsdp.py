@@ -5,17 +5,16 @@
 
 Both terms cover answers only. Their sums over the number of tokens bound the NLL per token from above. The
 published script comes without its model code, so this architecture is our own design from the parts it names.
-It reads the rows that sft.py reads.
+It reads the rows that sft.py reads. For open-ended text, docs/seminat.md has the flags to add.
 
     torchrun --nproc-per-node 8 recipes/seminat_fsdp.py --model allenai/OLMo-2-0425-1B --chat-template chatml \\
         --data chats.jsonl --out runs/seminat
     python recipes/seminat_fsdp.py --model runs/seminat --prompt "Name three colours." --confidence 0.5
 """
 
-import itertools
-import json
+import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -25,7 +24,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from common import (
     Batch,
@@ -42,30 +41,37 @@ from common import (
     launch,
     log_prob,
     require,
-    say,
 )
-from common.sampling.decoders import TreeDecoder
 from common.sampling.options import Options
 from common.tree.layout import Layout
-from data_tools import ChatData, ChatFlags, Encoder, PromptData, Row
+from data_tools import ChatData, Chunker, ChunkWriter, ChunkWriterFlags, Encoder, Shape
 
 ALIASES = {"model_path": "model", "data_path": "data", "save_path": "out", "run_name": "wandb_run_name"}
 BACKBONES = ("olmo2", "llama", "qwen2", "qwen3")
-SHAPE_FILE, WEIGHTS_FILE, FORMAT = "seminat_config.json", "seminat.safetensors", 1
-
-Chunk = tuple[int, ...]
+WEIGHTS_FILE = "seminat.safetensors"
+LATEST_STATES = 8  # that the decoder's layers attend to
 
 
 @dataclass(kw_only=True)
-class Config(ChatFlags):
+class Config(ChunkWriterFlags):
     data: list[str] = flag([], may_change=True)
     out: str = ""
     chunk_size_limit: int | None = flag(None, at_least=1, at_most=64)
-    """K, the most tokens in a chunk. 4 for a new model; an export brings its own, as for the next two."""
+    """K, the most tokens in a chunk. 4 for a new model; an export brings its own, as for the next five."""
     chunking: Literal["words", "fixed"] | None = None
     """words (for a new model) fills a chunk with whole words; fixed cuts every K tokens."""
     decoder_layers: int | None = flag(None, at_least=1, at_most=64)
     """2 for a new model."""
+    decoder: Literal["mlp", "attention"] | None = None
+    """attention lets slots see each other and the latest states, and copy. mlp for a new model."""
+    decoder_window: int | None = flag(None, at_least=LATEST_STATES)
+    """How many positions back attention can copy from. 64 for a new model."""
+    chunk_prompts: bool | None = None
+    """--no-chunk-prompts reads a prompt token by token, as a pretrained backbone is used to."""
+    cut_rate: float = flag(0.0, at_least=0, at_most=1)
+    """How often a chunk is cut short before one of its later tokens, as --confidence will cut it."""
+    reveal_rate: float = flag(0.0, at_least=0, at_most=1)
+    """The share of chunks of which the decoder is told the first tokens, as in its later --passes."""
     fresh_weights: bool = False
     """Take only the architecture and tokenizer of --model."""
     new_parts_lr: float | None = flag(None, at_least=0)
@@ -78,18 +84,6 @@ class Config(ChatFlags):
     """A label for the data's format, which is recognised without it."""
     data_processess_num: int = flag(0, may_change=True)
     """Has no effect: the ranks share the encoding."""
-
-    prompt: list[str] = flag([])
-    """Do not train; answer these with the export in --model."""
-    generate: bool = False
-    """Do not train; answer the prompts in --data."""
-    confidence: float = flag(0.0, at_least=0, at_most=1, may_change=True)
-    """End a chunk before the first later token whose probability is below this. See docs/seminat.md first."""
-    temperature: float = flag(0.0, at_least=0, may_change=True)
-    """0 is greedy. Evaluation always is."""
-    top_p: float = flag(1.0, above=0, at_most=1, may_change=True)
-    max_new_tokens: int = flag(256, at_least=1, may_change=True)
-    sample_batch: int = flag(128, at_least=1, may_change=True)
 
     engine: Literal["ddp", "fsdp", "zero1", "zero2", "zero3"] = "fsdp"
     grad_accum: int = 1
@@ -104,69 +98,6 @@ class Config(ChatFlags):
         super().__post_init__()
         require(not self.new_parts_lr or self.lr, "--new-parts-lr needs an --lr above 0")
         require(not (self.fresh_weights and self.lora_r), "LoRA on --fresh-weights would leave the backbone random")
-
-
-@dataclass(frozen=True)
-class Shape:
-    chunk_size_limit: int = 4
-    chunking: str = "words"
-    decoder_layers: int = 2
-
-    def stored(self) -> bytes:
-        return (json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n").encode()
-
-
-class Chunker:
-    """Cuts tokens into chunks and numbers them. As sequences of those numbers, examples fit the prefix tree."""
-
-    def __init__(self, shape: Shape, starts_word: np.ndarray, stop: Sequence[int]) -> None:
-        self.shape, self.starts_word, self.stop = shape, starts_word, set(stop)
-        self.limit = shape.chunk_size_limit
-        self.numbers: dict[Chunk, int] = {(0,): 0}  # an idle rank runs chunk 0
-        self.chunks: list[Chunk] = [(0,)]
-
-    @classmethod
-    def of(cls, shape: Shape, tokenizer: PreTrainedTokenizerBase, stop: Sequence[int]) -> "Chunker":
-        starts = [text[:1].isspace() or shape.chunking == "fixed" for text in Encoder(tokenizer).token_bytes()]
-        return cls(shape, np.array(starts), stop)
-
-    def fresh(self) -> "Chunker":
-        """Numbers only have to hold within one update."""
-        return Chunker(self.shape, self.starts_word, list(self.stop))
-
-    def number(self, chunk: Chunk) -> int:
-        if chunk not in self.numbers:
-            self.numbers[chunk] = len(self.chunks)
-            self.chunks.append(chunk)
-        return self.numbers[chunk]
-
-    def cut(self, ids: list[int]) -> list[Chunk]:
-        """As many whole words as fit; a longer word is split. A chunk never goes past an end token."""
-        chunks, start, starts_word = [], 0, [*self.starts_word[ids].tolist(), True]
-        while start < len(ids):
-            room = range(start + 1, min(start + self.limit, len(ids)) + 1)
-            forced = next((end for end in room if ids[end - 1] in self.stop), None)
-            end = forced or next((end for end in reversed(room) if starts_word[end]), room[-1])
-            chunks.append(tuple(ids[start:end]))
-            start = end
-        return chunks
-
-    def prompt(self, ids: Sequence[int]) -> list[int]:
-        return [self.number(chunk) for chunk in self.cut(list(ids))]
-
-    def example(self, example: Example) -> Example:
-        """Prompts and answers are cut apart, so a chunk is all target or not at all."""
-        branches = []
-        for ids, is_target in example.branches:
-            parts = [self.prompt(part.tolist()) for part in np.split(ids, np.flatnonzero(np.diff(is_target)) + 1)]
-            marks = [n % 2 == 1 for n, part in enumerate(parts) for _ in part]
-            branches.append((np.concatenate(parts), marks))
-        return example.with_branches(branches)
-
-    def tokens(self, numbers: np.ndarray) -> np.ndarray:
-        """[chunks, K], padded on the right with -1."""
-        rows = [chunk + (-1,) * (self.limit - len(chunk)) for chunk in map(self.chunks.__getitem__, numbers.flat)]
-        return np.array(rows, np.int64).reshape(-1, self.limit)
 
 
 class Residual(nn.Module):
@@ -185,34 +116,88 @@ def unit(x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=1e-6)
 
 
-class NewParts(nn.Module):
-    """At the start, a chunk of one token is that token, and every slot predicts the backbone's next token."""
+def rms(x: Tensor) -> Tensor:
+    return x.detach().square().mean(-1, keepdim=True).sqrt()
 
-    def __init__(self, shape: Shape, width: int) -> None:
+
+class Attention(nn.Module):
+    """Each slot attends to the latest states, and to the slots up to itself. Its output starts at zero."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads, self.age = heads, nn.Parameter(torch.randn(LATEST_STATES, width))
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
+        nn.init.zeros_(self.out.weight)
+
+    def forward(self, slots: Tensor, states: Tensor) -> Tensor:
+        seen = torch.cat([unit(states[:, -LATEST_STATES:]) + self.age, slots], dim=1)
+        projected = self.query(slots), self.key(seen), self.value(seen)
+        q, k, v = (x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in projected)
+        mask = slots.new_ones(slots.shape[1], seen.shape[1], dtype=torch.bool).tril(LATEST_STATES)
+        return self.out(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
+
+
+class Copy(nn.Module):
+    """Slot k reads the token that came k + 1 places after a state like the present one, or after slot k - 1's token.
+
+    This works from the start, where attention would need much data to learn it.
+    """
+
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        is_later = (torch.arange(limit) > 0).float()[:, None]  # the first slot starts as the backbone's prediction
+        self.sharpness = nn.Parameter(torch.ones(2, limit, 1))
+        self.mix = nn.Parameter(torch.stack([1 - 0.6 * is_later, 0.1 * is_later]))
+
+    def forward(self, states: Tensor, tokens: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+        """[chunks, window, width] twice and [chunks, K, width] -> each slot's starting point, and what it has read."""
+        present, width = states[:, -1:], states.shape[2]
+        like_state = unit(present) @ unit(states).mT / width
+        after_state = torch.cat([F.pad(like_state, (k + 1, -k - 1)) for k in range(previous.shape[1])], dim=1)
+        after_token = F.pad(previous @ tokens.mT / width, (1, -1))
+        scores = 10 * (self.sharpness[0] * after_state + self.sharpness[1] * after_token)
+        copied = scores.softmax(-1) @ tokens
+        return self.mix[0] * present + self.mix[1] * rms(present) * copied, copied
+
+
+class NewParts(nn.Module):
+    """At the start, a chunk of one token is that token, and the first slot predicts the backbone's next token."""
+
+    def __init__(self, shape: Shape, width: int, heads: int = 1) -> None:
         super().__init__()
         self.limit = shape.chunk_size_limit
         self.encoder = Residual(self.limit * width, width)
         self.length_head = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, self.limit))
         self.slot, self.length = nn.Embedding(self.limit, width), nn.Embedding(self.limit, width)
         self.decoder = nn.ModuleList(Residual(width, width) for _ in range(shape.decoder_layers))
+        if shape.decoder == "attention":
+            self.attention = nn.ModuleList(Attention(width, heads) for _ in range(shape.decoder_layers))
+            self.copy = Copy(self.limit)
 
     def encode(self, embeddings: Tensor, real: Tensor) -> Tensor:
         """[chunks, K, width] -> [chunks, width]. The last token counts most, as it does for what comes next."""
         lengths = real.sum(1, keepdim=True)
         is_last = torch.arange(1, self.limit + 1, device=real.device) == lengths
         blend = (embeddings * ((real / lengths + is_last) / 2).to(embeddings.dtype)[..., None]).sum(1)
-        scale = blend.detach().square().mean(-1, keepdim=True).sqrt()  # embeddings are tiny in some models
-        return blend + scale * self.encoder((unit(embeddings) * real[..., None]).flatten(1))
+        learned = self.encoder((unit(embeddings) * real[..., None]).flatten(1))
+        return blend + rms(blend) * learned  # embeddings are tiny in some models
 
-    def decode(self, states: Tensor, lengths: np.ndarray) -> Tensor:
-        """[chunks, width] -> [tokens, width], a hidden vector for every slot at once. No slot sees a token."""
-        chunks, slots = np.nonzero(np.arange(self.limit) < lengths[:, None])
-        chunk, slot, last_slot = join().tensor(np.stack([chunks, slots, lengths[chunks] - 1]))
-        x = states.index_select(0, chunk)
-        position = self.slot(slot) + self.length(last_slot)
-        for layer in self.decoder:
-            x = x + layer(unit(x) + position)
-        return x
+    def decode(
+        self, states: Tensor, lengths: np.ndarray, context: Tensor | None = None, previous: Tensor | None = None
+    ) -> Tensor:
+        """[chunks, width] -> [tokens, width], all slots at once. `previous` is the token before a slot, if known."""
+        slots = np.arange(self.limit)
+        given = self.slot(join().tensor(slots)) + self.length(join().tensor(lengths - 1))[:, None]
+        x = states[:, None].expand_as(given)
+        if context is not None:
+            latest_states, latest_tokens = context.unbind(2)
+            x, copied = self.copy(latest_states, latest_tokens, previous)
+            given = given + copied + previous
+        for layer, mlp in enumerate(self.decoder):
+            if context is not None:
+                x = x + self.attention[layer](unit(x) + given, latest_states)
+            x = x + mlp(unit(x) + given)
+        return x.flatten(0, 1).index_select(0, join().tensor(np.flatnonzero(slots < lengths[:, None])))
 
 
 class SemiNAT(nn.Module):
@@ -221,88 +206,86 @@ class SemiNAT(nn.Module):
     def __init__(self, backbone: Model, shape: Shape) -> None:
         super().__init__()
         self.backbone, self.shape = backbone, shape
-        self.new = NewParts(shape, backbone.config.hidden_size)
+        width = backbone.config.hidden_size
+        self.new = NewParts(shape, width, heads=math.gcd(width, backbone.config.num_attention_heads))
+
+    def embed(self, tokens: np.ndarray) -> Tensor:
+        """Token -1 gives zeros."""
+        ids = join().tensor(tokens)
+        return self.backbone.base.get_input_embeddings()(ids.clamp(min=0)) * (ids >= 0)[..., None]
 
     def states(self, layout: Layout, chunker: Chunker, device: torch.device) -> Tensor:
         """The backbone's state at each of the layout's sources."""
         assert layout.positions is not None
-        lm = self.backbone.base
-        tokens = join().tensor(chunker.tokens(layout.ids)).to(device)
-        embeddings = lm.get_input_embeddings()(tokens.clamp(min=0))
-        vectors = self.new.encode(embeddings, tokens >= 0).to(embeddings.dtype).view(*layout.ids.shape, -1)
+        tokens = chunker.tokens(layout.ids)
+        embeddings = self.embed(tokens).to(device)
+        vectors = self.new.encode(embeddings, join().tensor(tokens >= 0)).to(embeddings.dtype)[None]
         positions = join().tensor(layout.positions)
-        output = lm.base_model(inputs_embeds=vectors, position_ids=positions, onepan=layout.attention, use_cache=False)
+        layers = self.backbone.base.base_model
+        output = layers(inputs_embeds=vectors, position_ids=positions, onepan=layout.attention, use_cache=False)
         return output.last_hidden_state.flatten(0, 1).index_select(0, join().tensor(layout.sources))
+
+    def context(self, layout: Layout, chunker: Chunker) -> Tensor:
+        """[sources, window, 2, width] the latest positions' states, and their last tokens. Zeros before the first."""
+        latest = layout.latest(self.shape.decoder_window if self.shape.decoder == "attention" else 1)
+        states = self.states(replace(layout, sources=latest.clip(min=0).ravel()), chunker, join().device)
+        states = states.unflatten(0, latest.shape) * join().tensor(latest >= 0)[..., None]
+        tokens = np.where(latest >= 0, chunker.last_tokens(layout.ids)[latest], -1)
+        return torch.stack([states, unit(self.embed(tokens)).to(states.dtype)], dim=2)
+
+    def length_logits(self, context: Tensor) -> Tensor:
+        states, _ = context.unbind(2)
+        return self.new.length_head(unit(states[:, -1])).float()
+
+    def slots(self, context: Tensor, lengths: np.ndarray, known: np.ndarray) -> Tensor:
+        """[tokens, width] for the head. `known` is [chunks, K], with -1 for a token that is not."""
+        states, _ = context.unbind(2)
+        if self.shape.decoder == "mlp":
+            return self.new.decode(states[:, -1], lengths)
+        previous = F.pad(unit(self.embed(known)), (0, 0, 1, -1))
+        return self.new.decode(states[:, -1], lengths, context, previous)
 
     def forward(self, batch: Batch, chunker: Chunker) -> Tensor:
         """Sums over the batch: the lengths' NLL, the tokens' NLL, and how many lengths were predicted right."""
-        states = self.states(batch.layout(tree=True), chunker, batch.targets.device)
-        tokens = chunker.tokens(batch.target_ids)
+        context = self.context(batch.layout(tree=True), chunker)
+        tokens = chunker.wanted(batch.target_ids)
         lengths = (tokens >= 0).sum(1)
         length_targets = join().tensor(lengths - 1)
-        length_logits = self.new.length_head(unit(states)).float()
+        length_logits = self.length_logits(context)
         length_nll = F.cross_entropy(length_logits, length_targets, reduction="sum")
         targets = join().tensor(tokens[tokens >= 0])
-        hidden = self.new.decode(states, lengths)
+        hidden = self.slots(context, lengths, chunker.known(batch.target_ids))
         logp = self.backbone.through_head(hidden, lambda logits, at: log_prob(logits, targets[at]), summed=True)
         return torch.stack([length_nll, -logp[0, 0], (length_logits.argmax(-1) == length_targets).sum()])
 
-    @torch.no_grad()
     def generate(
-        self,
-        prompts: Sequence[Sequence[int]],
-        chunker: Chunker,
-        options: Options,
-        confidence: float = 0.0,
-        seed: int = 0,
-    ) -> list[list[Chunk]]:
-        """Each answer's chunks. A round is: length, tokens, encode, and one cached step of the backbone."""
-        device = self.new.slot.weight.device
-        answers: list[list[Chunk]] = [[] for _ in prompts]
-        randoms = [np.random.default_rng([seed, n]) for n in range(len(prompts) if options.temperature else 0)]
-        context = self.backbone.config.max_position_embeddings
-        room = [min(options.max_new_tokens, context - len(prompt)) for prompt in prompts]
-        for start in range(0, len(prompts), options.sample_batch):
-            active, numbered = list(range(len(prompts))[start : start + options.sample_batch]), chunker.fresh()
-            cache = TreeDecoder(lambda layout, c=numbered: self.states(layout, c, device), device)  # type: ignore[misc]
-            states = cache.prefill([numbered.prompt(prompts[n]) for n in active])
-            while True:
-                draws = [randoms[n] for n in active] if randoms else []
-                length_logits = self.new.length_head(unit(states)).float()
-                counts = (1 + options.draw(options.shaped(length_logits), draws)).tolist()
-                logits = self.backbone.base.get_output_embeddings()(self.new.decode(states, np.array(counts))).float()
-                per_slot = [random for random, count in zip(draws, counts) for _ in range(count)]
-                tokens = options.draw(options.shaped(logits), per_slot)
-                unsure = (log_prob(logits, tokens).exp() < confidence).tolist() if confidence else None
-                ids = tokens.tolist()
-                for n, end, count in zip(active, itertools.accumulate(counts), counts):
-                    chunk = ids[end - count : end][: room[n]]
-                    for k in range(1, len(chunk)):
-                        if chunk[k - 1] in options.stop or (unsure and unsure[end - count + k]):
-                            chunk = chunk[:k]
-                            break
-                    answers[n].append(tuple(chunk))
-                    room[n] = 0 if chunk[-1] in options.stop else room[n] - len(chunk)
-                if not (keep := cache.survivors([room[n] > 0 for n in active])):
-                    break
-                active = [active[k] for k in keep]
-                states = cache.step(keep, [numbered.number(answers[n][-1]) for n in active])
-        return answers
+        self, prompts: Sequence, chunker: Chunker, options: Options, confidence: float = 0.0, seed: int = 0
+    ) -> list[list[tuple[int, ...]]]:
+        """Each answer's chunks, with one pass of the decoder for each."""
+        return ChunkWriter(self, chunker, options, confidence, seed=seed).write(prompts)
+
+
+def cut_at_random(row: Example, chunker: Chunker, random: np.random.Generator, cfg: Config) -> Example:
+    """A whole chunk is always the target, but the backbone goes on from what is kept of it, as when generating."""
+    # Each row has its own rate, with a mean of --cut-rate, so that some are written nearly token by token.
+    rate = random.random() ** (1 / cfg.cut_rate - 1) if cfg.cut_rate else 0
+
+    def draw(length: int) -> tuple[int, int]:
+        is_cut = random.random(length - 1) < rate
+        kept = 1 + int(is_cut.argmax()) if is_cut.any() else length
+        is_revealed = length > 1 and random.random() < cfg.reveal_rate
+        known = int(random.integers(1, length)) if is_revealed else 0
+        return kept, known
+
+    return chunker.example(row, draw)
 
 
 def shape_of(source: Source, cfg: Config) -> Shape:
     kind = source.config.model_type
     require(kind in BACKBONES, f"{source.name} is a {kind} model; the backbone must be one of {', '.join(BACKBONES)}")
-    given = {name: value for name in asdict(Shape()) if (value := getattr(cfg, name)) is not None}
-    if not (path := Path(source.name, SHAPE_FILE)).exists():
-        return Shape(**given)
-    with source.loading(SHAPE_FILE):
-        stored = json.loads(path.read_bytes())
-        require(stored.pop("format") <= FORMAT, f"{path} was written by a newer onepan")
-        shape = Shape(**stored)
-    for name, value in given.items():
-        spelled = "--" + name.replace("_", "-")
-        require(value == stored[name], f"{spelled} is {value}, but {source.name} was made with {stored[name]}")
+    shape = Shape.of(source, cfg)
+    is_for_attention = cfg.reveal_rate or cfg.passes > 1
+    require(shape.decoder == "attention" or not is_for_attention, "--reveal-rate and --passes need --decoder attention")
     return shape
 
 
@@ -311,7 +294,7 @@ def build(backbone: Model, source: Source, shape: Shape, seed: int = 0) -> SemiN
     require(is_usable, f"{source.name} cannot be a backbone without the prefix tree and the chunked head")
     torch.manual_seed(seed)
     model = SemiNAT(backbone, shape)
-    if Path(source.name, SHAPE_FILE).exists() and source.seed is None:
+    if Path(source.name, Shape.FILE).exists() and source.seed is None:
         with source.loading(WEIGHTS_FILE):
             exported = Path(source.name, WEIGHTS_FILE)  # a checkpoint has them among its extras
             model.new.load_state_dict(load_file(exported) if exported.exists() else source.extra("new"))
@@ -322,14 +305,14 @@ def save_new_parts(model: nn.Module, folder: Path) -> PreTrainedModel:
     """An export is the backbone as a stock model, and the new parts beside it."""
     assert isinstance(model, SemiNAT)
     save_file(model.new.state_dict(), folder / WEIGHTS_FILE)
-    (folder / SHAPE_FILE).write_bytes(model.shape.stored())
+    (folder / Shape.FILE).write_bytes(model.shape.stored())
     return model.backbone.lm
 
 
 def load_export(cfg: Config) -> tuple[SemiNAT, Encoder, Chunker]:
     """The export in --model, ready to generate."""
-    is_export = Path(cfg.model, SHAPE_FILE).exists()
-    require(is_export, f"{cfg.model} has no {SHAPE_FILE}: generating needs this recipe's export or checkpoint")
+    is_export = Path(cfg.model, Shape.FILE).exists()
+    require(is_export, f"{cfg.model} has no {Shape.FILE}: generating needs this recipe's export or checkpoint")
     source = Source.of(cfg)
     encoder = Encoder(source.tokenizer, source.context)
     encoder.follow(cfg)
@@ -343,43 +326,12 @@ def load_export(cfg: Config) -> tuple[SemiNAT, Encoder, Chunker]:
 def answer(cfg: Config) -> None:
     require(join().size == 1, "generating needs one process; run it with python, not torchrun")
     model, encoder, chunker = load_export(cfg)
-    longest = encoder.max_length - 1
-    problems = [] if cfg.prompt else PromptData.read(cfg.data, encoder, longest, cfg.prompt_column)
-    prompts = [problem.ids.tolist() for problem in problems]
-    prompts += [encoder.prompt(encoder.question(Row("--prompt", text))) for text in cfg.prompt]
-    require(max(map(len, prompts)) <= longest, "--prompt fills the model's context")
-    options = Options(
-        stop=list(chunker.stop),
-        max_new_tokens=cfg.max_new_tokens,
-        temperature=cfg.temperature,
-        top_p=cfg.top_p,
-        sample_batch=cfg.sample_batch,
-    )
-    tokenizer = encoder.tokenizer
-    silent = {*chunker.stop, tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
-    for n, chunks in enumerate(model.generate(prompts, chunker, options, cfg.confidence, cfg.seed)):
-        text = tokenizer.decode([token for chunk in chunks for token in chunk if token not in silent])
-        say(text if cfg.prompt else json.dumps({"prompt": problems[n].prompt, "completion": text}))
+    ChunkWriter.of(model, chunker, cfg).print_answers(encoder, cfg)
 
 
 def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Optimizer:
     groups = decay_groups(parameters, cfg.weight_decay, lrs={"new.": cfg.new_parts_lr or cfg.lr})
     return torch.optim.AdamW(groups, cfg.lr, cfg.betas, cfg.eps, fused=True)
-
-
-def exact_matches(engine: Engine, examples: Sequence[Example], words: Chunker, cfg: Config) -> int:
-    """How many of the examples' last answers are generated token for token."""
-    prompts, references = [], []
-    for example in examples:
-        ids, is_target = example.branches[-1]
-        start = np.flatnonzero(~is_target)[-1] + 1
-        prompts.append(ids[:start].tolist())
-        references.append(ids[start:].tolist())
-    longest = max(map(len, references), default=1)  # an answer that has outgrown its reference is wrong already
-    greedy = Options(stop=list(words.stop), max_new_tokens=longest, sample_batch=cfg.sample_batch)
-    with engine.gathered() as model:
-        answers = model.generate(prompts, words, greedy, cfg.confidence)
-    return sum([*itertools.chain(*chunks)] == reference for chunks, reference in zip(answers, references))
 
 
 def evaluate(engine: Engine, rows: Sequence[Example], words: Chunker, cfg: Config) -> dict[str, float]:
@@ -393,9 +345,14 @@ def evaluate(engine: Engine, rows: Sequence[Example], words: Chunker, cfg: Confi
     for batch in engine.evaluate(examples):
         length_nll, token_nll, right_lengths = engine.forward(batch, chunker)
         metrics.add(length_nll=length_nll, token_nll=token_nll, right_lengths=right_lengths)
-    metrics.add(exact=exact_matches(engine, rows[join().share(len(rows))], words, cfg))
+    if cfg.reveal_rate:  # each slot is told all the tokens before it
+        revealed = [chunker.example(row, draw=lambda length: (length, length - 1)) for row in rows]
+        for batch in engine.evaluate(revealed):
+            metrics.add(in_order_nll=engine.forward(batch, chunker)[:2].sum())
+    with engine.gathered() as model:
+        metrics.add(exact=ChunkWriter.of(model, words, cfg).exact_matches(rows[join().share(len(rows))]))
     totals = metrics.pop()
-    return {
+    found = {
         "loss": totals["length_nll"] / n_chunks + totals["token_nll"] / n_tokens,
         "length_loss": totals["length_nll"] / n_chunks,
         "nat_loss": totals["token_nll"] / n_tokens,
@@ -404,6 +361,9 @@ def evaluate(engine: Engine, rows: Sequence[Example], words: Chunker, cfg: Confi
         "mean_chunk_length": n_tokens / n_chunks,
         "exact_match": totals["exact"] / len(rows),
     }
+    if cfg.reveal_rate:
+        found["nll_bound_in_order"] = totals["in_order_nll"] / n_tokens
+    return found
 
 
 def main(cfg: Config) -> None:
@@ -420,7 +380,7 @@ def main(cfg: Config) -> None:
     run = Run("seminat_fsdp", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
     if run.finished:
         return
-    run.attached[SHAPE_FILE] = shape.stored()
+    run.attached[Shape.FILE] = shape.stored()
     model = build(Model.load(source, cfg), source, shape, cfg.seed)
     engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg))
     engine.micro_tokens = max(1, cfg.micro_tokens // shape.chunk_size_limit)  # the engine counts chunks
@@ -433,9 +393,10 @@ def main(cfg: Config) -> None:
     for step in run.remaining_steps():
         rows = [data[row] for row in plan.rows(step)]
         chunker = words.fresh()
-        examples = [chunker.example(row) for row in rows]
+        random = np.random.default_rng([cfg.seed, step])
+        examples = [cut_at_random(row, chunker, random, cfg) for row in rows]
         n_chunks = sum(example.n_targets for example in examples)
-        n_tokens = sum(row.n_targets for row in rows)
+        n_tokens = chunker.n_wanted(examples)
         for batch in engine.accumulate(examples):
             length_nll, token_nll, _ = engine.forward(batch, chunker)
             length_loss = length_nll / n_chunks

@@ -140,7 +140,7 @@ class Pass:
     """Stands in for attention. A layer may call that several times, so the calls are counted, and not the layers."""
 
     def __init__(self, rows: Sequence[Row], pools: Pools) -> None:
-        self.pools = pools
+        self.rows, self.pools = rows, pools
         new = [prompt for prompt in dict.fromkeys(row.prompt for row in rows) if not prompt.is_computed]
         self.parts: list[Prefill | CatchUp | Step] = [Prefill(new, pools)] if new else []
         self.parts += [CatchUp(row, pools) for row in rows if row.cached < len(row.ids) - 1]
@@ -152,7 +152,15 @@ class Pass:
 
     def layout(self) -> Layout:
         ids = np.concatenate([part.ids for part in self.parts])
-        return Layout(ids[None], self.depth[None], self, [], np.arange(len(ids) - self.sizes[-1], len(ids)))
+        sources = np.arange(len(ids) - self.sizes[-1], len(ids))
+        first = self.parts[0]
+        prefilled = dict(zip(first.prompts, first.tree.paths)) if isinstance(first, Prefill) else {}
+        paths = [  # of the rows that are here whole
+            np.append(prefilled[row.prompt], source)
+            for row, source in zip(self.rows, sources)
+            if row.prompt in prefilled and len(row.ids) == len(row.prompt.ids) + 1
+        ]
+        return Layout(ids[None], self.depth[None], self, paths, sources)
 
     @property
     def recurrence(self) -> "Recurrence":

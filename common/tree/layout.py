@@ -42,6 +42,16 @@ class Layout:
             return self.positions.ravel()
         return np.concatenate([np.arange(len(path)) for path in self.paths])
 
+    def latest(self, count: int) -> np.ndarray:
+        """[targets, count] each source and the tokens before it, oldest first, with -1 for those that are not here."""
+        parents = np.full(self.ids.size + 1, -1)  # the last entry is the parent of -1
+        for path in self.paths:
+            parents[path[1:]] = path[:-1]
+        columns = [self.sources]
+        for _ in range(count - 1):
+            columns.append(parents[columns[-1]])
+        return np.stack(columns[::-1], axis=1)
+
 
 def shared_length(a: np.ndarray, b: np.ndarray) -> int:
     length = min(len(a), len(b))

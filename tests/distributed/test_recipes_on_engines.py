@@ -21,6 +21,21 @@ def test_two_ranks_equal_one_process(ranks, flags_of, alone, recipe, engine, tmp
         assert samples(tmp_path) == samples(alone(recipe))
 
 
+VARIANTS = {
+    "seminat_fsdp": dict(
+        decoder="attention", decoder_window=8, cut_rate=0.3, reveal_rate=0.5, passes=2, confidence=0.5
+    ),
+    "sft_lora_sudoku": dict(stage=2, scratchpad=True),
+}
+
+
+@pytest.mark.parametrize(("recipe", "engine"), [*(("seminat_fsdp", e) for e in ENGINES), ("sft_lora_sudoku", "fsdp")])
+def test_examples_that_are_drawn_at_random_are_the_same_on_two_ranks(ranks, flags_of, alone, recipe, engine, tmp_path):
+    more = VARIANTS[recipe]
+    ranks.run(recipe, **flags_of(recipe, engine=engine, **more), micro_tokens=48, out=tmp_path)
+    assert_same_log(tmp_path, alone(recipe, **more))
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("recipe", cases.RECIPES)
 def test_an_extended_run_equals_an_unbroken_one(ranks, flags_of, alone, recipe, engine, tmp_path):

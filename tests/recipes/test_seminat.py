@@ -1,5 +1,6 @@
 import itertools
 import json
+from random import Random
 
 import numpy as np
 import pytest
@@ -10,17 +11,19 @@ from common.example import Branch, Example, branch
 from common.sampling.options import Options
 from common.tree.batch import Batch
 from common.tree.layout import as_tree
+from data_tools import ChunkWriter
+from data_tools.shared import sentences
 from helpers import tiny
 from helpers.oracle import checked, stock_logp
 from helpers.runs import assert_same_gradients, column, jsonl, log, run
-from recipes.seminat_fsdp import Chunker, SemiNAT, Shape, unit
+from recipes.seminat_fsdp import Chunker, Config, Copy, SemiNAT, Shape, cut_at_random, unit
 
 CPU = torch.device("cpu")
 STOP = list(range(0, 400, 25))
 
 
-def built(family="llama", limit=4, trained=True):
-    model = SemiNAT(checked(tiny.model(family)), Shape(limit)).eval()
+def built(family="llama", limit=4, trained=True, **shape):
+    model = SemiNAT(checked(tiny.model(family)), Shape(limit, **shape)).eval()
     for parameter in model.new.parameters() if trained else ():
         torch.nn.init.normal_(parameter, std=0.3)
     return model, Chunker.of(model.shape, tiny.tokenizer(), STOP)
@@ -116,7 +119,7 @@ def test_the_export_generates_and_continues(flags, start, tmp_path, monkeypatch)
     printed = run("seminat_fsdp", model=flags["out"], data=flags["data"], generate=True)
     assert json.loads(printed.splitlines()[-1]) == {"prompt": "b", "completion": "another one"}
     said = tiny.tokenizer().encode("<|start_header_id|>a<|im_end|>")
-    monkeypatch.setattr(SemiNAT, "generate", lambda *_: [[said]])
+    monkeypatch.setattr(ChunkWriter, "write", lambda *_: [[said]])
     assert run("seminat_fsdp", model=flags["out"], prompt="a") == "<|start_header_id|>a\n"
     flags |= dict(model=flags["out"], out=tmp_path / "next")
     run("seminat_fsdp", **flags)
@@ -148,8 +151,127 @@ def test_mistakes(flags, saved, tmp_path):
         "--chunk-size-limit must be from 1": dict(chunk_size_limit=0),
         "is a gpt2 model; the backbone must be": dict(model=saved("gpt2")),
         "no usable row": dict(data=jsonl(tmp_path / "b.jsonl", [{"prompt": "a", "completion": ""}])),
+        "need --decoder attention": dict(reveal_rate=0.5),
         "has no seminat_config.json": dict(prompt="a"),
     }
     for message, change in mistakes.items():
         with pytest.raises(UserError, match=message):
             run("seminat_fsdp", **flags | change)
+
+
+ATTENTION = dict(decoder="attention", decoder_window=9)
+
+
+def test_cut_chunks_keep_every_token_once_and_want_whole_words():
+    tokenizer, random = tiny.tokenizer(), np.random.default_rng(0)
+    ids = tokenizer.encode(tiny.TEXT[:200])
+    chunker = Chunker.of(Shape(6, chunk_prompts=False), tokenizer, [])
+    cfg = Config(model="m", data=["d"], out="o", cut_rate=0.3, reveal_rate=0.6)
+    cut_at_once, revealed = [], []
+    for _ in range(150):
+        example = cut_at_random(Example.of(ids, first_target=20), chunker, random, cfg)
+        steps = [chunker.steps[n] for n in example.branches[0].ids]
+        assert [*itertools.chain(*(step.kept for step in steps))] == ids
+        assert [len(step.kept) for step in steps[:20]] == [1] * 20
+        start = 20
+        for step in steps[20:]:
+            assert step.wanted == chunker.cut(ids[start : start + 7])[0] and step.known < len(step.wanted)
+            start += len(step.kept)
+        assert chunker.n_wanted([example]) == sum(len(step.wanted) for step in steps[20:])
+        long = [step for step in steps if len(step.wanted) > 1]
+        cut_at_once.append(np.mean([len(step.kept) == 1 for step in long]))
+        revealed += [step.known > 0 for step in long]
+    assert np.mean(cut_at_once) == pytest.approx(0.3, abs=0.06) and np.mean(revealed) == pytest.approx(0.6, abs=0.03)
+    assert min(cut_at_once) == 0 and max(cut_at_once) > 0.95
+
+
+def in_order(model, chunker, prompt, chunks):
+    """Without a cache: each chunk's tokens as the decoder predicts them when it is told all that come before."""
+    given = chunker.prompt(prompt)
+    numbers = [chunker.number(chunk, known=len(chunk) - 1) for chunk in chunks]
+    context = model.context(as_tree([branch(given + numbers, len(given))]), chunker)
+    lengths = [len(chunk) for chunk in chunks]
+    hidden = model.slots(context, np.array(lengths), chunker.known(np.array(numbers)))
+    return model.length_logits(context), model.backbone.base.lm_head(hidden).split(lengths)
+
+
+@pytest.mark.parametrize("chunk_prompts", [True, False])
+def test_with_a_pass_for_each_slot_cached_decoding_equals_teacher_forcing(chunk_prompts):
+    model, chunker = built(**ATTENTION, chunk_prompts=chunk_prompts)
+    prompts = [list(range(30, 30 + n)) for n in (1, 9, 4, 9, 47)]
+    answers = ChunkWriter(model, chunker, Options(stop=(), max_new_tokens=40, sample_batch=4), 1, 4).write(prompts)
+    assert max(len(chunk) for chunks in answers for chunk in chunks) > 2
+    for prompt, chunks in zip(prompts, answers):
+        lengths, logits = in_order(model, chunker, prompt, chunks[:-1])
+        assert (lengths.argmax(-1) + 1).tolist() == [len(chunk) for chunk in chunks[:-1]]
+        assert [tuple(x.argmax(-1).tolist()) for x in logits] == chunks[:-1]
+
+
+def test_no_slot_sees_its_own_token_or_a_later_one():
+    model, chunker = built(**ATTENTION)
+    _, (first, same) = in_order(model, chunker, [30, 31, 32], [(1, 2, 3, 4), (5, 6)])
+    _, (other, changed) = in_order(model, chunker, [30, 31, 32], [(1, 9, 9, 9), (5, 6)])
+    assert [torch.allclose(a, b, atol=1e-5) for a, b in zip(first, other)] == [True, True, False, False]
+    assert not torch.allclose(same[0], changed[0], atol=1e-5)
+
+
+def test_examples_that_share_a_tree_have_the_loss_that_they_have_alone():
+    model, chunker = built(**ATTENTION, chunk_prompts=False)
+    rows = [
+        Example.of([*range(30, 30 + shared), *range(60 + n, 80)], first_target=12)
+        for n, shared in enumerate((3, 11, 11))
+    ]
+    examples = [chunker.example(row, lambda length: (max(1, length - 1), length // 2)) for row in rows]
+    alone = sum(model(Batch([example], [0], CPU), chunker) for example in examples)
+    torch.testing.assert_close(model(Batch(examples, range(3), CPU), chunker), alone)
+
+
+def test_a_new_copy_head_goes_on_with_an_earlier_passage():
+    torch.manual_seed(0)
+    states, tokens = unit(torch.randn(2, 1, 12, 64))
+    states[0, -1] = states[0, 3]
+    _, by_state = Copy(4)(states, tokens, torch.zeros(1, 4, 64))
+    assert (by_state[0] @ tokens[0].T).argmax(-1).tolist() == [4, 5, 6, 7]
+    states[0, -1] = 0
+    _, by_token = Copy(4)(states, tokens, tokens[:, [8, 1, 5, 0]])
+    assert (by_token[0] @ tokens[0].T).argmax(-1).tolist() == [9, 2, 6, 1]
+
+
+def test_at_confidence_1_a_step_is_one_token_even_if_the_model_is_certain():
+    model, chunker = built()
+    model.backbone.base.lm_head.weight.data *= 1e4
+    (chunks,) = model.generate([[30, 31]], chunker, Options(stop=(), max_new_tokens=12), confidence=1)
+    assert list(map(len, chunks)) == [1] * 12
+
+
+def test_cuts_and_passes_keep_two_right_answers_from_mixing(flags, tmp_path):
+    answers = ["the first answer", "the other ending"]
+    data = jsonl(tmp_path / "two.jsonl", [{"prompt": "a", "completion": answer} for answer in answers * 4])
+    flags |= dict(data=data, eval_data=data, max_steps=250, lr=5e-3, fresh_weights=True, chunking="fixed")
+    run("seminat_fsdp", **flags, **ATTENTION, chunk_size_limit=6, cut_rate=0.3, reveal_rate=0.5)
+    (final,) = log(flags["out"], "final_eval")
+    assert final["nll_bound_in_order"] < 0.7 * final["nll_bound"]
+    assert json.loads((flags["out"] / "seminat_config.json").read_text())["format"] == 2
+
+    def right(**more):
+        printed = run("seminat_fsdp", model=flags["out"], prompt=["a"] * 40, temperature=1, **more).splitlines()
+        assert set(answers) <= set(printed) or not more
+        return sum(line in answers for line in printed)
+
+    assert right() < 20 and right(confidence=0.9) > 30 and right(confidence=0.9, passes=3) > 30
+
+
+def test_a_default_export_keeps_format_1():
+    assert json.loads(Shape(5).stored()) == dict(format=1, chunk_size_limit=5, chunking="words", decoder_layers=2)
+
+
+def test_the_sentences_have_many_right_answers_and_a_checker_that_can_fail():
+    sets = sentences.sentences(Random(0))
+    prompts = [{row["prompt"] for row in sets[name]} for name in ("train", "dev", "eval")]
+    assert sum(map(len, prompts)) == len(set.union(*prompts))
+    assert all(sentences.is_valid(row["prompt"], row["completion"]) for row in sets["eval"])
+    assert len({row["completion"] for row in sets["eval"]}) > 450
+    good = "Today Anna found the old drum at home."
+    assert sentences.is_valid("Anna, drum", good) and not sentences.is_valid("Hugo, drum", good)
+    for wrong in (good[:-1] + "!", good + " ", good.replace("found", "fixnd"), good.replace("at", "in the")):
+        assert not sentences.is_valid("Anna, drum", wrong)

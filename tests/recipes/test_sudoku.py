@@ -1,13 +1,16 @@
 import json
 import random
+import re
+from functools import partial
 
 import pytest
 
 from common import cli
 from common.errors import UserError
-from data_tools import sudoku
+from data_tools import Candidates, sudoku
 from data_tools.reading import puzzles, sudoku_rules
 from data_tools.rewards.sudoku import score_cell
+from data_tools.shared import sudoku_runs
 from helpers.runs import column, jsonl, log, run, weights
 from recipes import sft_lora_sudoku as recipe
 
@@ -198,3 +201,91 @@ def test_the_published_command_line(flags, tmp_path):
     assert column(tmp_path / "3", "tokens") == [3 * column(tmp_path / "1", "tokens")[0]]
     cfg = cli.parse(recipe.Config, ["--use_wandb", "--model_name", "m", "--data", "d", "--out", "o"], recipe.ALIASES)
     assert cfg.use_wandb and (cfg.lora_r, cfg.lr, cfg.schedule) == (16, 2e-4, "constant")
+
+
+def noted_sets(prompt):
+    """The givens and the scratchpad of a prompt, and the stage and cell that it asks about."""
+
+    def cells(text):
+        found = re.findall(r"([A-D]) ([a-d]) [R-U][=?](\d*)", text)
+        return {4 * "ABCD".index(r) + "abcd".index(c): list(map(int, digits)) for r, c, digits in found}
+
+    board, _, before = prompt.partition("Before:")
+    stage, asked = re.search(r"Stage (\d) candidates for (.*)", prompt).groups()
+    return tuple(cells(board).get(n, [0])[0] for n in range(16)), cells(before), int(stage), *cells(asked + "=")
+
+
+def oracle(prompts, lag=0):
+    """A model that knows the rules, and answers for `lag` stages too early."""
+    asked = map(noted_sets, prompts)
+    return [puzzles.serialise(sorted(naive(grid, cell, max(1, stage - lag)))) for grid, _, stage, cell in asked]
+
+
+PUZZLE = puzzles.Puzzle(GRID, tuple(map(int, "1234341221434321")))
+
+
+def test_answering_with_the_stage_before_scores_the_baseline_and_nothing_where_they_differ():
+    held_out = [puzzles.cells_to_evaluate(PUZZLE, 2)]
+    lazy, right = (Candidates(partial(oracle, lag=lag), 2).score(held_out) for lag in (1, 0))
+    assert lazy["exact_set_match_rate"] == lazy["stage_before_exact_set_match_rate"] == 0.4  # see the worked example
+    assert (lazy["changed_exact_set_match_rate"], right["changed_exact_set_match_rate"]) == (0, 1)
+    assert right["stage_before_exact_set_match_rate"] == 0.4
+
+
+def test_the_scratchpad_has_true_sets_in_training_and_the_models_own_in_evaluation():
+    first = next(puzzles.cells(PUZZLE, 2, scratchpad=True))["prompt"]
+    assert "Before: A a R?14, A b R?124, A c S?34, A d S=4, " in first
+    assert list(puzzles.cells(PUZZLE, 1, scratchpad=True)) == list(puzzles.cells(PUZZLE, 1))
+    seen = []
+
+    def complete(prompts):
+        seen.append(noted_sets(prompts[0])[1])
+        return [['{"values":[3,2]}', '{"values":[4]}', "no"][len(seen) - 1]] * len(prompts)
+
+    found = Candidates(complete, 3, scratchpad=True).score([puzzles.cells_to_evaluate(PUZZLE, 3, scratchpad=True)])
+    assert [set(map(tuple, pad.values())) for pad in seen] == [set(), {(2, 3)}, {(4,)}]
+    assert (found["scratchpad_exact_set_match_rate"], found["parse_rate"]) == (0.3, 0)
+
+
+def test_a_board_is_filled_from_the_models_sets_alone():
+    (board, open_board) = Candidates(oracle, 1).fill([GRID, (1,) + (0,) * 15])
+    assert board == PUZZLE.solution and sudoku_runs.verdict(board) == "solved"
+    assert sudoku_runs.verdict(open_board).startswith("unfinished")
+    (board,) = Candidates(lambda prompts: ['{"values":[1]}'] * len(prompts), 1).fill([GRID])
+    assert sudoku_runs.verdict(board) == "wrong: row 1 has a digit twice"
+    assert Candidates(lambda prompts: ["?"] * len(prompts), 2, scratchpad=True).fill([GRID]) == [GRID]
+
+
+@pytest.mark.parametrize("size", [4, 9])
+def test_a_drawn_board_reads_back(size, tmp_path):
+    grid, _ = sudoku_rules.generate(size, 9, random.Random(0))
+    (tmp_path / "a.txt").write_text("\n".join(sudoku_rules.drawn(grid)))
+    assert puzzles.read([str(tmp_path / "a.txt")])[0].grid == grid
+
+
+def test_a_scratchpad_run_keeps_its_earlier_stage_and_the_tool_asks_as_it_was_trained(flags, tmp_path, capsys):
+    one = jsonl(tmp_path / "c.jsonl", [{"puzzle": "0234341221434321"}, {"puzzle": "1234341220434321"}])
+    flags |= dict(data=one, stage=2, scratchpad=True, lora_dropout=0, lr=2e-2, max_steps=80)
+    run("sft_lora_sudoku", **flags, rehearsal=1)
+    (final,) = log(flags["out"], "final_eval")
+    assert final["scratchpad_exact_set_match_rate"] == final["exact_set_match_rate"] == 1
+    run("sft_lora_sudoku", **flags | dict(out=tmp_path / "alone", max_steps=1), rehearsal=0)
+    assert column(tmp_path / "alone", "tokens")[0] < 0.6 * column(flags["out"], "tokens")[0]
+
+    cells = str(tmp_path / "cells.jsonl")
+    sudoku.main(["cells", "--data", str(one), "--stage", "2", "--scratchpad", "--out", cells])
+    rl = dict(data=cells, reward=f"{sudoku.__file__}:reward", max_new_tokens=4, max_steps=1, global_batch=1, lr=0)
+    run("grpo", model=flags["out"], **rl, out=tmp_path / "rl")
+    capsys.readouterr()
+    sudoku.main(["solve", "--model", str(tmp_path / "rl"), "--puzzle", "123434.221434321"])
+    printed = capsys.readouterr().out
+    assert "3 4 | . 2      3 4 | 1 2" in printed and "stage 2 with its scratchpad: 1 solved, 0 wrong" in printed
+    sudoku.main(["evaluate", "--models", str(flags["out"]), "--data", str(flags["eval_data"])])
+    assert capsys.readouterr().out.splitlines()[-1].replace(" ", "").endswith("|2|1.0000|1.0000||1.0000|1.0000|")
+    for message, words in {
+        "found no Sudoku run behind": ["--puzzle", TEXT],
+        "either --puzzle or --data": [],
+        "--puzzle.*16 or 81 cells": ["--puzzle", "123", "--stage", "1"],
+    }.items():
+        with pytest.raises(UserError, match=message):
+            sudoku.main(["solve", "--model", str(flags["model"]), *words])

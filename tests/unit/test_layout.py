@@ -64,7 +64,7 @@ def test_recipes_stand_alone_and_use_few_shared_names():
     assert len(RECIPES) == 9
     used = {found for recipe in RECIPES for found in imported(FILES[recipe])}
     assert all(name and not name.startswith("_") and not module.startswith("recipes") for module, name in used)
-    assert len(used) <= 33
+    assert len(used) <= 36
     for recipe in RECIPES:
         nodes = ast.walk(ast.parse(FILES[recipe].read_text()))
         assert [n.attr for n in nodes if isinstance(n, ast.Attribute) and re.match("_[a-z]", n.attr)] == [], recipe
