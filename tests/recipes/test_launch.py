@@ -139,12 +139,29 @@ def test_the_curriculum_hands_one_adapter_on(launch, files):
     assert [cfg.stage for cfg in phases[::2]] == [1, 2, 3] and "value_recall=0.98" in phases[5].stop_at
 
 
-def test_the_seminat_demo_trains_both_sides_alike(launch):
+def test_the_sudoku_demo_starts_both_curricula_from_one_stage_1(launch, files, capsys):
+    Path("my runs/data").mkdir(parents=True)
+    for name, source in dict(train="my", dev="other", test="other", unique="other").items():
+        shutil.copy(f"{source} puzzles.txt", f"my runs/data/{name}.txt")
+    *phases, control = launch("sudoku_demo.sh", *BRIEF, "--dtype", "fp32", MODEL="my model")
+    assert [(cfg.stage, cfg.scratchpad) for cfg in phases[::2]] == [
+        (1, False),
+        (2, True),
+        (3, True),
+        (2, False),
+        (3, False),
+    ]
+    assert phases[2].model == phases[6].model == phases[1].out and (control.stage, control.model) == (3, "my model")
+    assert "scratchpad/grpo3, at stage 3 with its scratchpad: 0 solved" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("script", ["seminat_demo.sh", "seminat_sentences.sh"])
+def test_the_seminat_demos_train_both_sides_alike(launch, script):
     Path("my runs/data").mkdir(parents=True)
     for name in ("train", "eval"):
-        jsonl(Path(f"my runs/data/{name}.jsonl"), [{"prompt": f"{name} {n}", "completion": "one"} for n in range(4)])
+        jsonl(Path(f"my runs/data/{name}.jsonl"), [{"prompt": f"{name}, {n}", "completion": "one"} for n in range(4)])
     jsonl(Path("my runs/data/text.jsonl"), [{"text": tiny.TEXT[:999]}])
-    first, second = launch("seminat_demo.sh", *BRIEF)
+    first, second = launch(script, *BRIEF)
     assert (first.model, first.lr, first.max_steps) == (second.model, second.lr, 1)
 
 
