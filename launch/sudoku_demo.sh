@@ -24,7 +24,8 @@ phases() {
 }
 phases first "$model" 1 800
 SCRATCHPAD=1 phases scratchpad "$out/first/grpo1" 2 800
-SCRATCHPAD=1 phases scratchpad "$out/scratchpad/grpo2" 3 400
+# At 1e-3, stage 3 spoils the earlier stages, on which its scratchpad rests.
+SFT_FLAGS+=" --lr 3e-4" SCRATCHPAD=1 phases scratchpad "$out/scratchpad/grpo2" 3 400
 phases plain "$out/first/grpo1" 2 800
 phases plain "$out/plain/grpo2" 3 400
 train sft_lora_sudoku --model "$model" --data "$data/train.txt" --eval-data "$data/dev.txt" --stage 3 \

@@ -174,6 +174,22 @@ def test_the_tokenizer_swap(launch, files):
     assert [json.loads(Path(cfg.out, "config.json").read_text())["vocab_size"] for cfg in configs] == [350, 400]
 
 
+def test_the_tokenizer_extension(launch, saved):
+    shutil.copytree(saved(max_position_embeddings=512), "my model")
+    for language, words in {"fa-IR": "سلام دنیا بسته سیستم ", "en-US": tiny.TEXT[:20].replace("<", " ")}.items():
+        Path("my html", language).mkdir(parents=True)
+        for n in range(24):
+            paragraphs = f'<div class="para">{words * 90}<b>{n}</b></div><div class="para">not translated</div>'
+            Path("my html", language, f"page {n}.html").write_text(f"<html>{paragraphs}</html>")
+    configs = launch(
+        "tokenizer_extension.sh", *BRIEF, "--dtype", "fp32", MODEL="my model", HTML="my html", VOCAB_SIZE="410"
+    )
+    assert [json.loads(Path(cfg.out, "config.json").read_text())["vocab_size"] for cfg in configs] == [410, 400]
+    splits = [Path(f"my runs/text/{name}.jsonl").read_text() for name in ("train", "dev", "test")]
+    assert len(set("".join(splits).splitlines())) == 24 and "not translated" not in "".join(splits)
+    assert column("my runs/swapped-trained", "swapped-english/bits_per_byte", "final_eval")[0] > 0
+
+
 def test_the_tiny_pipeline_goes_on_where_it_stopped(launch):
     run("data_tools.toy_data", task="arithmetic", out="my runs/data")
     for path in Path("my runs/data").iterdir():
