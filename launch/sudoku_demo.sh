@@ -33,6 +33,6 @@ train sft_lora_sudoku --model "$model" --data "$data/train.txt" --eval-data "$da
 
 tool sudoku evaluate --models "$out"/first/{sft1,grpo1} "$out"/{scratchpad,plain}/{sft2,grpo2,sft3,grpo3} \
   "$out/control" --data "$data/test.txt" --dtype bf16
-for run in first/grpo1 scratchpad/grpo3 plain/grpo3; do
+for run in first/grpo1 scratchpad/sft3 scratchpad/grpo3 plain/grpo3; do
   tool sudoku solve --model "$out/$run" --data "$data/unique.txt" --show 1 --dtype bf16
 done
