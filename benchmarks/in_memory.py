@@ -46,8 +46,9 @@ def recipe(name: str, rows: Sequence[Any]) -> ModuleType:
     def problems(cfg: Any, encoder: Encoder, need_answers: bool = False) -> _Listed:
         return _Listed(each(prompts.Reader(encoder, None).problem), cfg.eval_rows)
 
-    def sudokus(data: Any, eval_data: Any, stage: int, limit: int, eval_rows: int, hint: int) -> _Listed:
-        return _Listed(each(lambda row: list(puzzles.cells(puzzles.puzzle_of(row, stage), stage, hint))), eval_rows)
+    def sudokus(data: Any, eval_data: Any, stage: int, limit: int, eval_rows: int, *prompt: Any) -> _Listed:
+        cells = each(lambda row: puzzles.cells_to_evaluate(puzzles.puzzle_of(row, stage), stage, *prompt))
+        return _Listed(cells, eval_rows)
 
     readers = {"ChatData": chats, "PromptData": problems, "PuzzleData": sudokus}
     spec = importlib.util.spec_from_file_location(f"in_memory_{name}", RECIPES / f"{name}.py")
