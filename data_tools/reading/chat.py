@@ -95,10 +95,6 @@ class Encoder:
         """The chosen and the rejected conversation of a preference row."""
         return pairs.sides_of(row, self.prompt_column)
 
-    def token_bytes(self) -> list[bytes]:
-        """The text of each id, which may be part of a character."""
-        return vocab.token_bytes(self.tokenizer)
-
     def note(self, reason: str) -> None:
         self.notes[reason] += 1
 

@@ -16,9 +16,9 @@ from common.flags import ModelFlags
 from common.models import loading, parts, unread
 from common.run import folder
 from data_tools.reading.chat import Encoder
+from data_tools.reading.chunks import SHAPE_FILE
 from data_tools.reading.templates import set_template
 
-_SEMINAT_FILE = "seminat_config.json"
 _SEMINAT_SHAPE = {"format": 1, "chunk_size_limit": 4, "chunking": "words", "decoder_layers": 2}
 
 
@@ -38,7 +38,7 @@ def _started_from(record: dict[str, Any], like: Source, model: str | None) -> So
 
 
 def _seminat_shape(source: Source, settings: dict[str, Any]) -> bytes:
-    if (path := Path(source.name, _SEMINAT_FILE)).exists():
+    if (path := Path(source.name, SHAPE_FILE)).exists():
         return path.read_bytes()
     return json.dumps({name: settings.get(name) or default for name, default in _SEMINAT_SHAPE.items()}).encode()
 
@@ -71,5 +71,5 @@ def restore(
         stored = {name: tensor for name, tensor in stored.items() if f".{tower}." not in name}
     unplaced = [name for name in stored if name.startswith(prefix) or ".lm." in name]
     require(not unplaced, f"{path} holds weights that its model has no place for, such as {unplaced[:2]}")
-    attached = {_SEMINAT_FILE: _seminat_shape(source, settings)} if record["recipe"] == "seminat_fsdp" else {}
+    attached = {SHAPE_FILE: _seminat_shape(source, settings)} if record["recipe"] == "seminat_fsdp" else {}
     return source, lm, {name: unread.whole(tensor) for name, tensor in stored.items()}, attached
