@@ -22,7 +22,6 @@ from common.tree.layout import Layout
 from data_tools.reading.chat import Encoder
 from data_tools.reading.chunks import Chunk, Chunker
 from data_tools.reading.flags import ChatFlags
-from data_tools.reading.problems import PromptData
 from data_tools.reading.row import Row
 
 
@@ -141,6 +140,8 @@ class ChunkWriter:
 
     def print_answers(self, encoder: Encoder, cfg: ChunkWriterFlags) -> None:
         """To each --prompt as text, or to the rows of --data as JSON lines."""
+        from data_tools.reading.problems import PromptData  # its libraries are not among those of gpu_check.sh
+
         longest = encoder.max_length - 1
         problems = [] if cfg.prompt else PromptData.read(cfg.data, encoder, longest, cfg.prompt_column)
         prompts = [problem.ids.tolist() for problem in problems]
