@@ -71,7 +71,7 @@ def launch(tmp_path, monkeypatch):
             process.kill()
         if process.returncode:
             raise subprocess.CalledProcessError(process.returncode, script, stderr=process.stderr.read().decode())
-        assert all(Path(cfg.out, "DONE").exists() for cfg in configs)
+        assert all(Path(cfg.out, "DONE").exists() for cfg in configs if not getattr(cfg, "eval_only", False))
         return configs
 
     yield launch
@@ -165,6 +165,46 @@ def test_the_seminat_demos_train_both_sides_alike(launch, script):
     assert (first.model, first.lr, first.max_steps) == (second.model, second.lr, 1)
 
 
+def test_the_instructions_are_split_and_the_twin_is_converted(launch, files):
+    jsonl(Path("many rows.jsonl"), [{"prompt": f"row {n}", "completion": "one"} for n in range(1047)])
+    Path("my runs").mkdir()
+    shutil.copy("my rows.jsonl", "my runs/samples.jsonl")
+    words = ["many rows.jsonl", *BRIEF, "--dtype", "fp32"]
+    twin, *converted = launch("seminat_instructions.sh", *words, MODEL="my model", SPLIT="dev")
+    assert [(cfg.model, cfg.chunk_size_limit) for cfg in converted] == [(twin.out, 4), (twin.out, 2)]
+    splits = [Path(f"my runs/data/{name}.jsonl").read_text().splitlines() for name in ("train", "test", "dev")]
+    assert [json.loads(lines[0])["prompt"] for lines in splits] == ["row 0", "row 935", "row 1045"]
+    assert sum(map(len, splits)) == 1047
+
+
+def test_the_preferences_demo_scores_both_recipes_on_the_same_pairs(launch, files):
+    jsonl(Path("my pairs.jsonl"), [{"prompt": f"row {n}", "chosen": "one", "rejected": "two"} for n in range(1100)])
+    dpo, reward = launch("preferences_demo.sh", "my pairs.jsonl", *BRIEF, "--dtype", "fp32", MODEL="my model")
+    assert dpo.eval_data == reward.eval_data and len(Path(dpo.eval_data[0]).read_text().splitlines()) == 200
+    assert column(dpo.out, "accuracy", "initial_eval") == [0.5]
+
+
+def test_the_entropy_demo_starts_each_seed_from_the_untrained_model(launch):
+    a_few_sums()
+    names = [f"{start}-seed{seed}" for start in ("unsure", "reasoning") for seed in range(3)]
+    for name in names:  # these models are never right, so no prompt could be selected
+        jsonl(Path(f"my runs/{name}.jsonl"), [{"prompt": "What is 1+1?", "answer": "2"}])
+    runs = launch("one_shot_em_demo.sh", *BRIEF)[4:]
+    assert [f"{Path(cfg.model).name}-seed{cfg.seed}" for cfg in runs] == names
+    assert len(column(runs[0].out, "pass@8", "final_eval")) == 1
+
+
+def test_the_shakespeare_demo_scores_each_swap_on_the_same_blocks(launch, saved):
+    shutil.copytree(saved(max_position_embeddings=512), "my model")
+    shutil.copytree("my model", "my donor")
+    tiny.tokenizer(size=350).save_pretrained("my donor")
+    Path("my text.txt").write_text("".join(f"{n}\n" for n in range(1400)))
+    words = ["my text.txt", *BRIEF, "--dtype", "fp32"]
+    trained, *scored = launch("shakespeare_demo.sh", *words, MODEL="my model", DONOR="my donor")
+    assert Path("my runs/test.txt").read_text().startswith("400\n") and not trained.eval_only
+    assert [(cfg.eval_only, cfg.data) for cfg in scored] == [(True, ["my runs/new-blocks"])] * 3
+
+
 def test_the_tokenizer_swap(launch, files):
     tiny.tokenizer(size=350).save_pretrained("my tokenizer")
     Path("my text.txt").write_text(tiny.TEXT[:900])
@@ -190,10 +230,14 @@ def test_the_tokenizer_extension(launch, saved):
     assert column("my runs/swapped-trained", "swapped-english/bits_per_byte", "final_eval")[0] > 0
 
 
-def test_the_tiny_pipeline_goes_on_where_it_stopped(launch):
+def a_few_sums():
     run("data_tools.toy_data", task="arithmetic", out="my runs/data")
     for path in Path("my runs/data").iterdir():
         path.write_text("".join(path.read_text().splitlines(keepends=True)[:12]))
+
+
+def test_the_tiny_pipeline_goes_on_where_it_stopped(launch):
+    a_few_sums()
     assert len(launch("pipeline.sh", "tiny", "pretrain", "long", *BRIEF)) == 2
     written = Path("my runs/long/model.safetensors").stat().st_mtime_ns
     assert [cfg.max_steps for cfg in launch("pipeline.sh", "tiny", *BRIEF)] == [1] * 7
