@@ -4,12 +4,13 @@
 source "$(dirname "$0")/env.sh"
 rows="${1:?the first argument is a file of at least 1,045 instructions}"
 out="${OUT:-runs/seminat_instructions}"
+model="${MODEL:-HuggingFaceTB/SmolLM2-135M}"
 real="$out/data/train.jsonl"
 held_out="$out/data/${SPLIT:-test}.jsonl"
 
 [[ -f "$real" ]] || python "$root/launch/split_rows.py" --data "$rows" --train 935 --test 110 --out "$out/data"
 every=(--eval-data "$held_out" --global-batch 32 --betas 0.9 0.95 --eval-steps 0 --save-steps 0 --dtype bf16)
-train sft --model "${MODEL:-HuggingFaceTB/SmolLM2-135M}" --chat-template plain --data "$real" "${every[@]}" \
+train sft --model "$model" --chat-template plain --data "$real" "${every[@]}" \
   --max-steps 29 --lr 2e-4 --warmup-ratio 0.1 --out "$out/twin" "${@:2}"
 
 # The new parts soon know so few rows by heart, so half of the examples are the twin's own samples, four to a prompt.
@@ -21,7 +22,10 @@ for limit in 4 2; do
     --max-steps $((80 * limit)) --lora-r 32 --lr 5e-4 --new-parts-lr 1e-3 --warmup-ratio 0.05 \
     --out "$out/chunks-of-$limit" "${@:2}"
 done
-tool report "$out"/{twin,chunks-of-4,chunks-of-2} --plot "" --figures loss nll_bound nll_bound_in_order
+# The baseline: the recipe's default decoder and chunks, on the real rows.
+train seminat_fsdp --model "$model" --chat-template plain --data "$real" "${every[@]}" --engine ddp --max-steps 66 \
+  --lr 2e-4 --new-parts-lr 1e-3 --warmup-ratio 0.1 --out "$out/defaults" "${@:2}"
+tool report "$out"/{twin,defaults,chunks-of-4,chunks-of-2} --plot "" --figures loss nll_bound nll_bound_in_order
 
 for limit in 4 2; do
   compare=(python "$root/benchmarks/seminat.py" --model "$out/chunks-of-$limit" --twin "$out/twin" --data "$held_out"

@@ -10,7 +10,7 @@ held_out="$text/${SPLIT:-test}.jsonl"
 [[ -f "$text/train.jsonl" ]] || python "$root/launch/handbook_text.py" --language "${LANGUAGE_FOLDER:-fa-IR}" \
   --html "${HTML:-/usr/share/doc/debian-handbook/html}" --out "$text"
 [[ -f "$out/tokenizer/tokenizer.json" ]] || tool train_tokenizer --data "$text/train.jsonl" --extend "$model" \
-  --vocab-size "${VOCAB_SIZE:-49664}" --out "$out/tokenizer"
+  --vocab-size "${VOCAB_SIZE:-49280}" --out "$out/tokenizer"
 [[ -f "$out/swapped/config.json" ]] || tool swap_tokenizer --model "$model" --tokenizer "$out/tokenizer" --out "$out/swapped"
 
 declare -A models=([swapped]="$out/swapped" [original]="$model")
@@ -21,7 +21,7 @@ for name in swapped original; do
   [[ -f "$out/$name-english/manifest.json" ]] || tool pack --data "$text/english.jsonl" --eval-fraction 0 \
     "${packing[@]}" --out "$out/$name-english"
   train cpt_packed --model "${models[$name]}" --data "$out/$name-packed" --eval-data "$out/$name"-{packed,english} \
-    --global-batch 2 --max-steps 200 --lr 1e-3 --warmup-ratio 0.05 --betas 0.9 0.95 --eval-steps 0 --save-steps 0 \
+    --global-batch 2 --max-steps 300 --lr 3e-4 --warmup-ratio 0.05 --betas 0.9 0.95 --eval-steps 0 --save-steps 0 \
     --dtype bf16 --out "$out/$name-trained" "$@"
 done
 tool report "$out"/{swapped,original}-trained --plot "$out/report.png" \

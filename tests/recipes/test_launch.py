@@ -170,8 +170,9 @@ def test_the_instructions_are_split_and_the_twin_is_converted(launch, files):
     Path("my runs").mkdir()
     shutil.copy("my rows.jsonl", "my runs/samples.jsonl")
     words = ["many rows.jsonl", *BRIEF, "--dtype", "fp32"]
-    twin, *converted = launch("seminat_instructions.sh", *words, MODEL="my model", SPLIT="dev")
+    twin, *converted, defaults = launch("seminat_instructions.sh", *words, MODEL="my model", SPLIT="dev")
     assert [(cfg.model, cfg.chunk_size_limit) for cfg in converted] == [(twin.out, 4), (twin.out, 2)]
+    assert defaults.model == twin.model
     splits = [Path(f"my runs/data/{name}.jsonl").read_text().splitlines() for name in ("train", "test", "dev")]
     assert [json.loads(lines[0])["prompt"] for lines in splits] == ["row 0", "row 935", "row 1045"]
     assert sum(map(len, splits)) == 1047
