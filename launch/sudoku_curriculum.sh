@@ -10,18 +10,30 @@ model="${MODEL:-Qwen/Qwen2.5-1.5B-Instruct}"
 bar="${THRESHOLD:-0.98}"
 read -ra sft_flags <<< "${SFT_FLAGS:-}"
 read -ra grpo_flags <<< "${GRPO_FLAGS:-}"
+scratchpad=()
+[[ "${SCRATCHPAD:-0}" == 0 ]] || scratchpad=(--scratchpad)
 phases=()
 
+write_cells() {
+  [[ -f "$out/cells$1.jsonl" ]] || tool sudoku cells --data "$puzzles" --exclude "$held_out" --stage "$1" \
+    "${scratchpad[@]}" --out "$out/cells$1.jsonl"
+}
+
 for stage in ${STAGES:-1 2 3}; do
-  question=(--stage "$stage")
-  [[ "${SCRATCHPAD:-0}" == 0 ]] || question+=(--scratchpad)
+  question=(--stage "$stage" "${scratchpad[@]}")
   train sft_lora_sudoku --model "$model" --data "$puzzles" --eval-data "$held_out" "${question[@]}" \
     --out "$out/sft$stage" --max-steps "${SFT_STEPS:-5000}" \
     --eval-value-precision-stop "$bar" --eval-value-recall-stop "$bar" "${sft_flags[@]}" "${@:3}"
   cells="$out/cells$stage"
-  [[ -f "$cells.jsonl" ]] || tool sudoku cells --data "$puzzles" --exclude "$held_out" "${question[@]}" --out "$cells.jsonl"
+  first="$stage"
+  [[ "${SCRATCHPAD:-0}" == 0 ]] || first=1  # a scratchpad rests on the earlier stages, so they are rehearsed
+  sources=()
+  for asked in $(seq "$first" "$stage"); do
+    write_cells "$asked"
+    sources+=("$out/cells$asked.jsonl")
+  done
   [[ -f "$cells.eval.jsonl" ]] || tool sudoku cells --data "$held_out" --limit 100 "${question[@]}" --out "$cells.eval.jsonl"
-  train grpo --model "$out/sft$stage" --data "$cells.jsonl" --eval-data "$cells.eval.jsonl" --eval-rows 0 \
+  train grpo --model "$out/sft$stage" --data "${sources[@]}" --eval-data "$cells.eval.jsonl" --eval-rows 0 \
     --reward "$root/data_tools/sudoku.py:reward" --max-new-tokens 32 --lr 2e-5 --out "$out/grpo$stage" \
     --max-steps "${GRPO_STEPS:-1000}" --stop-at "value_precision=$bar" "value_recall=$bar" "${grpo_flags[@]}" "${@:3}"
   model="$out/grpo$stage"

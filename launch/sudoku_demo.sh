@@ -14,7 +14,7 @@ puzzles train --count 4000 --exclude "$data"/{dev,test,unique}.txt
 
 sft=(--global-batch 1 --lr 1e-3 --schedule linear --warmup-ratio 0.02 --lora-dropout 0 --max-completion-length 16
   --eval-rows 20 --eval-steps 200)
-every=(--dtype bf16 --min-steps-before-stop 9999 "$@")  # no phase ends early, so that all get the same updates
+every=(--min-steps-before-stop 9999 "$@")  # no phase ends early, so that all get the same updates
 export SFT_FLAGS="${sft[*]}" GRPO_FLAGS="--global-batch 8 --max-new-tokens 16 --eval-rows 110" GRPO_STEPS=30
 
 # phases FOLDER MODEL STAGE SFT_STEPS
@@ -32,7 +32,7 @@ train sft_lora_sudoku --model "$model" --data "$data/train.txt" --eval-data "$da
   --max-steps $((800 + 800 + 400 + 3 * GRPO_STEPS)) --out "$out/control" "${sft[@]}" "${every[@]}"
 
 tool sudoku evaluate --models "$out"/first/{sft1,grpo1} "$out"/{scratchpad,plain}/{sft2,grpo2,sft3,grpo3} \
-  "$out/control" --data "$data/test.txt" --dtype bf16
+  "$out/control" --data "$data/test.txt"
 for run in first/grpo1 scratchpad/sft3 scratchpad/grpo3 plain/grpo3; do
-  tool sudoku solve --model "$out/$run" --data "$data/unique.txt" --show 1 --dtype bf16
+  tool sudoku solve --model "$out/$run" --data "$data/unique.txt" --show 1
 done

@@ -151,6 +151,8 @@ def test_the_sudoku_demo_starts_both_curricula_from_one_stage_1(launch, files, c
         (2, False),
         (3, False),
     ]
+    rewarded = [[Path(source).stem for source in cfg.data] for cfg in phases[1::2]]
+    assert rewarded == [["cells1"], ["cells1", "cells2"], ["cells1", "cells2", "cells3"], ["cells2"], ["cells3"]]
     assert phases[2].model == phases[6].model == phases[1].out and (control.stage, control.model) == (3, "my model")
     assert "scratchpad/grpo3, at stage 3 with its scratchpad: 0 solved" in capsys.readouterr().out
 
