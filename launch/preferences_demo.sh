@@ -8,7 +8,7 @@ out="${OUT:-runs/preferences_demo}"
 [[ -f "$out/data/train.jsonl" ]] || python "$root/launch/split_rows.py" --data "$pairs" --train 900 --test 200 \
   --out "$out/data"
 both=(--model "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --data "$out/data/train.jsonl"
-  --eval-data "$out/data/test.jsonl" --eval-rows 200 --eval-steps 0 --save-steps 0 --dtype bf16)
-train dpo "${both[@]}" --global-batch 8 --max-steps 12 --lr 2e-5 --out "$out/dpo" "${@:2}"
+  --eval-data "$out/data/test.jsonl" --eval-rows 200 --eval-steps 0 --save-steps 0)
+train dpo "${both[@]}" --global-batch 8 --max-steps 12 --lr 2e-5 --dtype bf16 --out "$out/dpo" "${@:2}"
 train reward_model "${both[@]}" --global-batch 16 --epochs 1 --out "$out/reward" "${@:2}"
 tool report "$out"/{dpo,reward} --plot "$out/report.png" --figures loss accuracy

@@ -21,8 +21,8 @@ for name in swapped original; do
   [[ -f "$out/$name-english/manifest.json" ]] || tool pack --data "$text/english.jsonl" --eval-fraction 0 \
     "${packing[@]}" --out "$out/$name-english"
   train cpt_packed --model "${models[$name]}" --data "$out/$name-packed" --eval-data "$out/$name"-{packed,english} \
-    --global-batch 2 --max-steps 300 --lr 3e-4 --warmup-ratio 0.05 --betas 0.9 0.95 --eval-steps 0 --save-steps 0 \
-    --dtype bf16 --out "$out/$name-trained" "$@"
+    --global-batch 2 --max-steps 500 --lr 3e-4 --warmup-ratio 0.05 --betas 0.9 0.95 --eval-steps 0 --save-steps 0 \
+    --out "$out/$name-trained" "$@"
 done
 tool report "$out"/{swapped,original}-trained --plot "$out/report.png" \
   --figures {swapped,original}-{packed,english}/bits_per_byte
