@@ -14,6 +14,12 @@ from safetensors import SafetensorError
 from common.errors import Failure, UserError, first_line, require
 
 
+def cache_folder(cache_dir: str | None) -> Path:
+    """For what onepan can compute again."""
+    usual = cache_dir or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("ONEPAN_CACHE") or Path(usual, "onepan")).expanduser()
+
+
 def sync(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)

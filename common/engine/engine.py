@@ -73,7 +73,9 @@ class Engine:
         # The modules as they are before a backend changes them, without weights: the frame of every whole copy.
         self._frame = self._copy(model, {id(p): nn.Parameter(torch.empty(0), False) for p in model.parameters()})
         if cfg.compile:
-            self._compile()
+            from common.models.compiling import compile_blocks
+
+            compile_blocks(model)
         patches.without_input_casts(model)
         self.backend = self._start_backend(make_optimizer)
         self.parameters = self._parameters()
@@ -108,15 +110,6 @@ class Engine:
             self.model.eval()
         elif self.inner and self.inner.source and self.inner.source.stop_ids:
             self.inner.warn_if_unable_to_stop(self.inner.source.stop_ids[0], self.inner.source.tokenizer)
-
-    def _compile(self) -> None:
-        if self.inner:  # the compiler fuses the stock layers itself, and ours would break its graphs
-            self.inner.use(self.inner.features._replace(fused=False))
-        # Training, checkpointing, evaluation, prefill and decoding each need graphs, and a first layer its own. At
-        # torch's limit of 8, later ones would run uncompiled.
-        torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
-        for block in parts.blocks(self.model):
-            block.compile(dynamic=True)
 
     def _start_backend(self, make_optimizer: MakeOptimizer | None) -> Backend:
         def make_optimizers() -> Optimizers:

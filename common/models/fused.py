@@ -16,7 +16,7 @@ class _Norm(torch.autograd.Function):
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
         scale = (length.square() / x.shape[-1] + eps).rsqrt()
         ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight).to(torch.result_type(x, weight))
+        return (x * scale).mul_(weight).to(torch.promote_types(x.dtype, weight.dtype))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
@@ -47,8 +47,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return (weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
 
 
-def linear_forward(self: Any, x: Tensor) -> Tensor:
-    return linear(x, self.weight, self.bias)
+def linear_forward(self: Any, x: Tensor, onto: Tensor | None = None) -> Tensor:
+    """`onto` is a matrix that the product is added to in place, which spares a tensor of its size and a pass."""
+    if onto is None:
+        return linear(x, self.weight, self.bias)
+    return onto.addmm_(x.to(onto.dtype), self.weight.T.to(onto.dtype))
 
 
 def norm_forward(self: Any, x: Tensor) -> Tensor:
@@ -60,10 +63,9 @@ def mlp_forward(self: Any, x: Tensor) -> Tensor:
 
 
 def lora_forward(self: Any, x: Tensor, **options: Any) -> Tensor:
-    """PEFT scales the wide output, and we the narrow middle."""
+    """PEFT scales the wide output, and then adds it. We scale the narrow middle, and add within the product."""
     if options or self.disable_adapters or self.merged or self.active_adapters != ["default"]:
         return self.stock_class.forward(self, x, **options)
-    a = self.lora_A["default"]
-    inputs = self.lora_dropout["default"](self._cast_input_dtype(x, a.weight.dtype))
-    result = self.base_layer(x)
-    return (result + self.lora_B["default"](a(inputs) * self.scaling["default"])).to(result.dtype)
+    a, b, rows = self.lora_A["default"], self.lora_B["default"], x.flatten(0, -2)
+    inputs = self.lora_dropout["default"](self._cast_input_dtype(rows, a.weight.dtype))
+    return b(a(inputs) * self.scaling["default"], onto=self.base_layer(rows)).unflatten(0, x.shape[:-1])

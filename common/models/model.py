@@ -16,7 +16,7 @@ from transformers.utils import ModelOutput
 from common.console import say
 from common.errors import require
 from common.flags import ModelFlags
-from common.models import experts, head, loading, parts, patches, probe, unread, varlen_check
+from common.models import experts, head, loading, parts, patches, probe, unread, varlen_check, verdicts
 from common.models.cost import Cost
 from common.models.patches import Features
 from common.models.source import Source
@@ -63,6 +63,7 @@ class Model(nn.Module):
         self.varlen = False  # whether the tree may go through the kernel of tree/varlen.py
         self.context_parallel = 1  # ranks that run each micro-batch together
         self.is_quantized = False
+        self.has_dropout = bool(patches.dropout_rates(lm))
         self.loaded_shapes = self.stock_shapes()
         is_capped = getattr(self.config, "attn_logit_softcapping", None)  # which SDPA cannot do
         self._stock_attention = "eager" if is_capped else self.base.config._attn_implementation
@@ -97,7 +98,7 @@ class Model(nn.Module):
         return self
 
     def _checked(self, source: Source, cfg: ModelFlags) -> Self:
-        obstacles = join().on_main(self.obstacles)
+        obstacles = join().on_main(lambda: verdicts.remembered(self.obstacles, self.lm, source))
         if obstacles:
             fallbacks = (f"{FALLBACKS[name]}: {reason}" for name, reason in obstacles.items())
             say(f"{source.name} runs with {'; and with '.join(fallbacks)}")
@@ -232,7 +233,9 @@ class Model(nn.Module):
     def scores(
         self, batch: Batch, score: head.Score | None = None, summed: bool = False, hidden: bool = False
     ) -> Output:
-        layout, device = batch.layout(self.features.tree), batch.targets.device
+        # The branches' ends and the balance loss read last tokens. Dropout's draws, which a resume repeats, count them.
+        needs_every_token = hidden or self.top_k > 0 or (self.training and self.has_dropout)
+        layout, device = batch.layout(self.features.tree, needs_every_token), batch.targets.device
         options = {}
         if self.top_k and self.training:
             options["output_router_logits"] = True
@@ -256,7 +259,7 @@ class Model(nn.Module):
 
     def logits(self, batch: Batch) -> Callable[[slice], Tensor]:
         """A teacher's view: a function that gives the logits of any chunk of the batch's targets."""
-        layout = batch.layout(self.features.tree)
+        layout = batch.layout(self.features.tree, whole=False)
         states = self._at_sources(self._run_batch(layout, batch.targets.device), layout)
         if not self.features.head:
             return lambda at: states[at].float()

@@ -52,6 +52,10 @@ def chunk_of(config: PreTrainedConfig, layer: int) -> int | None:
     return config.attention_chunk_size if kinds and kinds[layer] == "chunked_attention" else None
 
 
+def is_tuned_by_position(module: Any) -> bool:
+    return getattr(module, "attn_temperature_tuning", False) and not module.use_rope
+
+
 def _tuned_by_position(module: Any, q: Tensor, positions: Tensor) -> Tensor:
     """Llama 4 has scaled each query by its index in the row, which on a tree is not its position."""
 
@@ -61,31 +65,29 @@ def _tuned_by_position(module: Any, q: Tensor, positions: Tensor) -> Tensor:
     return q * (scale(positions) / scale(torch.arange(q.shape[2], device=q.device)))[:, None, :, None]
 
 
-@torch.compiler.disable
 def attention_forward(
-    module: Any,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Any = None,
-    *,
-    onepan: Any = None,
-    varlen: bool = False,
-    **given: Any,
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *, onepan: Any = None, **given: Any
 ) -> tuple[Tensor, None]:
     """transformers calls this in every layer, with the `onepan=` object that the model was called with."""
+    if hasattr(module, "attend_in_graph") and torch.compiler.is_compiling() and not torch.is_grad_enabled():
+        return module.attend_in_graph(q, k, v, given), None  # see compiling.py
+    return _attend(module, q, k, v, mask, onepan, given), None
+
+
+@torch.compiler.disable
+def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, onepan: Any, given: dict[str, Any]) -> Tensor:
     if onepan is None:
         raise NotImplementedError("it does not hand its arguments down to attention")
     if any(x is not None for x in (mask, given.get("attention_mask"), given.get("position_bias"))):
         raise NotImplementedError("its attention has a bias or a mask of its own")
-    if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+    if is_tuned_by_position(module):
         q = _tuned_by_position(module, q, to_device(onepan.depth, q.device).view(len(q), -1))
     window, chunk = given.get("sliding_window"), None
     if hasattr(module, "config") and module.layer_idx is not None:  # Zamba's layers share one attention
         window, chunk = window_of(module.config, module.layer_idx), chunk_of(module.config, module.layer_idx)
-    scale, dropout = given.get("scaling"), given.get("dropout", 0.0)
+    scale, dropout, varlen = given.get("scaling"), given.get("dropout", 0.0), given.get("varlen", False)
     rules = Rules(module, scale, dropout, window, given.get("softcap"), varlen, chunk, given.get("s_aux"))
-    return onepan(q.to(v.dtype), k.to(v.dtype), v, rules), None
+    return onepan(q.to(v.dtype), k.to(v.dtype), v, rules)
 
 
 def set_attention(lm: PreTrainedModel, name: str) -> None:
@@ -179,14 +181,21 @@ def fuse(model: nn.Module, on: bool) -> None:
                 module.__class__ = _subclass(type(module), forward)  # type: ignore[arg-type]
 
 
+def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Each module and attribute that holds a rate above 0."""
+    found = []
+    for module in model.modules():
+        for name, value in vars(module).items():
+            is_rate = "dropout" in name or "jitter" in name or (name == "p" and isinstance(module, nn.Dropout))
+            if is_rate and isinstance(value, float) and value > 0:
+                found.append((module, name))
+    return found
+
+
 def without_dropout(model: nn.Module) -> None:
     """Unlike `eval()`, this leaves gradient checkpointing on."""
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        for name, value in list(vars(module).items()):
-            if isinstance(value, float) and ("dropout" in name or "jitter" in name):
-                setattr(module, name, 0.0)
+    for module, name in dropout_rates(model):
+        setattr(module, name, 0.0)
 
 
 def without_input_casts(model: nn.Module) -> None:

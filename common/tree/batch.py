@@ -61,9 +61,9 @@ class Batch:
         """[targets, ...] -> [examples, ...], summed."""
         return values.new_zeros(len(self.examples), *values.shape[1:]).index_add(0, self.example_of, values)
 
-    def layout(self, tree: bool) -> Layout:
+    def layout(self, tree: bool, whole: bool = True) -> Layout:
         branches = self.branches or [branch([0, 0], first_target=2)]  # a model cannot run on no tokens
-        return as_tree(branches) if tree else as_rows(branches)
+        return as_tree(branches, whole) if tree else as_rows(branches)
 
 
 def _value(values: Mapping[str, np.ndarray], name: str) -> np.ndarray:

@@ -64,16 +64,25 @@ def sort_key(ids: np.ndarray) -> bytes:
 
 
 def _sources(branches: Sequence[Branch], paths: Sequence[np.ndarray]) -> np.ndarray:
-    return np.concatenate([path[:-1][b.is_target[1:]] for b, path in zip(branches, paths)])
+    return np.concatenate([path[np.flatnonzero(b.is_target[1:])] for b, path in zip(branches, paths)])
 
 
-def as_tree(branches: Sequence[Branch]) -> Layout:
-    """One row in depth-first order. Once sorted, a branch shares the most with the branch just before it."""
+def _before_last_target(b: Branch) -> np.ndarray:
+    """The ids that some target is predicted from, and at least one."""
+    return b.ids[: np.flatnonzero(b.is_target).max(initial=1)]
+
+
+def as_tree(branches: Sequence[Branch], whole: bool = True) -> Layout:
+    """One row in depth-first order. Once sorted, a branch shares the most with the branch just before it.
+
+    Unless `whole`, a branch stops short of its last target, whose state predicts nothing.
+    """
+    rows = [b.ids if whole else _before_last_target(b) for b in branches]
     paths = [np.empty(0, np.int64)] * len(branches)
     last_ids, last_path, size = np.empty(0, np.int64), np.empty(0, np.int64), 0
     ids, positions, segments = [], [], []
-    for index in sorted(range(len(branches)), key=lambda i: sort_key(branches[i].ids)):
-        tokens = branches[index].ids
+    for index in sorted(range(len(branches)), key=lambda i: sort_key(rows[i])):
+        tokens = rows[index]
         shared = shared_length(last_ids, tokens)
         new = len(tokens) - shared
         paths[index] = np.concatenate([last_path[:shared], np.arange(size, size + new)])

@@ -24,11 +24,6 @@ from data_tools.reading.batches import Job, Records
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"  # tells backup tools, and --data, to skip the folder
 
 
-def folder_of(cache_dir: str | None) -> Path:
-    usual = cache_dir or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get("ONEPAN_CACHE") or Path(usual, "onepan"), "encoded").expanduser()
-
-
 def _mapped(path: Path) -> Records | None:
     """None if the file is missing or cut short."""
     with suppress(OSError, pyarrow.ArrowInvalid):
@@ -48,7 +43,7 @@ class Cached:
     records: Records
 
     def __init__(self, job: Job, cache_dir: str | None) -> None:
-        self._job, self._folder = job, folder_of(cache_dir)
+        self._job, self._folder = job, files.cache_folder(cache_dir) / "encoded"
         world = join()
         job.notes.clear()
         self.content, self._paths = world.on_main(lambda: (rows.content_digest(job.spec), rows.items([job.spec])))

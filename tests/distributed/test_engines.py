@@ -237,6 +237,8 @@ def test_few_blocks_on_two_ranks(ranks, flags, alone, blocks, tmp_path):
 def test_compile_gives_the_same_result_and_new_shapes_need_no_new_graph(flags, alone, tmp_path):
     run("cpt_packed", **flags, compile=True, out=tmp_path)
     assert_same_log(tmp_path, alone())
+    # Without gradients, a CPU multiplies up to 32 tokens in another way, which has a graph of its own.
+    run("cpt_packed", **flags, compile=True, micro_tokens=32, out=tmp_path / "few tokens")
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     run("cpt_packed", **flags, compile=True, micro_tokens=70, seed=1, out=tmp_path / "other trees")
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs > 0

@@ -109,7 +109,7 @@ def test_the_models_own_kernel_scans_a_shared_prompt_once(family, kernel, monkey
     model = checked(lm)
     shapes.clear()
     model(Batch(one_prompt(16), range(16), CPU))
-    assert shapes == [(1, 70), (16, 10)] * 2
+    assert shapes == [(1, 70), (16, 9)] * 2  # an answer's last token predicts nothing
 
 
 def test_a_tree_is_scanned_in_few_calls_and_little_more_than_its_tokens():

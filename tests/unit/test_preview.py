@@ -117,7 +117,7 @@ def test_the_operations_equal_torchs_count(saved, family, lora_r):
             engine.backward(engine(batch, summed=True).logp)
     counts = counter.get_flop_counts()["Global"]
     products = sum(count for op, count in counts.items() if "attention" not in str(op) and "bmm" not in str(op))
-    attention = 8 * 12 * 32 * (sum(range(1, 41)) + 4 + 5)  # layers, 12 x width, keys that the tokens see
+    attention = 8 * 12 * 32 * (sum(range(1, 40)) + 4)  # layers, 12 x width, keys that the tokens see
     assert engine.inner.flops - attention == pytest.approx(products, rel=0.03)
 
 
@@ -135,5 +135,5 @@ def test_the_log_has_mfu_where_the_peak_is_known(flags_of, alone, monkeypatch, t
     monkeypatch.setattr(pace, "peak_flops", lambda _: 1e6)
     run("cpt_packed", **flags_of("cpt_packed", max_steps=1), plain_blocks=True, dtype="bf16", out=tmp_path)
     (line,) = log(tmp_path)
-    per_token = Cost.of(tiny.model()).flops(np.arange(32), 31) / 32
+    per_token = Cost.of(tiny.model()).flops(np.arange(31), 31) / 32
     assert line["mfu"] * 1e6 / line["tokens_per_sec"] == pytest.approx(per_token, rel=0.02)

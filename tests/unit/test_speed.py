@@ -1,6 +1,7 @@
 """What keeps the recipes fast, as far as it can be counted rather than timed."""
 
 import sys
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
@@ -8,12 +9,13 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM
 
-from common import Engine, Model, Source
+from common import Engine, Example, Model, Sampler, Source
 from common.flags import ModelFlags
 from common.tree.batch import Batch
 from helpers import tiny
-from helpers.cases import RECIPES
+from helpers.cases import RECIPES, start
 from helpers.oracle import CPU, checked, random_examples, stock_logp
 from helpers.runs import assert_same_gradients, run
 
@@ -81,3 +83,40 @@ def test_the_fused_layers_save_less_and_give_the_stock_gradients(family):
 def test_the_fused_layers_outlast_a_change_of_mode(saved):
     norm = Model.frozen(Source(saved()), ModelFlags()).train().eval().train().base.model.norm
     assert norm.forward.__module__ == "common.models.fused"
+
+
+@pytest.mark.parametrize(
+    ("family", "hidden", "tokens"), [("llama", False, 5), ("llama", True, 9), ("mixtral", False, 9)]
+)
+def test_a_token_that_predicts_no_target_runs_only_if_something_else_reads_it(family, hidden, tokens):
+    lm, fed = tiny.model(family), []
+    model = checked(lm)
+    model.base.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
+    pair = Example([]).with_branches([([1, 2, 3, 4, 5], [0, 0, 1, 1, 0]), ([1, 2, 6, 7, 8, 9], [0, 0, 0, 0, 1, 0])])
+    found = model(Batch([pair], [0], CPU), hidden=hidden).logp
+    assert fed == [tokens]
+    torch.testing.assert_close(found, stock_logp(lm, pair.branches), rtol=1e-5, atol=5e-5)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma2", "gpt_oss", "llama4_text", "qwen3_5_text"])
+def test_compiled_layers_give_the_stock_result_without_gradients(saved, family, monkeypatch):
+    """Windows, soft caps, sinks and chunks all have to reach the operator that stands for attention."""
+    monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(torch.nn.Module.compile, backend="eager"))
+    torch._dynamo.reset()
+    engine, examples = start(saved(family), compile=True), random_examples(2)
+    (batch,) = engine.evaluate(examples)
+    with engine.reading(), torch.profiler.profile() as profile:
+        found = engine(batch).logp
+    assert "onepan::attention" in {event.key for event in profile.key_averages()}
+    stock = AutoModelForCausalLM.from_pretrained(saved(family), attn_implementation="eager")
+    torch.testing.assert_close(found, stock_logp(stock, batch.branches), rtol=1e-4, atol=1e-4)
+
+
+def test_a_compiled_decoding_step_is_one_graph_for_all_layers(saved, monkeypatch):
+    monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(torch.nn.Module.compile, backend="eager"))
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    plain, compiled = (start(saved("qwen2"), compile=on) for on in (False, True))
+    samples = [Sampler(e, max_new_tokens=9, temperature=1.0).sample([[1, 2, 3]] * 2) for e in (plain, compiled)]
+    assert [one.ids for one in samples[0]] == [one.ids for one in samples[1]]
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # of one token, and of several

@@ -104,5 +104,5 @@ def test_a_model_makes_one_call_a_layer_once_the_check_has_passed(monkeypatch, c
     calls.clear()
     torch.testing.assert_close(model(batch).logp, expected, atol=0.15, rtol=0)
     assert len(calls) == 2
-    model(Batch([Example.of(*([*range(99), n] for n in range(40)))], [0], CPU))  # too many copies of the prefix
+    model(Batch([Example.of(*([*range(99), n, 0] for n in range(40)))], [0], CPU))  # too many copies of the prefix
     assert len(calls) == 2
