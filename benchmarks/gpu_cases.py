@@ -9,7 +9,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
-from benchmarks import in_memory, stock
+from benchmarks import in_memory, reward
 from common import Example
 from common.example import branch
 from data_tools.reading.prompts import Problem
@@ -102,5 +102,5 @@ def recipe_of(case: Case, examples: list[Example], model: Path, folder: Path, up
     if case.recipe != "grpo":
         return in_memory.recipe(case.recipe, examples), words
     prompts = [Problem(b.ids[~b.is_target], "", {}, None, "") for example in examples for b in example.branches]
-    words += ["--reward", f"{stock.__file__}:reward", "--group-size", str(GROUP), "--suppress-tokens", str(END)]
+    words += ["--reward", f"{reward.__file__}:reward", "--group-size", str(GROUP), "--suppress-tokens", str(END)]
     return in_memory.recipe(case.recipe, prompts), [*words, "--max-new-tokens", str(examples[0].n_targets)]

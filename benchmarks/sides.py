@@ -1,4 +1,4 @@
-"""The two sides of versus_trl.py. Each runs its real training loop in a process of its own, one update per turn."""
+"""The two sides of a race. Each runs its real training loop in a process of its own, one update per turn."""
 
 import contextlib
 import importlib
@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-from benchmarks import stock, workloads
-from common.example import Example
+from benchmarks import workloads
+from benchmarks.reward import reward
+from common import Example, Source
 from common.world import keep_freed_memory
 
 Load = Callable[[str, bool], Any]  # a model by its name, and whether it is frozen
@@ -45,33 +46,37 @@ class Turns:
         self.start = now()
 
 
-def onepan(link: Connection, case: workloads.Case, words: list[str]) -> None:
-    from transformers import LlamaForCausalLM, PreTrainedTokenizerFast  # noqa: F401 (start-up is timed after these)
+def _count_time(owner: Any, name: str, spent: Counter[str], account: str) -> None:
+    function = getattr(owner, name)
 
+    def wrapper(*args: Any, **options: Any) -> Any:
+        start = now()
+        result = function(*args, **options)
+        spent[account] += now() - start  # type: ignore[assignment]
+        return result
+
+    setattr(owner, name, wrapper)
+
+
+def onepan(link: Connection, case: workloads.Case, words: list[str]) -> None:
     from common import Batch, Engine, Model, Run, cli
 
-    if case.lora:
-        importlib.import_module("peft")
     recipe: Any = importlib.import_module(f"recipes.{case.recipe}")
     spent: Counter[str] = Counter()
-
-    def timed(owner: Any, name: str, account: str) -> None:
-        function = getattr(owner, name)
-
-        def wrapper(*args: Any, **options: Any) -> Any:
-            start = now()
-            result = function(*args, **options)
-            spent[account] += now() - start  # type: ignore[assignment]
-            return result
-
-        setattr(owner, name, wrapper)
-
-    timed(Model, "forward", "model")
-    timed(Engine, "backward", "model")
-    timed(Engine, "step", "model")
-    timed(Batch, "layout", "layout")  # runs inside the forward
+    _count_time(Model, "forward", spent, "model")
+    _count_time(Engine, "backward", spent, "model")
+    _count_time(Engine, "step", spent, "model")
+    _count_time(Batch, "layout", spent, "layout")  # runs inside the forward
     if case.recipe == "dpo":
-        timed(recipe, "reference_table", "reference")
+        _count_time(recipe, "reference_table", spent, "reference")
+        reference_table = recipe.reference_table
+
+        def warmed_up(engine: Engine, data: Any, *args: Any) -> Any:
+            for batch in engine.evaluate([data[0]]):  # so that compiling is not timed
+                engine(batch)
+            return reference_table(engine, data, *args)
+
+        recipe.reference_table = warmed_up
     turns, steps, log = Turns(link), Run.remaining_steps, Run.log
     logged: dict[str, Any] = {}
 
@@ -102,6 +107,15 @@ def _from_files(name: str, frozen: bool) -> Any:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if half else torch.float32)
 
 
+def _classifier(cfg: Any) -> Any:
+    """With the head that the recipe starts from."""
+    from transformers import AutoModelForSequenceClassification
+
+    classifier = AutoModelForSequenceClassification.from_pretrained(cfg.model, num_labels=1, dtype=torch.float32)
+    classifier.score = importlib.import_module("recipes.reward_model").make_head(classifier, Source.of(cfg), cfg.seed)
+    return classifier
+
+
 def _trainer(case: workloads.Case, cfg: Any, examples: list[Example], shared: dict[str, Any], load: Load) -> Any:
     import trl
     from datasets import Dataset
@@ -109,7 +123,8 @@ def _trainer(case: workloads.Case, cfg: Any, examples: list[Example], shared: di
     from trl.experimental import gkd
     from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-    lm, tokenizer = load(cfg.model, case.lora), AutoTokenizer.from_pretrained(cfg.model)
+    lm = _classifier(cfg) if case.recipe == "reward_model" else load(cfg.model, case.lora)
+    tokenizer = AutoTokenizer.from_pretrained(cfg.model)
     if case.lora:
         from peft import LoraConfig, get_peft_model
 
@@ -122,13 +137,18 @@ def _trainer(case: workloads.Case, cfg: Any, examples: list[Example], shared: di
         data = Dataset.from_dict({"prompt": tokenizer.batch_decode(prompts[:: cfg.group_size])})
         shared |= {"num_generations": cfg.group_size, "max_completion_length": cfg.max_new_tokens}
         shared |= {"generation_kwargs": {"suppress_tokens": cfg.suppress_tokens}, "shuffle_dataset": False}
-        return trl.GRPOTrainer(lm, stock.reward, trl.GRPOConfig(**shared), data, processing_class=tokenizer)
+        return trl.GRPOTrainer(lm, reward, trl.GRPOConfig(**shared), data, processing_class=tokenizer)
     shared |= {"train_sampling_strategy": "sequential", "max_length": None}
+    if case.recipe == "reward_model":
+        pairs = [{"chosen_ids": e.branches[0].ids, "rejected_ids": e.branches[1].ids} for e in examples]
+        data = Dataset.from_list(pairs)
+        return trl.RewardTrainer(lm, trl.RewardConfig(**shared), train_dataset=data, processing_class=tokenizer)
     if case.recipe == "dpo":
         chosen, rejected = ([e.branches[n].ids[e.branches[n].is_target].tolist() for e in examples] for n in (0, 1))
         data = Dataset.from_dict({"prompt_ids": prompts, "chosen_ids": chosen, "rejected_ids": rejected})
         trl.DPOTrainer._prepare_dataset = lambda _, dataset, *__: dataset  # these are token ids already
-        reference, arguments = None if case.lora else load(cfg.model, True), trl.DPOConfig(**shared)
+        arguments = trl.DPOConfig(**shared)
+        reference = None if case.lora or arguments.precompute_ref_log_probs else load(cfg.model, True)
         return trl.DPOTrainer(lm, reference, arguments, train_dataset=data, processing_class=tokenizer)
     rows = [example.branches[0] for example in examples]
     data = Dataset.from_list(
@@ -154,13 +174,19 @@ def peer(
     load: Load = _from_files,
 ) -> None:
     """TRL, given the same token ids in the same order. `options` go to its config."""
+    import trl
     from transformers import PrinterCallback, TrainerCallback
 
     warnings.simplefilter("ignore")
+    # For torch_compile: layer by layer and for any shape, as onepan compiles.
+    os.environ.update(ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION="1", ACCELERATE_DYNAMO_USE_DYNAMIC="1")
+    spent: Counter[str] = Counter()
+    _count_time(trl.DPOTrainer, "_precompute_ref_logps", spent, "reference")
     keep_freed_memory()  # as onepan does
     size, cuda = len(updates[0]), torch.cuda.is_available()
     micro = min(size, options.get("per_device_train_batch_size", size))
-    shared = {"output_dir": f"{cfg.out}-trl", "use_cpu": not cuda, "bf16": cuda, "learning_rate": cfg.lr}
+    shared = {"output_dir": f"{cfg.out}-trl", "use_cpu": not cuda, "learning_rate": cfg.lr}
+    shared["bf16"] = cfg.dtype == "bf16" or (cfg.dtype == "auto" and cuda)
     shared |= {"lr_scheduler_type": "constant", "max_steps": len(updates), "logging_steps": 1, "save_strategy": "no"}
     shared |= {"report_to": [], "disable_tqdm": True, **options}
     shared |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": size // micro}
@@ -169,7 +195,7 @@ def peer(
 
     class InTurns(TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
-            turns.end()
+            turns.end(reference=spent["reference"])
 
         def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
             if "loss" not in logs:  # the summary at the end

@@ -9,12 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from benchmarks.reward import reward
 from common.example import Branch, Example, branch
-
-
-def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    """Never ties. With a real reward, onepan would skip the tied groups, and the two sides' work would differ."""
-    return [sum(ids) % 1009 / 1009 for ids in completion_ids]
 
 
 def _padded(rows: Sequence[Any], device: torch.device, side: str = "right") -> Tensor:

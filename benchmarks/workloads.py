@@ -1,4 +1,4 @@
-"""What versus_trl.py measures: each case's recipe and flags, its updates as token ids, and the arithmetic they need."""
+"""What is timed beside TRL: each case's recipe and flags, its updates as token ids, and the arithmetic they need."""
 
 import importlib
 import json
@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import stock
+from benchmarks import reward
 from common import Example, Source, cli
 from common.example import Branch, branch
 from common.schedule import Plan
@@ -18,7 +18,7 @@ from common.tree.layout import as_tree
 from data_tools import ChatData, PackedData, PromptData, PuzzleData, pack
 from data_tools.reading import chat, puzzles
 
-LORA_R, GROUP, NEW_TOKENS = 16, 8, 64
+LORA_R, GROUP, NEW_TOKENS, SHOTS = 16, 8, 64, 4
 
 
 @dataclass(frozen=True)
@@ -26,27 +26,36 @@ class Case:
     recipe: str
     data: str  # which of the benchmark's files it reads
     batch: int  # examples in an update
-    micro_tokens: int  # on a CPU, small enough that onepan needs no more memory than TRL at its fastest
-    trl: tuple[str, ...]  # TRL's fastest settings on a CPU, as JSON for its config
+    trl_sizes: tuple[int, ...]  # the micro-batches that TRL tries, in its own rows
     lora: bool = False
     hybrid: bool = False  # whether its model has random weights in Qwen3.5's shape
+    system: bool = False  # whether every row gets one long system prompt
 
 
-def _rows(count: int, padding_free: bool = False) -> str:
-    return json.dumps({"per_device_train_batch_size": count} | ({"padding_free": True} if padding_free else {}))
-
-
-CASES = {
-    "pretraining": Case("cpt_packed", "text", 2, 1024, (_rows(1),)),
-    "sft": Case("sft", "gsm8k", 8, 768, (_rows(2, True), _rows(4, True))),
-    "sft-lora": Case("sft", "gsm8k", 8, 640, (_rows(1), _rows(2, True)), lora=True),
-    "sudoku": Case("sft_lora_sudoku", "sudoku", 1, 1024, (_rows(4),), lora=True),
-    "dpo": Case("dpo", "llmbar", 4, 768, (_rows(1),)),
-    "grpo": Case("grpo", "gsm8k", 1, 1024, (_rows(8),)),
-    "distill": Case("distill", "gsm8k", 4, 512, (_rows(1), _rows(2))),
-    "dpo-qwen3.5": Case("dpo", "llmbar", 4, 768, (_rows(1), _rows(2)), hybrid=True),
-    "grpo-qwen3.5": Case("grpo", "gsm8k", 1, 1024, (_rows(4), _rows(8)), hybrid=True),
+CORE = {  # those of the geometric mean
+    "pretraining": Case("cpt_packed", "text", 2, (1, 2)),
+    "sft": Case("sft", "gsm8k", 8, (1, 2, 4)),
+    "sft-lora": Case("sft", "gsm8k", 8, (1, 2, 4), lora=True),
+    "sudoku": Case("sft_lora_sudoku", "sudoku", 1, (2, 4, 8), lora=True),
+    "dpo": Case("dpo", "llmbar", 4, (1, 2, 4)),
+    "grpo": Case("grpo", "gsm8k", 1, (2, 4, 8)),
+    "distill": Case("distill", "gsm8k", 4, (1, 2, 4)),
 }
+CASES = CORE | {
+    "dpo-qwen3.5": Case("dpo", "llmbar", 4, (1, 2, 4), hybrid=True),
+    "grpo-qwen3.5": Case("grpo", "gsm8k", 1, (2, 4, 8), hybrid=True),
+    "reward-model": Case("reward_model", "llmbar", 4, (1, 2, 4)),
+    "sft-system": Case("sft", "gsm8k", 4, (1, 2, 4), system=True),
+}
+
+
+def _with_system_prompt(data: str, folder: Path) -> str:
+    """The first rows become worked examples in a system prompt for the others."""
+    rows = [json.loads(line) for line in Path(data).read_text().splitlines()]
+    system = "\n\n".join(f"{row['question']}\n{row['answer']}" for row in rows[:SHOTS])
+    path = folder / "with_system.jsonl"
+    path.write_text("\n".join(json.dumps({"system": system, **row}) for row in rows[SHOTS:]))
+    return str(path)
 
 
 def flags_of(case: Case, data: str, model: str, teacher: str, batch: int, folder: Path) -> list[str]:
@@ -63,19 +72,15 @@ def flags_of(case: Case, data: str, model: str, teacher: str, batch: int, folder
         Path(data).write_text("\n".join("".join(map(str, grid)) for grid in grids if grid.count(0) == empties))
     elif case.recipe == "grpo":  # no sample may stop early, so that both sides have the same number of tokens
         words += ["--suppress-tokens", *map(str, chat.Encoder(Source(model).tokenizer).stop_ids())]
-        words += [
-            "--reward",
-            f"{stock.__file__}:reward",
-            "--group-size",
-            str(GROUP),
-            "--max-new-tokens",
-            str(NEW_TOKENS),
-        ]
+        words += ["--reward", f"{reward.__file__}:reward"]
+        words += ["--group-size", str(GROUP), "--max-new-tokens", str(NEW_TOKENS)]
     elif case.recipe == "distill":  # TRL has no cross-entropy term
         words += ["--teacher", teacher, "--kd-coef", "1"]
+    elif case.system:
+        data = _with_system_prompt(data, folder)
     words += ["--lr", "1e-6", "--schedule", "constant", "--warmup-ratio", "0", "--weight-decay", "0"]
     words += ["--lora-r", str(LORA_R * case.lora), "--lora-dropout", "0", "--global-batch", str(batch)]
-    return [*words, "--model", model, "--data", data, "--out", str(folder / "out")]
+    return [*words, "--model", model, "--data", str(Path(data).absolute()), "--out", str(folder / "out")]
 
 
 def updates_of(case: Case, cfg: Any) -> list[list[Example]]:
