@@ -4,8 +4,7 @@
     loss   = mean over chunks of -log p(length | state) + mean over tokens of -log p(token | state, length, slot)
 
 Both terms cover answers only. Their sums over the number of tokens bound the NLL per token from above. The
-published script comes without its model code, so this architecture is our own design from the parts it names.
-It reads the rows that sft.py reads. For open-ended text, docs/seminat.md has the flags to add.
+architecture is our own. It reads the rows that sft.py reads. For open-ended text, docs/seminat.md has the flags to add.
 
     torchrun --nproc-per-node 8 recipes/seminat_fsdp.py --model allenai/OLMo-2-0425-1B --chat-template chatml \\
         --data chats.jsonl --out runs/seminat

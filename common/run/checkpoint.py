@@ -1,7 +1,7 @@
 """What a checkpoint holds: the model as stock readers know it, and beside it all else that a resume needs.
 
 Tensors are whole and go by name, so any engine on any number of ranks can resume them. An index says which file has
-which. Nothing is pickled. docs/scaling.md has the format.
+which. Nothing is pickled. docs/resume.md has the format.
 """
 
 import json
