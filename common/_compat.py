@@ -578,7 +578,12 @@ HOMES = {
     "common.head": ["common.models.head"],
     "common.lean": ["common.models.fused"],
     "common.messages": ["common.errors", "common.console"],
-    "common.models": ["common.models.loading", "common.models.source", "common.models.patches"],
+    "common.models": [
+        "common.models.loading",
+        "common.models.source",
+        "common.models.patches",
+        "common.models.adapters",
+    ],
     "common.probe": ["common.models.probe"],
     "common.prompts": ["data_tools.reading.prompts"],
     "common.rows": ["data_tools.reading.rows"],

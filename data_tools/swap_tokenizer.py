@@ -21,6 +21,7 @@ from common.errors import require
 from common.flags import Bounded, flag
 from common.models import loading, parts, vocab
 from common.models.loading import DTYPES
+from common.models.merging import merged
 from common.models.source import Source
 from common.run import model_files
 
@@ -142,6 +143,12 @@ def renumber_settings(lm: PreTrainedModel, new_id: dict[int, int], eos: int) -> 
             setattr(config, name, eos if name == "eos_token_id" and moved in (None, []) else moved)
 
 
+def merged_weights(source: Source) -> PreTrainedModel:
+    """The stock model in fp32, with any adapter folded in."""
+    lm = source.with_adapter(loading.unread_weights(source, torch.float32), trainable=False)
+    return loading.with_towers(merged(lm), source)
+
+
 @torch.no_grad()
 def main(cfg: Config) -> None:
     out = files.new_folder(cfg.out)
@@ -152,12 +159,12 @@ def main(cfg: Config) -> None:
         require(
             vocab.fingerprint(donor.tokenizer) == vocab.fingerprint(new), f"--donor {donor.name} has another tokenizer"
         )
-        donor_lm = loading.merged_weights(donor)
+        donor_lm = merged_weights(donor)
     special = match_special(old, new)
     shared, split = match_text(old, new)
     copied = {ours: theirs for ours, theirs in (shared | special).items() if theirs < source.vocab_size}
     split = {n: [p for p in pieces if p < source.vocab_size] for n, pieces in split.items() if n not in copied}
-    lm = loading.merged_weights(source)
+    lm = merged_weights(source)
     embedding, head = lm.get_input_embeddings(), lm.get_output_embeddings()
     size = max(new.get_vocab().values()) + 1
     if all(copied.get(n) == n for n in range(min(size, source.vocab_size))) and len(new) == len(old):

@@ -12,8 +12,6 @@ from common.console import say
 from common.errors import require
 from common.flags import ModelFlags
 from common.models import experts, parts, stored, unread
-from common.models.adapters import add_lora, token_ids
-from common.models.merging import merged
 from common.models.source import Source, ships_with_tower
 from common.world import World, join
 
@@ -162,7 +160,11 @@ def trainable(source: Source, cfg: ModelFlags, head: bool) -> PreTrainedModel:
     if source.is_adapter:
         say(f"continuing the adapter in {source.name}, with its own rank and targets")
         return source.with_adapter(lm, trainable=True)
-    return add_lora(lm, cfg, tokens=token_ids(source, cfg)) if adapted else lm
+    if not adapted:
+        return lm
+    from common.models.adapters import add_lora, token_ids
+
+    return add_lora(lm, cfg, tokens=token_ids(source, cfg))
 
 
 def frozen(source: Source, cfg: ModelFlags, head: bool = True) -> PreTrainedModel:
@@ -171,9 +173,3 @@ def frozen(source: Source, cfg: ModelFlags, head: bool = True) -> PreTrainedMode
     if source.new_tokens:
         add_rows(lm, source, world)
     return source.with_adapter(lm, trainable=False).requires_grad_(False).eval()
-
-
-def merged_weights(source: Source) -> PreTrainedModel:
-    """The stock model in fp32, with any adapter folded in, for a tool that works on the weights themselves."""
-    lm = source.with_adapter(unread_weights(source, torch.float32), trainable=False)
-    return with_towers(merged(lm), source)

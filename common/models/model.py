@@ -16,7 +16,7 @@ from transformers.utils import ModelOutput
 from common.console import say
 from common.errors import require
 from common.flags import ModelFlags
-from common.models import experts, head, loading, parts, patches, probe, unread, varlen_check, verdicts
+from common.models import experts, head, loading, parts, patches, probe, unread, verdicts
 from common.models.cost import Cost
 from common.models.patches import Features
 from common.models.source import Source
@@ -111,6 +111,8 @@ class Model(nn.Module):
 
     def try_varlen(self, device: torch.device, dtype: torch.dtype) -> None:
         """Use varlen flash attention if it passes its check on every rank."""
+        from common.models import varlen_check
+
         reasons = [reason for reason in join().gather(varlen_check.obstacle(self.config, device, dtype)) if reason]
         if reasons:
             say(f"attention runs through SDPA, not one varlen call: {reasons[0]}")

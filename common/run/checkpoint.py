@@ -164,28 +164,12 @@ def save(
     return saving
 
 
-def _from_format_1(folder: Path, state: dict[str, Any], engine: Engine) -> dict[str, Any]:
-    """It has AdamW's moments and no index, and names a parameter by its path in the engine's module."""
-    file_of = {key: file for file in state["files"] for key in tensor_files.contents(folder / file)}
-    name_of = {old: name for name, path in engine.paths.items() for old in (parts.in_text_class(path), path)}
-    towers = tuple(f".{name}." for name in parts.towers(engine.inner.base)) if engine.inner else ()
-    index, optimizer = {key: (file, key) for key, file in file_of.items()}, {}
-    for path in [key.removeprefix("weight/") for key in file_of if key.startswith("weight/")]:
-        if any(tower in path for tower in towers):  # text gave it no gradient
-            continue
-        name = name_of.get(path, path)
-        index[f"weight/{name}"] = index[f"weight/{path}"]
-        moments = {moment: {"tensor": f"{moment}/{path}"} for moment in ("exp_avg", "exp_avg_sq")}
-        adam = {"step": {"tensor": "updates"}, **moments} if state["updates"] else {}
-        optimizer[name] = {"class": "AdamW", "state": {"dict": adam}, "group": {"dict": {}}, "attributes": {"dict": {}}}
-    buffers = [name for name in _changing(engine) if name in engine.paths and name not in engine.trained]
-    return state | {"tensors": index, "optimizer": optimizer, "weights": [*optimizer, *buffers], "companions": {}}
-
-
 def load(out: Path, state: dict[str, Any], engine: Engine) -> None:
     world, folder = engine.world, out / f"checkpoint-{state['step']}"
     if state["format"] == 1:
-        state = world.on_main(lambda: _from_format_1(folder, state, engine))
+        from common.run.format_1 import as_format_2
+
+        state = world.on_main(lambda: as_format_2(folder, state, engine, _changing(engine)))
     tensors, optimized, weights = _tensors(engine), _optimized(engine), set(state["weights"])
     unknown = weights.difference(tensors)
     lacking = set(_changing(engine)) - weights

@@ -17,7 +17,6 @@ from common.engine.engine import Engine
 from common.errors import require
 from common.models import parts, unread
 from common.models.loading import unread_weights, with_towers
-from common.models.merging import merged
 from common.models.model import Model, find_model
 from common.models.source import EXTRAS
 from common.run.model_files import save_pretrained, values_of
@@ -112,7 +111,10 @@ def _export_model(
         from common.models import nf4
 
         nf4.restore(model.base, unread_weights(model.source, torch.float32, needs_head=False))
-    model.lm = merged(model.lm)
+    if parts.is_adapted(model.lm):
+        from common.models.merging import merged
+
+        model.lm = merged(model.lm)
     if model.stored_config:
         added = {name: engine.read(name).cpu() for name in _of_other_class(model)}
         model.lm = parts.around_body(model.lm, model.stored_config, added)

@@ -11,11 +11,12 @@ from numpy.typing import ArrayLike
 
 from common.console import say
 from common.errors import require
-from common.flags import Flags, ModelFlags, RunFlags, spelled
+from common.flags import Flags, ModelFlags, spelled
 from common.models import parts
 from common.models.adapters import add_lora, token_ids
 from common.models.loading import as_trained
 from common.models.source import Source
+from common.run.flag_check import check_flags
 from common.run.memory import Setup, Sizes, need
 from common.schedule import Plan
 from common.world import join
@@ -44,22 +45,6 @@ REMEDIES: list[dict[str, Any]] = [
     {"sample_sharded": True},
     {"engine": "fsdp", "offload": True},
 ]
-
-
-def check_flags(cfg: RunFlags) -> None:
-    """What would otherwise fail only after the weights have loaded."""
-    is_adapted = isinstance(cfg, Flags) and (cfg.lora_r or Source.of(cfg).is_adapter)
-    if isinstance(cfg, Flags):
-        for name in ("lora_modules_to_save", "lora_tokens", "dora", "rslora"):
-            if getattr(cfg, name):
-                require(is_adapted, f"{spelled(name)} needs --lora-r")
-                require(not Source.of(cfg).is_adapter, f"{spelled(name)} is for a new adapter; merge {cfg.model} first")
-        has_frozen_weights = is_adapted or cfg.has_frozen_model()
-        require(has_frozen_weights or not cfg.quantize, "--quantize is for frozen weights, and needs --lora-r")
-        is_zero = cfg.engine.startswith("zero")
-        require(not (is_adapted and cfg.quantize and is_zero), "--quantize with LoRA needs --engine ddp or fsdp")
-    require(is_adapted or not cfg.merge, "--merge needs --lora-r, or an adapter as --model")
-    require(cfg.eval_steps or not (cfg.keep_best or cfg.patience > 0), "--keep-best and --patience need --eval-steps")
 
 
 def _sizes(source: Source, cfg: Flags) -> Sizes:

@@ -21,9 +21,9 @@ from common.flags import RunFlags
 from common.models.loading import DTYPES
 from common.run import best, checkpoint, curves, folder, record, stopping, store
 from common.run.export import Convert, check_exportable, export
+from common.run.flag_check import check_flags
 from common.run.log import LOG, RunLog, plain, read
 from common.run.pace import Pace
-from common.run.preview import check_flags, preview
 from common.run.saving import Save
 from common.schedule import Plan, due
 from common.world import join
@@ -43,7 +43,6 @@ class Run:
     """Claims --out, or refuses it. `inputs` maps flags to fingerprints of what they name, for a resume to compare."""
 
     _open: "Run | None" = None
-    preview = staticmethod(preview)
 
     def __init__(self, recipe: str, cfg: RunFlags, plan: Plan, inputs: Mapping[str, str]) -> None:
         if Run._open:  # an earlier run in this process failed, and still holds its lock and the signals
@@ -80,6 +79,13 @@ class Run:
             self.close()
         else:
             self.world.on_main(self._start_log)
+
+    @staticmethod
+    def preview(*args: Any, **options: Any) -> None:
+        """--dry-run, in place of a Run. preview.py has the arguments."""
+        from common.run.preview import preview
+
+        preview(*args, **options)
 
     def _features(self) -> RunFlags:
         """The flags that ask for --keep-best, --patience, --save-minutes, --merge and --gpus."""

@@ -109,6 +109,8 @@ print(*sys.modules)
     unwanted = ("common._compat", "common.sampling", "common.engine.zero", "common.engine.fsdp", "data_tools.rewards")
     unwanted += ("common.tree.recurrence", "common.tree.split", "bitsandbytes")
     unwanted += ("common.models.mixers", "common.models.nf4", "common.models.dequantizing")
+    unwanted += ("common.models.adapters", "common.models.merging", "common.models.compiling")
+    unwanted += ("common.models.varlen_check", "common.run.preview", "common.run.memory", "common.run.format_1")
     assert "common.run.run" in loaded and [name for name in loaded if name.startswith(unwanted)] == []
 
 
