@@ -112,7 +112,8 @@ def test_the_heads_term_bounds_what_it_allocates(dtype, trained, summed, monkeyp
 @pytest.mark.parametrize(("family", "lora_r"), [("llama", 0), ("tied", 0), ("llama", 4)])
 def test_the_operations_equal_torchs_count(saved, family, lora_r):
     engine = start(saved(family, num_hidden_layers=8), lora_r=lora_r)
-    with FlopCounterMode(display=False) as counter:
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}  # which torch does not count
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         for batch in engine.accumulate([Example.of(range(40), [0, 1, 2, 9, 9], first_target=3)]):
             engine.backward(engine(batch, summed=True).logp)
     counts = counter.get_flop_counts()["Global"]
