@@ -63,7 +63,8 @@ class Model(nn.Module):
         self.varlen = False  # whether the tree may go through the kernel of tree/varlen.py
         self.context_parallel = 1  # ranks that run each micro-batch together
         self.is_quantized = False
-        self.has_dropout = bool(patches.dropout_rates(lm))
+        self._has_dropout = bool(patches.dropout_rates(lm))
+        self._rescales_rope = parts.rescales_rope(lm)
         self.loaded_shapes = self.stock_shapes()
         is_capped = getattr(self.config, "attn_logit_softcapping", None)  # which SDPA cannot do
         self._stock_attention = "eager" if is_capped else self.base.config._attn_implementation
@@ -212,6 +213,11 @@ class Model(nn.Module):
         last, *routers = tree.to_owners([output.last_hidden_state, *(getattr(output, "router_logits", None) or ())])
         return MoeModelOutputWithPast(last_hidden_state=last[None], router_logits=tuple(routers))
 
+    def _layout(self, batch: Batch, hidden: bool = False) -> Layout:
+        """A branch's last tokens predict nothing. They run only where they would change a result all the same."""
+        are_counted = self.top_k > 0 or self._has_dropout  # by the balance loss, or by the random draws
+        return batch.layout(self.features.tree, whole=hidden or self._rescales_rope or (self.training and are_counted))
+
     def _at_sources(self, output: ModelOutput, layout: Layout) -> Tensor:
         """Hidden vectors for the chunked head, or else logits."""
         return _at(output.last_hidden_state if self.features.head else output.logits, layout.sources)
@@ -235,9 +241,7 @@ class Model(nn.Module):
     def scores(
         self, batch: Batch, score: head.Score | None = None, summed: bool = False, hidden: bool = False
     ) -> Output:
-        # The branches' ends and the balance loss read last tokens. Dropout's draws, which a resume repeats, count them.
-        needs_every_token = hidden or self.top_k > 0 or (self.training and self.has_dropout)
-        layout, device = batch.layout(self.features.tree, needs_every_token), batch.targets.device
+        layout, device = self._layout(batch, hidden), batch.targets.device
         options = {}
         if self.top_k and self.training:
             options["output_router_logits"] = True
@@ -261,7 +265,7 @@ class Model(nn.Module):
 
     def logits(self, batch: Batch) -> Callable[[slice], Tensor]:
         """A teacher's view: a function that gives the logits of any chunk of the batch's targets."""
-        layout = batch.layout(self.features.tree, whole=False)
+        layout = self._layout(batch)
         states = self._at_sources(self._run_batch(layout, batch.targets.device), layout)
         if not self.features.head:
             return lambda at: states[at].float()

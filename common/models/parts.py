@@ -108,6 +108,12 @@ def attention_sizes(config: PreTrainedConfig) -> list[tuple[int, int, int]]:
     return sizes
 
 
+def rescales_rope(lm: nn.Module) -> bool:
+    """Whether its RoPE depends on the input's length, in any kind of layer."""
+    kinds = str([module.rope_type for module in lm.modules() if hasattr(module, "rope_type")])
+    return "dynamic" in kinds or "longrope" in kinds
+
+
 def is_classifier(config: PreTrainedConfig) -> bool:
     return (config.architectures or [""])[0].endswith("ForSequenceClassification")
 

@@ -13,7 +13,7 @@ from helpers.runs import assert_same_gradients, assert_same_log, samples, words
 
 LONG_ROPE = dict(rope_type="longrope", rope_theta=1e4, original_max_position_embeddings=64, factor=1.0)
 LONG_ROPE |= dict(short_factor=[1.0] * 4, long_factor=[5.0] * 4)
-LONG = [Example.of([*range(20, 91), 1, 2], [*range(20, 91), 3, 4])]  # 75 tokens, and 2 that the idle rank adds
+LONG = [Example.of([*range(20, 91), 1, 2], [*range(20, 91), 3, 4])]  # 75 tokens, or 73 without the last ones
 
 
 def gradients_and_tokens(folder, examples):
@@ -50,7 +50,7 @@ def test_log_probabilities_and_gradients_equal_the_stock_models(ranks, family, c
         expected.sum().backward()
         torch.testing.assert_close(torch.tensor([x for one in logp for x in one]), expected, rtol=1e-5, atol=5e-5)
         assert_same_gradients({name: torch.tensor(value) for name, value in gradients.items()}, lm, rel=3e-5)
-        assert fed[0] == fed[1] and (examples is not LONG or fed[0] == [39 + 1])
+        assert fed[0] == fed[1] and (examples is not LONG or fed[0] in ([37 + 1], [39 + 1]))
 
 
 TOKEN_LEVEL = [recipe for recipe in cases.RECIPES if recipe != "seminat_fsdp"]

@@ -90,12 +90,18 @@ def test_the_fused_layers_outlast_a_change_of_mode(saved):
 )
 def test_a_token_that_predicts_no_target_runs_only_if_something_else_reads_it(family, hidden, tokens):
     lm, fed = tiny.model(family), []
-    model = checked(lm)
+    model = checked(lm).train()
     model.base.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
     pair = Example([]).with_branches([([1, 2, 3, 4, 5], [0, 0, 1, 1, 0]), ([1, 2, 6, 7, 8, 9], [0, 0, 0, 0, 1, 0])])
     found = model(Batch([pair], [0], CPU), hidden=hidden).logp
     assert fed == [tokens]
     torch.testing.assert_close(found, stock_logp(lm, pair.branches), rtol=1e-5, atol=5e-5)
+
+
+def test_last_tokens_still_set_the_scale_of_a_dynamic_rope():
+    lm = tiny.model(max_position_embeddings=16, rope_parameters=dict(rope_type="dynamic", factor=4.0, rope_theta=100.0))
+    model, batch = checked(lm), Batch([Example.of(range(20))], [0], CPU)
+    torch.testing.assert_close(model(batch).logp, stock_logp(lm, batch.branches), rtol=1e-5, atol=5e-5)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma2", "gpt_oss", "llama4_text", "qwen3_5_text"])
