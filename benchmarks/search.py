@@ -90,7 +90,9 @@ def search_onepan(race: Race, cfg: Config, most_megabytes: float) -> Trials:
     trials = Trials(race, cfg, most_megabytes)
     for tokens in MICRO_TOKENS:
         trials.run(["--micro-tokens", str(tokens * cfg.scale)])
-    trials.run([*trials.best["setting"], "--compile"])
+    first = [trial["setting"] for trial in trials.tried].index(trials.best["setting"])
+    for trial in trials.tried[first : min(first + 2, len(MICRO_TOKENS))]:  # compiled, the next size may fit the memory
+        trials.run([*trial["setting"], "--compile"])
     return trials
 
 
