@@ -104,7 +104,9 @@ def _from_files(name: str, frozen: bool) -> Any:
     from transformers import AutoModelForCausalLM
 
     half = frozen and torch.cuda.is_available()  # as onepan holds it
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if half else torch.float32)
+    lm = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if half else torch.float32)
+    lm.config.use_cache = False  # an unused cache would need a compiled graph for each layer; sampling asks for its own
+    return lm
 
 
 def _classifier(cfg: Any) -> Any:
