@@ -47,9 +47,7 @@ class Config(RaceFlags):
     """A PNG of the speeds."""
 
 
-def measure(race: Race, cfg: Config) -> Record:
-    searched = json.loads(Path(cfg.settings).read_text()).get(race.name)
-    require(searched, f"{cfg.settings} has no settings for {race.name}; run benchmarks.search first")
+def measure(race: Race, searched: Record, cfg: Config) -> Record:
     ours = searched["onepan"] + (["--micro-tokens", str(cfg.micro_tokens)] if cfg.micro_tokens else [])
     given = [{"gradient_checkpointing": False, **json.loads(text)} for text in cfg.trl_best]
     candidates = {json.dumps(setting): setting for setting in given or [searched["trl"]]}
@@ -137,10 +135,13 @@ def plot(results: dict[str, Record], path: str) -> None:
 
 def main(cfg: Config) -> None:
     results = json.loads(Path(cfg.out).read_text()) if cfg.out and Path(cfg.out).exists() else {}
+    searched = json.loads(Path(cfg.settings).read_text())
     for name in cfg.chosen():
-        if name not in results:
+        if name not in searched:
+            say(f"{name} is left out: {cfg.settings} has no settings for it, so run benchmarks.search first")
+        elif name not in results:
             with tempfile.TemporaryDirectory() as folder:
-                results[name] = measure(Race(name, cfg, cfg.updates, Path(folder)), cfg)
+                results[name] = measure(Race(name, cfg, cfg.updates, Path(folder)), searched[name], cfg)
             if cfg.out:
                 files.write_json(Path(cfg.out), results)
     require(results, "give at least one of --text, --gsm8k, --sudoku and --llmbar")
