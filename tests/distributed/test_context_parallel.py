@@ -14,6 +14,8 @@ from helpers.runs import assert_same_gradients, assert_same_log, samples, words
 LONG_ROPE = dict(rope_type="longrope", rope_theta=1e4, original_max_position_embeddings=64, factor=1.0)
 LONG_ROPE |= dict(short_factor=[1.0] * 4, long_factor=[5.0] * 4)
 LONG = [Example.of([*range(20, 91), 1, 2], [*range(20, 91), 3, 4])]  # 75 tokens, or 73 without the last ones
+MIXTURES = {"mixtral", "qwen3_5_moe_text", "qwen3_next", "kimi_linear", "granitemoehybrid", "nemotron_h", "jamba"}
+MIXTURES |= {"lfm2_moe", "gpt_oss", "llama4_text"}
 
 
 def gradients_and_tokens(folder, examples):
@@ -43,6 +45,7 @@ def gradients_and_tokens(folder, examples):
 def test_log_probabilities_and_gradients_equal_the_stock_models(ranks, family, changes, tmp_path):
     changes = changes | (dict(attn_pdrop=0, embd_pdrop=0, resid_pdrop=0) if family == "gpt2" else {})
     folder = tiny.save(tmp_path, family, **changes)
+    runs_last_tokens = family in MIXTURES or "rope_parameters" in changes
     for examples in (LONG, random_examples(2)):
         (logp, gradients, fed), _ = ranks.call(gradients_and_tokens, folder, examples)
         lm = tiny.model(family, **changes)
@@ -50,7 +53,7 @@ def test_log_probabilities_and_gradients_equal_the_stock_models(ranks, family, c
         expected.sum().backward()
         torch.testing.assert_close(torch.tensor([x for one in logp for x in one]), expected, rtol=1e-5, atol=5e-5)
         assert_same_gradients({name: torch.tensor(value) for name, value in gradients.items()}, lm, rel=3e-5)
-        assert fed[0] == fed[1] and (examples is not LONG or fed[0] in ([37 + 1], [39 + 1]))
+        assert fed[0] == fed[1] and (examples is not LONG or fed[0] == [39 + 1 if runs_last_tokens else 37 + 1])
 
 
 TOKEN_LEVEL = [recipe for recipe in cases.RECIPES if recipe != "seminat_fsdp"]
