@@ -84,7 +84,13 @@ def test_a_prompt_is_computed_once_and_unusable_pairs_are_counted(flags, tmp_pat
     from common import Batch
 
     sizes, layout = [], Batch.layout
-    monkeypatch.setattr(Batch, "layout", lambda *args: sizes.append(layout(*args).ids.size) or layout(*args))
+
+    def counted(*args, **options):
+        made = layout(*args, **options)
+        sizes.append(made.ids.size)
+        return made
+
+    monkeypatch.setattr(Batch, "layout", counted)
     prompt = tiny.TEXT[:300]
     rows = [{"prompt": prompt, "chosen": "a", "rejected": side} for side in ("b", "a", tiny.TEXT[:900])]
     printed = run(
