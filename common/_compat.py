@@ -28,6 +28,7 @@ from common.models import head, loading, patches
 from common.models.source import Source
 from common.run import checkpoint, export, folder, store
 from common.run.best import Goal
+from common.run.restore import restore
 from common.sampling import decoders, sampler
 from common.sampling.options import Options
 from common.sampling.stock_cache import StockCache
@@ -421,7 +422,7 @@ def save_checkpoint(out: Path, step: int, engine: Engine, state: dict[str, Any],
 
 
 def load_checkpoint(out: Path, state: dict[str, Any], engine: Engine) -> None:
-    checkpoint.load(out, state, engine.new)
+    restore(out, state, engine.new)
 
 
 class TreeDecoder(decoders.TreeDecoder):

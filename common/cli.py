@@ -1,9 +1,7 @@
 """The command line: flags in, and one short message out when something is wrong."""
 
-import argparse
 import copy
 import dataclasses
-import itertools
 import os
 import re
 import shlex
@@ -15,33 +13,15 @@ from typing import NoReturn, TypeVar, get_origin
 
 import tyro
 
-from common import config_file, errors
+from common import errors
 from common.console import printable
-from common.errors import UserError, require
+from common.errors import require
 from common.flags import RunFlags, spelled
 
 C = TypeVar("C")
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False, "on": True, "off": False}
 _typed: list[str] = []  # the program and its flags, as last parsed
 given: dict[str, object] = {}  # and what they came to
-
-
-def _with_config_files(argv: Sequence[str], config: type, aliases: Mapping[str, str]) -> list[str]:
-    """Each --config FILE becomes the flags in it. They go first, so that the others override them."""
-    fields = dataclasses.fields(config)
-    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    finder.add_argument("--config", action="append", type=Path, default=[])
-    if any(field.name == "config" for field in fields) or not any(word.startswith("--config") for word in argv):
-        return list(argv)
-    try:
-        found, others = finder.parse_known_args(argv)
-    except argparse.ArgumentError:
-        raise UserError("--config needs a file") from None
-    defaults = {field.name: field.default for field in fields}
-    lists = [field.name for field in fields if get_origin(field.type) in (list, tuple)]
-    from_files = [word for path in found.config for word in config_file.words(path, defaults, aliases, lists)]
-    positional = list(itertools.takewhile(lambda word: not word.startswith("--"), others))
-    return [*positional, *from_files, *others[len(positional) :]]
 
 
 def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[str, str] | None = None) -> C:
@@ -57,7 +37,12 @@ def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[s
     program = Path(getattr(module, "__file__", None) or sys.argv[0])
     shipped = program.parent.name in ("recipes", "data_tools")
     _typed[:] = ["/".join(program.parts[-1 - shipped :]), *(sys.argv[1:] if argv is None else argv)]
-    for word in _with_config_files(_typed[1:], config, aliases):
+    arguments = _typed[1:]
+    if "config" not in types and any(word.startswith("--config") for word in arguments):
+        from common.config_file import expanded
+
+        arguments = expanded(arguments, config, aliases)
+    for word in arguments:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             name = aliases.get(name.replace("-", "_"), name.replace("-", "_"))

@@ -1,9 +1,12 @@
 """--config FILE: flags from YAML, or from a run's train_config.json."""
 
+import argparse
+import dataclasses
+import itertools
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import yaml
 
@@ -34,7 +37,7 @@ def _settings(path: Path) -> list[tuple[str, Any]]:
     return [(str(key.value), _value(value)) for key, value in root.value] if root else []
 
 
-def words(path: Path, defaults: Mapping[str, object], aliases: Mapping[str, str], lists: Collection[str]) -> list[str]:
+def _words(path: Path, defaults: Mapping[str, object], aliases: Mapping[str, str], lists: Collection[str]) -> list[str]:
     """The file as a command line. `defaults` has every flag, and `lists` those that take several values."""
     try:
         settings = _settings(path)
@@ -57,3 +60,19 @@ def words(path: Path, defaults: Mapping[str, object], aliases: Mapping[str, str]
             require(not isinstance(value, list), f"--config {path}: {key!r} takes one value, not a list")
             found[name] = [f"--{name}={value}"]
     return [word for some in found.values() for word in some]
+
+
+def expanded(argv: Sequence[str], config: type, aliases: Mapping[str, str]) -> list[str]:
+    """Each --config FILE becomes the flags in it. They go first, so that the others override them."""
+    fields = dataclasses.fields(config)
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    finder.add_argument("--config", action="append", type=Path, default=[])
+    try:
+        found, others = finder.parse_known_args(argv)
+    except argparse.ArgumentError:
+        raise UserError("--config needs a file") from None
+    defaults = {field.name: field.default for field in fields}
+    lists = [field.name for field in fields if get_origin(field.type) in (list, tuple)]
+    from_files = [word for path in found.config for word in _words(path, defaults, aliases, lists)]
+    positional = list(itertools.takewhile(lambda word: not word.startswith("--"), others))
+    return [*positional, *from_files, *others[len(positional) :]]

@@ -5,30 +5,17 @@ Without gradients it is an opaque operator, so a layer is one graph. That is wha
 """
 
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from common.models import parts, patches
+from common.models import parts, patches, running
 from common.tree.sdpa import Rules
 
 # Training, checkpointing, evaluation, prefill and decoding each need graphs, and a first layer its own. At torch's
 # limit of 8, later ones would run uncompiled.
 MOST_GRAPHS = 64
-
-_running = SimpleNamespace(onepan=None)  # of the layer that is running: an operator takes only tensors and numbers
-
-
-@torch.compiler.disable
-def _enter(block: nn.Module, args: object, given: dict[str, Any]) -> None:
-    _running.onepan = given.get("onepan")
-
-
-@torch.compiler.disable
-def _leave(*hook_arguments: object) -> None:
-    _running.onepan = None  # it may hold a sampler's cache
 
 
 def _attention(
@@ -42,7 +29,8 @@ def _attention(
     varlen: bool,
 ) -> Tensor:
     window, chunk = (size or None for size in sight.tolist())
-    return _running.onepan(q, k, v, Rules(None, scale, 0.0, window, softcap, varlen, chunk, sinks)).contiguous()
+    rules = Rules(None, scale, 0.0, window, softcap, varlen, chunk, sinks)
+    return running.layer.onepan(q, k, v, rules).contiguous()  # an operator takes only tensors and numbers
 
 
 def _empty_result(q: Tensor, k: Tensor, v: Tensor, *others: object) -> Tensor:
@@ -73,6 +61,5 @@ def compile_blocks(model: nn.Module) -> None:
         for layer in layers:
             sizes = (size_of(layer.config, layer.layer_idx) for size_of in (patches.window_of, patches.chunk_of))
             layer.attend_in_graph = partial(_attend_in_graph, torch.tensor([size or 0 for size in sizes]))
-        block.register_forward_pre_hook(_enter, with_kwargs=True)
-        block.register_forward_hook(_leave)
+        running.follow(block)
         block.compile(dynamic=True)

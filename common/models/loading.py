@@ -1,7 +1,6 @@
 """From a source to a stock model in the right precision, with new tokens and a LoRA adapter if it gets them."""
 
 import copy
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -11,7 +10,7 @@ from transformers import PreTrainedModel
 from common.console import say
 from common.errors import require
 from common.flags import ModelFlags
-from common.models import experts, parts, stored, unread
+from common.models import parts, stored, unread
 from common.models.source import Source, ships_with_tower
 from common.world import World, join
 
@@ -102,18 +101,6 @@ def unread_weights(source: Source, dtype: torch.dtype, needs_head: bool = True) 
     if parts.towers(lm):
         lm.processor_files = join().on_main(source.processor_files)  # for an export
     return lm
-
-
-def quantize(lm: PreTrainedModel, source: Source) -> None:
-    require(find_spec("bitsandbytes"), "--quantize needs bitsandbytes: pip install bitsandbytes")
-    from common.models import nf4
-
-    require(parts.quantizable(lm), f"--quantize finds no linear layer in the blocks of {source.name}")
-    if experts.top_k(lm.config.get_text_config()):
-        say(f"--quantize leaves the experts of {source.name} as they are: they are not linear layers")
-    nf4.quantize(lm, join().device, source.adapter_keys())
-    if not source.is_adapter:
-        nf4.restart_dora(lm)
 
 
 def as_trained(source: Source, cfg: ModelFlags) -> Source:

@@ -8,7 +8,6 @@ runs with `onepan=`, the wrapper describes the call to that object's `recurrence
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -17,21 +16,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.models import running
 from common.models.parts import mixers, text_blocks
 from common.tree.recurrence import Convolution, Recurrence, Scan
 
 Kernel = Callable[..., Any]
-
-
-@dataclass
-class _Running:
-    """The layer that is running, since not every model hands its arguments down to the kernels."""
-
-    onepan: Any = None
-    has_convolved: bool = False
-
-
-_running = _Running()
 
 
 def _chunk_size(x: Tensor, usual: int) -> int:
@@ -48,7 +37,7 @@ def _convolve(
     def run(rows: Tensor, *weights: Tensor) -> Tensor:
         return kernel(rows.mT, *weights, **options).mT
 
-    _running.has_convolved = True
+    running.layer.has_convolved = True
     reach = (weight.shape[-1] - 1) * options.get("dilation", 1)
     return recurrence.convolve(Convolution(run, [weight] if bias is None else [weight, bias], reach), x.mT).mT
 
@@ -121,9 +110,9 @@ _KERNELS: dict[str, tuple[Kernel, ...] | tuple[Kernel, str]] = {
 
 @torch.compiler.disable
 def _wrapper(ours: Kernel, kernels: list[Kernel], /, *args: Any, **given: Any) -> Any:
-    if _running.onepan is None:
+    if running.layer.onepan is None:
         return kernels[0](*args, **given)
-    return ours(_running.onepan.recurrence, *kernels, *args, **given)
+    return ours(running.layer.onepan.recurrence, *kernels, *args, **given)
 
 
 def _wrap_kernels(module: ModuleType) -> None:
@@ -136,35 +125,30 @@ def _wrap_kernels(module: ModuleType) -> None:
 @torch.compiler.disable
 def _checkpoint(stock: Kernel, forward: Kernel, *args: Any, **given: Any) -> Any:
     """Gradient checkpointing repeats a layer's forward without its hooks, perhaps after other batches have run."""
-    onepan = _running.onepan
+    onepan = running.layer.onepan
 
     def on_the_same_tree(*args: Any) -> Any:
-        before, _running.onepan = _running.onepan, onepan
+        before, running.layer.onepan = running.layer.onepan, onepan
         try:
             return forward(*args)
         finally:
-            _running.onepan = before
+            running.layer.onepan = before
 
     return stock(on_the_same_tree, *args, **given)
 
 
 @torch.compiler.disable
 def _enter(block: Any, args: object, given: dict[str, Any]) -> None:
-    _running.onepan, _running.has_convolved = given.get("onepan"), False
+    running.layer.has_convolved = False
     stock = getattr(block, "_gradient_checkpointing_func", None)
     if stock and getattr(stock, "func", None) is not _checkpoint:
         block._gradient_checkpointing_func = partial(_checkpoint, stock)
 
 
 @torch.compiler.disable
-def _leave(*hook_arguments: object) -> None:
-    _running.onepan = None
-
-
-@torch.compiler.disable
 def _check(mixer: nn.Module, *hook_arguments: object) -> None:
     """The start-up check runs on a CPU, and a mixer might take another way on a GPU."""
-    if _running.onepan is not None and not _running.has_convolved:
+    if running.layer.onepan is not None and not running.layer.has_convolved:
         raise NotImplementedError(f"its {type(mixer).__name__} mixes tokens in a way of its own")
 
 
@@ -173,7 +157,7 @@ def route(lm: nn.Module) -> None:
     for block in text_blocks(lm):
         if (found := mixers(block)) and _enter not in block._forward_pre_hooks.values():
             block.register_forward_pre_hook(_enter, with_kwargs=True)
-            block.register_forward_hook(_leave, always_call=True)
+            running.follow(block)
             for mixer in found:
                 _wrap_kernels(sys.modules[type(mixer).__module__])
                 mixer.register_forward_hook(_check)

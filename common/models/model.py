@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from importlib.util import find_spec
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -93,8 +94,11 @@ class Model(nn.Module):
         return model._quantized() if cfg.quantize else model
 
     def _quantized(self) -> Self:
+        require(find_spec("bitsandbytes"), "--quantize needs bitsandbytes: pip install bitsandbytes")
+        from common.models import nf4
+
         assert self.source
-        loading.quantize(self.base, self.source)
+        nf4.quantize(self.base, self.source)
         self.is_quantized, self.loaded_shapes = True, self.stock_shapes()
         return self
 

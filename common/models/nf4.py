@@ -5,7 +5,6 @@ fp32 scale. Its dtype is only the container that engines expect. So it is sharde
 quantises just the blocks that it reads.
 """
 
-from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -16,8 +15,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from common import tensor_files
-from common.models import parts, unread
+from common.console import say
+from common.errors import require
+from common.models import experts, parts, unread
+from common.models.source import Source
 from common.models.unread import Unread
+from common.world import join
 
 BLOCK = 64  # weights with one scale
 CODE_BYTES, BLOCK_BYTES = 32, 36
@@ -77,14 +80,20 @@ class NF4Linear(nn.Module):
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
-def quantize(lm: PreTrainedModel, device: torch.device, kept: Collection[str]) -> None:
-    """All of `parts.quantizable`, except those that an adapter's file holds under a key in `kept`."""
+def quantize(lm: PreTrainedModel, source: Source) -> None:
+    """All of `parts.quantizable`, except those whose weights the source's adapter holds."""
+    require(parts.quantizable(lm), f"--quantize finds no linear layer in the blocks of {source.name}")
+    if experts.top_k(lm.config.get_text_config()):
+        say(f"--quantize leaves the experts of {source.name} as they are: they are not linear layers")
+    kept = source.adapter_keys()
     for name, linear in parts.quantizable(lm).items():
         if parts.base_key(f"{name}.weight") not in kept:
-            lm.set_submodule(name, NF4Linear(linear, device))
+            lm.set_submodule(name, NF4Linear(linear, join().device))
+    if not source.is_adapter:
+        _restart_dora(lm)
 
 
-def restart_dora(lm: PreTrainedModel) -> None:
+def _restart_dora(lm: PreTrainedModel) -> None:
     """A new DoRA adapter changes nothing only if its magnitudes are those of the weights that it now sits on."""
     for layer in lm.modules():
         if getattr(layer, "lora_magnitude_vector", None) and isinstance(base := layer.base_layer, NF4Linear):

@@ -6,22 +6,18 @@ which. Nothing is pickled. docs/resume.md has the format.
 
 import json
 from collections.abc import Callable, Mapping
-from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from common import tensor_files
 from common.engine.backend import Backend, Piece
 from common.engine.engine import Engine
 from common.engine.trial import kind
-from common.errors import require
-from common.models import parts, unread
+from common.models import parts
 from common.models.model import Model
 from common.models.source import ADAPTER_WEIGHTS, EXTRAS
-from common.run import model_files, store
+from common.run import model_files
 from common.run.export import extra_place, file_keys
 from common.run.saving import Entry, Save
 from common.world import join
@@ -50,43 +46,30 @@ def _encode(name: str, value: object, entries: dict[str, Entry]) -> object:
     return value
 
 
-def _decode(value: Any, read: Callable[[str], Tensor]) -> Any:
-    match value:
-        case {"tensor": name}:
-            return unread.whole(read(name))
-        case {"dict": items}:
-            return {key: _decode(inner, read) for key, inner in items.items()}
-        case {"list": items}:
-            return [_decode(inner, read) for inner in items]
-        case {"tuple": items}:
-            return tuple(_decode(inner, read) for inner in items)
-    return value
-
-
-def _engines(engine: Engine, prefix: str = "") -> dict[str, Engine]:
+def engines_of(engine: Engine, prefix: str = "") -> dict[str, Engine]:
     """The engine and those among its extras, each under the prefix that its names get."""
     found = {prefix: engine}
     for name, companion in engine.companions.items():
-        found |= _engines(companion, f"{prefix}{name}.")
+        found |= engines_of(companion, f"{prefix}{name}.")
     return found
 
 
-def _tensors(engine: Engine) -> dict[str, tuple[Engine, str]]:
+def tensors_of(engine: Engine) -> dict[str, tuple[Engine, str]]:
     """For every tensor, its engine and its name there."""
-    return {prefix + name: (one, name) for prefix, one in _engines(engine).items() for name in one.shapes}
+    return {prefix + name: (one, name) for prefix, one in engines_of(engine).items() for name in one.shapes}
 
 
-def _changing(engine: Engine) -> list[str]:
+def changing(engine: Engine) -> list[str]:
     """What a resume restores: all but the stock parameters that are still as they were loaded."""
     names = []
-    for prefix, one in _engines(engine).items():
+    for prefix, one in engines_of(engine).items():
         as_loaded = set(one.stock_names).intersection(one.parameters).difference(one.trained, one.written)
         names += [prefix + name for name in one.shapes if name not in as_loaded]
     return names
 
 
-def _optimized(engine: Engine) -> dict[str, tuple[Backend, Tensor]]:
-    trainers = {prefix: one for prefix, one in _engines(engine).items() if one.backend.optimizers.all}
+def optimized_of(engine: Engine) -> dict[str, tuple[Backend, Tensor]]:
+    trainers = {prefix: one for prefix, one in engines_of(engine).items() if one.backend.optimizers.all}
     return {p + name: (one.backend, one.parameters[name]) for p, one in trainers.items() for name in one.trained}
 
 
@@ -98,12 +81,12 @@ def _weights(engine: Engine, keys: Mapping[str, str]) -> dict[str, Entry]:
     """The model's lie where stock readers look, and the recipe's own where an export has them."""
     is_adapter = engine.inner is not None and parts.is_adapted(engine.inner.lm)
     places = {name: (ADAPTER_WEIGHTS if is_adapter else _MODEL_FILES, key) for name, key in keys.items()}
-    for name in _changing(engine):
+    for name in changing(engine):
         if name in engine.shapes and name not in engine.stock_names:
             file, key = extra_place(name)
             places.setdefault(name, (f"{EXTRAS}/{file}", key))
         places.setdefault(name, (_TRAINING_FILES, f"weight/{name}"))
-    tensors, trained, entries = _tensors(engine), set(engine.trained), {}
+    tensors, trained, entries = tensors_of(engine), set(engine.trained), {}
     first_name = parts.first_names(engine.inner.base) if engine.inner else {}
     for name, (file, key) in places.items():
         owner, own_name = tensors[first_name.get(name, name)]
@@ -134,7 +117,7 @@ def save(
     keys = file_keys(engine) if set(engine.trained).intersection(engine.stock_names) else {}
     entries, optimizer_state = _weights(engine, keys), {}
     model_bytes = sum(entry.nbytes for entry in entries.values() if entry.file == _MODEL_FILES)
-    for name, (backend, parameter) in _optimized(engine).items():
+    for name, (backend, parameter) in optimized_of(engine).items():
         optimizer, _ = backend.optimizers.homes[parameter]
         optimizer_state[name] = {
             "class": kind(optimizer),
@@ -142,9 +125,9 @@ def save(
             "group": _encode(f"group/{name}", backend.optimizers.group_state(parameter), entries),
             "attributes": _encode(f"attribute/{name}", backend.optimizers.attribute_state(optimizer), entries),
         }
-    companions = {prefix: _counters(one) for prefix, one in _engines(engine).items() if prefix}
+    companions = {prefix: _counters(one) for prefix, one in engines_of(engine).items() if prefix}
     counters = {"step": step, **_counters(engine), "companions": companions}
-    contents = {"weights": _changing(engine), "attached": list(attached), "optimizer": optimizer_state}
+    contents = {"weights": changing(engine), "attached": list(attached), "optimizer": optimizer_state}
     as_of_now = json.dumps({**counters, **state, **contents})
 
     def write_small_files() -> None:
@@ -162,53 +145,3 @@ def save(
     saving.on_main(write_small_files)
     saving.start(entries, FILE_BYTES, finish)
     return saving
-
-
-def load(out: Path, state: dict[str, Any], engine: Engine) -> None:
-    world, folder = engine.world, out / f"checkpoint-{state['step']}"
-    if state["format"] == 1:
-        from common.run.format_1 import as_format_2
-
-        state = world.on_main(lambda: as_format_2(folder, state, engine, _changing(engine)))
-    tensors, optimized, weights = _tensors(engine), _optimized(engine), set(state["weights"])
-    unknown = weights.difference(tensors)
-    lacking = set(_changing(engine)) - weights
-    differing = sorted(unknown | lacking | set(state["optimizer"]).symmetric_difference(optimized))
-    require(not differing, f"{folder} holds other weights than this model trains, such as {differing[:2]}")
-    for name, (backend, parameter) in optimized.items():
-        before, now = state["optimizer"][name]["class"], kind(backend.optimizers.homes[parameter][0])
-        require(now == before, f"{folder} trained {name} with {before}, not {now}")
-    contents = cache(lambda file: tensor_files.contents(folder / file))
-    all_see_it = not world.any(not store.holds(folder, state))
-
-    def read(name: str) -> Tensor:
-        if name == "updates":
-            return torch.tensor(float(state["updates"]))
-        file, key = state["tensors"][name]
-        if not (all_see_it or world.is_main):
-            return world.broadcast(None)
-        value = unread.Unread(contents(file)[key], partial(tensor_files.read, folder / file, key))
-        return value if all_see_it else world.broadcast(unread.whole(value))
-
-    for prefix, one in _engines(engine).items():
-        counters = state["companions"][prefix] if prefix else state
-        one.updates, one.skips = counters["updates"], counters["skips"]
-        if one.dtype == torch.float16 and counters["loss_scale"] > 1:
-            one.loss_scale = counters["loss_scale"]
-    for name in state["weights"]:
-        if f"weight/{name}" in state["tensors"]:
-            owner, own_name = tensors[name]
-            value, shape = read(f"weight/{name}"), tuple(owner.shapes[own_name])
-            require(value.shape == shape, f"{folder} holds {name} with shape {tuple(value.shape)}, not {shape}")
-            owner.write(own_name, value)
-    for name, (backend, parameter) in optimized.items():
-        stored = state["optimizer"][name]
-        own_state = {  # the backend reads its own part of each tensor
-            key: read(value["tensor"]) if isinstance(value, dict) and "tensor" in value else _decode(value, read)
-            for key, value in stored["state"]["dict"].items()
-        }
-        if own_state:
-            backend.write_state(parameter, own_state)
-        optimizer, group = backend.optimizers.homes[parameter]
-        group.update(_decode(stored["group"], read))
-        vars(optimizer).update(_decode(stored["attributes"], read))

@@ -1,15 +1,13 @@
-"""The run's record: JSON lines and wandb. Only the first rank keeps one."""
+"""The run's record, in JSON lines. Only the first rank keeps one."""
 
 import json
 import math
-from collections.abc import Callable, Sequence
-from importlib.util import find_spec
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from common import files
-from common.console import say
-from common.errors import UserError, first_line, require
+from common.errors import UserError
 from common.flags import RunFlags
 
 LOG, SAMPLES, EVAL_SAMPLES = "train_log.jsonl", "samples.jsonl", "eval_samples.jsonl"
@@ -56,36 +54,11 @@ def _cut_after(path: Path, step: int) -> None:
 class RunLog:
     def __init__(self, cfg: RunFlags, settings: dict[str, Any], run_id: str, resumed: bool) -> None:
         self.out = Path(cfg.out)
-        self.wandb: Any = None
+        self._dashboard = None
         if cfg.use_wandb:
-            require(find_spec("wandb"), "--use-wandb needs wandb: pip install wandb")
-            import wandb
+            from common.run.dashboard import Dashboard
 
-            names: dict[str, Any] = {
-                "project": cfg.wandb_project,
-                "entity": cfg.wandb_entity,
-                "name": cfg.wandb_run_name or self.out.name,
-            }
-            try:
-                self.wandb = wandb.init(
-                    **names, mode=cfg.wandb_mode, id=run_id, resume="allow", dir=self.out, config=settings
-                )
-            except Exception as error:  # its own errors, and those of the network and of its service process
-                require(resumed, f"--use-wandb: {first_line(error)} (--wandb-mode offline needs no account)")
-                self._drop_wandb(error)
-            # wandb's own counter cannot go back after a resume.
-            self._to_wandb(lambda run: run.define_metric("*", step_metric="step"))
-
-    def _drop_wandb(self, error: Exception) -> None:
-        self.wandb = None
-        say(f"warning: wandb has failed ({first_line(error)}); training goes on, and {LOG} has every metric")
-
-    def _to_wandb(self, send: Callable[[Any], Any]) -> None:
-        try:
-            if self.wandb:
-                send(self.wandb)
-        except Exception as error:  # no dashboard is worth a run
-            self._drop_wandb(error)
+            self._dashboard = Dashboard(cfg, settings, run_id, resumed, LOG)
 
     def rewind(self, step: int, is_last: bool) -> None:
         """Forget what came after the checkpoint at `step`, because it is about to happen again.
@@ -110,19 +83,15 @@ class RunLog:
 
     def write(self, event: str, step: int, figures: dict[str, Any]) -> None:
         self._append(LOG, [{"event": event, "step": step, **figures}])
-        section = "train" if event == "train" else "eval"
-        numbers = {f"{section}/{k}": v for k, v in plain(figures).items() if isinstance(v, int | float)}
-        self._to_wandb(lambda run: run.log({"step": step, **numbers}))
+        if self._dashboard:
+            self._dashboard.figures("train" if event == "train" else "eval", step, plain(figures))
 
     def samples(self, step: int, records: Sequence[dict[str, Any]], held_out: bool = False) -> None:
         name = EVAL_SAMPLES if held_out else SAMPLES
         self._append(name, [{"step": step, **record} for record in records])
-        if self.wandb and records:
-            import wandb
-
-            names = list(records[0])
-            table = wandb.Table(columns=names, data=[[str(record.get(n)) for n in names] for record in records])
-            self._to_wandb(lambda run: run.log({"step": step, name.removesuffix(".jsonl"): table}))
+        if self._dashboard and records:
+            self._dashboard.table(name.removesuffix(".jsonl"), step, records)
 
     def close(self) -> None:
-        self._to_wandb(lambda run: run.finish())
+        if self._dashboard:
+            self._dashboard.close()

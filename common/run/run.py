@@ -11,14 +11,16 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 from common import files
 from common.console import progress, say
 from common.engine.engine import Engine
 from common.errors import Failure, Outage, require
-from common.flags import RunFlags
+from common.flags import Flags, RunFlags
 from common.models.loading import DTYPES
+from common.models.source import Source
 from common.run import best, checkpoint, curves, folder, record, stopping, store
 from common.run.export import Convert, check_exportable, export
 from common.run.flag_check import check_flags
@@ -81,11 +83,19 @@ class Run:
             self.world.on_main(self._start_log)
 
     @staticmethod
-    def preview(*args: Any, **options: Any) -> None:
-        """--dry-run, in place of a Run. preview.py has the arguments."""
+    def preview(
+        cfg: Flags,
+        plan: Plan,
+        source: Source,
+        lengths: ArrayLike,
+        samples: int = 0,
+        frozen: Sequence[Source] = (),
+        longest: int = 0,
+    ) -> None:
+        """--dry-run, in place of a Run. preview.py explains the arguments."""
         from common.run.preview import preview
 
-        preview(*args, **options)
+        preview(cfg, plan, source, lengths, samples, frozen, longest)
 
     def _features(self) -> RunFlags:
         """The flags that ask for --keep-best, --patience, --save-minutes, --merge and --gpus."""
@@ -129,7 +139,9 @@ class Run:
         require(not self.finished, f"{self.out} is finished; a recipe returns when `run.finished` is true")
         check_exportable(engine)
         if saved := self._claim.saved:
-            checkpoint.load(self.out, saved, engine)
+            from common.run.restore import restore
+
+            restore(self.out, saved, engine)
             self.step, self.tokens, self.state = saved["step"], saved["tokens"], saved["recipe"]
             self._ended = saved["stopped"] and saved["planned"] >= self.plan.steps
             self._saved_step = self._logged_step = self.step

@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.tree import varlen
 from common.tree.sdpa import Rules, attend, attend_in_blocks, block_size
 from common.world import to_device
 
 if TYPE_CHECKING:
     from common.tree.recurrence import TreeRecurrence
+    from common.tree.varlen import VarlenAttention
 
 ALL = slice(None)
 ALIKE = 1.25  # rows run together, padded, if their lengths are within this factor
@@ -41,7 +41,6 @@ class TreeAttention:
 
     def __init__(self, segments: Sequence[tuple[np.ndarray, int]], depth: np.ndarray) -> None:
         self.segments, self.depth = segments, depth
-        self._varlen = varlen.VarlenAttention(segments)
         self.subtree_end = np.zeros(len(depth), np.int64)
         rows: list[tuple[bool, np.ndarray, int]] = []  # causal?, its keys, how many of the last keys it answers for
         for path, new in segments:
@@ -77,6 +76,12 @@ class TreeAttention:
 
         return TreeRecurrence(self.segments)
 
+    @cached_property
+    def _varlen(self) -> "VarlenAttention":
+        from common.tree.varlen import VarlenAttention
+
+        return VarlenAttention(self.segments)
+
     def _mask(self, group: int, rules: Rules, device: torch.device, at: slice = ALL, seen: slice = ALL) -> Tensor:
         """Which of a group's keys `seen` its queries `at` may see."""
         causal, queries, keys, n_keys = self.groups[group]
@@ -105,8 +110,7 @@ class TreeAttention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
         """[1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
-        is_plain = not (rules.dropout or rules.softcap or rules.chunk) and rules.sinks is None
-        if rules.varlen and is_plain and varlen.takes(q, v) and self._varlen.copies <= varlen.MOST_COPIES:
+        if rules.varlen and self._varlen.suits(q, v, rules):
             return self._varlen(q, k, v, rules.scale, rules.window)
         if not self._indices:
             flat = [np.concatenate([np.ravel(group[side]) for group in self.groups]) for side in (1, 2)]

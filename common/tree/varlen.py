@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.tree.sdpa import Rules
 from common.world import to_device
 
 MOST_COPIES = 16  # of the keys, on average. Many short segments on a long prefix are left to SDPA, which shares it.
@@ -43,6 +44,10 @@ class VarlenAttention:
         self._keys = np.array([len(path) for path in self._paths])
         self.copies = self._keys.sum() / self._queries.sum()
         self._tensors: list[Tensor] = []
+
+    def suits(self, q: Tensor, v: Tensor, rules: Rules) -> bool:
+        is_plain = not (rules.dropout or rules.softcap or rules.chunk) and rules.sinks is None
+        return is_plain and takes(q, v) and self.copies <= MOST_COPIES
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         """[1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""

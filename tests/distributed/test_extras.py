@@ -10,8 +10,9 @@ from torch import nn
 from common import Engine, Example, Flags, Model, Source, log_prob
 from common.errors import UserError
 from common.models import head
-from common.run import checkpoint, store
+from common.run import store
 from common.run.export import check_exportable, export
+from common.run.restore import restore
 from helpers.cases import ENGINES, adamw, save_checkpoint, start
 
 EXAMPLES = [Example.of(np.arange(n, 2 * n + 9)) for n in (3, 8, 20)]
@@ -25,7 +26,7 @@ def train_head(model, name, frozen, dtype, out):
         extras = {"head": nn.Linear(32, 1), "log_t": nn.Parameter(torch.zeros(())), "seen": torch.zeros(2).long()}
         engine = Engine((Model.frozen if frozen else Model.load)(Source(model), cfg), cfg, adamw, extras)
         if step == 2:
-            checkpoint.load(out, store.newest(out), engine)
+            restore(out, store.newest(out), engine)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(head, "CPU_CHUNK", 0)
             patch.setattr(head, "MIN_ROWS", 4)
@@ -92,7 +93,7 @@ def train_pair(model, names, out):
             peer = start(model, engine=name)
             engine = start(model, extras={"peer": peer}, engine=name, lora_r=2)
             if step > 1:
-                checkpoint.load(out, store.newest(out), engine)
+                restore(out, store.newest(out), engine)
         for one in (engine, peer):
             for batch in one.accumulate(EXAMPLES):
                 one.backward(-one(batch).logp.sum() / 50)
@@ -263,4 +264,4 @@ def test_a_checkpoint_with_other_extras_is_refused(saved, tmp_path):
     save_checkpoint(tmp_path, 1, start(saved(), extras={"mean": torch.zeros(2)}))
     for extras, message in [({}, r"other weights.*mean"), ({"mean": torch.zeros(3)}, r"mean with shape \(2,\)")]:
         with pytest.raises(UserError, match=message):
-            checkpoint.load(tmp_path, store.newest(tmp_path), start(saved(), extras=extras))
+            restore(tmp_path, store.newest(tmp_path), start(saved(), extras=extras))

@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from common import Example, decay_groups
 from common.errors import UserError
-from common.run import checkpoint, store
+from common.run import store
+from common.run.restore import restore
 from helpers import tiny
 from helpers.cases import save_checkpoint, start
 from helpers.oracle import stock_logp
@@ -120,7 +121,7 @@ def walk(model, name, out):
         scale = torch.nn.Parameter(torch.ones(2))
         engine = start(model, partial(make, name), {"scale": scale}, engine=kind, lr=LR, micro_tokens=20)
         if step > 1:
-            checkpoint.load(out, store.newest(out), engine)
+            restore(out, store.newest(out), engine)
         for batch in engine.accumulate(EXAMPLES):
             engine.backward(-engine(batch).logp.sum() * scale.prod() / 50)
         norms.append(engine.step(LR))

@@ -111,6 +111,7 @@ print(*sys.modules)
     unwanted += ("common.models.mixers", "common.models.nf4", "common.models.dequantizing")
     unwanted += ("common.models.adapters", "common.models.merging", "common.models.compiling")
     unwanted += ("common.models.varlen_check", "common.run.preview", "common.run.memory", "common.run.format_1")
+    unwanted += ("common.run.restore", "common.run.dashboard", "common.config_file", "common.tree.varlen")
     assert "common.run.run" in loaded and [name for name in loaded if name.startswith(unwanted)] == []
 
 
