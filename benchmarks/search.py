@@ -41,17 +41,17 @@ class Trials:
         self.race, self.cfg, self.most_megabytes = race, cfg, most_megabytes
         self.tried: list[Record] = []
 
-    def _finished(self) -> list[Record]:
+    def finished(self) -> list[Record]:
         return [trial for trial in self.tried if len(trial["seconds"]) == self.cfg.updates]
 
     def _fitting(self) -> list[Record]:
-        return [trial for trial in self._finished() if trial["megabytes"] < self.most_megabytes]
+        return [trial for trial in self.finished() if trial["megabytes"] < self.most_megabytes]
 
     @property
     def best(self) -> Record:
         """If none is within the memory, the one that is nearest."""
-        require(self._finished(), f"{self.race.name}: no setting has run")
-        smallest = min(self._finished(), key=lambda trial: trial["megabytes"])
+        require(self.finished(), f"{self.race.name}: no setting has run")
+        smallest = min(self.finished(), key=lambda trial: trial["megabytes"])
         return min(self._fitting(), key=lambda trial: sum(trial["seconds"]), default=smallest)
 
     def _is_behind(self, seconds: list[float]) -> bool:
@@ -93,6 +93,10 @@ def search_onepan(race: Race, cfg: Config, most_megabytes: float) -> Trials:
     first = [trial["setting"] for trial in trials.tried].index(trials.best["setting"])
     for trial in trials.tried[first : min(first + 2, len(MICRO_TOKENS))]:  # compiled, the next size may fit the memory
         trials.run([*trial["setting"], "--compile"])
+    fastest = min(trials.finished(), key=lambda trial: sum(trial["seconds"]))
+    low, high = (int(trial["setting"][1]) for trial in (trials.best, fastest))
+    if low < high:  # the faster size needs too much memory
+        trials.run(["--micro-tokens", str(3 * low // 2), *trials.best["setting"][2:]])
     return trials
 
 

@@ -16,6 +16,7 @@ import torch
 from benchmarks import workloads
 from benchmarks.reward import reward
 from common import Example, Source
+from common.models.loading import compute_dtype
 from common.world import keep_freed_memory
 
 Load = Callable[[str, bool], Any]  # a model by its name, and whether it is frozen
@@ -188,7 +189,7 @@ def peer(
     size, cuda = len(updates[0]), torch.cuda.is_available()
     micro = min(size, options.get("per_device_train_batch_size", size))
     shared = {"output_dir": f"{cfg.out}-trl", "use_cpu": not cuda, "learning_rate": cfg.lr}
-    shared["bf16"] = cfg.dtype == "bf16" or (cfg.dtype == "auto" and cuda)
+    shared["bf16"] = compute_dtype(cfg.dtype, torch.device("cuda" if cuda else "cpu")) == torch.bfloat16
     shared |= {"lr_scheduler_type": "constant", "max_steps": len(updates), "logging_steps": 1, "save_strategy": "no"}
     shared |= {"report_to": [], "disable_tqdm": True, **options}
     shared |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": size // micro}

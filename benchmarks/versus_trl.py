@@ -41,6 +41,8 @@ class Config(RaceFlags):
     """For onepan, in place of the search's."""
     beside: str | None = None
     """Another checkout of onepan, which takes turns too in the cases of the mean."""
+    beside_compiles: bool = True
+    """Whether it gets --compile where onepan does. It always gets onepan's --micro-tokens."""
     out: str | None = None
     """A JSON file for every update's figures. Cases that it has already are not run again."""
     plot: str | None = None
@@ -56,7 +58,8 @@ def measure(race: Race, searched: Record, cfg: Config) -> Record:
     with ExitStack() as stack:
         sides = {name: stack.enter_context(race.side(setting)) for name, setting in settings.items()}
         if cfg.beside and race.name in workloads.CORE:
-            sides[BESIDE] = stack.enter_context(race.side(ours, Path(cfg.beside)))
+            words = [word for word in ours if cfg.beside_compiles or word != "--compile"]
+            sides[BESIDE] = stack.enter_context(race.side(words, Path(cfg.beside)))
         for update in range(cfg.updates + 1):
             rates.append(matmul_rate(cfg.dtype))
             for name in list(sides)[:: -1 if update % 2 else 1]:

@@ -111,9 +111,10 @@ def updates_of(case: Case, cfg: Any) -> list[list[Example]]:
 def forward_flops(config: Any, branches: list[Branch], lora: bool = False) -> tuple[float, float, float]:
     """Of a Llama-shaped model or Qwen3.5, in its own weights, in attention and in an adapter.
 
-    A shared token counts once, and the head and the last layer's MLP count at targets only. Scans do not count.
+    A shared token counts once, and the head and the last layer's MLP count at targets only. Scans do not count, nor
+    do the tokens after a branch's last prediction.
     """
-    layout = as_tree(branches)
+    layout = as_tree(branches, whole=not any(b.is_target.any() for b in branches))  # a reward model has no targets
     assert layout.positions is not None
     width, inner, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
     q, kv = config.head_dim * config.num_attention_heads, config.head_dim * config.num_key_value_heads
