@@ -12,7 +12,7 @@ from common import Batch, Example, Model, Source
 from common.errors import UserError
 from common.example import branch
 from common.flags import ModelFlags
-from common.models import mixers
+from common.models import running
 from common.models.patches import Features
 from common.sampling.local import sample
 from common.sampling.options import Options
@@ -134,7 +134,7 @@ def test_a_mixer_that_passes_the_kernels_by_is_an_error():
     model.base.model.layers[0].conv.forward = lambda hidden_states, **_: hidden_states.cumsum(1)
     with pytest.raises(NotImplementedError, match="mixes tokens"):
         model(Batch(one_prompt(), range(4), CPU))
-    assert mixers._running.onepan is None
+    assert running.layer.onepan is None
 
 
 def test_a_hybrid_without_experts_trains(saved, flags_of, tmp_path):
