@@ -101,6 +101,6 @@ def recipe_of(case: Case, examples: list[Example], model: Path, folder: Path, up
     words += ["--data", "-", "--eval-rows", "0"]
     if case.recipe != "grpo":
         return in_memory.recipe(case.recipe, examples), words
-    prompts = [Problem(b.ids[~b.is_target], "", {}, None, "") for example in examples for b in example.branches]
+    prompts = [Problem(b.ids[~b.is_target], "", {}, [], "") for example in examples for b in example.branches]
     words += ["--reward", f"{reward.__file__}:reward", "--group-size", str(GROUP), "--suppress-tokens", str(END)]
     return in_memory.recipe(case.recipe, prompts), [*words, "--max-new-tokens", str(examples[0].n_targets)]

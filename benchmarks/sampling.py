@@ -18,9 +18,9 @@ from common import Engine, Example, Model, Source, cli
 from common.example import branch
 from common.flags import Flags
 from common.models import head
-from common.sampling.local import Sample
+from common.sampling.local import Sample, jobs_of
 from common.sampling.options import Options
-from common.sampling.sampler import sample_on_ranks
+from common.sampling.sampler import work_on_ranks
 from common.world import join
 from data_tools.reading import chat, prompts
 
@@ -66,7 +66,7 @@ def main(cfg: Config) -> None:
     print(f"a prompt of {len(prompt)} tokens, {cfg.samples} samples of {cfg.new_tokens}")
 
     def sample() -> list[Sample]:
-        return sample_on_ranks(engine, [prompt] * cfg.samples, Options(stop=(), **shared))
+        return work_on_ranks(engine, jobs_of([prompt] * cfg.samples), Options(stop=(), **shared))
 
     def generate(count: int = cfg.samples, cache: bool = True) -> torch.Tensor:
         ids = torch.tensor([prompt] * count, device=world.device)

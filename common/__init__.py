@@ -6,8 +6,6 @@ The names load when they are first used, so that a tool that needs no torch star
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from common import _released
-
 if TYPE_CHECKING:
     from common.cli import launch as launch
     from common.console import say as say
@@ -56,6 +54,3 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
         if name not in _HOMES:
             raise AttributeError(f"module 'common' has no attribute {name!r}")
         return getattr(import_module(f"common.{_HOMES[name]}"), name)
-
-
-_released.install()

@@ -6,8 +6,6 @@ docs/api.md explains each name. They load when they are first used, so that the 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-import common  # noqa: F401 (it keeps released import paths working, here too)
-
 if TYPE_CHECKING:
     from data_tools.agent.agent import Agent as Agent
     from data_tools.agent.flags import AgentFlags as AgentFlags

@@ -19,7 +19,7 @@ from common.flags import flag
 from common.run.log import plain
 from data_tools.agent.flags import AgentFlags
 from data_tools.reading import prompts, rows, shapes, thoughts
-from data_tools.reading.row import counted
+from data_tools.reading.row import Row, counted
 from data_tools.reading.shapes import Chat, Message
 from data_tools.shared.inference import Sampler, SamplingFlags
 
@@ -117,7 +117,7 @@ def shown(record: dict[str, Any]) -> str:
 def reply_to(sampler: Sampler, asked: list[Message], cfg: Config) -> tuple[str, list[Message]]:
     """What to show, and what to add to the history."""
     if sampler.has_tools:
-        problem = prompts.Problem(np.array(prompt_ids(sampler, Chat(asked), cfg)), asked, {}, None, "the prompt")
+        problem = prompts.Problem(np.array(prompt_ids(sampler, Chat(asked), cfg)), asked, {}, [], "the prompt")
         (episode,) = sampler.play([problem], key=len(asked))
         return transcript(episode.messages), episode.messages
     (reply,) = answer(sampler, [Chat(asked)], cfg, key=len(asked))
@@ -142,7 +142,7 @@ def converse(sampler: Sampler, cfg: Config) -> None:
         if line == "/reset":
             history = []
         elif line:
-            asked = history + shapes.turns(line, "user", rows.Row("the prompt", line))
+            asked = history + shapes.turns(line, "user", Row("the prompt", line))
             try:
                 reply, added = reply_to(sampler, asked, cfg)
             except UserError as error:
@@ -154,7 +154,7 @@ def converse(sampler: Sampler, cfg: Config) -> None:
 
 def main(cfg: Config) -> None:
     out = files.new_file(cfg.out) if cfg.out else None
-    found = [rows.Row("--prompt", cfg.prompt)] if cfg.prompt is not None else rows.read(cfg.data, shapes.COLUMNS)
+    found = [Row("--prompt", cfg.prompt)] if cfg.prompt is not None else rows.read(cfg.data, shapes.COLUMNS)
     chats = [shapes.prompt(row, cfg.prompt_column) for _, row in zip(range(cfg.limit or sys.maxsize), found)]
     require(chats or not cfg.data, "--data holds no prompt")
     require(chats or not out, "--out needs --prompt or --data")

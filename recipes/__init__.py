@@ -1,3 +1,1 @@
 """Training methods, one file each."""
-
-import common  # noqa: F401 (it keeps released import paths working, here too)

@@ -41,7 +41,6 @@ from common import (
     log_prob,
     require,
 )
-from common.sampling.options import Options
 from common.tree.layout import Layout
 from data_tools import ChatData, Chunker, ChunkWriter, ChunkWriterFlags, Encoder, Shape
 
@@ -256,12 +255,6 @@ class SemiNAT(nn.Module):
         hidden = self.slots(context, lengths, chunker.known(batch.target_ids))
         logp = self.backbone.through_head(hidden, lambda logits, at: log_prob(logits, targets[at]), summed=True)
         return torch.stack([length_nll, -logp[0, 0], (length_logits.argmax(-1) == length_targets).sum()])
-
-    def generate(
-        self, prompts: Sequence, chunker: Chunker, options: Options, confidence: float = 0.0, seed: int = 0
-    ) -> list[list[tuple[int, ...]]]:
-        """Each answer's chunks, with one pass of the decoder for each."""
-        return ChunkWriter(self, chunker, options, confidence, seed=seed).write(prompts)
 
 
 def cut_at_random(row: Example, chunker: Chunker, random: np.random.Generator, cfg: Config) -> Example:

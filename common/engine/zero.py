@@ -11,7 +11,6 @@ from typing import Any
 
 import deepspeed
 import torch
-import torch.distributed as dist
 from deepspeed import utils as fragments
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -230,18 +229,6 @@ class ZeRO(Backend):
         state = dict(self.zero.optimizer.state[self._master(parameter)])
         flat = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.ndim}
         return state | {key: self._within(value, parameter) for key, value in flat.items()}
-
-    def _joined(self, piece: Piece) -> Tensor:
-        values = torch.zeros(piece.shape.numel(), dtype=piece.values.dtype, device=self.world.device)
-        values[piece.span] = piece.values
-        dist.all_reduce(values)
-        return values.view(piece.shape)
-
-    def read_state(self, parameter: Tensor) -> State:
-        if parameter in self._extra_set:
-            return super().read_state(parameter)
-        state = self.state_pieces(parameter)
-        return state | {key: self._joined(value) for key, value in state.items() if isinstance(value, Piece)}
 
     def write_state(self, parameter: Tensor, state: State) -> None:
         if parameter in self._extra_set:

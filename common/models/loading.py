@@ -12,7 +12,7 @@ from common.errors import require
 from common.flags import ModelFlags
 from common.models import parts, stored, unread
 from common.models.source import Source, ships_with_tower
-from common.world import World, join
+from common.world import join
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -87,10 +87,6 @@ def _add_rows(lm: PreTrainedModel, new: list[int]) -> None:
         layer.weight[new] = layer.weight[: min(new)].mean(0)
 
 
-def add_rows(lm: PreTrainedModel, source: Source, world: World) -> None:
-    _add_rows(lm, source.tokenizer.convert_tokens_to_ids(source.new_tokens))
-
-
 def unread_weights(source: Source, dtype: torch.dtype, needs_head: bool = True) -> PreTrainedModel:
     """The stock model, ready for any adapter, and with its weights still in their files."""
     lm = _from_files(source, dtype, needs_head)
@@ -135,7 +131,7 @@ def trainable(source: Source, cfg: ModelFlags, head: bool) -> PreTrainedModel:
     dtype = compute_dtype(cfg.dtype, world.device) if adapted else torch.float32
     lm = unread_weights(as_trained(source, cfg), dtype, head)
     if source.new_tokens:
-        add_rows(lm, source, world)
+        _add_rows(lm, source.tokenizer.convert_tokens_to_ids(source.new_tokens))
     if source.stop_ids:  # so that the export's `generate` stops at the end of a turn
         lm.generation_config.eos_token_id = list(source.stop_ids)
     if not head and lm.get_output_embeddings().weight is not lm.get_input_embeddings().weight:
@@ -158,5 +154,5 @@ def frozen(source: Source, cfg: ModelFlags, head: bool = True) -> PreTrainedMode
     world = join()
     lm = unread_weights(source, compute_dtype(cfg.dtype, world.device), head)
     if source.new_tokens:
-        add_rows(lm, source, world)
+        _add_rows(lm, source.tokenizer.convert_tokens_to_ids(source.new_tokens))
     return source.with_adapter(lm, trainable=False).requires_grad_(False).eval()

@@ -142,17 +142,12 @@ def _export_model(
 
 
 def export_weights(
-    engine: Engine,
-    folder: Path,
-    dtype: torch.dtype,
-    merge: bool = False,
-    convert: Convert | None = None,
-    tokenizer: PreTrainedTokenizerBase | None = None,
+    engine: Engine, folder: Path, dtype: torch.dtype, merge: bool = False, convert: Convert | None = None
 ) -> set[str]:
     """The model or its adapter. Returns the tensors that the folder now stands for. All ranks call this."""
     model = engine.inner
     assert model
-    tokenizer = tokenizer or (model.source and model.source.tokenizer)
+    tokenizer = model.source and model.source.tokenizer
     if parts.is_adapted(model.lm) and not (merge or convert):
         _export_adapter(engine, folder, dtype, tokenizer)
         return {*engine.stock_names}
@@ -161,15 +156,10 @@ def export_weights(
 
 
 def export(
-    engine: Engine,
-    folder: Path,
-    dtype: torch.dtype,
-    merge: bool = False,
-    convert: Convert | None = None,
-    tokenizer: PreTrainedTokenizerBase | None = None,
+    engine: Engine, folder: Path, dtype: torch.dtype, merge: bool = False, convert: Convert | None = None
 ) -> None:
     """The same, and the recipe's own tensors in `extras/`."""
-    written = export_weights(engine, folder, dtype, merge, convert, tokenizer)
+    written = export_weights(engine, folder, dtype, merge, convert)
     extras = {name: engine.read(name).cpu() for name in engine.shapes if name not in written}
     engine.world.on_main(lambda: save_extras(extras, folder))
     for name, companion in engine.companions.items():

@@ -55,10 +55,9 @@ class Run:
         self.tokens = 0
         self.state: dict[str, Any] = {}  # the recipe's own JSON values; they go into every checkpoint
         self.attached: dict[str, bytes] = {}  # and so do these small files, by name
-        self._asked = self._features()
-        check_flags(self._asked)
-        require(not getattr(self._asked, "gpus", 0), "--gpus goes with --dry-run; torchrun sets the number of ranks")
-        self._best = best.Best(self._asked.keep_best or "loss")
+        check_flags(self.cfg)
+        require(not getattr(self.cfg, "gpus", 0), "--gpus goes with --dry-run; torchrun sets the number of ranks")
+        self._best = best.Best(self.cfg.keep_best or "loss")
         self._goal, self._goal_counts_from = best.Goal([]), 0
         self._ended = False  # before the plan's last step
         self._is_to_stop = False
@@ -97,13 +96,9 @@ class Run:
 
         preview(cfg, plan, source, lengths, samples, frozen, longest)
 
-    def _features(self) -> RunFlags:
-        """The flags that ask for --keep-best, --patience, --save-minutes, --merge and --gpus."""
-        return self.cfg
-
     @property
     def _keeps_best(self) -> bool:
-        return bool(self._asked.keep_best) or self._asked.patience > 0
+        return bool(self.cfg.keep_best) or self.cfg.patience > 0
 
     def _rules(self) -> folder.Rules:
         rules = self.cfg.rules()
@@ -222,7 +217,7 @@ class Run:
         self._best.check(metrics)
         if event in best.EVENTS:
             self._best.note(self.step, metrics)
-        if event == "eval" and 0 < self._asked.patience <= self._best.waited:
+        if event == "eval" and 0 < self.cfg.patience <= self._best.waited:
             self._is_to_stop = True
             say(f"stopping at step {self.step}: no better {self._best.name} in {self._best.waited} evaluations")
 
@@ -248,7 +243,7 @@ class Run:
     def _agree(self) -> _Agreed:
         """The ranks agree once a step, so a signal cannot fall between the save and the exit."""
         if self._agreed.step != self.step:
-            is_time = 0 < 60 * self._asked.save_minutes <= time.monotonic() - self._saved_at
+            is_time = 0 < 60 * self.cfg.save_minutes <= time.monotonic() - self._saved_at
             has_failed = self._saving is not None and self._saving.has_failed
             signals = [self._requests.signal == number for number in stopping.SIGNALS]
             times, failures, *counts = self.world.sum(is_time, has_failed, *signals)
@@ -325,11 +320,7 @@ class Run:
         """
         self.wait_for_save()
         export(engine, self.out / subfolder, DTYPES[self.cfg.export_dtype], merge, convert)
-        if not (subfolder or merge or convert):
-            self._export_merged(engine)
-
-    def _export_merged(self, engine: Engine) -> None:
-        if self._asked.merge:
+        if self.cfg.merge and not (subfolder or merge or convert):
             export(engine, self.out / folder.MERGED, DTYPES[self.cfg.export_dtype], merge=True)
 
     def link(self, name: str, subfolder: str = "") -> None:

@@ -23,13 +23,7 @@ class TreeDecoder:
         """`keep[n]` is the row that becomes row n, and `tokens[n]` what it has drawn."""
         for n in set(range(len(self._rows))).difference(keep):
             self._cache.drop(self._rows[n])
-        before, self._rows, taken = self._rows, [], set()
-        for n in keep:
-            row = before[n]
-            if n in taken:  # a fork, which shares only the prompt's pages
-                row = self._cache.add(row.ids[: row.start + 1], row.ids[row.start + 1 :])
-            taken.add(n)
-            self._rows.append(row)
+        self._rows = [self._rows[n] for n in keep]
         for row, token in zip(self._rows, tokens):
             self._cache.append(row, token)
         return self._cache.advance(self._rows)

@@ -106,16 +106,6 @@ def work_on_ranks(engine: Engine, jobs: Sequence[Job[T]], options: Options, shar
     return [one for share in shares for one in share]
 
 
-def sample_on_ranks(
-    engine: Engine,
-    prompts: Sequence[Ids],
-    options: Options,
-    keys: Sequence[Sequence[int]] | None = None,
-    sharded: bool = False,
-) -> list[Sample]:
-    return work_on_ranks(engine, jobs_of(prompts, keys), options, sharded)
-
-
 def _in_step(engine: Engine, jobs: Sequence[Job[T]], options: Options) -> list[T]:
     world, model = engine.world, engine.model
     assert isinstance(model, Model)

@@ -12,6 +12,7 @@ import pyarrow
 from common.console import progress
 from common.errors import Failure
 from data_tools.reading import rows
+from data_tools.reading.row import Row
 
 BATCH_ROWS, BATCH_BYTES = 256, 2**21
 
@@ -28,7 +29,7 @@ class Job:
 
     spec: str
     columns: Collection[str]
-    convert: Callable[[rows.Row], dict[str, Any] | None]
+    convert: Callable[[Row], dict[str, Any] | None]
     schema: pyarrow.Schema
     notes: Counter[str]
 

@@ -105,7 +105,7 @@ class Encoder:
             yield chat
             return
         remarks: set[str] = set()
-        yield replace(chat, row=chat.row.with_value(chat.row.value, remarks))
+        yield replace(chat, row=chat.row._replace(notes=remarks))
         self.notes.update(remarks)
 
     @cached_property

@@ -16,7 +16,6 @@ from common.models import vocab
 from common.models.source import Source
 
 SHAPE_FILE, FORMAT = "seminat_config.json", 2
-FORMAT_1 = ("chunk_size_limit", "chunking", "decoder_layers")
 
 Chunk = tuple[int, ...]
 Draw = Callable[[int], tuple[int, int]]  # a chunk's length -> how many of its tokens are kept, and how many known
@@ -49,11 +48,7 @@ class Shape:
         return shape
 
     def stored(self) -> bytes:
-        """In format 1 if that can say it all, so that older copies of the recipe read it too."""
-        fields = asdict(self)
-        oldest = {name: fields[name] for name in FORMAT_1}
-        record = {"format": 1, **oldest} if self == Shape(**oldest) else {"format": FORMAT, **fields}
-        return (json.dumps(record, indent=2) + "\n").encode()
+        return (json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n").encode()
 
 
 class Step(NamedTuple):
@@ -108,9 +103,6 @@ class Chunker:
             numbers.append(self.number(chunk, kept, known))
             start += kept
         return numbers
-
-    def cut(self, ids: list[int]) -> list[Chunk]:
-        return [self.chunks[n] for n in self._numbered(ids)]
 
     def prompt(self, ids: Sequence[int]) -> list[int]:
         return self._numbered(list(ids)) if self.shape.chunk_prompts else [self.number((token,)) for token in ids]

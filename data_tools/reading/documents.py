@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from common.console import say
 from data_tools.reading import formats, rows, sources
-from data_tools.reading.row import counted
+from data_tools.reading.row import Row, counted, is_blank, key
 
 COLUMNS = ("text", "content", "document", "body")
 PIECE = 2**14  # characters
@@ -34,13 +34,13 @@ def _pieces(chunks: Iterator[str]) -> Iterator[Piece]:
         yield Piece(text, first, True)
 
 
-def _text(row: rows.Row, columns: Sequence[str]) -> str:
+def _text(row: Row, columns: Sequence[str]) -> str:
     value = row.value
     if isinstance(value, dict):
         names = [name for name in columns if name in value]
         if not names:
             raise row.error(f"no column {' or '.join(columns)}; found {', '.join(value)}. Name one with --text-column")
-        value = next((value[name] for name in names if not rows.is_blank(value[name])), "")
+        value = next((value[name] for name in names if not is_blank(value[name])), "")
     if not isinstance(value, str):
         raise row.error(f"expected text, found {type(value).__name__}")
     return row.check_text(value)
@@ -68,4 +68,4 @@ def _read_source(spec: str, columns: Sequence[str]) -> Iterator[Piece]:
 def read(specs: Sequence[str], column: str | None = None) -> Iterator[Piece]:
     rows.items(specs)  # a wrong name fails before any reading
     for spec in specs:
-        yield from _read_source(spec, (rows.key(column),) if column else COLUMNS)
+        yield from _read_source(spec, (key(column),) if column else COLUMNS)

@@ -20,7 +20,7 @@ from data_tools.reading import batches, chat, rows, shapes
 from data_tools.reading.cache import Cached, fingerprint_files
 from data_tools.reading.flags import ChatFlags
 from data_tools.reading.held_out import HeldOut, hold_out, key_of, warn_of_overlap
-from data_tools.reading.row import counted
+from data_tools.reading.row import Row, counted, key
 
 # The branches lie end to end, at five bytes a token.
 _SCHEMA = pyarrow.schema(
@@ -28,7 +28,7 @@ _SCHEMA = pyarrow.schema(
 )
 
 
-def _record(encode: Callable[[rows.Row], Example | None], row: rows.Row) -> dict[str, Any] | None:
+def _record(encode: Callable[[Row], Example | None], row: Row) -> dict[str, Any] | None:
     example = encode(row)
     if not example:
         return None
@@ -50,8 +50,8 @@ def _example(record: dict[str, Any]) -> Example:
     ids = np.split(np.frombuffer(record["ids"], np.int32).astype(np.int64), edges)
     is_target = np.split(np.frombuffer(record["is_target"], bool).copy(), edges)
     values: dict[str, dict[str, np.ndarray]] = {"example": {}, "target": {}}
-    for key, value in load(record["values"]).items() if record["values"] else ():
-        kind, _, name = key.partition("/")
+    for path, value in load(record["values"]).items() if record["values"] else ():
+        kind, _, name = path.partition("/")
         values[kind][name] = value
     return Example(list(map(Branch, ids, is_target)), values["example"], values["target"])
 
@@ -62,7 +62,7 @@ class Encoded(Cached):
     def __init__(
         self,
         spec: str,
-        encode: Callable[[rows.Row], Example | None],
+        encode: Callable[[Row], Example | None],
         notes: Counter[str],
         columns: Collection[str],
         cache_dir: str | None = None,
@@ -93,9 +93,9 @@ class ChatData:
     Which rows are held out follows from their tokens alone. The fingerprints cover the examples' values too.
     """
 
-    def __init__(self, cfg: ChatFlags, encoder: chat.Encoder, encode: Callable[[rows.Row], Example | None]) -> None:
+    def __init__(self, cfg: ChatFlags, encoder: chat.Encoder, encode: Callable[[Row], Example | None]) -> None:
         def read(specs: Sequence[str]) -> tuple[list[Encoded], np.ndarray]:
-            columns = [*shapes.COLUMNS, *(rows.key(c) for c in (cfg.prompt_column, cfg.completion_column) if c)]
+            columns = [*shapes.COLUMNS, *(key(c) for c in (cfg.prompt_column, cfg.completion_column) if c)]
             found = [Encoded(spec, encode, encoder.notes, columns, cfg.cache_dir) for spec in specs]
             return found, np.concatenate([np.empty(0, "<u8"), *(one.keys for one in found)])
 

@@ -44,7 +44,7 @@ def _context(row: Row, prompt_column: str | None) -> Chat:
     request = decoded(row.peek("input"))
     if isinstance(request, dict) and "messages" in request and not prompt_column:  # OpenAI's, with any tools
         columns = Columns({key(name): value for name, value in decoded(row.value["input"]).items()})
-        inner = row.with_value(columns, row.notes)
+        inner = row._replace(value=columns)
         context = _context(inner, None)
         for remark in inner.remarks():
             row.note(remark)

@@ -22,6 +22,7 @@ from data_tools.reading.chat import Encoder
 from data_tools.reading.flags import PromptFlags
 from data_tools.reading.held_out import HeldOut, hold_out, key_of, warn_of_overlap
 from data_tools.reading.prompts import Problem
+from data_tools.reading.row import Row
 
 _SCHEMA = pyarrow.schema(
     {
@@ -54,11 +55,11 @@ def _untagged(code: int, text: bytes) -> Any:
     return list(_TYPES.values())[code](text.decode())
 
 
-def _record(problem_of: Callable[[rows.Row], Problem | None], row: rows.Row) -> dict[str, Any] | None:
+def _record(problem_of: Callable[[Row], Problem | None], row: Row) -> dict[str, Any] | None:
     problem = problem_of(row)
     if problem is None:
         return None
-    rest = [problem.prompt, problem.columns, prompts.answers_of(problem), problem.where]
+    rest = [problem.prompt, problem.columns, problem.answers, problem.where]
     return {
         "key": key_of(problem.ids.tobytes()),
         "ids": problem.ids.tobytes(),
@@ -86,7 +87,7 @@ class Problems(Sequence[Problem]):
         options = {"ext_hook": _untagged, "unicode_errors": "surrogatepass", "strict_map_key": False}
         prompt, columns, answers, where = msgpack.unpackb(self._rest[position].as_py(), **options)
         ids = np.frombuffer(self._ids[position].as_py(), np.int32).copy()
-        return Problem(ids, prompt, columns, prompts.answer_of(answers), where)
+        return Problem(ids, prompt, columns, answers, where)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -149,7 +150,7 @@ class PromptData:
         }
 
 
-def _encoded(cfg: PromptFlags, convert: Callable[[rows.Row], Any], encoder: Encoder) -> tuple[pyarrow.Table, str]:
+def _encoded(cfg: PromptFlags, convert: Callable[[Row], Any], encoder: Encoder) -> tuple[pyarrow.Table, str]:
     """All of --data, and a digest of its files."""
     jobs = [
         batches.Job(spec, prompts.columns_of(cfg.prompt_column), convert, _SCHEMA, encoder.notes) for spec in cfg.data

@@ -16,34 +16,19 @@ from data_tools.reading import references, rows, shapes
 from data_tools.reading.chat import Encoder
 from data_tools.reading.flags import PromptFlags
 from data_tools.reading.held_out import key_of
-from data_tools.reading.row import counted, row_of
+from data_tools.reading.row import Row, counted, key, row_of
 
 
 class Problem(NamedTuple):
     ids: np.ndarray
     prompt: str | list[shapes.Message]  # text if the row had text, as TRL's reward functions expect
     columns: dict[str, Any]
-    answer: str | None
+    answers: list[str]  # all that count as right, the plainest first
     where: str
 
-
-class _Answer(str):
-    """The plainest of the answers that a row accepts."""
-
-    accepted: list[str]
-
-
-def answer_of(accepted: list[str]) -> str | None:
-    if not accepted:
-        return None
-    answer = _Answer(accepted[0])
-    answer.accepted = accepted
-    return answer if accepted[1:] else accepted[0]
-
-
-def answers_of(problem: Problem) -> list[str]:
-    """All that count as right."""
-    return getattr(problem.answer, "accepted", [problem.answer] if problem.answer else [])
+    @property
+    def answer(self) -> str | None:
+        return self.answers[0] if self.answers else None
 
 
 def add_system(chat: shapes.Chat, system: str | None) -> None:
@@ -69,21 +54,21 @@ class Reader:
     system: str | None = None
     template: bool = True
 
-    def problem(self, row: rows.Row) -> Problem | None:
+    def problem(self, row: Row) -> Problem | None:
         """None if the prompt is too long, which the encoder's notes then count."""
         chat = shapes.prompt(row, self.column)
         prompt = list(chat.messages) if chat.listed else chat.messages[-1]["content"]
         add_system(chat, self.system)
-        answer = answer_of(references.accepted(row))
+        answers = references.accepted(row)
         ids = np.array(self.encoder.prompt(chat, self.template), np.int32)
         if self.longest and len(ids) > self.longest:
             self.encoder.note(f"dropped for being longer than {self.longest} tokens")
             return None
-        return Problem(ids, prompt, row.original if isinstance(row.original, dict) else {}, answer, row.where)
+        return Problem(ids, prompt, row.original if isinstance(row.original, dict) else {}, answers, row.where)
 
 
 def columns_of(column: str | None) -> list[str]:
-    return [*shapes.COLUMNS, rows.key(column)]
+    return [*shapes.COLUMNS, key(column)]
 
 
 def longest_allowed(cfg: PromptFlags, context: int | None) -> int | None:

@@ -13,7 +13,7 @@ from common.console import progress, say
 from common.errors import UserError, require
 from data_tools.reading import grids, rows, sources
 from data_tools.reading.held_out import HeldOut, hold_out
-from data_tools.reading.row import counted
+from data_tools.reading.row import Row, counted, is_blank
 from data_tools.reading.sudoku_rules import Grid, check_depth, clash, place, side, solutions, stage_sets
 
 COLUMNS = ("puzzle", "puzzles", "quizzes", "quiz", "grid", "board", "question", "sudoku", "prompt")
@@ -28,9 +28,9 @@ class Puzzle(NamedTuple):
     solution: Grid
 
 
-def _given_solution(grid: Grid, row: rows.Row) -> Grid | None:
+def _given_solution(grid: Grid, row: Row) -> Grid | None:
     record = row.value if isinstance(row.value, dict) else {}
-    if stated := next((record[name] for name in SOLUTION_COLUMNS if not rows.is_blank(row.peek(name))), None):
+    if stated := next((record[name] for name in SOLUTION_COLUMNS if not is_blank(row.peek(name))), None):
         return grids.parse(stated, row)
     metadata, size, cells = row.peek("metadata"), side(grid), list(grid)
     triples = metadata.get("target_triples_1based") if isinstance(metadata, dict) else None
@@ -43,7 +43,7 @@ def _given_solution(grid: Grid, row: rows.Row) -> Grid | None:
     return tuple(cells) if triples else None
 
 
-def puzzle_of(row: rows.Row, stage: int) -> Puzzle:
+def puzzle_of(row: Row, stage: int) -> Puzzle:
     value = row.value
     if isinstance(value, dict):
         name = next((name for name in COLUMNS if name in value), None)
@@ -68,7 +68,7 @@ def puzzle_of(row: rows.Row, stage: int) -> Puzzle:
     return Puzzle(grid, solution)
 
 
-def _rows(spec: str, titles: list[str]) -> Iterator[rows.Row]:
+def _rows(spec: str, titles: list[str]) -> Iterator[Row]:
     for item in rows.items([spec]):
         yield from grids.one_a_row(rows.with_blanks(item, COLUMNS), titles)
 

@@ -42,20 +42,12 @@ class Columns(dict[str, Any]):
         return [name for name, value in self.items() if name not in self.used and not is_blank(value)]
 
 
-class _Fields(NamedTuple):
+class Row(NamedTuple):
     where: str
     value: Any  # a dict with lower-case keys, a list, or a line of text
     original: Any = None  # the same with its keys as they were written
-
-
-class Row(_Fields):
     origin: Origin = "json"
     notes: set[str] | None = None  # what the user should know about this row, if anyone collects that
-
-    def with_value(self, value: Any, notes: set[str] | None) -> "Row":
-        row = Row(self.where, value, self.original)
-        row.origin, row.notes = self.origin, notes
-        return row
 
     def error(self, message: str) -> UserError:
         return UserError(f"{self.where}: {message}")
@@ -84,8 +76,8 @@ class Row(_Fields):
 def row_of(where: str, value: Any, origin: Any = "json") -> Row:
     """A row that keeps track of what is read from it."""
     is_object = isinstance(value, dict)
-    row = Row(where, Columns({key(name): cell for name, cell in value.items()}) if is_object else value, value)
-    row.origin, row.notes = origin, set()
+    tracked = Columns({key(name): cell for name, cell in value.items()}) if is_object else value
+    row = Row(where, tracked, value, origin, set())
     if is_object and len(row.value) < len(value):
         for name, cell in value.items():
             if cell != row.peek(key(name)) and not is_blank(cell):

@@ -5,10 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from data_tools.reading import csv_rows, formats, json_rows, sources
-from data_tools.reading.row import Row, is_blank, key, row_of
+from data_tools.reading.row import Row, is_blank, row_of
 from data_tools.reading.text_files import MAX_ROW, open_text
-
-__all__ = ["MAX_ROW", "Row", "content_digest", "is_blank", "items", "key", "read", "read_one", "with_blanks"]
 
 
 def _lines(path: Path) -> Iterator[Row]:

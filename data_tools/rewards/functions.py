@@ -18,7 +18,7 @@ from common.errors import Failure, UserCodeError, require
 from common.sampling.requests import Sample
 from common.world import join
 from data_tools.reading import thoughts
-from data_tools.reading.prompts import Problem, answers_of, chat_of
+from data_tools.reading.prompts import Problem, chat_of
 from data_tools.reading.shapes import Chat
 from data_tools.rewards import checking, user_code
 from data_tools.rewards.calling import Caller, TimeIsUp, checked
@@ -54,7 +54,7 @@ class Marks:
 
 def passes(check: Callable[[str, Any], bool], text: str, problem: Problem) -> bool:
     """Whether the text passes the check against any of the problem's answers."""
-    return any(check(text, answer) for answer in answers_of(problem))
+    return any(check(text, answer) for answer in problem.answers)
 
 
 def _as_episode(problem: Problem, sample: Sample | Episode) -> Episode:
@@ -203,7 +203,7 @@ class Rewards:
     def _record(self, problem: Problem, episode: Episode) -> dict[str, Any]:
         record: dict[str, Any] = {"prompt": episode.asked or problem.prompt, "completion": episode.text(self.tokenizer)}
         record |= {"messages": episode.messages} if episode.messages else {}
-        record |= {"row": problem.where, "answer": problem.answer and str(problem.answer)}
+        record |= {"row": problem.where, "answer": problem.answer}
         return record | {"cut_off": not episode.finished, "version": episode.version, **episode.marks.columns}
 
     def __call__(self, problems: Sequence[Problem], samples: Sequence[Sample | Episode], step: int = 0) -> Scores:

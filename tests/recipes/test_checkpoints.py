@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from common.errors import Failure, UserError
-from compat.stored_runs import RUNS, SHARED
+from compat.stored_runs import FORMAT_1, SHARED
 from helpers import tiny
 from helpers.cases import RECIPES
 from helpers.runs import ROOT, column, log, run, run_until, weights
@@ -117,10 +117,10 @@ def test_the_export_tool_names_what_is_wrong(alone, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["damaged"]
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", FORMAT_1)
 def test_a_format_1_run_exports_as_the_model_that_it_resumes_with(name, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "compat" / "format1", tmp_path / "copy"))
-    recipe, flags = RUNS[name]
+    recipe, flags = FORMAT_1[name]
     run("data_tools.export", name, out="exported")
     merge = "lora_r" in flags or None
     run(recipe, **SHARED | flags | dict(engine="ddp", max_steps=2, merge=merge), out=name)  # no update is left

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from common import Engine, Flags, Model, Source
 from common.errors import UserError
 from data_tools.reading import chat, shapes
-from data_tools.reading.rows import Row
+from data_tools.reading.row import Row
 from helpers import tiny
 from helpers.runs import assert_same_gradients, column, gradients, jsonl, run
 

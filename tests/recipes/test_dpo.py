@@ -6,7 +6,7 @@ import pytest
 from common.tree.batch import Batch
 from data_tools.reading import chat
 from data_tools.reading.pairs import sides_of
-from data_tools.reading.rows import Row
+from data_tools.reading.row import Row
 from helpers import tiny
 from helpers.chats import FORGETFUL, TIGHT, messages
 from helpers.oracle import checked, first_batch, stock_logp, trl_arguments

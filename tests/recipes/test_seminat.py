@@ -22,6 +22,10 @@ CPU = torch.device("cpu")
 STOP = list(range(0, 400, 25))
 
 
+def cut(chunker, ids):
+    return [chunker.chunks[n] for n in chunker._numbered(ids)]
+
+
 def built(family="llama", limit=4, trained=True, **shape):
     model = SemiNAT(checked(tiny.model(family)), Shape(limit, **shape)).eval()
     for parameter in model.new.parameters() if trained else ():
@@ -44,7 +48,7 @@ def test_chunking_loses_no_token_and_keeps_its_boundaries():
         assert [*itertools.chain(*chunks)] == ids.tolist()
         assert np.repeat(marks, list(map(len, chunks))).tolist() == is_target.tolist()
         assert all(1 <= len(chunk) <= limit and not set(chunk[:-1]) & set(STOP) for chunk in chunks)
-    chunks = Chunker(Shape(5), starts_word, []).cut(tokenizer.encode("~~ ~ ~~ ~~~~~~"))
+    chunks = cut(Chunker(Shape(5), starts_word, []), tokenizer.encode("~~ ~ ~~ ~~~~~~"))
     assert [tokenizer.decode(chunk) for chunk in chunks] == ["~~ ~", " ~~", " ~~~~", "~~"]
 
 
@@ -82,10 +86,10 @@ def test_a_chunks_logits_depend_on_earlier_chunks_alone():
 def test_cached_decoding_equals_teacher_forcing(family):
     model, chunker = built(family)
     prompts = [list(range(30, 30 + n)) for n in (1, 9, 4, 17)]
-    answers = model.generate(prompts, chunker, Options(stop=STOP, max_new_tokens=30, sample_batch=3))
+    answers = ChunkWriter(model, chunker, Options(stop=STOP, max_new_tokens=30, sample_batch=3)).write(prompts)
     assert len(set(map(len, answers))) > 1
     for prompt, chunks in zip(prompts, answers):
-        given = chunker.cut(prompt)
+        given = cut(chunker, prompt)
         lengths, logits = teacher_forced(model, chunker, given + chunks, len(given))
         assert (lengths.argmax(-1) + 1).tolist()[:-1] == [len(chunk) for chunk in chunks[:-1]]
         assert [tuple(x.argmax(-1).tolist()) for x in logits][:-1] == chunks[:-1]
@@ -95,10 +99,10 @@ def test_cached_decoding_equals_teacher_forcing(family):
 def test_confidence_shortens_chunks_and_samples_follow_the_seed():
     model, chunker = built()
     options = Options(stop=(), max_new_tokens=24)
-    counts = [len(model.generate([[30, 31]], chunker, options, confidence)[0]) for confidence in (0, 1)]
+    counts = [len(ChunkWriter(model, chunker, options, confidence).write([[30, 31]])[0]) for confidence in (0, 1)]
     assert counts[0] < counts[1]
     hot = Options(stop=(), max_new_tokens=8, temperature=5.0)
-    a, b, c = (model.generate([[30, 31]] * 2, chunker, hot, seed=seed) for seed in (0, 0, 1))
+    a, b, c = (ChunkWriter(model, chunker, hot, seed=seed).write([[30, 31]] * 2) for seed in (0, 0, 1))
     assert a == b != c and a[0] != a[1]
 
 
@@ -175,7 +179,7 @@ def test_cut_chunks_keep_every_token_once_and_want_whole_words():
         assert [len(step.kept) for step in steps[:20]] == [1] * 20
         start = 20
         for step in steps[20:]:
-            assert step.wanted == chunker.cut(ids[start : start + 7])[0] and step.known < len(step.wanted)
+            assert step.wanted == cut(chunker, ids[start : start + 7])[0] and step.known < len(step.wanted)
             start += len(step.kept)
         assert chunker.n_wanted([example]) == sum(len(step.wanted) for step in steps[20:])
         long = [step for step in steps if len(step.wanted) > 1]
@@ -240,7 +244,7 @@ def test_a_new_copy_head_goes_on_with_an_earlier_passage():
 def test_at_confidence_1_a_step_is_one_token_even_if_the_model_is_certain():
     model, chunker = built()
     model.backbone.base.lm_head.weight.data *= 1e4
-    (chunks,) = model.generate([[30, 31]], chunker, Options(stop=(), max_new_tokens=12), confidence=1)
+    (chunks,) = ChunkWriter(model, chunker, Options(stop=(), max_new_tokens=12), confidence=1).write([[30, 31]])
     assert list(map(len, chunks)) == [1] * 12
 
 
@@ -259,10 +263,6 @@ def test_cuts_and_passes_keep_two_right_answers_from_mixing(flags, tmp_path):
         return sum(line in answers for line in printed)
 
     assert right() < 20 and right(confidence=0.9) > 30 and right(confidence=0.9, passes=3) > 30
-
-
-def test_a_default_export_keeps_format_1():
-    assert json.loads(Shape(5).stored()) == dict(format=1, chunk_size_limit=5, chunking="words", decoder_layers=2)
 
 
 def test_the_sentences_have_many_right_answers_and_a_checker_that_can_fail():

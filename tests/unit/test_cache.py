@@ -323,7 +323,7 @@ def test_problems_from_the_cache_are_those_of_the_file(flags, tmp_path, capsys):
     assert printed == capsys.readouterr().out and "60 with an unused column 'price'" in printed
     assert [(p.ids.tolist(), *p[1:]) for p in data.train] == [(p.ids.tolist(), *p[1:]) for p in expected]
     assert [p.columns for p in data.train] == [r.original for r in rows.read(cfg.data) if r.original["answer"]]
-    assert prompts.answers_of(data.train[0]) == ["4", "four"] and data.columns == list(columns)
+    assert data.train[0].answers == ["4", "four"] and data.columns == list(columns)
     assert data.fingerprints["data"] == prompts.fingerprint(expected)
     assert data.train.lengths.tolist() == [len(problem.ids) for problem in expected]
 

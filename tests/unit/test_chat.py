@@ -9,7 +9,7 @@ from common.errors import UserError
 from common.models.source import Source
 from data_tools.reading import chat, shapes, templates
 from data_tools.reading.pairs import sides_of
-from data_tools.reading.rows import Row, key
+from data_tools.reading.row import Row, key
 from helpers import tiny
 from helpers.chats import FORGETFUL, GEMMA, LLAMA3, TAGGED, messages
 

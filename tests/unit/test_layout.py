@@ -1,4 +1,4 @@
-"""The shape of the code: imports run one way, the interface stays small, and released spellings stay in one file."""
+"""The shape of the code: imports run one way, and the interface stays small."""
 
 import ast
 import graphlib
@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 import tomllib
-from importlib.util import find_spec
 
 import pytest
 import setuptools
@@ -83,17 +82,6 @@ def test_the_top_level_of_data_tools_holds_commands_only():
         assert 'if __name__ == "__main__":' in path.read_text(), path
 
 
-def test_new_code_uses_no_released_spelling():
-    paths = [*FILES.values(), *ROOT.glob("benchmarks/*.py"), *ROOT.glob("tests/[!c]*/*.py")]
-    for path in paths:
-        for module, name in imported(path):
-            assert module in FILES or module in FACADES, (path, module)
-            if name and module in FILES:
-                assert name in vars(__import__(module, fromlist=["_"])), (path, module, name)
-            elif name:
-                assert name in FACADES[module].__all__, (path, name)
-
-
 @pytest.mark.slow
 def test_a_recipe_loads_nothing_that_it_does_not_use_and_importing_changes_no_setting():
     script = """
@@ -106,7 +94,7 @@ assert settings() == before
 print(*sys.modules)
 """
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    unwanted = ("common._compat", "common.sampling", "common.engine.zero", "common.engine.fsdp", "data_tools.rewards")
+    unwanted = ("common.sampling", "common.engine.zero", "common.engine.fsdp", "data_tools.rewards")
     unwanted += ("common.tree.recurrence", "common.tree.split", "bitsandbytes")
     unwanted += ("common.models.mixers", "common.models.nf4", "common.models.dequantizing")
     unwanted += ("common.models.adapters", "common.models.merging", "common.models.compiling")
@@ -118,8 +106,3 @@ print(*sys.modules)
 def test_the_wheel_has_every_package():
     include = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]["find"]["include"]
     assert set(setuptools.find_packages(str(ROOT), include=include)) == {name.rpartition(".")[0] for name in FILES}
-
-
-def test_a_name_that_never_existed_is_an_ordinary_error():
-    assert find_spec("common.nothing") is None
-    assert not hasattr(common.tree, "nothing") and not hasattr(common, "nothing")

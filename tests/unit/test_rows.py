@@ -11,6 +11,7 @@ import pytest
 
 from common.errors import UserError
 from data_tools.reading import rows
+from data_tools.reading.text_files import MAX_ROW
 
 ROWS = [{"prompt": "café; a, b", "completion": 'two\nlines "x"'}, {"prompt": "0012", "completion": "ü"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -100,7 +101,7 @@ def test_a_bad_file_is_named_with_its_line(name, content, message, tmp_path):
 
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"prompt": "'), ("a.csv", "prompt\n"), ("a.txt", "")])
 def test_an_oversized_row_is_refused(name, start, tmp_path):
-    (tmp_path / name).write_text(start + "a" * (rows.MAX_ROW + 5))
+    (tmp_path / name).write_text(start + "a" * (MAX_ROW + 5))
     with pytest.raises(UserError, match="longer than 16,777,216"):
         read(tmp_path / name)
 

@@ -4,9 +4,9 @@ import torch
 import transformers as hf
 
 from common.example import branch
-from common.sampling.local import sample
+from common.sampling.local import jobs_of, sample
 from common.sampling.options import Options
-from common.sampling.sampler import sample_on_ranks
+from common.sampling.sampler import work_on_ranks
 from helpers import tiny
 from helpers.cases import start
 from helpers.oracle import checked, stock_logp
@@ -75,7 +75,8 @@ def sample_under(model, engine, sharded):
     options = Options(stop=STOP, max_new_tokens=15, temperature=2.0, sample_batch=2)
     started = start(model, engine=engine)
     return [
-        [s.ids for s in sample_on_ranks(started, some, options, sharded=sharded)] for some in (PROMPTS, PROMPTS[:1])
+        [s.ids for s in work_on_ranks(started, jobs_of(some), options, sharded=sharded)]
+        for some in (PROMPTS, PROMPTS[:1])
     ]
 
 

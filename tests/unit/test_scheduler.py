@@ -9,7 +9,6 @@ import torch
 from common import Model, Source
 from common.flags import ModelFlags
 from common.sampling import background
-from common.sampling.decoders import TreeDecoder
 from common.sampling.local import Scheduler, sample, work
 from common.sampling.options import Options
 from common.sampling.requests import Request
@@ -146,18 +145,6 @@ def test_a_stop_string_ends_a_sample_with_the_token_that_completes_it(saved):
         assert one.ids == whole.ids[: min(ends, default=40)] and one.finished == bool(ends)
         assert any(text in one.text(tokenizer) for text in strings) == bool(ends)
     assert 0 < sum(one.finished for one in stopped) < 8
-
-
-@torch.no_grad()
-@pytest.mark.parametrize("family", ["llama", "hybrid"])
-def test_a_decoder_of_ones_own_can_fork_a_row(family):
-    model, device = checked(tiny.model(family)), torch.device("cpu")
-    decoder = TreeDecoder(lambda layout: model(layout, device=device, method="next_logits")[0], device)
-    decoder.prefill([[5, 6, 7], [8, 9]])
-    decoder.step([0, 1], [20, 21])
-    logits = decoder.step([0, 0], [40, 41])
-    expected = tiny.model(family)(torch.tensor([[5, 6, 7, 20, 40], [5, 6, 7, 20, 41]])).logits[:, -1]
-    assert torch.allclose(logits, expected, atol=1e-3)
 
 
 def test_a_loop_can_get_its_thread_while_another_runs_it():
