@@ -101,8 +101,8 @@ def time_onepan(recipe: Any, cfg: Any) -> Timing:
         if run.step == cfg.max_steps:
             raise _Enough
 
-    def random_weights(source: Source, dtype: torch.dtype, needs_head: bool = True) -> Any:
-        return gpu_cases.random_model(source.name, dtype, join().device)
+    def random_weights(source: Source, needs_head: bool = True) -> Any:
+        return gpu_cases.random_model(source.name, torch.float32, join().device)
 
     recipe.reference_table = timed_reference
     with (

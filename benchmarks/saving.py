@@ -37,7 +37,7 @@ def save_model(folder: Path, layers: int) -> int:
     gpu_cases.save_shape("small", folder)
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
     AutoConfig.for_model("llama", vocab_size=4096, num_hidden_layers=layers, **sizes).save_pretrained(folder)
-    tensors = Source(str(folder)).on_meta(torch.float32).state_dict()
+    tensors = Source(str(folder)).on_meta().state_dict()
     with (folder / "model.safetensors").open("wb") as stream:
         writer = tensor_files.Writer(stream, tensors)
         for name, like in tensors.items():

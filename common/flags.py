@@ -212,8 +212,8 @@ class RunFlags(Bounded):
     """End the run after this many evaluations without a better --keep-best, by default loss (0: never)."""
     merge: bool = flag(False, shapes_export=True)
     """With LoRA, also write the model with the adapter folded in, to <out>/merged."""
-    export_dtype: Literal["fp32", "bf16", "fp16"] = flag("fp32", shapes_export=True)
-    """Precision of the exported weights."""
+    export_dtype: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", shapes_export=True)
+    """Precision of the exported weights; auto is bf16 if the run or its starting model is, and otherwise fp32."""
     rank_timeout: float = flag(5.0, above=0, may_change=True)
     """Minutes after which a rank that gives no sign of life ends the run."""
     use_wandb: bool = flag(False, may_change=True)

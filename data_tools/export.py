@@ -3,7 +3,9 @@
 python data_tools/export.py runs/sft/best --out models/sft --dtype bf16
 """
 
+import json
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +16,7 @@ from tyro.conf import Positional
 
 from common import Source, cli, files
 from common.console import say
-from common.errors import require
+from common.errors import UserError, require
 from common.models import parts, unread
 from common.models.loading import DTYPES, unread_weights, with_towers
 from common.models.merging import merged
@@ -30,7 +32,8 @@ class Config:
     """A run's folder, which stands for its newest checkpoint; a checkpoint; or a model or adapter."""
     out: str
     """A new folder."""
-    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """auto is bf16 if the run or its starting model was, and otherwise fp32."""
     merge: bool = True
     """--no-merge writes a LoRA run's adapter alone."""
     model: str | None = None
@@ -64,6 +67,20 @@ def own_files(path: Path, state: dict[str, Any]) -> list[str]:
     return [name for name in names if not name.startswith(("model", "adapter_", "generation_", "tokenizer_", "train_"))]
 
 
+def was_bf16(path: Path, source: Source) -> bool:
+    """An older checkpoint does not say so itself, but its run's settings may."""
+    record = path.resolve().parent / folder.CONFIG
+    if source.was_bf16 or not ((path / store.STATE).is_file() and record.is_file()):
+        return source.was_bf16
+    settings = json.loads(record.read_bytes())["settings"]
+    with suppress(UserError):  # the starting model may be gone
+        return (
+            settings["dtype"] == "bf16"
+            or Source(settings["model"], cache_dir=source.cache_dir).config.dtype == torch.bfloat16
+        )
+    return False
+
+
 def main(cfg: Config) -> None:
     path, state = find(Path(cfg.path))
     out = files.new_folder(cfg.out)
@@ -76,7 +93,7 @@ def main(cfg: Config) -> None:
     else:
         source.on_base = cfg.model if source.is_adapter else None
         classifier = classifier_config(source)
-        lm = source.with_adapter(unread_weights(source, torch.float32, needs_head=not classifier), trainable=False)
+        lm = source.with_adapter(unread_weights(source, needs_head=not classifier), trainable=False)
     require(cfg.merge or not classifier, "a reward model is always merged")
     lm = merged(lm) if cfg.merge else lm
     if classifier:
@@ -84,7 +101,8 @@ def main(cfg: Config) -> None:
     elif cfg.merge:
         lm = with_towers(lm, source)
     carried = source.adapter_keys() if parts.is_adapted(lm) else set()
-    unread.cast(lm, DTYPES[cfg.dtype])
+    dtype = cfg.dtype if cfg.dtype != "auto" else "bf16" if was_bf16(path, source) else "fp32"
+    unread.cast(lm, DTYPES[dtype])
     stock = {parts.base_key(name): tensor for name, tensor in parts.stored_tensors(parts.base_of(lm)).items()}
     base_weights = {key: unread.whole(stock[key]) for key in carried.intersection(stock)}
     model_files.save_pretrained(lm, source.tokenizer, out, base_weights)
@@ -93,7 +111,7 @@ def main(cfg: Config) -> None:
         shutil.copytree(path / EXTRAS, out / EXTRAS)
     for name, content in attached.items():
         files.write_bytes(out / name, content)
-    say(f"wrote {path} to {out}, in {cfg.dtype}")
+    say(f"wrote {path} to {out}, in {dtype}")
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from common.engine.optimizers import Optimizers, State
 from common.flags import EngineFlags
+from common.models.parts import kept_in_fp32
 from common.models.unread import Unread, whole
 from common.world import World, join
 
@@ -86,13 +87,37 @@ class Backend(ABC):
         extras: Sequence[Tensor],
         make_optimizers: Callable[[], Optimizers],
     ) -> None:
-        self.cfg, self.dtype, self.world, self.extras = cfg, dtype, join(), extras
+        self.cfg, self.dtype, self.world, self.extras = cfg, dtype, join(), list(extras)
+        self.in_fp32 = kept_in_fp32(model, dtype)
+        self._versions: list[int] | None = None  # of the masters, when they were last rounded
         self.wrapped = self._wrap(model, make_optimizers)
-        self.trained = [parameter for parameter in model.parameters() if parameter in self.optimizers.homes]
+        self._masters = list(model.parameters())
+        optimized = self.optimizers.homes.keys() - set(self.extras)
+        self.trained = [parameter for parameter in self._masters if parameter in optimized]
 
     @abstractmethod
     def _wrap(self, model: nn.Module, make_optimizers: Callable[[], Optimizers]) -> nn.Module:
         """Read or receive the weights, shard them, and set `optimizers`."""
+
+    def _keep_whole(self, model: nn.Module) -> None:
+        """Treat the weights that stay in fp32 as extras, for a library that would round all that it manages."""
+        kept = [parameter for parameter in model.parameters() if parameter in self.in_fp32]
+        receive(nn.Module(), self.world, kept)
+        self.extras += [parameter for parameter in kept if parameter.requires_grad]
+
+    def _round_masters(self) -> None:  # noqa: B027
+        """Make the half-precision weights that the forward pass uses. ZeRO does so in its step instead."""
+
+    def masters_changed(self) -> None:
+        self._versions = None
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Around each pass. The masters are rounded only if they have changed, so once an update."""
+        if self.dtype != torch.float32 and self._versions != (versions := [p._version for p in self._masters]):
+            self._round_masters()
+            self._versions = versions
+        yield
 
     def deferred_sync(self) -> AbstractContextManager[object]:
         """Around each micro-batch but the last."""

@@ -26,8 +26,9 @@ from common.flags import EngineFlags
 from common.models import parts, patches, unread
 from common.models.cost import Cost
 from common.models.head import Score
-from common.models.loading import compute_dtype
+from common.models.loading import changed_base_weights, compute_dtype
 from common.models.model import Output, find_model
+from common.rounding import LOST_BITS, rounded
 from common.tree.batch import Batch
 from common.tree.packing import pack
 from common.world import all_cores, join, keep_freed_memory
@@ -62,7 +63,7 @@ class Engine:
         self.updates = 0  # those applied
         self.writes = 0  # calls of `write`, the other way in which weights change
         self.skips = 0
-        self.written: set[str] = set()  # frozen parameters that `write` has changed, and which are therefore saved
+        self.written: set[str] = set()  # frozen parameters that have been changed, and which are therefore saved
         self._in_update = False  # inside `accumulate`
         self._has_accumulated = False  # since the last step
         self.loss_scale = FIRST_SCALE if self.dtype == torch.float16 else 1.0
@@ -106,6 +107,9 @@ class Engine:
                 self.inner.cost = Cost.of(self.inner.base)  # while the weights still have their shapes
         if self.inner and self.cfg.context_parallel > 1:
             self.inner.split_over(self.cfg.context_parallel)
+        patches.without_autocast(self.model, parts.kept_in_fp32(self.model, self.dtype))
+        if trains and self.inner and self.inner.source and parts.is_adapted(self.inner.lm):
+            self.written = changed_base_weights(self.inner.base, self.inner.source)
         if not trains:
             self.model.eval()
         elif self.inner and self.inner.source and self.inner.source.stop_ids:
@@ -155,7 +159,7 @@ class Engine:
 
     def forward(self, *args: object, **options: object) -> Any:
         """Call the module that the engine was given. It has gradients inside `accumulate` only."""
-        with torch.set_grad_enabled(self.model.training), self.autocast():
+        with self.backend.computing(), torch.set_grad_enabled(self.model.training), self.autocast():
             return self.backend.wrapped(*args, **options)
 
     def __call__(self, batch: Batch, score: Score | None = None, summed: bool = False, hidden: bool = False) -> Output:
@@ -214,7 +218,8 @@ class Engine:
         return self.world.in_order(mine)
 
     def backward(self, loss: Tensor) -> None:
-        self.backend.backward(loss, self.loss_scale)
+        with self.backend.computing():  # gradient checkpointing runs the layers again
+            self.backend.backward(loss, self.loss_scale)
 
     def step(self, lr: float) -> float:
         """Clip and apply the gradient; return its norm before clipping. If it is not finite, all ranks skip."""
@@ -225,6 +230,7 @@ class Engine:
         with threads, torch.random.fork_rng(devices=[device] if is_on_gpu else []):
             torch.manual_seed(self.cfg.seed + self.updates)  # or an optimizer's noise would make the replicas differ
             norm = self.backend.step(self.loss_scale)
+        self.backend.masters_changed()
         require(norm or self._has_accumulated, "an engine has no gradient: only its own accumulate gives one")
         self._has_accumulated = False
         if math.isfinite(norm):
@@ -264,7 +270,11 @@ class Engine:
 
     def write(self, name: str, value: Tensor) -> None:
         """The reverse of `read`. All ranks pass the same value."""
-        self.backend.write(self._tensor(name), value)
+        tensor = self._tensor(name)
+        if not tensor.requires_grad and tensor.dtype in LOST_BITS and value.dtype == torch.float32:
+            value = rounded(unread.whole(value).expand(self.shapes[name]), tensor.dtype, name)
+        self.backend.write(tensor, value)
+        self.backend.masters_changed()
         self.writes += 1
         if name in self.parameters and not self.parameters[name].requires_grad:
             self.written.add(name)
@@ -272,12 +282,13 @@ class Engine:
     def whole_copy(self, names: Sequence[str], device: torch.device | None, dtype: torch.dtype) -> nn.Module:
         """A plain, unsharded copy of the model with the named weights. A rank that passes no device only helps."""
         model = self._empty_copy()
-        parameters = dict(model.named_parameters())
+        parameters, in_fp32 = dict(model.named_parameters()), parts.kept_in_fp32(model, dtype)
         for name in names:
-            if self.paths.get(name) in parameters:
+            if (parameter := parameters.get(self.paths.get(name, ""))) is not None:
                 value = self.read(name)
                 if device is not None:
-                    parameters[self.paths[name]].data = value.to(device, dtype, copy=True)
+                    is_kept = parameter in in_fp32 or not value.is_floating_point()
+                    parameter.data = rounded(value, value.dtype if is_kept else dtype, name).to(device)
         return model.to(device).eval()
 
     def unread_copy(self) -> nn.Module:
@@ -304,7 +315,7 @@ class Engine:
     def gathered(self) -> Iterator[Any]:
         """The whole model on every rank, which can then generate at its own pace."""
         model = self.whole_copy(list(self.paths), self.world.device, self.dtype) if self.sharded else self.model
-        with self.reading(), torch.no_grad(), self.autocast():
+        with self.backend.computing(), self.reading(), torch.no_grad(), self.autocast():
             yield model
 
 

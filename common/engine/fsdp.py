@@ -17,6 +17,7 @@ from common.engine.trial import kind, step_alone
 from common.errors import require
 from common.models.parts import blocks
 from common.models.unread import part
+from common.rounding import round_into
 
 
 class FSDP(Backend):
@@ -57,12 +58,15 @@ class FSDP(Backend):
         if self.cfg.offload_params or (self.cfg.offload and self.cfg.engine == "fsdp"):
             offload = CPUOffloadPolicy(pin_memory=self.world.device.type == "cuda")
         readable = readable_everywhere(model, self.world)
+        self._keep_whole(model)
         for module in [*blocks(model), model]:
-            whole = [parameter for parameter in module.parameters() if not isinstance(parameter, DTensor)]
+            whole = [p for p in module.parameters() if not isinstance(p, DTensor) and p not in self.in_fp32]
             receive(module, self.world, [parameter for parameter in whole if parameter not in readable])
             for parameter in readable.intersection(whole):
                 self._read_own_rows(parameter)
-            fully_shard(module, mesh=self.mesh, mp_policy=precision, offload_policy=offload)
+            fully_shard(
+                module, mesh=self.mesh, mp_policy=precision, offload_policy=offload, ignored_params=self.in_fp32
+            )
         if hasattr(model, "set_reduce_scatter_unused_params"):  # an expert may be idle on one rank only
             model.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
         self.optimizers = make_optimizers()
@@ -75,6 +79,21 @@ class FSDP(Backend):
         self.optimizers.split_off(self.extras)  # one kernel cannot update both shards and plain tensors
         self._need_whole = [optimizer for optimizer, need in needs.items() if need == "tensors"]
         return model
+
+    def _round_masters(self) -> None:
+        """FSDP would round a shard to nearest in every all-gather. It gathers a rounded copy instead."""
+        self._reshard()
+        states = [module._get_fsdp_state() for module in self.wrapped.modules() if isinstance(module, FSDPModule)]
+        states[0]._lazy_init()  # which would undo the lines below
+        names = {parameter: name for name, parameter in self.wrapped.named_parameters()}
+        groups = [state._fsdp_param_group for state in states if state._fsdp_param_group]
+        for shard in [one for group in groups for one in group.fsdp_params if one.orig_dtype == torch.float32]:
+            gathered = shard._sharded_param_data
+            if gathered.dtype != self.dtype:
+                gathered = torch.zeros_like(gathered, dtype=self.dtype, pin_memory=shard.pin_memory)
+                shard._sharded_param_data = gathered
+            master = self.piece(shard.sharded_param)
+            round_into(gathered[: len(master.values)], master.values, names[shard.sharded_param], master.start)
 
     @contextmanager
     def deferred_sync(self) -> Iterator[None]:

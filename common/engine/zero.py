@@ -22,6 +22,7 @@ from common.engine.trial import kind
 from common.errors import require
 from common.models.parts import blocks
 from common.models.unread import Unread, part, whole
+from common.rounding import round_into, rounded
 
 
 def _prepare_process() -> None:
@@ -98,16 +99,21 @@ class ZeRO(Backend):
         supported = self.dtype != torch.float16 or deepspeed.get_accelerator().is_fp16_supported()
         require(supported, "DeepSpeed has no --dtype fp16 on this device")
         self.sharded = self.cfg.engine == "zero3"
+        if not self.sharded:  # stage 3 keeps them in fp32 itself
+            self._keep_whole(model)
+        self._extra_set = {*self.extras, *(() if self.sharded else self.in_fp32)}
         self.optimizers = make_optimizers()  # while the parameters still have their shapes
         optimizer = self._only_optimizer()
         self._extra_optimizers = self.optimizers.split_off(self.extras)
-        self._extra_set = set(self.extras)
         settings = self._settings(model)
         deepspeed.init_distributed()
-        self._shapes: dict[Tensor, torch.Size] = {parameter: parameter.shape for parameter in model.parameters()}
+        self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
+        self._shapes = {parameter: parameter.shape for parameter in self._names if parameter not in self._extra_set}
+        self._set_aside: list[tuple[Tensor, Tensor]] = []  # masters and their values, while they hold rounded ones
+        whole_values = {p: p.data for p in self._names if p in self._extra_set}
         readable = readable_everywhere(model, self.world) if self.sharded else set()
         is_rounded = self.dtype != torch.float32  # DeepSpeed makes its masters from the rounded weights
-        later = [p for p in model.parameters() if p in readable or (p.requires_grad and is_rounded)]
+        later = [p for p in self._shapes if p in readable or (is_rounded and (p.requires_grad or p in self.in_fp32))]
         exact = {p: copy.deepcopy(p) if isinstance(p, Unread) else p.data for p in later}
         receive(model, self.world, [])
         buffers = [(m, name, b.clone()) for m in model.modules() for name, b in m.named_buffers(recurse=False)]
@@ -118,6 +124,8 @@ class ZeRO(Backend):
         self._unclipped_step, self.zero.optimizer.step = self.zero.optimizer.step, self._clipped_step
         for module, name, buffer in buffers:  # RoPE's frequencies must not be rounded to half precision
             setattr(module, name, buffer)
+        for parameter, values in whole_values.items():
+            parameter.data = values
         for parameter in later:
             value = exact.pop(parameter)
             if parameter not in readable:
@@ -131,7 +139,7 @@ class ZeRO(Backend):
             if hasattr(parameter, "ds_id"):  # in shards already
                 continue
             if self.world.is_main and parameter not in readable:
-                parameter.data = parameter.data.to(self.world.device, self.dtype).contiguous()
+                parameter.data = rounded(parameter.data.to(self.world.device), self.dtype, self._names[parameter])
             else:
                 parameter.data = torch.empty(parameter.shape, dtype=self.dtype, device=self.world.device)
         if self.sharded:  # broadcasts and splits one parameter at a time
@@ -157,12 +165,31 @@ class ZeRO(Backend):
                     for master in group["params"]:
                         master.grad.mul_(self._clip_factor(norm))
             self._unclipped_step()
+        if self.dtype != torch.float32:
+            for group in self.zero.optimizer.param_groups:
+                for master in group["params"]:
+                    self._lend_rounded(master)
+
+    def _lend_rounded(self, master: Tensor) -> None:
+        """DeepSpeed is about to round the master to nearest, so it gets a rounded one until its step ends."""
+        members = [p for p in self.trained if self._master(p) is master]
+        if members[0].dtype == torch.float32:  # stage 3 gives those that stay in fp32 a master of their own
+            return
+        flat = torch.zeros_like(master, dtype=self.dtype)
+        for parameter in members:
+            exact = self._within(master, parameter)
+            round_into(self._within(flat, parameter).values, exact.values, self._names[parameter], exact.start)
+        self._set_aside.append((master, master.data))
+        master.data = flat
 
     @torch.no_grad()
     def step(self, loss_scale: float) -> float:
         extra = self._extra_gradients()
         self._extra_norm = math.sqrt(squared_norm(extra)) / loss_scale
         self.wrapped.step()
+        while self._set_aside:
+            master, values = self._set_aside.pop()
+            master.data = values
         norm = self._norm() if self.wrapped.was_step_applied() else math.inf
         if extra and math.isfinite(norm):
             torch._foreach_mul_(extra, self._clip_factor(norm) / loss_scale)
@@ -216,12 +243,13 @@ class ZeRO(Backend):
             return super().write(tensor, value)
         if value.shape != self._shapes[tensor]:
             value = value.expand(self._shapes[tensor])
-        piece = self.piece(tensor)
-        piece.values.copy_(part(value, piece.span))
+        piece, name = self.piece(tensor), self._names[tensor]
+        mine = part(value, piece.span).float()
+        round_into(piece.values, mine, name, piece.start)
         if self.sharded:
-            self._shard(tensor, tensor.ds_tensor).values.copy_(piece.values)
+            round_into(self._shard(tensor, tensor.ds_tensor).values, mine, name, piece.start)
         if tensor.numel():  # whole on this rank, as small ones stay even at stage 3
-            tensor.copy_(whole(value))
+            round_into(tensor.data, whole(value).float(), name)
 
     def state_pieces(self, parameter: Tensor) -> State:
         if parameter in self._extra_set:

@@ -12,6 +12,7 @@ from common.errors import require
 from common.flags import ModelFlags
 from common.models import parts, stored, unread
 from common.models.source import Source, ships_with_tower
+from common.rounding import rounded
 from common.world import join
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -39,14 +40,14 @@ def _stamps(paths: list[Path]) -> list[tuple[int, int]]:
     return [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
 
 
-def _from_files(source: Source, dtype: torch.dtype, needs_head: bool) -> PreTrainedModel:
+def _from_files(source: Source, needs_head: bool) -> PreTrainedModel:
     """Fresh weights, and files that only `from_pretrained` understands, are left to `Source.weights`."""
     world = join()
     quantization = source.quantization
     is_plain = source.seed is None and not getattr(source.config, "transformers_weights", None)
     paths = world.on_main(source.weight_files) if is_plain else []
     if not paths:
-        return source.weights(world, dtype, needs_head)
+        return source.weights(world, needs_head)
 
     def has_tower() -> bool:
         """Some files have lost theirs, under a config that still describes it."""
@@ -55,7 +56,7 @@ def _from_files(source: Source, dtype: torch.dtype, needs_head: bool) -> PreTrai
 
     if ships_with_tower(source.config) and not world.on_main(has_tower):
         source = source.as_class(with_towers=False)
-    lm = source.on_meta(dtype)
+    lm = source.on_meta()
     found: dict[str, unread.Unread] = {}
 
     def look() -> bool:
@@ -73,8 +74,8 @@ def _from_files(source: Source, dtype: torch.dtype, needs_head: bool) -> PreTrai
 
     sees_files = _stamps(paths) == world.on_main(lambda: _stamps(paths))
     if not all(world.each(lambda: not sees_files or look())):
-        return source.weights(world, dtype, needs_head)
-    stored.attach(lm, found, dtype)
+        return source.weights(world, needs_head)
+    stored.attach(lm, found)
     lm.generation_config = copy.deepcopy(source.generation_config)
     return lm.eval()
 
@@ -87,11 +88,13 @@ def _add_rows(lm: PreTrainedModel, new: list[int]) -> None:
         layer.weight[new] = layer.weight[: min(new)].mean(0)
 
 
-def unread_weights(source: Source, dtype: torch.dtype, needs_head: bool = True) -> PreTrainedModel:
-    """The stock model, ready for any adapter, and with its weights still in their files."""
-    lm = _from_files(source, dtype, needs_head)
+def unread_weights(source: Source, needs_head: bool = True) -> PreTrainedModel:
+    """The stock model in fp32, ready for any adapter, and with its weights still in their files."""
+    lm = _from_files(source, needs_head)
     if added := list(range(lm.config.get_text_config().vocab_size, source.vocab_size)):
         _add_rows(lm, added)
+    if source.new_tokens:
+        _add_rows(lm, source.tokenizer.convert_tokens_to_ids(source.new_tokens))
     for name in parts.towers(lm):
         lm.get_submodule(name).requires_grad_(False)
     if parts.towers(lm):
@@ -108,7 +111,7 @@ def with_towers(lm: PreTrainedModel, source: Source) -> PreTrainedModel:
     """A model without adapter, in the class that its source ships in. All ranks call this."""
     if parts.towers(lm) or not ships_with_tower(source.config):
         return lm
-    whole = unread_weights(source.as_class(with_towers=True), torch.float32, needs_head=False)
+    whole = unread_weights(source.as_class(with_towers=True), needs_head=False)
     if not parts.towers(whole):
         return lm
     whole.set_submodule(parts.name_of(whole.get_decoder(), whole), lm.get_decoder())
@@ -118,20 +121,19 @@ def with_towers(lm: PreTrainedModel, source: Source) -> PreTrainedModel:
     return whole
 
 
+def _round_frozen(lm: PreTrainedModel, cfg: ModelFlags) -> PreTrainedModel:
+    trained = [parameter for parameter in lm.parameters() if parameter.requires_grad]
+    unread.cast(lm, compute_dtype(cfg.dtype, join().device), keep=trained)
+    return lm
+
+
 def trainable(source: Source, cfg: ModelFlags, head: bool) -> PreTrainedModel:
     """What is trained is fp32, and a frozen base has the compute dtype."""
-    world = join()
-    adapted = source.is_adapter or cfg.lora_r > 0
     require(
         not (source.is_adapter and source.new_tokens),
-        f"{source.name} lacks the template's tokens {' '.join(source.new_tokens)}; merge it first, with export.py",
+        f"{source.name} lacks the tokens {' '.join(source.new_tokens)}; merge it first, with export.py",
     )
-    if adapted and Path(source.base).name.startswith("checkpoint-"):
-        say(f"warning: this adapter will need {source.base}, which its run may prune; export.py makes a copy")
-    dtype = compute_dtype(cfg.dtype, world.device) if adapted else torch.float32
-    lm = unread_weights(as_trained(source, cfg), dtype, head)
-    if source.new_tokens:
-        _add_rows(lm, source.tokenizer.convert_tokens_to_ids(source.new_tokens))
+    lm = unread_weights(as_trained(source, cfg), head)
     if source.stop_ids:  # so that the export's `generate` stops at the end of a turn
         lm.generation_config.eos_token_id = list(source.stop_ids)
     if not head and lm.get_output_embeddings().weight is not lm.get_input_embeddings().weight:
@@ -142,17 +144,33 @@ def trainable(source: Source, cfg: ModelFlags, head: bool) -> PreTrainedModel:
         enable()
     if source.is_adapter:
         say(f"continuing the adapter in {source.name}, with its own rank and targets")
-        return source.with_adapter(lm, trainable=True)
-    if not adapted:
+        return _round_frozen(source.with_adapter(lm, trainable=True), cfg)
+    if not cfg.lora_r:
         return lm
     from common.models.adapters import add_lora, token_ids
 
-    return add_lora(lm, cfg, tokens=token_ids(source, cfg))
+    return _round_frozen(add_lora(lm, cfg, tokens=token_ids(source, cfg)), cfg)
 
 
 def frozen(source: Source, cfg: ModelFlags, head: bool = True) -> PreTrainedModel:
-    world = join()
-    lm = unread_weights(source, compute_dtype(cfg.dtype, world.device), head)
-    if source.new_tokens:
-        _add_rows(lm, source.tokenizer.convert_tokens_to_ids(source.new_tokens))
-    return source.with_adapter(lm, trainable=False).requires_grad_(False).eval()
+    lm = source.with_adapter(unread_weights(source, head), trainable=False)
+    return _round_frozen(lm.requires_grad_(False).eval(), cfg)
+
+
+def base_under(lm: PreTrainedModel, source: Source) -> PreTrainedModel:
+    """The base of an adapted model as its files have it, in fp32. All ranks call this."""
+    return unread_weights(source.as_class(with_towers=bool(parts.towers(lm))), needs_head=False)
+
+
+def changed_base_weights(lm: PreTrainedModel, source: Source) -> set[str]:
+    """The frozen weights under an adapter that no longer equal their files. All ranks call this."""
+    read = {name: p for name, p in lm.named_parameters() if not (p.requires_grad or isinstance(p, unread.Unread))}
+    if not join().on_main(lambda: bool(read)):
+        return set()
+    originals = dict(base_under(lm, source).named_parameters())
+
+    def is_changed(name: str) -> bool:
+        original, now = originals.get(parts.unadapted(name)), read[name]
+        return original is not None and not rounded(unread.whole(original), now.dtype, name).equal(now.cpu())
+
+    return join().on_main(lambda: set(filter(is_changed, read)))

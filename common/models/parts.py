@@ -1,6 +1,7 @@
 """Finding things in a model: its layers, its stored tensors, and the names that they have in its files."""
 
 import copy
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,6 +73,19 @@ def towers(lm: PreTrainedModel) -> list[str]:
 def in_text_class(name: str) -> str:
     """What a tensor of a model with a tower is called in the class that has its text part alone."""
     return name.replace("language_model.", "")
+
+
+def unadapted(name: str) -> str:
+    """What a base weight is called without PEFT's wrappers."""
+    return re.sub(r"\.(base_layer|original_module|token_adapter)\b", "", name)
+
+
+def kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> set[nn.Parameter]:
+    """The parameters that transformers never holds in this dtype, such as a router's."""
+    lm: Any = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+    patterns = [pattern.replace("*", ".*") for pattern in lm._get_dtype_plan(dtype)] if lm else []
+    named = lm.named_parameters() if patterns else ()
+    return {weight for name, weight in named if any(re.search(pattern, unadapted(name)) for pattern in patterns)}
 
 
 def text_blocks(lm: PreTrainedModel) -> list[nn.Module]:

@@ -205,6 +205,22 @@ def without_input_casts(model: nn.Module) -> None:
             module.cast_input_dtype_enabled = False  # type: ignore[assignment]
 
 
+@cache
+def _in_own_dtype(stock: Any) -> type:
+    def forward(self: nn.Module, *args: Any, **options: Any) -> Any:
+        with torch.autocast(next(self.parameters()).device.type, enabled=False):
+            return stock.forward(self, *args, **options)
+
+    return type(stock.__name__, (stock,), {"forward": forward})
+
+
+def without_autocast(model: nn.Module, in_fp32: set[nn.Parameter]) -> None:
+    """Autocast would round a router's fp32 weights after all."""
+    for module in model.modules():
+        if any(p.ndim > 1 for p in module.parameters(recurse=False)) and in_fp32.issuperset(module.parameters()):
+            module.__class__ = _in_own_dtype(type(module))  # type: ignore[arg-type]
+
+
 @contextmanager
 def adapter_off(model: nn.Module) -> Iterator[None]:
     """The base model alone. PEFT's own switch also flips requires_grad, which the engines do not expect."""

@@ -45,6 +45,7 @@ from common.world import World, join
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = adapter_files.CONFIG, adapter_files.WEIGHTS
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+CHECKPOINT_STATE = "state.json"
 EXTRAS = "extras"  # the folder for a recipe's own tensors
 
 
@@ -282,22 +283,22 @@ class Source:
             paths = [self._file(self.base, name, needed=False) for name in PROCESSOR_FILES]
             return {Path(path).name: Path(path).read_bytes() for path in paths if path}
 
-    def _build(self, dtype: torch.dtype) -> PreTrainedModel:
+    def _build(self) -> PreTrainedModel:
         config = copy.deepcopy(self.config)  # a model changes its config, and this source may make another
         own_code = getattr(config, "auto_map", {}).get(AutoModelForCausalLM.__name__)
         if own_code and self.trust_remote_code:  # from_config would not look for it in our cache
             kind = get_class_from_dynamic_module(own_code, self.base, cache_dir=self.cache_dir)
             kind.register_for_auto_class(AutoModelForCausalLM)
-            lm = add_generation_mixin_to_remote_model(kind)._from_config(config, dtype=dtype)
+            lm = add_generation_mixin_to_remote_model(kind)._from_config(config, dtype=torch.float32)
         else:
-            lm = self._auto_class.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
+            lm = self._auto_class.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code)
         lm.name_or_path = lm.config.name_or_path = self.base  # which the text part of a larger config lacks
         return lm
 
-    def on_meta(self, dtype: torch.dtype) -> PreTrainedModel:
+    def on_meta(self) -> PreTrainedModel:
         """The stock model from its config alone: weights on the meta device, and real buffers."""
         with self.loading("model"), no_init_weights(), init_empty_weights(include_buffers=False):
-            lm = self._build(dtype)
+            lm = self._build()
         lm.tie_weights()
         return lm
 
@@ -310,15 +311,26 @@ class Source:
             names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else ()
             return [Path(self._file(self.base, name)) for name in sorted(names)]
 
-    def _read(self, dtype: torch.dtype, needs_head: bool) -> PreTrainedModel:
+    @cached_property
+    def was_bf16(self) -> bool:
+        """Whether the model is in bf16, or is a checkpoint of a run that was, or that began from such a model."""
+        for state in (self.folder / CHECKPOINT_STATE, Path(self.base, CHECKPOINT_STATE)):
+            with suppress(OSError, ValueError):
+                if json.loads(state.read_bytes()).get("bf16"):
+                    return True
+        files = self.weight_files()[:1] if self.seed is None else []
+        tensors = [*self._adapter_tensors.values(), *(x for f in files for x in tensor_files.contents(f).values())]
+        return torch.bfloat16 in {self.config.dtype, *(tensor.dtype for tensor in tensors)}
+
+    def _read(self, needs_head: bool) -> PreTrainedModel:
         if self.seed is not None:
             torch.manual_seed(self.seed)
-            return self._build(dtype)
+            return self._build()
         require(not self.quantization, f"{self.flag} {self.name} is quantized, and not all its weights could be read")
         with self.loading("weights") as options:
             options["use_kernels"] = False  # or this rank alone would swap in code from the hub at every train()
             lm, report = self._auto_class.from_pretrained(
-                self.base, config=self.config, dtype=dtype, output_loading_info=True, **options
+                self.base, config=copy.deepcopy(self.config), dtype=torch.float32, output_loading_info=True, **options
             )
         missing = sorted(report["missing_keys"])
         if not needs_head:
@@ -326,12 +338,12 @@ class Source:
         require(not missing, f"{self.flag} {self.name} lacks {len(missing)} weights, such as {missing[:2]}")
         return lm
 
-    def weights(self, world: World, dtype: torch.dtype, needs_head: bool = True) -> PreTrainedModel:
+    def weights(self, world: World, needs_head: bool = True) -> PreTrainedModel:
         """The stock model without any adapter: whole on the first rank, and uninitialised on the others."""
         loaded = []
 
         def read() -> dict[str, tuple[torch.dtype, bool]]:
-            lm = self._read(dtype, needs_head)
+            lm = self._read(needs_head)
             loaded.append(lm)
             return {name: (parameter.dtype, parameter.requires_grad) for name, parameter in lm.named_parameters()}
 
@@ -339,7 +351,7 @@ class Source:
         if loaded:
             return loaded[0]
         with no_init_weights():
-            lm = self._build(dtype)
+            lm = self._build()
         if len(list(lm.parameters())) > len(kinds):
             lm.tie_weights()
         for name, parameter in lm.named_parameters():

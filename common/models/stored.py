@@ -1,14 +1,12 @@
 """Where each tensor of a model lies in its files, whose keys may be older names, or one for each expert."""
 
 import copy
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -89,19 +87,14 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and all(unread.part(first, s).equal(unread.part(second, s)) for s in spans)
 
 
-def attach(lm: PreTrainedModel, found: dict[str, Unread], dtype: torch.dtype) -> None:
+def attach(lm: PreTrainedModel, found: dict[str, Unread]) -> None:
     """Turn a model on the meta device into one whose weights are unread. Its buffers are small, and are read now."""
-    in_fp32 = [pattern.replace("*", ".*") for pattern in lm._get_dtype_plan(dtype)]
-
-    def wanted(name: str, tensor: Tensor) -> Tensor:
-        is_kept_wide = tensor.is_floating_point() and any(re.search(pattern, name) for pattern in in_fp32)
-        return tensor.float() if is_kept_wide else tensor
 
     def weight(name: str, parameter: nn.Parameter) -> Unread:
         read = found[name].read if name in found else None
-        return Unread(wanted(name, parameter), read, parameter.is_floating_point())  # as from_pretrained does
+        return Unread(parameter, read, parameter.is_floating_point())  # as from_pretrained does
 
     unread.replace(lm, weight)
     for name, buffer in lm.named_buffers():
         if name in found:
-            buffer.data = unread.whole(found[name]).to(wanted(name, buffer).dtype)
+            buffer.data = unread.whole(found[name]).to(buffer.dtype)

@@ -1,6 +1,6 @@
 """Weights that take no memory until their values are used, so that a rank can read its shard and nothing else."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from common.models.parts import kept_in_fp32
+from common.rounding import rounded
 from common.tensor_files import like
 
 Read = Callable[[slice], Tensor]  # the elements of a span, flat
@@ -94,8 +96,24 @@ def replace(module: nn.Module, new: Callable[[str, nn.Parameter], nn.Parameter])
             setattr(owner, name, made[parameter])
 
 
-def cast(module: nn.Module, dtype: torch.dtype) -> None:
-    """As `module.to(dtype)` for the parameters, but each is cast only when it is read."""
-    replace(
-        module, lambda _, old: Unread(like(old.shape, dtype), partial(part, old)) if old.is_floating_point() else old
-    )
+def _read_rounded(read: Read, weight: Tensor, name: str, span: slice) -> Tensor:
+    values = read(span)
+    if values.dtype == weight.dtype:
+        return values
+    return rounded(values.float(), weight.dtype, name, span.indices(weight.numel())[0])
+
+
+def cast(module: nn.Module, dtype: torch.dtype, keep: Collection[nn.Parameter] = ()) -> None:
+    """Round the parameters but those in `keep` to this dtype, without bias. One that is unread stays so."""
+    kept = {*keep, *kept_in_fp32(module, dtype)}
+
+    def new(name: str, old: nn.Parameter) -> nn.Parameter:
+        if old in kept or old.dtype == dtype or not old.is_floating_point():
+            return old
+        if isinstance(old, Unread):
+            weight = like(old.shape, dtype)
+            return Unread(weight, old.read and partial(_read_rounded, old.read, weight, name))
+        old.data = rounded(old.data, dtype, name)
+        return old
+
+    replace(module, new)

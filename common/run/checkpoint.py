@@ -18,7 +18,7 @@ from common.models import parts
 from common.models.model import Model
 from common.models.source import ADAPTER_WEIGHTS, EXTRAS
 from common.run import model_files
-from common.run.export import extra_place, file_keys
+from common.run.export import extra_place, file_keys, is_bf16
 from common.run.saving import Entry, Save
 from common.world import join
 
@@ -126,7 +126,7 @@ def save(
             "attributes": _encode(f"attribute/{name}", backend.optimizers.attribute_state(optimizer), entries),
         }
     companions = {prefix: _counters(one) for prefix, one in engines_of(engine).items() if prefix}
-    counters = {"step": step, **_counters(engine), "companions": companions}
+    counters = {"step": step, **_counters(engine), "companions": companions, "bf16": is_bf16(engine)}
     contents = {"weights": changing(engine), "attached": list(attached), "optimizer": optimizer_state}
     as_of_now = json.dumps({**counters, **state, **contents})
 

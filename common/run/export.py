@@ -4,7 +4,7 @@ import copy
 import shutil
 import tempfile
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import torch
@@ -16,9 +16,9 @@ from common import files
 from common.engine.engine import Engine
 from common.errors import require
 from common.models import parts, unread
-from common.models.loading import unread_weights, with_towers
+from common.models.loading import base_under, with_towers
 from common.models.model import Model, find_model
-from common.models.source import EXTRAS
+from common.models.source import EXTRAS, Source
 from common.run.model_files import save_pretrained, values_of
 
 Convert = Callable[[nn.Module, Path], PreTrainedModel]
@@ -53,15 +53,11 @@ def _strangers(engine: Engine, model: Model) -> list[str]:
     shapes = {name: engine.shapes[name] for name in engine.stock_names}
     if parts.is_adapted(model.lm):  # which goes on the base model as it was loaded
         adapter = parts.adapter_keys(model.lm, engine.stock_names)
-        loaded = {_unadapted(name): shape for name, shape in model.loaded_shapes.items()}
-        return [name for name in shapes if name not in adapter and loaded.get(_unadapted(name)) != shapes[name]]
+        loaded = {parts.unadapted(name): shape for name, shape in model.loaded_shapes.items()}
+        return [name for name in shapes if name not in adapter and loaded.get(parts.unadapted(name)) != shapes[name]]
     with torch.device("meta"):
         stock = parts.stored_tensors(type(model.base)(copy.deepcopy(model.base.config)))
     return sorted({name for name, _ in shapes.items() ^ {(name, x.shape) for name, x in stock.items()}})
-
-
-def _unadapted(name: str) -> str:
-    return name.replace(".base_layer.", ".").replace(".original_module.", ".")
 
 
 def check_exportable(engine: Engine) -> None:
@@ -72,6 +68,12 @@ def check_exportable(engine: Engine) -> None:
         f"the model could not be exported: {', '.join(strangers[:3])} would not load into its stock class. "
         "Pass modules of your own to the Engine as extras=",
     )
+
+
+def is_bf16(engine: Engine) -> bool:
+    """Whether the run or its starting model is in bf16. A server would round an fp32 export of it to nearest."""
+    source = engine.inner and engine.inner.source
+    return engine.dtype == torch.bfloat16 or bool(source and engine.world.on_main(lambda: source.was_bf16))
 
 
 def extra_place(name: str) -> tuple[str, str]:
@@ -100,6 +102,17 @@ def _export_adapter(engine: Engine, folder: Path, dtype: torch.dtype, tokenizer:
     engine.world.on_main(lambda: save_pretrained(model.lm, tokenizer, folder, base_weights))
 
 
+def _restore_base(model: Model, source: Source, held: Collection[str]) -> None:
+    """Take the frozen weights from their files again, so that an adapter is not merged into rounded ones."""
+    base = base_under(model.base, source)
+    if model.is_quantized:
+        from common.models import nf4
+
+        nf4.restore(model.base, base)
+    originals = dict(base.named_parameters())
+    unread.replace(model.base, lambda name, p: p if name in held else originals.get(parts.unadapted(name), p))
+
+
 def _export_model(
     engine: Engine, folder: Path, dtype: torch.dtype, convert: Convert | None, tokenizer: PreTrainedTokenizerBase
 ) -> None:
@@ -107,13 +120,11 @@ def _export_model(
     module = engine.unread_copy()
     model = find_model(module)
     assert model
-    if model.is_quantized and model.source:
-        from common.models import nf4
-
-        nf4.restore(model.base, unread_weights(model.source, torch.float32, needs_head=False))
     if parts.is_adapted(model.lm):
         from common.models.merging import merged
 
+        if model.source and (model.is_quantized or engine.dtype != torch.float32):
+            _restore_base(model, model.source, held=file_keys(engine))
         model.lm = merged(model.lm)
     if model.stored_config:
         added = {name: engine.read(name).cpu() for name in _of_other_class(model)}

@@ -98,7 +98,7 @@ def _trained(model: Sizes, setup: Setup) -> float:
         case "ddp":
             return (18 if b == 2 else 16) * p
         case "fsdp":
-            return on_gpu * 16 * p / setup.shards + 4 * model.gathered * p / (p + model.frozen)
+            return on_gpu * (18 if b == 2 else 16) * p / setup.shards + 4 * model.gathered * p / (p + model.frozen)
         case "zero1":
             return 2 * b * p + on_gpu * 16 * p / n + buckets
         case "zero2":

@@ -48,7 +48,7 @@ REMEDIES: list[dict[str, Any]] = [
 
 
 def _sizes(source: Source, cfg: Flags) -> Sizes:
-    lm = as_trained(source, cfg).on_meta(torch.float32)
+    lm = as_trained(source, cfg).on_meta()
     for name in parts.towers(lm):
         lm.get_submodule(name).requires_grad_(False)
     if source.is_adapter:
@@ -136,7 +136,7 @@ def preview(
     own = torch.cuda.get_device_properties(world.device).total_memory / GIB if world.device.type == "cuda" else 80
     size = cfg.gpu_memory or own
     model = _sizes(source, cfg)
-    others = [Sizes.of(other.on_meta(torch.float32).requires_grad_(False), bool(cfg.quantize)) for other in frozen]
+    others = [Sizes.of(other.on_meta().requires_grad_(False), bool(cfg.quantize)) for other in frozen]
 
     def fits(sizes: Sizes) -> Callable[[Setup], bool]:
         return lambda setup: sum(need(sizes, setup, others).values()) <= USABLE * size * GIB

@@ -22,7 +22,7 @@ from common.flags import Flags, RunFlags
 from common.models.loading import DTYPES
 from common.models.source import Source
 from common.run import best, checkpoint, curves, folder, record, stopping, store
-from common.run.export import Convert, check_exportable, export
+from common.run.export import Convert, check_exportable, export, is_bf16
 from common.run.flag_check import check_flags
 from common.run.log import LOG, RunLog, plain, read
 from common.run.pace import Pace
@@ -319,9 +319,10 @@ class Run:
         may write files of its own, and returns the stock model to write.
         """
         self.wait_for_save()
-        export(engine, self.out / subfolder, DTYPES[self.cfg.export_dtype], merge, convert)
+        dtype = DTYPES.get(self.cfg.export_dtype) or (torch.bfloat16 if is_bf16(engine) else torch.float32)
+        export(engine, self.out / subfolder, dtype, merge, convert)
         if self.cfg.merge and not (subfolder or merge or convert):
-            export(engine, self.out / folder.MERGED, DTYPES[self.cfg.export_dtype], merge=True)
+            export(engine, self.out / folder.MERGED, dtype, merge=True)
 
     def link(self, name: str, subfolder: str = "") -> None:
         """Offer an export under another name too, without a second copy of its files."""

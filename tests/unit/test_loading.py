@@ -25,7 +25,8 @@ from helpers.runs import run, weights
 
 
 def assert_as_stock(folder, dtype=torch.float32):
-    ours = unread_weights(Source(str(folder)).as_class(with_towers=False), dtype)
+    ours = unread_weights(Source(str(folder)).as_class(with_towers=False))
+    unread.cast(ours, dtype)
     stock = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     n_unread = sum(isinstance(parameter, Unread) for parameter in ours.parameters())
     assert [p.requires_grad for p in ours.parameters()] == [p.requires_grad for p in stock.parameters()]
@@ -76,10 +77,10 @@ def test_other_formats_load_whole_and_faulty_files_are_refused(tmp_path):
     lm.save_pretrained(tmp_path)
     rewritten(tmp_path, lambda old: {key: x for key, x in old.items() if key != "model.norm.weight"})
     with pytest.raises(UserError, match="lacks 1 weights"):
-        unread_weights(Source(str(tmp_path)), torch.float32)
+        unread_weights(Source(str(tmp_path)))
     (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-9])
     with pytest.raises(UserError, match="cannot load its weights"):
-        unread_weights(Source(str(tmp_path)), torch.float32)
+        unread_weights(Source(str(tmp_path)))
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,7 @@ def test_tensor_files_agree_with_the_library(tmp_path):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_streamed_export_has_the_keys_and_values_of_save_pretrained(saved, family, tmp_path):
-    lm = unread_weights(Source(saved(family)), torch.float32)
+    lm = unread_weights(Source(saved(family)))
     model_files.save_pretrained(lm, tiny.tokenizer(), tmp_path)
     torch.testing.assert_close(weights(tmp_path), weights(saved(family)), rtol=0, atol=0)
     assert all(isinstance(parameter, Unread) for parameter in lm.parameters())
@@ -166,7 +167,7 @@ def test_running_out_of_memory_is_no_reason_for_the_slow_path(error, monkeypatch
 
 
 def test_casting_reads_nothing_until_it_must(saved, elements_read):
-    lm = unread_weights(Source(saved("tied")), torch.float32)
+    lm = unread_weights(Source(saved("tied")))
     unread.cast(lm, torch.bfloat16)
     assert not elements_read and lm.lm_head.weight is lm.model.embed_tokens.weight
     assert lm.lm_head.weight.equal(weights(saved("tied"))["model.embed_tokens.weight"].bfloat16())

@@ -66,7 +66,7 @@ def test_each_remedy_for_a_70b_fits(flags_of, large, recipe, gpus, tmp_path):
 
 
 def test_the_samplers_copy_and_cache_count(large):
-    sizes = memory.Sizes.of(Source(str(large)).on_meta(torch.float32))
+    sizes = memory.Sizes.of(Source(str(large)).on_meta())
     setup = memory.Setup("fsdp", 64, 2, 4096, True, samples=64 * 10, sample_length=1000)
     terms = memory.need(sizes, setup)
     assert terms["the sampler's copy"] == 2 * 70_553_706_496

@@ -182,7 +182,7 @@ def test_quantized_files_load_as_transformers_dequantises_them_and_export_plain(
 def test_scales_by_block_tensor_and_row(saved, block, suffix, settings, tmp_path):
     expected = {}
     folder = rewritten(saved(), tmp_path / "model", settings, in_fp8(block, suffix, expected))
-    lm = loading.unread_weights(Source(folder), torch.float32)
+    lm = loading.unread_weights(Source(folder))
     assert len(expected) == 14 and all(unread.whole(lm.get_parameter(key)).equal(x) for key, x in expected.items())
 
 

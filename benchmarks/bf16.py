@@ -1,0 +1,179 @@
+"""What bf16 learns beside fp32, in SFT, DPO, the reward model and GRPO. docs/bf16.md has the method and the results.
+
+    git worktree add ../nearest 9ec96d0
+    python -m benchmarks.bf16 --pairs instruction-data-with-preference.json --nearest ../nearest --plot docs/bf16.png
+
+Each export is scored by transformers alone. Run again, it goes on where it stopped.
+"""
+
+import json
+import math
+import os
+import random
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from common import cli, files
+from common.models.loading import DTYPES
+from common.run import log
+from data_tools.shared.table import table
+
+ROOT = Path(__file__).parents[1]
+HIGHER = (3, 10, 30)  # times the default rate
+
+
+class Method(NamedTuple):
+    title: str
+    rate: float  # the recipe's default
+    flags: str
+
+
+METHODS = {
+    "sft": Method("SFT", 2e-5, "--global-batch 16 --epochs 1"),
+    "dpo": Method("DPO", 1e-6, "--global-batch 8 --epochs 1"),
+    "reward_model": Method("reward model", 1e-5, "--global-batch 16 --epochs 1"),
+    "grpo": Method("GRPO", 1e-6, "--global-batch 8 --max-steps 60 --reward exact --max-new-tokens 2 --eval-samples 32"),
+}
+
+
+@dataclass(kw_only=True)
+class Config:
+    pairs: str
+    """A JSON list of rows with instruction, input, output, chosen and rejected."""
+    nearest: str
+    """A checkout of onepan that rounds to nearest."""
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    methods: list[str] = field(default_factory=lambda: list(METHODS))
+    seed: int = 0
+    out: str = "runs/bf16"
+    plot: str = ""
+
+
+def rows_of(method: str, cfg: Config) -> list[dict[str, str]]:
+    """900 rows to train on, and then 200 to hold out."""
+    if method == "grpo":
+        numbers = random.Random(0).sample([(a, b) for a in range(10, 100) for b in range(10, 100) if a != b], 1100)
+        question = "Which is larger, {} or {}? Answer with the number only."
+        return [{"prompt": question.format(*pair), "answer": str(max(pair))} for pair in numbers]
+    answers = {"completion": "output"} if method == "sft" else {"chosen": "chosen", "rejected": "rejected"}
+    return [
+        {"prompt": f"{row['instruction']}\n\n{row['input']}".strip(), **{new: row[old] for new, old in answers.items()}}
+        for row in json.loads(Path(cfg.pairs).read_bytes())[:1100]
+    ]
+
+
+def train(method: str, checkout: Path, dtype: str, factor: int, out: Path, cfg: Config) -> None:
+    rows, data = rows_of(method, cfg), []
+    for flag, some in (("--data", rows[:900]), ("--eval-data", rows[900:])):
+        data += [flag, str(out.parent / f"{flag[2:]}.jsonl")]
+        files.write_text(Path(data[-1]), "".join(json.dumps(row) + "\n" for row in some))
+    flags = f"{METHODS[method].flags} --dtype {dtype} --seed {cfg.seed} --eval-rows 0 --eval-steps 0".split()
+    flags += ["--lr", str(factor * METHODS[method].rate)] * (factor > 1)
+    command = [sys.executable, str(checkout / "recipes" / f"{method}.py"), "--model", cfg.model, "--out", str(out)]
+    subprocess.run([*command, *data, *flags], env=os.environ | {"PYTHONPATH": str(checkout)}, check=True)
+
+
+@torch.no_grad()
+def answer_logps(folder: str, dtype: str, rows: list[dict[str, str]], column: str, ended: bool) -> list[torch.Tensor]:
+    """For each row, the log-probability of each token of that column."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES[dtype])
+    tokenizer, found = AutoTokenizer.from_pretrained(folder), []
+    for row in rows:
+        chat = [{"role": "user", "content": row["prompt"]}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        answer = tokenizer.encode(row[column] + tokenizer.eos_token * ended)
+        logits = model(torch.tensor([prompt + answer[:-1]]), logits_to_keep=len(answer)).logits[0]
+        found.append(-F.cross_entropy(logits.float(), torch.tensor(answer), reduction="none"))
+    return found
+
+
+@torch.no_grad()
+def reward_loss(folder: str, dtype: str, rows: list[dict[str, str]]) -> float:
+    model = AutoModelForSequenceClassification.from_pretrained(folder, dtype=DTYPES[dtype])
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    def reward(row: dict[str, str], side: str) -> float:
+        chat = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row[side]}]
+        return float(model(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits)
+
+    return float(-F.logsigmoid(torch.tensor([reward(row, "chosen") - reward(row, "rejected") for row in rows])).mean())
+
+
+def score(method: str, folder: str, dtype: str, cfg: Config) -> float:
+    """On the held-out rows. Higher is better, and a gain is this minus the starting model's."""
+    rows = [row for row in rows_of(method, cfg)[900:] if "chosen" not in row or row["chosen"] != row["rejected"]]
+    if method == "sft":
+        return float(torch.cat(answer_logps(folder, dtype, rows, "completion", ended=True)).mean())
+    if method == "grpo":  # the expected reward, without the noise of sampling
+        return sum(float(x.sum().exp()) for x in answer_logps(folder, dtype, rows, "answer", ended=False)) / len(rows)
+    if method == "dpo":
+        chosen, rejected = (answer_logps(folder, dtype, rows, side, ended=True) for side in ("chosen", "rejected"))
+        return 0.1 * float(torch.cat(chosen).sum() - torch.cat(rejected).sum()) / len(rows)
+    return -math.log(2) if folder == cfg.model else -reward_loss(folder, dtype, rows)
+
+
+def logged_gain(method: str, out: Path) -> float:
+    first, last = (line for line in log.read(out / log.LOG) if line["event"] != "train")
+    if method in ("dpo", "grpo"):
+        name = "margin" if method == "dpo" else "avg@32"
+        return float(last[name] - first[name])
+    return float((math.log(2) if method == "reward_model" else first["loss"]) - last["loss"])
+
+
+def measure(method: str, cfg: Config) -> list[dict[str, Any]]:
+    folder = Path(cfg.out, f"{method}-seed-{cfg.seed}").absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    sides = {"fp32": (ROOT, "fp32", 1), "bf16": (ROOT, "bf16", 1)}
+    sides |= {f"nearest x{factor}": (Path(cfg.nearest).absolute(), "bf16", factor) for factor in (1, *HIGHER)}
+    results, starts = [], {}
+    for side, (checkout, dtype, factor) in sides.items():
+        out = folder / side.replace(" ", "-")
+        if not (result := out / "gains.json").exists():
+            train(method, checkout, dtype, factor, out, cfg)
+            starts = starts or {name: score(method, cfg.model, name, cfg) for name in ("fp32", "bf16")}
+            (checkpoint,) = out.glob("checkpoint-*")
+            gains = {"in the log": logged_gain(method, out)}
+            gains["fp32 weights"] = score(method, str(checkpoint), "fp32", cfg) - starts["fp32"]
+            gains["loaded in bf16"] = score(method, str(out), "bf16", cfg) - starts["bf16"]
+            files.write_json(result, gains)
+            shutil.rmtree(checkpoint)
+        results.append({"method": METHODS[method].title, "side": side, **json.loads(result.read_bytes())})
+    return results
+
+
+def plot(results: list[list[dict[str, Any]]], path: str) -> None:
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    axes = figure.add_subplot(ylabel="% of fp32's held-out gain", title="The export, loaded in bf16")
+    labels = ["dithered, default rate", "to nearest, default rate", "to nearest, best of 3, 10 and 30 times the rate"]
+    shares = []
+    for fp32, *others in results:
+        ours, nearest, *higher = (100 * row["loaded in bf16"] / fp32["fp32 weights"] for row in others)
+        shares.append([ours, nearest, max(higher)])
+    for n, (label, heights) in enumerate(zip(labels, zip(*shares))):
+        bars = axes.bar([place + 0.27 * (n - 1) for place in range(len(results))], heights, 0.25, label=label)
+        axes.bar_label(bars, fmt="%.0f")
+    axes.axhline(100, color="grey", linewidth=0.8, zorder=0)
+    axes.margins(y=0.1)
+    axes.set_xticks(range(len(results)), [rows[0]["method"] for rows in results])
+    figure.legend(loc="outside lower center", ncols=3, fontsize="small", frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def main(cfg: Config) -> None:
+    results = [measure(method, cfg) for method in cfg.methods]
+    print(table([row for rows in results for row in rows]))
+    if cfg.plot:
+        plot(results, cfg.plot)
+
+
+if __name__ == "__main__":
+    cli.tool(lambda: main(cli.parse(Config)))
