@@ -134,7 +134,7 @@ def measure(method: str, cfg: Config) -> list[dict[str, Any]]:
     folder.mkdir(parents=True, exist_ok=True)
     sides = {"fp32": (ROOT, "fp32", 1), "bf16": (ROOT, "bf16", 1)}
     sides |= {f"nearest x{factor}": (Path(cfg.nearest).absolute(), "bf16", factor) for factor in (1, *HIGHER)}
-    results, starts = [], {}
+    results, starts = [], dict[str, float]()
     for side, (checkout, dtype, factor) in sides.items():
         out = folder / side.replace(" ", "-")
         if not (result := out / "gains.json").exists():

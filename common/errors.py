@@ -4,6 +4,7 @@ import os
 import re
 import sysconfig
 import traceback
+from functools import cache
 from pathlib import Path
 
 TRACEBACK_SWITCH = "ONEPAN_TRACEBACK"
@@ -54,18 +55,20 @@ def keep_traceback(error: BaseException) -> None:
         error.add_note("".join(traceback.format_exception(error)))
 
 
-def _authors(error: BaseException) -> list[str]:
-    """Whose code each frame is, innermost first: onepan's, a library's or the user's."""
+@cache
+def author_of(file: str) -> str:
+    """Whose code a file is: onepan's, a library's or the user's."""
     root = Path(__file__).parent.parent
-    ours = (str(root / "common") + os.sep, str(root / "data_tools") + os.sep)
-    libraries = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
-    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)][1:]  # the first caught it
-    return ["onepan" if f.startswith(ours) else "library" if f.startswith(libraries) else "user" for f in files[::-1]]
+    if file.startswith((str(root / "common") + os.sep, str(root / "data_tools") + os.sep)):
+        return "onepan"
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    return "library" if is_installed or file.startswith(("<frozen", sysconfig.get_path("stdlib"))) else "user"
 
 
 def explained(error: Exception, memory_advice: str = "") -> Exception | None:
     """The short form of an error, or None for a bug, which needs its traceback."""
-    authors = _authors(error)
+    frames = traceback.extract_tb(error.__traceback__)[1:]  # the first caught it
+    authors = [author_of(frame.filename) for frame in reversed(frames)]
     caller = next((author for author in authors if author != "library"), "user")
     if isinstance(error, Failure) or (isinstance(error, OSError) and caller == "onepan"):
         return error

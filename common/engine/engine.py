@@ -69,6 +69,9 @@ class Engine:
         self.loss_scale = FIRST_SCALE if self.dtype == torch.float16 else 1.0
         self.companions = {name: extra for name, extra in (extras or {}).items() if isinstance(extra, Engine)}
         self.extras = _container({name: x for name, x in (extras or {}).items() if not isinstance(x, Engine)})
+        if self.inner:
+            self.inner.check(self.extras)
+            require(self.inner.tree or not self.tree, f"{type(model).__name__} needs the prefix tree")
         self._name_tensors()
         self._prepare(trains=make_optimizer is not None)
         # The modules as they are before a backend changes them, without weights: the frame of every whole copy.
@@ -184,12 +187,15 @@ class Engine:
             self._set_mode(training=self._in_update)
 
     def _batches(self, examples: Sequence[Example]) -> list[Batch]:
+        if self.inner:
+            self.inner.notice_edits()
         if self.cfg.context_parallel > 1:
             from common.tree.split import deal
 
             mine = deal(examples, self.cfg.context_parallel, self.micro_tokens)
         else:
-            mine = pack(examples, self.world.size, self.micro_tokens, self.tree)[self.world.rank]
+            tokens = 1 if self.inner and self.inner.sees_padding else self.micro_tokens  # each example then runs alone
+            mine = pack(examples, self.world.size, tokens, self.tree)[self.world.rank]
         return [Batch([examples[n] for n in indices], indices, self.world.device, examples) for indices in mine]
 
     def accumulate(self, examples: Sequence[Example]) -> Iterator[Batch]:

@@ -56,6 +56,7 @@ def _is_plain(module: Any) -> bool:
 
 def compile_blocks(model: nn.Module) -> None:
     torch._dynamo.config.recompile_limit = max(MOST_GRAPHS, torch._dynamo.config.recompile_limit)
+    torch._dynamo.config.skip_nnmodule_hook_guards = False  # or a layer with a hook could get another's graph
     for block in parts.blocks(model):
         layers: list[Any] = [module for module in block.modules() if hasattr(module, "is_causal") and _is_plain(module)]
         for layer in layers:

@@ -123,29 +123,6 @@ def _wrap_kernels(module: ModuleType) -> None:
 
 
 @torch.compiler.disable
-def _checkpoint(stock: Kernel, forward: Kernel, *args: Any, **given: Any) -> Any:
-    """Gradient checkpointing repeats a layer's forward without its hooks, perhaps after other batches have run."""
-    onepan = running.layer.onepan
-
-    def on_the_same_tree(*args: Any) -> Any:
-        before, running.layer.onepan = running.layer.onepan, onepan
-        try:
-            return forward(*args)
-        finally:
-            running.layer.onepan = before
-
-    return stock(on_the_same_tree, *args, **given)
-
-
-@torch.compiler.disable
-def _enter(block: Any, args: object, given: dict[str, Any]) -> None:
-    running.layer.has_convolved = False
-    stock = getattr(block, "_gradient_checkpointing_func", None)
-    if stock and getattr(stock, "func", None) is not _checkpoint:
-        block._gradient_checkpointing_func = partial(_checkpoint, stock)
-
-
-@torch.compiler.disable
 def _check(mixer: nn.Module, *hook_arguments: object) -> None:
     """The start-up check runs on a CPU, and a mixer might take another way on a GPU."""
     if running.layer.onepan is not None and not running.layer.has_convolved:
@@ -155,9 +132,7 @@ def _check(mixer: nn.Module, *hook_arguments: object) -> None:
 def route(lm: nn.Module) -> None:
     """Let the model's mixers follow `onepan=`."""
     for block in text_blocks(lm):
-        if (found := mixers(block)) and _enter not in block._forward_pre_hooks.values():
-            block.register_forward_pre_hook(_enter, with_kwargs=True)
+        for mixer in mixers(block):
             running.follow(block)
-            for mixer in found:
-                _wrap_kernels(sys.modules[type(mixer).__module__])
-                mixer.register_forward_hook(_check)
+            _wrap_kernels(sys.modules[type(mixer).__module__])
+            mixer.register_forward_hook(_check)

@@ -17,7 +17,7 @@ from transformers.utils import ModelOutput
 from common.console import say
 from common.errors import require
 from common.flags import ModelFlags
-from common.models import experts, head, loading, parts, patches, probe, unread, verdicts
+from common.models import edits, experts, head, loading, parts, patches, probe, running, unread
 from common.models.cost import Cost
 from common.models.patches import Features
 from common.models.source import Source
@@ -64,17 +64,24 @@ class Model(nn.Module):
         self.varlen = False  # whether the tree may go through the kernel of tree/varlen.py
         self.context_parallel = 1  # ranks that run each micro-batch together
         self.is_quantized = False
-        self._has_dropout = bool(patches.dropout_rates(lm))
-        self._rescales_rope = parts.rescales_rope(lm)
+        self.sees_padding = False  # whether an edit lets a token see those after it
+        self.edits: list[tuple[str, str]] = []  # that the recipe has made
+        self.has_late_edits = False  # made after an engine took its copy of the modules
         self.loaded_shapes = self.stock_shapes()
-        is_capped = getattr(self.config, "attn_logit_softcapping", None)  # which SDPA cannot do
-        self._stock_attention = "eager" if is_capped else self.base.config._attn_implementation
+        if getattr(self.config, "attn_logit_softcapping", None):  # which SDPA cannot do
+            self.base.set_attn_implementation("eager")
+        patches.register_attention()
+        self._attention = running.AttentionSwitch(self.base, patches.TREE_ATTENTION)
         patches.lend_head(self.base)
         self.is_recurrent = any(map(parts.mixers, parts.text_blocks(self.base)))
         if self.is_recurrent:
             from common.models import mixers
 
             mixers.route(self.base)
+        self._flags: ModelFlags | None = None  # by which `check` chooses the features
+        self._features: Features | None = None
+        self._said = ""
+        self._snapshot = edits.snapshot(self.base)
         self.use(Features())
         self.train(lm.training)
 
@@ -84,35 +91,64 @@ class Model(nn.Module):
         lm = loading.trainable(source, cfg, head)
         if not dropout:
             patches.without_dropout(lm)
-        model = cls(lm, source)._checked(source, cfg)
-        return model._quantized() if cfg.quantize and parts.is_adapted(lm) else model
+        return cls._loaded(lm, source, cfg, bool(cfg.quantize) and parts.is_adapted(lm))
 
     @classmethod
     def frozen(cls, source: Source, cfg: ModelFlags, head: bool = True) -> Self:
         """A model that is only read, in the compute dtype: a teacher, a reference, or one to sample from."""
-        model = cls(loading.frozen(source, cfg, head), source)._checked(source, cfg)
-        return model._quantized() if cfg.quantize else model
+        return cls._loaded(loading.frozen(source, cfg, head), source, cfg, bool(cfg.quantize))
 
-    def _quantized(self) -> Self:
-        require(find_spec("bitsandbytes"), "--quantize needs bitsandbytes: pip install bitsandbytes")
-        from common.models import nf4
+    @classmethod
+    def _loaded(cls, lm: PreTrainedModel, source: Source, cfg: ModelFlags, quantize: bool) -> Self:
+        if quantize:
+            require(find_spec("bitsandbytes"), "--quantize needs bitsandbytes: pip install bitsandbytes")
+            from common.models import nf4
 
-        assert self.source
-        nf4.quantize(self.base, self.source)
-        self.is_quantized, self.loaded_shapes = True, self.stock_shapes()
-        return self
+            nf4.quantize(parts.base_of(lm), source)
+        model = cls(lm, source)
+        model.is_quantized, model._flags, model._features = quantize, cfg, None
+        return model
 
-    def _checked(self, source: Source, cfg: ModelFlags) -> Self:
-        obstacles = join().on_main(lambda: verdicts.remembered(self.obstacles, self.lm, source))
-        if obstacles:
-            fallbacks = (f"{FALLBACKS[name]}: {reason}" for name, reason in obstacles.items())
-            say(f"{source.name} runs with {'; and with '.join(fallbacks)}")
-        self.use(Features.without(obstacles, cfg.disable))
+    @property
+    def features(self) -> Features:
+        """A loaded model is checked by its engine, or else when this is first needed."""
+        if self._features is None:
+            self.check()
+        assert self._features is not None
+        return self._features
+
+    def check(self, *extras: nn.Module) -> None:
+        """Turn on the features that are exact for the model as it is now. Its hooks may use the `extras`."""
+        self.edits = edits.find(self.base, self._snapshot)
+        if not (cfg := self._flags):
+            return
+        self._set_features(Features())
+        obstacles = join().on_main(lambda: self.obstacles(*extras))
+        self.sees_padding = obstacles.get("tree", "").startswith(probe.NOT_CAUSAL)
+        refusal = f"{self.name} is not a causal language model: {probe.NOT_CAUSAL}"
+        require(self.edits or not self.sees_padding, refusal)
+        self._say_fallbacks({name: reason for name, reason in obstacles.items() if name not in cfg.disable})
+        self._set_features(Features.without(obstacles, cfg.disable))
         device = join().device
         dtype = loading.compute_dtype(cfg.dtype, device)
         if self.tree and device.type == "cuda" and dtype != torch.float32 and "varlen" not in cfg.disable:
             self.try_varlen(device, dtype)
-        return self
+
+    def _say_fallbacks(self, obstacles: dict[str, str]) -> None:
+        fallbacks = "; and with ".join(f"{FALLBACKS[name]}: {reason}" for name, reason in obstacles.items())
+        if fallbacks and fallbacks != self._said:
+            say(f"{self.name} runs with {fallbacks}")
+        self._said = fallbacks
+
+    def notice_edits(self) -> None:
+        """An engine's weights may be in shards, where no check can run. So a new edit turns every feature off."""
+        found = [] if self.has_late_edits else edits.find(self.base, self._snapshot)
+        if new := [edit for edit in found if edit not in self.edits]:
+            cause = f"{edits.described(new)} since the Engine was made; edit it before, so that it can be checked"
+            require(self.context_parallel == 1, f"--context-parallel cannot split {self.name}: {cause}")
+            say(f"{self.name} runs without the fast paths: {cause}")
+            self.edits, self.has_late_edits = self.edits + new, True
+            self.use(Features())
 
     def try_varlen(self, device: torch.device, dtype: torch.dtype) -> None:
         """Use varlen flash attention if it passes its check on every rank."""
@@ -122,38 +158,63 @@ class Model(nn.Module):
         if reasons:
             say(f"attention runs through SDPA, not one varlen call: {reasons[0]}")
         self.varlen = not reasons
-        self.use(self.features)
+        self._attention.name = patches.VARLEN_ATTENTION if self.varlen else patches.TREE_ATTENTION
 
     def split_over(self, ranks: int) -> None:
         """From now on, groups of so many ranks must call `scores` and `logits` together."""
-        name, size = self.source.name if self.source else self.config.model_type, join().size
+        name, size = self.name, join().size
         require(size % ranks == 0, f"--context-parallel {ranks} does not divide the number of ranks, {size}")
         for feature in ("tree", "head"):
             is_on = getattr(self.features, feature)
             require(is_on, f"--context-parallel cannot split {name}, which runs with {FALLBACKS[feature]}")
         self.context_parallel = ranks
 
-    def obstacles(self) -> dict[str, str]:
-        """The start-up check: the features that would change this model's logits, and why."""
-        small = probe.cut(self, self.base, shared=self.source)
+    def _bypassed_edits(self) -> dict[str, str]:
+        """The features that would go around an edit, which a comparison of logits need not show."""
+        head, embeddings = parts.head_name(self.base), parts.name_of(self.base.get_input_embeddings(), self.base)
+        at_head = [(name, edit) for name, edit in self.edits if not name or f"{name}.".startswith(f"{head}.")]
+        by_feature = {
+            "tree": [(name, edit) for name, edit in self.edits if edit == edits.BACKWARD_HOOK],
+            "head": at_head,
+            "fused": [(name, edit) for name, edit in self.edits if name != embeddings and (name, edit) not in at_head],
+        }
+        return {feature: edits.described(found) for feature, found in by_feature.items() if found}
+
+    def obstacles(self, *extras: nn.Module) -> dict[str, str]:
+        """The start-up check: the features that would change this model's results, and why."""
+        small = (probe.uncut if self.edits else probe.cut)(self, self.base, shared=self.source)
+        attends = getattr(self.config, "num_attention_heads", 0) or not self.is_recurrent
 
         def logits(features: Features, batch: Batch) -> Tensor:
             small.use(features)
-            attends = getattr(small.config, "num_attention_heads", 0) or not small.is_recurrent
-            if features.tree and attends and not small.config._attn_implementation.startswith("onepan"):
+            if features.tree and attends and not patches.takes_attention(small.base):
                 raise NotImplementedError("its attention cannot be replaced")
             return small.logits(batch)(slice(None))
 
-        return probe.obstacles(small.base, logits)
+        if not self.edits:
+            return probe.obstacles(small.base, logits, {})
+        bypassed = self._bypassed_edits()
+        patches.without_dropout(small)
+        with probe.without_zeros(small, *extras):
+            found = probe.obstacles(small.base, logits, bypassed)
+            found = probe.obstacles(small.train().base, logits, found)
+        since = f", since {edits.described(self.edits)}"
+        return {name: reason + since * (reason != bypassed.get(name)) for name, reason in found.items()}
 
     def use(self, features: Features) -> None:
-        self.features = features
-        self._set_attention(features.tree)
+        """Take these features, in place of those that a check would choose."""
+        self._flags = None
+        self._set_features(features)
+
+    def _set_features(self, features: Features) -> None:
+        self._features = features
+        self._has_dropout = bool(patches.dropout_rates(self.lm))
+        self._rescales_rope = parts.rescales_rope(self.lm)
         patches.fuse(self.lm, features.fused)
 
-    def _set_attention(self, tree: bool) -> None:
-        ours = patches.VARLEN_ATTENTION if self.varlen else patches.TREE_ATTENTION
-        patches.set_attention(self.base, ours if tree else self._stock_attention)
+    @property
+    def name(self) -> str:
+        return self.source.name if self.source else str(self.config.model_type)
 
     @property
     def base(self) -> PreTrainedModel:
@@ -196,15 +257,9 @@ class Model(nn.Module):
     def _run(self, layout: Layout, device: torch.device, **options: object) -> ModelOutput:
         """The stock output: of the body for the chunked head, or else of the whole model."""
         inputs = {"input_ids": to_device(layout.ids, device), "use_cache": False, **options}
-        is_tree = layout.positions is not None
         if layout.positions is not None:
             inputs |= {"position_ids": to_device(layout.positions, device), "onepan": layout.attention}
-        if is_tree != self.features.tree:  # the decoder need not attend as training does
-            self._set_attention(is_tree)
-        output = parts.body(self.base)(**inputs) if self.features.head else self.lm(**inputs)
-        if is_tree != self.features.tree:
-            self._set_attention(self.features.tree)
-        return output
+        return parts.body(self.base)(**inputs) if self.features.head else self.lm(**inputs)
 
     def _run_batch(self, layout: Layout, device: torch.device, **options: object) -> ModelOutput:
         """The same, together with the other ranks of any context-parallel group."""

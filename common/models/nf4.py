@@ -1,8 +1,8 @@
 """Frozen linear layers in 4 bits (QLoRA, arXiv 2305.14314), through the kernels of bitsandbytes.
 
 A layer's weight is an ordinary frozen parameter, with a row for each block of 64 weights: 32 bytes of codes and their
-fp32 scale. Its dtype is only the container that engines expect. So it is sharded like any other, and each rank
-quantises just the blocks that it reads.
+fp32 scale. So it is sharded like any other, and each rank quantises just the blocks that it reads. It is held as
+bytes, because a GPU's copy of floats may rewrite any that look like a NaN.
 """
 
 from functools import partial
@@ -27,19 +27,18 @@ CODE_BYTES, BLOCK_BYTES = 32, 36
 
 
 def _read_packed(weight: Tensor, device: torch.device, span: slice) -> Tensor:
-    row = BLOCK_BYTES // weight.itemsize
-    start, stop, _ = span.indices(weight.numel() // BLOCK * row)
+    start, stop, _ = span.indices(weight.numel() // BLOCK * BLOCK_BYTES)
     if start >= stop:
-        return torch.empty(0, dtype=weight.dtype)
-    values = unread.part(weight, slice(start // row * BLOCK, -(-stop // row) * BLOCK))
+        return torch.empty(0, dtype=torch.uint8)
+    values = unread.part(weight, slice(start // BLOCK_BYTES * BLOCK, -(-stop // BLOCK_BYTES) * BLOCK))
     codes, state = quantize_4bit(values.view(-1, BLOCK).to(device), blocksize=BLOCK, quant_type="nf4")
     packed = torch.cat([codes.view(-1, CODE_BYTES), state.absmax.float().view(-1, 1).view(torch.uint8)], dim=1)
-    return packed.view(weight.dtype).flatten()[start % row :][: stop - start].cpu()
+    return packed.flatten()[start % BLOCK_BYTES :][: stop - start].cpu()
 
 
-def _unpacked(packed: Tensor, shape: tuple[int, int]) -> Tensor:
-    codes, scales = (part.contiguous() for part in packed.detach().view(torch.uint8).split(CODE_BYTES, dim=1))
-    state = QuantState(scales.view(torch.float32)[:, 0], torch.Size(shape), None, BLOCK, "nf4", packed.dtype)
+def _unpacked(packed: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    codes, scales = (part.contiguous() for part in packed.detach().split(CODE_BYTES, dim=1))
+    state = QuantState(scales.view(torch.float32)[:, 0], torch.Size(shape), None, BLOCK, "nf4", dtype)
     return dequantize_4bit(codes.view(-1, 1), state)
 
 
@@ -50,11 +49,11 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, packed: Tensor, shape: tuple[int, int]) -> Tensor:
         ctx.save_for_backward(packed)
         ctx.shape = shape
-        return F.linear(x, _unpacked(packed, shape))
+        return F.linear(x, _unpacked(packed, shape, x.dtype))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return upstream @ _unpacked(ctx.saved_tensors[0], ctx.shape).to(upstream.dtype), None, None
+        return upstream @ _unpacked(ctx.saved_tensors[0], ctx.shape, upstream.dtype), None, None
 
 
 class NF4Linear(nn.Module):
@@ -62,17 +61,17 @@ class NF4Linear(nn.Module):
         super().__init__()
         weight = linear.weight
         self.in_features, self.out_features = linear.in_features, linear.out_features
-        like = tensor_files.like([weight.numel() // BLOCK, BLOCK_BYTES // weight.itemsize], weight.dtype)
+        like = tensor_files.like([weight.numel() // BLOCK, BLOCK_BYTES], torch.uint8)
         is_blind = isinstance(weight, Unread) and weight.read is None
         self.packed: nn.Parameter = Unread(like, None if is_blind else partial(_read_packed, weight, device))
         if not isinstance(weight, Unread):  # it is in memory, and perhaps on the first rank alone
             self.packed.data = unread.whole(self.packed)
-        self.bias = linear.bias
+        self.bias, self.dtype = linear.bias, weight.dtype
 
     @property
     def weight(self) -> Tensor:
         """For code that reads it directly, such as DoRA."""
-        return _unpacked(self.packed, (self.out_features, self.in_features))
+        return _unpacked(self.packed, (self.out_features, self.in_features), self.dtype)
 
     @torch.compiler.disable
     def forward(self, x: Tensor) -> Tensor:
@@ -97,7 +96,7 @@ def _restart_dora(lm: PreTrainedModel) -> None:
     """A new DoRA adapter changes nothing only if its magnitudes are those of the weights that it now sits on."""
     for layer in lm.modules():
         if getattr(layer, "lora_magnitude_vector", None) and isinstance(base := layer.base_layer, NF4Linear):
-            weight = _unpacked(unread.whole(base.packed), (base.out_features, base.in_features))
+            weight = _unpacked(unread.whole(base.packed), (base.out_features, base.in_features), base.dtype)
             magnitudes = layer.lora_magnitude_vector["default"].weight
             magnitudes.data = weight.float().norm(dim=1).to(magnitudes.dtype)
 

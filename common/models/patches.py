@@ -90,11 +90,16 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, onepan: Any
     return onepan(q.to(v.dtype), k.to(v.dtype), v, rules)
 
 
-def set_attention(lm: PreTrainedModel, name: str) -> None:
-    """A model that does not use transformers' attention interface silently keeps its own."""
+def register_attention() -> None:
     AttentionInterface.register(TREE_ATTENTION, attention_forward)
     AttentionInterface.register(VARLEN_ATTENTION, partial(attention_forward, varlen=True))
-    lm.set_attn_implementation(name)
+
+
+def takes_attention(lm: PreTrainedModel) -> bool:
+    """Whether the language model uses transformers' attention interface. One that does not silently keeps its own."""
+    text = lm.config.get_text_config()
+    models = [module for module in lm.modules() if isinstance(module, PreTrainedModel) and module.config is text]
+    return all(model._can_set_attn_implementation() for model in models)
 
 
 def _token_rows_forward(self: Any, x: Tensor, work: Callable[..., Any] | None = None) -> Any:

@@ -1,11 +1,12 @@
 """The start-up check: with which of onepan's features does this model still give its own logits?
 
 It runs on a copy that is cut to one layer of each kind and the first rows of the vocabulary, so depth costs nothing.
+An edit may depend on the layer or the token. So an edited model runs whole, but its layers of a kind share weights.
 """
 
 import copy
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from common.errors import first_line, is_out_of_memory, require
+from common.errors import first_line, is_out_of_memory
 from common.example import Example
 from common.models import unread
 from common.models.head import Head
@@ -28,6 +29,8 @@ CHECKED = ("tree", "head", "fused")
 KNOWN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "linear_attention", "conv", "hybrid"}
 KNOWN_LAYERS |= {"attention", "mamba", "mlp", "moe"}
 VOCABULARY = 512  # rows of the embeddings and the head that are kept
+_SWITCH = bool | str | float | None
+NOT_CAUSAL = "its logits depend on the tokens that follow"
 
 M = TypeVar("M", bound=nn.Module)
 Logits = Callable[[Features, Batch], Tensor]
@@ -37,7 +40,7 @@ def _kind(block: nn.Module) -> tuple:
     """Equal for two layers with the same modules, shapes and switches."""
     described = []
     for name, module in block.named_modules():
-        switches = tuple((key, value) for key, value in vars(module).items() if isinstance(value, bool | str | None))
+        switches = tuple((key, value) for key, value in vars(module).items() if isinstance(value, _SWITCH))
         shapes = tuple(parameter.shape for parameter in module.parameters(recurse=False))
         described.append((name, type(module), switches, shapes))
     return tuple(described)
@@ -58,25 +61,32 @@ def _skip(outputs: list[Any], *args: Any, **options: Any) -> Any:
     return hidden if isinstance(outputs[-1], Tensor) else (hidden, *outputs[-1][1:])
 
 
+def _in_fp32(parameter: Tensor, rows: int | None = None) -> nn.Parameter:
+    """A copy of its first rows. Half precision would drown a small fault in noise."""
+    shape = parameter.shape if rows is None else torch.Size([min(rows, len(parameter)), *parameter.shape[1:]])
+    values = unread.part(parameter, slice(shape.numel())).view(shape)
+    return nn.Parameter(values.float() if values.is_floating_point() else values, requires_grad=False)
+
+
+def _copy(model: M, lm: PreTrainedModel, copies: dict[int, Any]) -> M:
+    """`copies` has what stands in for some of its parts, by their ids."""
+    in_towers = {parameter for name in towers(lm) for parameter in lm.get_submodule(name).parameters()}
+    for parameter in model.parameters():
+        if id(parameter) not in copies:
+            copies[id(parameter)] = nn.Parameter(torch.empty(0)) if parameter in in_towers else _in_fp32(parameter)
+    return copy.deepcopy(model, copies).cpu().eval()
+
+
 def cut(model: M, lm: PreTrainedModel, shared: object) -> M:
-    """A copy of `model`, in which `lm` is cut down and in fp32. Half precision would drown a small fault in noise."""
+    """A copy of `model`, in which `lm` is cut down and in fp32."""
     repeats = _repeats(lm)
     skipped = {parameter for block in repeats for parameter in block.parameters()}
     skipped -= {parameter for block in repeats.values() for parameter in block.parameters()}
-    skipped |= {parameter for name in towers(lm) for parameter in lm.get_submodule(name).parameters()}
+    copies: dict[int, Any] = {id(shared): shared} | {id(p): nn.Parameter(torch.empty(0)) for p in skipped}
     ends = list(token_tables(lm).values())
-    is_plain = all(isinstance(end, nn.Embedding | Head) for end in ends)
-    by_token = {parameter for end in ends if is_plain for parameter in end.parameters()}
-    copies: dict[int, Any] = {id(shared): shared}
-    for parameter in model.parameters():
-        shape = parameter.shape
-        if parameter in skipped:
-            shape = torch.Size([0])
-        elif parameter in by_token:
-            shape = torch.Size([min(VOCABULARY, shape[0]), *shape[1:]])
-        values = unread.part(parameter, slice(shape.numel())).view(shape) if shape.numel() else torch.empty(0)
-        copies[id(parameter)] = nn.Parameter(values.float() if values.is_floating_point() else values, False)
-    small = copy.deepcopy(model, copies)
+    if all(isinstance(end, nn.Embedding | Head) for end in ends):
+        copies |= {id(p): _in_fp32(p, VOCABULARY) for end in ends for p in end.parameters()}
+    small = _copy(model, lm, copies)
     for end in map(copies.get, map(id, ends)):
         if isinstance(end, nn.Embedding):
             end.padding_idx = None
@@ -85,7 +95,32 @@ def cut(model: M, lm: PreTrainedModel, shared: object) -> M:
         copies[id(first)].register_forward_hook(lambda _, __, output, seen=seen: seen.append(output))
     for block, first in repeats.items():
         copies[id(block)].forward = partial(_skip, outputs[first])
-    return small.cpu().eval()
+    return small
+
+
+def uncut(model: M, lm: PreTrainedModel, shared: object) -> M:
+    """A copy in which every layer runs. One whose weights are still in their files has those of its kind's first."""
+    copies: dict[int, Any] = {id(shared): shared}
+    for block, first in _repeats(lm).items():
+        for own, lent in zip(block.parameters(), first.parameters()):
+            if id(lent) not in copies:
+                copies[id(lent)] = _in_fp32(lent)
+            if isinstance(own, unread.Unread):
+                copies[id(own)] = copies[id(lent)]
+    return _copy(model, lm, copies)
+
+
+@contextmanager
+def without_zeros(*modules: nn.Module) -> Iterator[None]:
+    """A part that starts at zero would hide what it does once it has learned."""
+    zeros = [p.data for module in modules for p in module.parameters() if p.is_floating_point() and not p.any()]
+    try:
+        for values in zeros:
+            values.copy_(0.1 * torch.randn(values.shape, generator=torch.Generator().manual_seed(0)))
+        yield
+    finally:
+        for values in zeros:
+            values.zero_()
 
 
 def _of(rows: list[np.ndarray]) -> Batch:
@@ -111,7 +146,7 @@ def _gap(ours: Tensor, stock: Tensor) -> float:
     return float(((ours - stock).std(-1) / stock.std(-1).clamp(min=1e-6)).max())
 
 
-def _compare(model: str, names: list[str], batch: Batch, logits: Logits) -> dict[str, str]:
+def _compare(names: list[str], batch: Batch, logits: Logits, is_training: bool) -> dict[str, str]:
     """Try all features at once. If that fails, add one at a time, and keep those that do no harm."""
     try:
         stock = logits(Features(), batch).log_softmax(-1)
@@ -120,8 +155,10 @@ def _compare(model: str, names: list[str], batch: Batch, logits: Logits) -> dict
         return dict.fromkeys(names, _reason(error))
     before = sum(len(one.ids) - 1 for one in batch.branches[:3])
     followed, padded = stock[: len(start)], stock[before : before + len(start)]
-    is_causal = not max(_gap(start, followed), _gap(start, padded)) > TOLERANCE
-    require(is_causal, f"{model} is not a causal language model: its logits depend on the tokens that follow")
+    found: dict[str, str] = {}
+    if not is_training and max(_gap(start, followed), _gap(start, padded)) > TOLERANCE:  # training may add noise
+        found["tree"] = NOT_CAUSAL
+        names = [name for name in names if name != "tree"]
 
     def problem(on: list[str]) -> str | None:
         try:
@@ -131,7 +168,6 @@ def _compare(model: str, names: list[str], batch: Batch, logits: Logits) -> dict
         gap = _gap(ours, stock)
         return None if gap <= TOLERANCE else f"its logits would differ from its own by {gap:.1e}"
 
-    found: dict[str, str] = {}
     working: list[str] = []
     for name in names if problem(names) else ():
         if reason := problem([*working, name]):
@@ -141,11 +177,16 @@ def _compare(model: str, names: list[str], batch: Batch, logits: Logits) -> dict
     return found
 
 
-@torch.no_grad()
-def obstacles(lm: PreTrainedModel, logits: Logits) -> dict[str, str]:
-    """The features that would not be exact, and why. `lm` is a cut copy."""
+def obstacles(lm: PreTrainedModel, logits: Logits, known: Mapping[str, str]) -> dict[str, str]:
+    """The features that would not be exact, and why: those `known` already, and any others. `lm` is a copy."""
     config = lm.config.get_text_config()
-    found = {}
+    found = dict(known)
+
+    def seeded(features: Features, batch: Batch) -> Tensor:
+        with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(lm.training):
+            torch.default_generator.manual_seed(0)
+            return logits(features, batch).detach()
+
     kinds = set(getattr(config, "layer_types", None) or ()) - KNOWN_LAYERS
     if kinds:
         found["tree"] = f"it has {', '.join(sorted(kinds))} layers"
@@ -158,4 +199,4 @@ def obstacles(lm: PreTrainedModel, logits: Logits) -> dict[str, str]:
     batch = _batch(min(config.vocab_size, VOCABULARY), any(map(mixers, text_blocks(lm))))
     remaining = [name for name in CHECKED if name not in found]
     with all_cores() if torch.cuda.is_available() else nullcontext():
-        return found | _compare(lm.name_or_path, remaining, batch, logits)
+        return found | _compare(remaining, batch, seeded, lm.training)

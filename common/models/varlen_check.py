@@ -33,7 +33,7 @@ def _results(sizes: tuple[int, int, int], device: torch.device, dtype: torch.dty
 @torch.enable_grad()
 def obstacle(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why a model with these heads cannot have it."""
-    cases = {(sizes, window_of(config, n) and WINDOW) for n, sizes in enumerate(attention_sizes(config))}
+    cases = {(sizes, window_of(config, n) and WINDOW) for n, sizes in enumerate(attention_sizes(config)) if sizes[0]}
     for sizes, window in cases:
         expected = _results(sizes, device, torch.float32, Rules(0, None, 0.0, window, None))
         try:

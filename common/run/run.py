@@ -19,6 +19,7 @@ from common.console import progress, say
 from common.engine.engine import Engine
 from common.errors import Failure, Outage, require
 from common.flags import Flags, RunFlags
+from common.models import edits
 from common.models.loading import DTYPES
 from common.models.source import Source
 from common.run import best, checkpoint, curves, folder, record, stopping, store
@@ -319,6 +320,8 @@ class Run:
         may write files of its own, and returns the stock model to write.
         """
         self.wait_for_save()
+        if engine.inner and engine.inner.edits and not subfolder:
+            say(f"note: an export holds weights and no edits, but here {edits.described(engine.inner.edits)}")
         dtype = DTYPES.get(self.cfg.export_dtype) or (torch.bfloat16 if is_bf16(engine) else torch.float32)
         export(engine, self.out / subfolder, dtype, merge, convert)
         if self.cfg.merge and not (subfolder or merge or convert):

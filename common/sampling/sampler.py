@@ -11,6 +11,7 @@ from torch import Tensor
 from common.engine.engine import Engine
 from common.example import branch
 from common.flags import SamplerFlags
+from common.models.edits import OWN_FORWARD
 from common.models.model import Model
 from common.sampling.local import jobs_of, work
 from common.sampling.options import Options
@@ -97,7 +98,11 @@ def work_on_ranks(engine: Engine, jobs: Sequence[Job[T]], options: Options, shar
     """The weights are gathered once. With `sharded` they stay in pieces, and the ranks take every step together."""
     world = engine.world
     mine = jobs[world.share(len(jobs))]
-    if sharded and engine.sharded:
+    assert engine.inner
+    engine.inner.notice_edits()
+    # A copy would lack a late edit, and a module's own forward would still call the original module.
+    is_uncopiable = engine.inner.has_late_edits or any(edit == OWN_FORWARD for _, edit in engine.inner.edits)
+    if engine.sharded and (sharded or is_uncopiable):
         with engine.reading():
             shares = world.each(lambda: _in_step(engine, mine, options))
     else:
