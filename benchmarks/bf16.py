@@ -25,6 +25,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from common import cli, files
 from common.models.loading import DTYPES
 from common.run import log
+from common.stored_run import LOG
 from data_tools.shared.table import table
 
 ROOT = Path(__file__).parents[1]
@@ -122,7 +123,7 @@ def score(method: str, folder: str, dtype: str, cfg: Config) -> float:
 
 
 def logged_gain(method: str, out: Path) -> float:
-    first, last = (line for line in log.read(out / log.LOG) if line["event"] != "train")
+    first, last = (line for line in log.read(out / LOG) if line["event"] != "train")
     if method in ("dpo", "grpo"):
         name = "margin" if method == "dpo" else "avg@32"
         return float(last[name] - first[name])

@@ -7,41 +7,35 @@ import re
 import shlex
 import sys
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn, TypeVar, get_origin
+from typing import Any, NoReturn, TypeVar, get_origin
 
 import tyro
 
-from common import errors
-from common.console import printable
-from common.errors import require
-from common.flags import RunFlags, spelled
+from common import credentials, errors
+from common.console import printable, say
+from common.errors import UserError, require
+from common.flags import Flags, RunFlags, as_words, spelled
+from common.resumed_flags import inherited
 
 C = TypeVar("C")
+ADAPTER_RATE = 10  # times a recipe's default learning rate
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False, "on": True, "off": False}
 _typed: list[str] = []  # the program and its flags, as last parsed
 given: dict[str, object] = {}  # and what they came to
 
 
-def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[str, str] | None = None) -> C:
-    """Fill a dataclass from flags. `aliases` maps a published script's flag names to ours, with underscores."""
-    aliases = aliases or {}
-    types = {field.name: field.type for field in dataclasses.fields(config)}  # type: ignore[arg-type]
+def _normalised(arguments: Sequence[str], config: type, aliases: Mapping[str, str]) -> list[str]:
+    """The words as tyro takes them, with our own flag names."""
+    types = {field.name: field.type for field in dataclasses.fields(config)}
     switches = {name for name, kind in types.items() if kind is bool}
     optional = {name for name, kind in types.items() if kind == bool | None}
     tuples = {name for name, kind in types.items() if get_origin(kind) is tuple}
     words: list[str] = []
     name = ""
-    module = sys.modules[config.__module__]
-    program = Path(getattr(module, "__file__", None) or sys.argv[0])
-    shipped = program.parent.name in ("recipes", "data_tools")
-    _typed[:] = ["/".join(program.parts[-1 - shipped :]), *(sys.argv[1:] if argv is None else argv)]
-    arguments = _typed[1:]
-    if "config" not in types and any(word.startswith("--config") for word in arguments):
-        from common.config_file import expanded
-
-        arguments = expanded(arguments, config, aliases)
     for word in arguments:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
@@ -62,21 +56,81 @@ def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[s
             words += re.findall(r"[^\s,()\[\]]+", word)
         else:
             words.append(word)
+    return words
+
+
+def _without_credentials(arguments: Sequence[str]) -> list[str]:
+    shown, name = [], ""
+    for word in arguments:
+        flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+        name = flag[2:].replace("-", "_") or name
+        shown.append(flag + equals + credentials.hidden(value, name))
+    return shown
+
+
+def _has_adapter(cfg: Flags) -> bool:
+    from transformers.utils import find_adapter_config_file
+
+    with suppress(OSError, ValueError):  # loading the model will say what is wrong with its name
+        return bool(cfg.lora_r or find_adapter_config_file(cfg.model, cache_dir=cfg.cache_dir))
+    return False
+
+
+def _parse_run(config: Any, words: list[str], fill: Callable[..., Any]) -> Any:
+    """The flags of a recipe, whose defaults depend on the run in --out, and on whether it trains an adapter."""
+    typed = {word[2:].partition("=")[0] for word in words if word.startswith("--")}
+    typed |= {name.removeprefix("no_") for name in typed}
+    cfg = None
+    with suppress(UserError, SystemExit):  # the stored flags may make the command whole
+        cfg = fill(words, console_outputs=False)
+    stored = inherited(config, words, typed, cfg)
+    if stored:
+        added = [word for name, value in stored.items() for word in as_words(name, value)]
+        _typed.extend(_without_credentials(added))
+        say(f"from the run in --out: {shlex.join(added)}")
+        return fill([*_normalised(added, config, {}), *words])
+    cfg = cfg or fill(words)
+    if stored is None and "lr" not in typed and isinstance(cfg, Flags) and not config.lora_r and _has_adapter(cfg):
+        cfg.lr = float(f"{ADAPTER_RATE * cfg.lr:.12g}")
+    return cfg
+
+
+def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[str, str] | None = None) -> C:
+    """Fill a dataclass from flags. `aliases` maps a published script's flag names to ours, with underscores."""
+    aliases = aliases or {}
+    module = sys.modules[config.__module__]
+    program = Path(getattr(module, "__file__", None) or sys.argv[0])
+    shipped = program.parent.name in ("recipes", "data_tools")
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    _typed[:] = ["/".join(program.parts[-1 - shipped :]), *_without_credentials(arguments)]
+    names = [field.name for field in dataclasses.fields(config)]  # type: ignore[arg-type]
+    if "config" not in names and any(word.startswith("--config") for word in arguments):
+        from common.config_file import expanded
+
+        arguments = expanded(arguments, config, aliases)
+        _without_credentials(arguments)
     description = (module.__doc__ or "") + "\n--config FILE reads flags from YAML, or from a run's train_config.json."
     if aliases:
         description += "\nAlso accepted: " + ", ".join(f"--{old} ({spelled(new)})" for old, new in aliases.items())
-    cfg = tyro.cli(config, args=words, description=description, console_outputs=os.environ.get("RANK", "0") == "0")
+
+    def fill(words: list[str], console_outputs: bool = os.environ.get("RANK", "0") == "0") -> C:
+        return tyro.cli(config, args=words, description=description, console_outputs=console_outputs)
+
+    words = _normalised(arguments, config, aliases)
+    cfg = _parse_run(config, words, fill) if issubclass(config, RunFlags) else fill(words)
+    credentials.hidden(vars(cfg))  # a default may come from the environment
     given.clear()
     given.update(copy.deepcopy(vars(cfg)))
     return cfg
 
 
-def command() -> str:
-    """This program's command line, quoted for a shell."""
+def command(shown: Callable[[str], str] = str) -> str:
+    """This program's command line, quoted for a shell and without credentials. `shown` may change each argument."""
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     each = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
     nodes = ["--nnodes", str(ranks // each)] * (ranks > each)
-    return shlex.join([*(["torchrun", *nodes, "--nproc-per-node", str(each)] if ranks > 1 else ["python"]), *_typed])
+    launcher = ["torchrun", *nodes, "--nproc-per-node", str(each)] if ranks > 1 else ["python"]
+    return shlex.join([*launcher, *_typed[:1], *map(shown, _typed[1:])])
 
 
 def _report(error: BaseException, short: object) -> None:
@@ -138,7 +192,10 @@ def launch(main: Callable[[C], object], config: type[C], aliases: Mapping[str, s
         is_first = world.is_first_to_fail()
         short = errors.explained(error, _memory_advice(config))
         if short is None:
-            raise
+            trace = "".join(traceback.format_exception(error))
+            if credentials.redacted(trace) == trace:
+                raise
+            sys.exit(printable(trace))  # Python's own handler, and wandb's, would print the credential
         code = getattr(short, "exit_code", 1)
         if is_first:
             _report(error, short)

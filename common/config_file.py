@@ -10,9 +10,10 @@ from typing import Any, get_origin
 
 import yaml
 
+from common.credentials import HIDDEN
 from common.errors import UserError, first_line, require
-
-_OF_ONE_START = ("allow_change",)  # settings that a run records, but that no other run should inherit
+from common.flags import as_words, spelled
+from common.resumed_flags import flags_of
 
 
 def _value(node: yaml.Node) -> Any:
@@ -29,15 +30,16 @@ def _settings(path: Path) -> list[tuple[str, Any]]:
         found = json.loads(path.read_bytes())
         require(isinstance(found, dict), f"--config {path} must map flags to values")
         if "fingerprints" in found:
-            found = found["settings"] | found.get("given", {})
-            found = {name: value for name, value in found.items() if name not in _OF_ONE_START}
+            found = flags_of(found)
         return [(name, json.dumps(value) if isinstance(value, dict) else value) for name, value in found.items()]
     root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
     require(root is None or isinstance(root, yaml.MappingNode), f"--config {path} must map flags to values")
     return [(str(key.value), _value(value)) for key, value in root.value] if root else []
 
 
-def _words(path: Path, defaults: Mapping[str, object], aliases: Mapping[str, str], lists: Collection[str]) -> list[str]:
+def _words(
+    path: Path, defaults: Mapping[str, object], aliases: Mapping[str, str], lists: Collection[str], typed: Sequence[str]
+) -> list[str]:
     """The file as a command line. `defaults` has every flag, and `lists` those that take several values."""
     try:
         settings = _settings(path)
@@ -51,14 +53,16 @@ def _words(path: Path, defaults: Mapping[str, object], aliases: Mapping[str, str
         name = aliases.get(name, name)
         require(name in defaults, f"--config {path}: this program has no flag {key!r}")
         require(name not in found, f"--config {path} sets {key!r} twice")
-        if value is None:
+        if HIDDEN in str(value):
+            is_typed = any(word.partition("=")[0].replace("_", "-") == spelled(name) for word in typed)
+            require(is_typed, f"--config {path} does not store the credential in {spelled(name)}; type that flag")
+        elif value is None:
             require(defaults[name] is None or name in lists, f"--config {path} gives {key!r} no value")
             found[name] = [f"--{name}"] * (name in lists)
-        elif name in lists:
-            found[name] = [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
         else:
-            require(not isinstance(value, list), f"--config {path}: {key!r} takes one value, not a list")
-            found[name] = [f"--{name}={value}"]
+            is_list = isinstance(value, list)
+            require(name in lists or not is_list, f"--config {path}: {key!r} takes one value, not a list")
+            found[name] = as_words(name, [value] if name in lists and not is_list else value)
     return [word for some in found.values() for word in some]
 
 
@@ -73,6 +77,6 @@ def expanded(argv: Sequence[str], config: type, aliases: Mapping[str, str]) -> l
         raise UserError("--config needs a file") from None
     defaults = {field.name: field.default for field in fields}
     lists = [field.name for field in fields if get_origin(field.type) in (list, tuple)]
-    from_files = [word for path in found.config for word in _words(path, defaults, aliases, lists)]
+    from_files = [word for path in found.config for word in _words(path, defaults, aliases, lists, others)]
     positional = list(itertools.takewhile(lambda word: not word.startswith("--"), others))
     return [*positional, *from_files, *others[len(positional) :]]

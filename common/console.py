@@ -7,12 +7,14 @@ from typing import Any
 
 from tqdm import tqdm
 
+from common.credentials import redacted
+
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that text from a file or a model cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Spell out control characters, so that text from a file cannot drive the terminal, and hide credentials."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], redacted(text))
 
 
 def _is_main() -> bool:

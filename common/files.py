@@ -47,6 +47,16 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
+def link(path: Path, other: Path, or_copy: bool = True) -> bool:
+    """A hard link, which keeps its content when the file is replaced or removed. Returns whether `other` exists now."""
+    try:
+        other.hardlink_to(path.resolve())
+    except OSError:  # they do not cross file systems, and some have none
+        if or_copy:
+            shutil.copyfile(path, other)
+    return other.exists()
+
+
 def new_file(name: str) -> Path:
     """Check, before the work is done, that --out can be written and would replace nothing."""
     path = Path(name)

@@ -1,8 +1,9 @@
 """How a flag is declared, and the flags that every recipe has, grouped by the part of common/ that reads them."""
 
+import json
 import math
 from dataclasses import MISSING, dataclass, field, fields
-from typing import Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from common.errors import require
 
@@ -11,6 +12,10 @@ T = TypeVar("T")
 
 def spelled(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def as_words(name: str, value: object) -> list[str]:
+    return [spelled(name), *map(str, value)] if isinstance(value, list) else [f"{spelled(name)}={value}"]
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,12 @@ def flag(
     return field(default=default, metadata=metadata)
 
 
+def defaults_of(config: type) -> dict[str, Any]:
+    """As JSON holds them. A required flag has none."""
+    found = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(config)}
+    return dict(json.loads(json.dumps({name: x for name, x in found.items() if x is not MISSING}, default=str)))
+
+
 @dataclass(kw_only=True)
 class Bounded:
     """Flags that check their bounds. A field that a subclass only gives another default keeps its rule."""
@@ -94,7 +105,7 @@ class PlanFlags(Bounded):
     max_steps: int = flag(0, at_least=0, may_change=True)
     """Optimizer updates (0: no cap). With --epochs too, the lower holds."""
     lr: float = flag(2e-5, at_least=0)
-    """Peak learning rate."""
+    """Peak learning rate. With an adapter, ten times this default, unless the recipe has an adapter by default."""
     schedule: Literal["cosine", "constant", "linear", "wsd"] = "cosine"
     warmup_ratio: float = flag(0.03, at_least=0, at_most=1)
     lr_start: float = flag(0.0, at_least=0)
@@ -127,7 +138,7 @@ class ModelFlags(Bounded):
     lora_modules_to_save: list[str] = flag([])
     """Modules to train whole beside the adapter, such as lm_head or norm."""
     lora_tokens: list[str] = flag([])
-    """Tokens whose rows of the embeddings and the head are trained too. A chat template's new ones always are."""
+    """Tokens whose rows of the embeddings and the head are trained too. New tokens and an untrained end token are."""
     dora: bool = False
     """Also train the magnitude of each adapted weight's rows (DoRA)."""
     rslora: bool = False
@@ -198,16 +209,18 @@ class RunFlags(Bounded):
     """The run's folder. Running the same command again resumes it."""
     allow_change: list[str] = flag([], may_change=True)
     """Resume although these have changed, such as data, model or lr. The change is logged."""
+    overwrite: bool = flag(False, may_change=True)
+    """Delete the run in --out and start afresh. If this same command was interrupted, it resumes instead."""
     log_steps: int = flag(1, at_least=0, may_change=True)
     """0 turns this, or either of the next two intervals, off."""
     eval_steps: int = flag(100, at_least=0, may_change=True)
     save_steps: int = flag(500, at_least=0, may_change=True)
-    save_minutes: float = flag(0.0, at_least=0, may_change=True)
+    save_minutes: float = flag(30.0, at_least=0, may_change=True)
     """Also save when this long has passed since the last save (0: never)."""
     keep: int = flag(2, at_least=1, may_change=True)
     """How many checkpoints stay."""
-    keep_best: str = flag("", may_change=True)
-    """Also keep the checkpoint at which this held-out figure is best, as <out>/best. min: or max: may precede it."""
+    keep_best: str = flag("", shapes_export=True)
+    """Export the step at which this held-out metric is best, and keep it as <out>/best. min: or max: may precede it."""
     patience: int = flag(0, may_change=True)
     """End the run after this many evaluations without a better --keep-best, by default loss (0: never)."""
     merge: bool = flag(False, shapes_export=True)

@@ -17,11 +17,15 @@ _NAMES = {
     torch.bfloat16: "BF16",
     torch.float8_e4m3fn: "F8_E4M3",
     torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e8m0fnu: "F8_E8M0",
     torch.complex64: "C64",
     torch.int64: "I64",
     torch.int32: "I32",
     torch.int16: "I16",
     torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
@@ -37,6 +41,8 @@ def contents(path: Path) -> dict[str, Tensor]:
     """The file's tensors, on the meta device."""
     with safe_open(path, "pt") as file:
         slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+        if unknown := {one.get_dtype() for one in slices.values()} - _DTYPES.keys():
+            raise ValueError(f"{path.name} holds numbers in {min(unknown)}, which onepan cannot read")
         return {key: like(one.get_shape(), _DTYPES[one.get_dtype()]) for key, one in slices.items()}
 
 

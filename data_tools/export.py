@@ -3,7 +3,6 @@
 python data_tools/export.py runs/sft/best --out models/sft --dtype bf16
 """
 
-import json
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,19 +16,20 @@ from tyro.conf import Positional
 from common import Source, cli, files
 from common.console import say
 from common.errors import UserError, require
-from common.models import parts, unread
+from common.models import kept_base, parts, unread
 from common.models.loading import DTYPES, unread_weights, with_towers
 from common.models.merging import merged
 from common.models.source import ADAPTER_CONFIG, EXTRAS
-from common.run import checkpoint, folder, model_files, store
+from common.run import best, checkpoint, model_files, store
 from common.run.export import save_extras
+from common.stored_run import CONFIG, STATE, checkpoints, read
 from data_tools.shared import format_1
 
 
 @dataclass(kw_only=True)
 class Config:
     path: Positional[str]
-    """A run's folder, which stands for its newest checkpoint; a checkpoint; or a model or adapter."""
+    """A run's folder, which stands for its best or else its newest checkpoint; a checkpoint; or a model or adapter."""
     out: str
     """A new folder."""
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -45,9 +45,12 @@ class Config:
 def find(path: Path) -> tuple[Path, dict[str, Any]]:
     """The folder to read, and its state if it is a checkpoint."""
     require(path.is_dir(), f"{path} is not a folder")
-    if (path / store.STATE).is_file():
-        return path, store.verified(path)
-    if (path / folder.CONFIG).is_file() and (state := store.newest(path)):
+    settings = read(path / CONFIG).get("settings", {}) if (path / CONFIG).is_file() else {}
+    if (settings.get("keep_best") or settings.get("patience")) and (path / best.LINK / STATE).is_file():
+        path = path / best.LINK
+    if (path / STATE).is_file():
+        return path, store.verified(path, model_only=True)
+    if (path / CONFIG).is_file() and (state := store.newest(path, model_only=dict(checkpoints(path)))):
         return path / f"checkpoint-{state['step']}", state
     is_model = (path / "config.json").is_file() or (path / ADAPTER_CONFIG).is_file()
     require(is_model, f"{path} has no intact checkpoint, and is no model")
@@ -56,9 +59,15 @@ def find(path: Path) -> tuple[Path, dict[str, Any]]:
 
 def classifier_config(source: Source) -> Any:
     """The config of a reward model, or None."""
-    beside = Path(source.name, checkpoint.TRAINING)
-    config = AutoConfig.from_pretrained(beside) if (beside / "config.json").is_file() else source.config
-    return config if parts.is_classifier(config) else None
+    for name in (checkpoint.STORED_CLASS, store.TRAINING):  # older checkpoints have it in the second
+        if Path(source.name, name, "config.json").is_file():
+            return AutoConfig.from_pretrained(Path(source.name, name))
+    if parts.is_classifier(source.config):
+        return source.config
+    require(
+        parts.base_key("score.weight") not in source.adapter_keys(), f"{source.name} lacks {store.TRAINING}/config.json"
+    )
+    return None
 
 
 def own_files(path: Path, state: dict[str, Any]) -> list[str]:
@@ -69,16 +78,13 @@ def own_files(path: Path, state: dict[str, Any]) -> list[str]:
 
 def was_bf16(path: Path, source: Source) -> bool:
     """An older checkpoint does not say so itself, but its run's settings may."""
-    record = path.resolve().parent / folder.CONFIG
-    if source.was_bf16 or not ((path / store.STATE).is_file() and record.is_file()):
+    record = path.resolve().parent / CONFIG
+    if source.was_bf16 or not ((path / STATE).is_file() and record.is_file()):
         return source.was_bf16
-    settings = json.loads(record.read_bytes())["settings"]
+    settings, stored = read(record)["settings"], None
     with suppress(UserError):  # the starting model may be gone
-        return (
-            settings["dtype"] == "bf16"
-            or Source(settings["model"], cache_dir=source.cache_dir).config.dtype == torch.bfloat16
-        )
-    return False
+        stored = Source(settings["model"], cache_dir=source.cache_dir).config.dtype
+    return settings["dtype"] == "bf16" or stored == torch.bfloat16
 
 
 def main(cfg: Config) -> None:
@@ -105,6 +111,9 @@ def main(cfg: Config) -> None:
     unread.cast(lm, DTYPES[dtype])
     stock = {parts.base_key(name): tensor for name, tensor in parts.stored_tensors(parts.base_of(lm)).items()}
     base_weights = {key: unread.whole(stock[key]) for key in carried.intersection(stock)}
+    if parts.is_adapted(lm) and kept_base.is_from_a_run(Path(source.base)):  # so that the export needs no run
+        lm.peft_config["default"].base_model_name_or_path = str(out.resolve() / kept_base.FOLDER)
+        kept_base.keep(Path(source.base), out)
     model_files.save_pretrained(lm, source.tokenizer, out, base_weights)
     save_extras(extras, out)
     if (path / EXTRAS).is_dir():

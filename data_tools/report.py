@@ -14,7 +14,8 @@ from common import cli
 from common.console import say
 from common.errors import require
 from common.run import curves, log
-from common.run.best import Best
+from common.run.best import Best, comparable
+from common.stored_run import LOG
 from data_tools.shared.table import table
 
 
@@ -37,7 +38,7 @@ def first_and_last(lines: list[dict[str, Any]], name: str, kept: str = "") -> di
     first, last = ("NaN" if line[name] is None else line[name] for line in (found[0], found[-1]))
     row = {"figure": name, "on": "held out" if held_out else "train", "first": first, "last": last}
     best = Best(kept if Best(kept).name == name else name)
-    for line in held_out:
+    for line in comparable(lines):
         best.note(line["step"], line)
     return row if best.step is None else row | {"best": best.value, "at step": best.step}
 
@@ -52,8 +53,8 @@ def main(cfg: Config) -> None:
     require(cfg.runs, "name at least one run's folder")
     logs = {}
     for run in cfg.runs:
-        require(Path(run, log.LOG).is_file(), f"{run} is not a run's folder: it has no {log.LOG}")
-        logs[run] = log.read(Path(run, log.LOG))
+        require(Path(run, LOG).is_file(), f"{run} is not a run's folder: it has no {LOG}")
+        logs[run] = log.read(Path(run, LOG))
     evaluated = [name for lines in logs.values() for line in lines if line["event"] != "train" for name in line]
     names = cfg.figures or [name for name in dict.fromkeys(["loss", *evaluated]) if name not in ("event", "step")]
     records = [

@@ -145,6 +145,7 @@ def renumber_settings(lm: PreTrainedModel, new_id: dict[int, int], eos: int) -> 
 
 def merged_weights(source: Source) -> PreTrainedModel:
     """The stock model in fp32, with any adapter folded in."""
+    source.require_language_model()
     lm = source.with_adapter(loading.unread_weights(source), trainable=False)
     return loading.with_towers(merged(lm), source)
 

@@ -34,7 +34,8 @@ for stage in ${STAGES:-1 2 3}; do
   done
   [[ -f "$cells.eval.jsonl" ]] || tool sudoku cells --data "$held_out" --limit 100 "${question[@]}" --out "$cells.eval.jsonl"
   train grpo --model "$out/sft$stage" --data "${sources[@]}" --eval-data "$cells.eval.jsonl" --eval-rows 0 \
-    --reward "$root/data_tools/sudoku.py:reward" --max-new-tokens 32 --lr 2e-5 --out "$out/grpo$stage" \
+    --reward "$root/data_tools/sudoku.py:reward" --max-new-tokens 32 --lr 2e-5 --max-idle-rollouts 0 \
+    --out "$out/grpo$stage" \
     --max-steps "${GRPO_STEPS:-1000}" --stop-at "value_precision=$bar" "value_recall=$bar" "${grpo_flags[@]}" "${@:3}"
   model="$out/grpo$stage"
   phases+=("$out/sft$stage" "$model")

@@ -124,8 +124,8 @@ def main(cfg: Config) -> None:
     teacher_source = replace(Source.of(cfg), name=cfg.teacher, flag="--teacher")
     encoder = Encoder.of(cfg, most=teacher_source.context)
     source = encoder.source
-    n_tokens = shared_vocabulary(source, teacher_source)
     data = ChatData(cfg, encoder, partial(example_of, encoder=encoder, cfg=cfg))
+    n_tokens = shared_vocabulary(source, teacher_source)
     plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     if cfg.dry_run:
         return Run.preview(cfg, plan, source, data.lengths, int(cfg.student_samples), [teacher_source])

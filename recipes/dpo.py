@@ -119,7 +119,8 @@ def main(cfg: Config) -> None:
         return
     model = Model.load(encoder.source, cfg, dropout=False)
     engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg))
-    identity = json.dumps([starting_model, starting_model.parts, data.fingerprints, cfg.eval_rows])
+    arithmetic = [str(engine.dtype), cfg.quantize, run.code_fingerprint]  # a copy may edit the model
+    identity = json.dumps([starting_model, starting_model.parts, arithmetic, data.fingerprints, cfg.eval_rows])
     reference = reference_table(engine, data, run, identity)
     data.held_out[:] = [pair.with_values(reference=sums) for pair, sums in zip(data.held_out, reference[len(data) :])]
     held_out_metrics = partial(data.held_out.by_source, partial(evaluate, engine, cfg=cfg))

@@ -69,6 +69,9 @@ class Config(AgentFlags, SamplerFlags, PromptFlags):
     """Sample a group again, up to this many times, while its rewards are all equal."""
     mask_cut_off: bool = False
     """Leave samples that reach --max-new-tokens out of the loss."""
+    max_idle_rollouts: int = flag(10, at_least=0, may_change=True)
+    """End with an error if no sample has had an advantage after this many rollouts, or by the end (0: never)."""
+    max_new_tokens: int = 1024
     temperature: float = 1.0
     top_k: int = flag(0, at_least=0)
     top_p: float = flag(1.0, above=0, at_most=1)
@@ -168,6 +171,24 @@ def policy_logp(batch: Batch, sampler: Sampler) -> Callable[[Tensor, slice], Ten
     return lambda logits, at: log_prob(sampler.shaped(logits), batch.targets[at])
 
 
+def check_progress(has_advantage: bool, samples: list, rewards: np.ndarray, run: Run, cfg: Config) -> None:
+    """A rollout is idle if no sample in the loss has an advantage. A run that has only had such rollouts is ended."""
+    idle = run.state["all_tied"] = 0 if has_advantage else run.state.get("all_tied", 0) + 1
+    if not idle:
+        return
+    if not any(sample.finished for sample in samples):
+        cause = f"every sample is cut off, so raise --max-new-tokens {cfg.max_new_tokens}"
+    elif np.isnan(rewards).all():
+        cause = "the rewards are None for every sample"
+    else:
+        cause = f"every group has tied, at a mean reward of {np.nanmean(rewards):g}"
+    so_far, planned = (-(-step // run.plan.reuse) for step in (run.step, run.plan.steps))
+    is_hopeless = idle == so_far and 0 < min(cfg.max_idle_rollouts, planned) <= idle
+    require(not is_hopeless, f"nothing was learned in {idle} rollouts: {cause}. --max-idle-rollouts allows more")
+    if idle in (3, 30, 300):
+        say(f"warning: the last {idle} rollouts taught nothing: {cause}")
+
+
 def roll_out(data: PromptData, agent: Agent, rewards: Rewards, run: Run, keep_all: bool, cfg: Config) -> Rollout:
     """Sample a group for each of this step's prompts, and score them."""
 
@@ -190,13 +211,11 @@ def roll_out(data: PromptData, agent: Agent, rewards: Rewards, run: Run, keep_al
             samples[n] = sample
     advantages = by_group.ravel()
     run.log_samples([{**record, "advantage": a} for record, a in zip(scores.records, advantages.tolist())])
-    run.state["all_tied"] = run.state.get("all_tied", 0) + 1 if tied.all() else 0
-    if run.state["all_tied"] in (3, 30, 300):
-        say(f"warning: every group has tied for {run.state['all_tied']} rollouts, so the rewards teach nothing")
 
     lengths = np.array([len(sample.ids) for sample in samples])
     counted = np.array([sample.finished or not cfg.mask_cut_off for sample in samples], float)
     weights = weights_of(lengths, counted, cfg) * cfg.minibatches
+    check_progress(bool((weights * advantages).any()), samples, scores.total, run, cfg)
     matters = (weights > 0) & ((advantages != 0) | (cfg.beta > 0))  # without an advantage, only through the KL
     kept = np.flatnonzero(matters | keep_all).tolist()
     entropy = sum(sample.entropy for sample in samples) / int(lengths.sum())

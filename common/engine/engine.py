@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils import _pytree as pytree
 
 from common import tensor_files
 from common.console import say
@@ -64,6 +65,7 @@ class Engine:
         self.writes = 0  # calls of `write`, the other way in which weights change
         self.skips = 0
         self.written: set[str] = set()  # frozen parameters that have been changed, and which are therefore saved
+        self._last_call: tuple[tuple, dict[str, Any]] | None = None  # of a forward pass in training
         self._in_update = False  # inside `accumulate`
         self._has_accumulated = False  # since the last step
         self.loss_scale = FIRST_SCALE if self.dtype == torch.float16 else 1.0
@@ -162,8 +164,21 @@ class Engine:
 
     def forward(self, *args: object, **options: object) -> Any:
         """Call the module that the engine was given. It has gradients inside `accumulate` only."""
+        if self.model.training and self._in_update:
+            self._last_call = args, options | ({"score": _is_varied, "summed": False} if "score" in options else {})
         with self.backend.computing(), torch.set_grad_enabled(self.model.training), self.autocast():
             return self.backend.wrapped(*args, **options)
+
+    def has_diverged(self) -> bool:
+        """Whether the last micro-batch now gives NaN, or the zeros that follow an overflow. All ranks call this."""
+        if not self._last_call:
+            return False
+        with self.reading():
+            output = self.forward(*self._last_call[0], **self._last_call[1])
+        is_dead = any(x.isnan().any() for x in pytree.tree_leaves(output) if isinstance(x, Tensor))
+        if isinstance(output, Output):
+            is_dead = is_dead or not (output.score.all() and all(state.any() for state in output.branch_ends))
+        return self.world.any(is_dead)
 
     def __call__(self, batch: Batch, score: Score | None = None, summed: bool = False, hidden: bool = False) -> Output:
         """A Model's forward. `score(logits, at)` replaces the log-probabilities, and `summed` adds them up."""
@@ -323,6 +338,12 @@ class Engine:
         model = self.whole_copy(list(self.paths), self.world.device, self.dtype) if self.sharded else self.model
         with self.backend.computing(), self.reading(), torch.no_grad(), self.autocast():
             yield model
+
+
+def _is_varied(logits: Tensor, _: slice) -> Tensor:
+    """1 for a target whose logits make a distribution other than the uniform one, and 0 otherwise."""
+    logp = logits.log_softmax(-1)
+    return (logp.amin(-1) < logp.amax(-1)).float()
 
 
 def _container(extras: Mapping[str, nn.Module | Tensor]) -> nn.Module:

@@ -52,6 +52,11 @@ class FSDP(Backend):
 
     def _wrap(self, model: nn.Module, make_optimizers: Callable[[], Optimizers]) -> nn.Module:
         self._refuse_hooks(model)
+        has_bytes = not all(parameter.is_floating_point() for parameter in model.parameters())
+        advice = "use a newer one, or --engine ddp"
+        require(
+            not has_bytes or torch.__version__ >= "2.13", f"torch before 2.13 cannot shard --quantize's bytes; {advice}"
+        )
         self.mesh = self._mesh()
         precision = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32)
         offload = OffloadPolicy()

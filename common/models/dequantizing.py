@@ -13,7 +13,11 @@ from common.models import unread
 from common.models.unread import Unread
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-SCALES = ("_scale_inv", "_scale")  # after a weight's key. Despite its name, the first is a factor too.
+
+
+def _scale_keys(key: str) -> list[str]:
+    """Despite its name, the first is a factor too."""
+    return [f"{key}_scale_inv", f"{key}_scale", f"{key.removesuffix('.weight')}.scale"]
 
 
 def _block_shape(settings: Mapping[str, Any]) -> Sequence[int] | None:
@@ -56,7 +60,7 @@ def dequantized(stored: Mapping[str, Unread], settings: Mapping[str, Any]) -> di
     plain = dict(stored)
     for key, tensor in stored.items():
         if tensor.dtype in FP8:
-            scales = next((plain.pop(key + end) for end in SCALES if key + end in stored), None)
+            scales = next((plain.pop(name) for name in _scale_keys(key) if name in stored), None)
             if scales is None:
                 raise ValueError(f"{key} is in FP8, and has no scale")
             read = partial(_read_fp8, tensor, scales, _block_shape(settings))

@@ -129,10 +129,13 @@ def _round_frozen(lm: PreTrainedModel, cfg: ModelFlags) -> PreTrainedModel:
 
 def trainable(source: Source, cfg: ModelFlags, head: bool) -> PreTrainedModel:
     """What is trained is fp32, and a frozen base has the compute dtype."""
+    if cfg.lora_tokens:
+        source.add_rows_for(max(source.tokenizer.get_vocab().get(token, 0) for token in cfg.lora_tokens))
     require(
         not (source.is_adapter and source.new_tokens),
         f"{source.name} lacks the tokens {' '.join(source.new_tokens)}; merge it first, with export.py",
     )
+    source.require_language_model(head)
     lm = unread_weights(as_trained(source, cfg), head)
     if source.stop_ids:  # so that the export's `generate` stops at the end of a turn
         lm.generation_config.eos_token_id = list(source.stop_ids)
@@ -146,13 +149,16 @@ def trainable(source: Source, cfg: ModelFlags, head: bool) -> PreTrainedModel:
         say(f"continuing the adapter in {source.name}, with its own rank and targets")
         return _round_frozen(source.with_adapter(lm, trainable=True), cfg)
     if not cfg.lora_r:
+        for tensor in parts.unloaded(lm).values() if join().is_main else ():  # its file may not outlast the run
+            tensor.data = unread.whole(tensor)
         return lm
-    from common.models.adapters import add_lora, token_ids
+    from common.models.adapters import new_adapter
 
-    return _round_frozen(add_lora(lm, cfg, tokens=token_ids(source, cfg)), cfg)
+    return _round_frozen(new_adapter(lm, source, cfg, head), cfg)
 
 
 def frozen(source: Source, cfg: ModelFlags, head: bool = True) -> PreTrainedModel:
+    source.require_language_model(head)
     lm = source.with_adapter(unread_weights(source, head), trainable=False)
     return _round_frozen(lm.requires_grad_(False).eval(), cfg)
 

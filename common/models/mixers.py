@@ -9,11 +9,14 @@ import math
 import sys
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers
+from packaging.version import Version
 from torch import Tensor, nn
 
 from common.models import running
@@ -127,6 +130,19 @@ def _check(mixer: nn.Module, *hook_arguments: object) -> None:
     """The start-up check runs on a CPU, and a mixer might take another way on a GPU."""
     if running.layer.onepan is not None and not running.layer.has_convolved:
         raise NotImplementedError(f"its {type(mixer).__name__} mixes tokens in a way of its own")
+
+
+def slow_kernels(lm: nn.Module) -> str | None:
+    """Why a GPU would run the model's delta rule in plain torch, if it would."""
+    files = {type(mixer).__module__ for block in text_blocks(lm) for mixer in mixers(block)}
+    kernels = [name for name, (ours, *_) in _KERNELS.items() if ours is _delta_rule]
+    if not any(hasattr(sys.modules[file], name) for file in files for name in kernels):
+        return None
+    if not find_spec("fla"):
+        return "flash-linear-attention is missing: pip install flash-linear-attention"
+    if Version(transformers.__version__) < Version("5.25"):  # which calls it on the CPU too, and so fails the check
+        return "flash-linear-attention needs transformers 5.25 or later here: pip install -U transformers"
+    return None
 
 
 def route(lm: nn.Module) -> None:

@@ -1,6 +1,5 @@
 """A Hugging Face causal LM that takes a batch, and runs with each of onepan's features that is exact for it."""
 
-import shlex
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib.util import find_spec
@@ -78,6 +77,8 @@ class Model(nn.Module):
             from common.models import mixers
 
             mixers.route(self.base)
+            if source and (cause := mixers.slow_kernels(self.base)):
+                say(f"warning: on a GPU, {source.name} is slow and needs far more memory, since {cause}")
         self._flags: ModelFlags | None = None  # by which `check` chooses the features
         self._features: Features | None = None
         self._said = ""
@@ -237,8 +238,8 @@ class Model(nn.Module):
         is_frozen = not any(parameter.requires_grad for parameter in layer.parameters())
         if join().is_main and is_frozen and parts.is_untrained_row(unread.whole(layer.weight), end):
             say(
-                f"warning: this model never learned {token}, and LoRA leaves its row frozen, so it may not learn to "
-                f"stop. Add --lora-tokens {shlex.quote(token)}"
+                f"warning: this model never learned {token}, and its row is frozen, so it may not learn to stop. "
+                "A new adapter trains that row"
             )
 
     def finish_logits(self, logits: Tensor) -> Tensor:
@@ -256,6 +257,8 @@ class Model(nn.Module):
 
     def _run(self, layout: Layout, device: torch.device, **options: object) -> ModelOutput:
         """The stock output: of the body for the chunked head, or else of the whole model."""
+        rows = self.config.vocab_size
+        require(layout.ids.max() < rows, f"token {layout.ids.max()} has no row among the {rows:,} of {self.name}")
         inputs = {"input_ids": to_device(layout.ids, device), "use_cache": False, **options}
         if layout.positions is not None:
             inputs |= {"position_ids": to_device(layout.positions, device), "onepan": layout.attention}

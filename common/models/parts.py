@@ -112,6 +112,11 @@ def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
     return {**dict(module.named_parameters()), **buffers}
 
 
+def unloaded(lm: PreTrainedModel) -> dict[str, Tensor]:
+    """What its files hold and its class has no place for, such as `mtp.*`, by key. An export keeps them."""
+    return getattr(lm, "unloaded_weights", {})
+
+
 def attention_sizes(config: PreTrainedConfig) -> list[tuple[int, int, int]]:
     """For each layer, its heads, key heads and their width. A model without attention has no heads."""
     sizes = []

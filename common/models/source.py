@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import enable_progress_bars
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING as CAUSAL_MODELS
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING as IMAGE_TEXT_MODELS
@@ -38,26 +40,31 @@ from transformers.utils import cached_file, find_adapter_config_file
 from common import tensor_files
 from common.errors import UserError, first_line, require
 from common.fingerprint import Fingerprint, digest
-from common.flags import SourceFlags
-from common.models import adapter_files, parts, unread, vocab
+from common.flags import RunFlags, SourceFlags
+from common.models import adapter_files, kept_base, parts, unread, vocab
+from common.stored_run import CONFIG, STATE, Record, read, record_in
 from common.world import World, join
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = adapter_files.CONFIG, adapter_files.WEIGHTS
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-CHECKPOINT_STATE = "state.json"
 EXTRAS = "extras"  # the folder for a recipe's own tensors
 
 
 @cache
 def quieten_libraries() -> None:
-    transformers.logging.set_verbosity_error()  # what matters in its warnings is checked below
+    """The first rank still shows transformers' warnings, and the bars of downloads."""
     transformers.logging.disable_progress_bar()
+    logging.getLogger("transformers.modeling_utils").addFilter(lambda record: "LOAD REPORT" not in record.getMessage())
+    if os.environ.get("RANK", "0") != "0":
+        transformers.logging.set_verbosity_error()
+    elif not os.environ.get("HF_HUB_DISABLE_PROGRESS_BARS"):
+        enable_progress_bars()
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # PEFT imports it
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)  # a save imports it
 
 
-def _weights_digest(name: str) -> str:
+def weights_digest(name: str) -> str:
     """A hub model's name, or a digest of samples from a folder's weights, which survives moving the folder."""
     if not Path(name).is_dir():
         return name
@@ -77,11 +84,11 @@ def _settings_digest(config: dict[str, Any]) -> str:
     return digest({name: value for name, value in config.items() if not name.endswith(about_file)})
 
 
-def _download_weights(name: str, cache_dir: str | None) -> None:
+def _download_weights(name: str, options: dict[str, Any]) -> None:
     """One format of them, without the copies that many repositories hold in others and in subfolders."""
     small = ["*.json", "*.py"]
     for weights in ("model*.safetensors", "pytorch_model*.bin"):
-        folder = snapshot_download(name, cache_dir=cache_dir, allow_patterns=[*small, weights], ignore_patterns="*/*")
+        folder = snapshot_download(name, allow_patterns=[*small, weights], ignore_patterns="*/*", **options)
         if any(Path(folder).glob(weights)):
             return
     raise OSError("its repository has none")
@@ -118,11 +125,48 @@ class Source:
     seed: int | None = None  # if set, the weights are drawn afresh instead of read
     stop_ids: list[int] = field(default_factory=list)  # that end an answer, if a chat template has settled them
     on_base: str | None = None  # for an adapter, the model to put it on in place of the one that it names
+    resumes: Record | None = None  # the stored run that it is for, which knows the model that it began with
+    stands_for: str | None = None  # the --model that has changed, if this is that run's own copy of it
+    is_a_backbone = False  # set by code that knows what a semi-autoregressive export holds
     _quantization = None
 
     @classmethod
     def of(cls, cfg: SourceFlags) -> "Source":
-        return cls(cfg.model, cfg.trust_remote_code, cfg.cache_dir)
+        """--model. For a resume, it is the one that the run began with. All ranks call this."""
+        source = cls(cfg.model, cfg.trust_remote_code, cfg.cache_dir)
+        if not isinstance(cfg, RunFlags) or cfg.overwrite:
+            return source
+        out = Path(cfg.out)
+
+        def kept() -> Path | None:
+            base = kept_base.beside(out)
+            is_its_copy = base and kept_base.stands_for(base) == cfg.model
+            return base if is_its_copy and weights_digest(cfg.model) != weights_digest(str(base)) else None
+
+        source.resumes, base = join().on_main(lambda: (record_in(out), kept()))
+        if source.resumes and {"model", "teacher"}.intersection(cfg.allow_change):
+            source.resumes["parts"] = {}
+        elif source.resumes and base:
+            source.name, source.stands_for = str(base), cfg.model
+        return source
+
+    def _pinned(self, repository: str) -> str | None:
+        """The commit of a hub model that the resumed run began with."""
+        recorded = (self.resumes or {}).get("parts", {}).values()
+        return next(filter(None, (parts.get(f"commit of {repository}") for parts in recorded)), None)
+
+    @cached_property
+    def commit(self) -> str | None:
+        """That of the base, if it is on the hub. All its files are then taken from this one."""
+        if Path(self.base).is_dir():
+            return None
+        stated = self._pinned(self.base) or self.adapter_config.get("revision")
+        config = self._file(self.base, "config.json", stated, needed=False)
+        return Path(config).parent.name if config else stated
+
+    @property
+    def _hub(self) -> dict[str, Any]:
+        return {"cache_dir": self.cache_dir, "revision": self.commit}
 
     @contextmanager
     def loading(self, what: str) -> Iterator[dict[str, Any]]:
@@ -144,17 +188,17 @@ class Source:
         """Its name as a path; or, for an adapter on the hub, where that has been downloaded."""
         if Path(self.name).is_dir():
             return Path(self.name)
-        with self.loading("config") as options:
-            is_adapter = find_adapter_config_file(self.name, cache_dir=options["cache_dir"])
-            if not is_adapter or self._file(self.name, "config.json", needed=False):
+        with self.loading("config"):
+            hub: dict[str, Any] = {"cache_dir": self.cache_dir, "revision": self._pinned(self.name)}
+            is_adapter = find_adapter_config_file(self.name, **hub)
+            if not is_adapter or self._file(self.name, "config.json", hub["revision"], needed=False):
                 return Path(self.name)
             wanted = ["*.json", "*.jinja", "*.txt", "*.model", ADAPTER_WEIGHTS, adapter_files.OLD_WEIGHTS]
-            return Path(
-                snapshot_download(self.name, cache_dir=self.cache_dir, allow_patterns=wanted, ignore_patterns="*/*")
-            )
+            return Path(snapshot_download(self.name, allow_patterns=wanted, ignore_patterns="*/*", **hub))
 
-    def _file(self, repository: str, name: str, needed: bool = True) -> str:
-        return cached_file(repository, name, cache_dir=self.cache_dir, _raise_exceptions_for_missing_entries=needed)
+    def _file(self, repository: str, name: str, revision: str | None, needed: bool = True) -> str:
+        options = {"cache_dir": self.cache_dir, "revision": revision, "_raise_exceptions_for_missing_entries": needed}
+        return cached_file(repository, name, **options)
 
     @cached_property
     def is_adapter(self) -> bool:
@@ -170,17 +214,28 @@ class Source:
         """Where the full weights are. A folder is made absolute, because an adapter records it."""
         name = self.on_base or self.name
         if self.is_adapter and not self.on_base:
-            with self.loading(ADAPTER_CONFIG):
-                name = self.adapter_config["base_model_name_or_path"]
-            is_gone = Path(name).is_absolute() and not Path(name).is_dir()
-            require(not is_gone, f"{self.flag} {self.name} is an adapter for {name}, which is no longer there")
+            name = self._adapters_base()
         return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+    def _adapters_base(self) -> str:
+        """The copy that its run has kept, or else the one that it names, if that still has the same weights."""
+        with self.loading(ADAPTER_CONFIG):
+            name = str(kept_base.beside(self.folder) or self.adapter_config["base_model_name_or_path"])
+        if not Path(name).is_absolute():
+            return name
+        require(Path(name).is_dir(), f"{self.flag} {self.name} is an adapter for {name}, which is no longer there")
+        run = self.folder.resolve().parent if (self.folder / STATE).is_file() else self.folder
+        if (run / CONFIG).is_file() and "parts" in (record := read(run / CONFIG)):
+            expected = record["parts"].get("model", {}).get("base model") or record["fingerprints"].get("model")
+            is_same = expected in (None, weights_digest(name))
+            require(is_same, f"{self.flag} {self.name} is an adapter for other weights than {name} has now")
+        return name
 
     @cached_property
     def config(self) -> PreTrainedConfig:
         """Of the model as it will be loaded, which is never quantized as its files may be."""
         with self.loading(f"base model {self.base}" if self.is_adapter else "config") as options:
-            config = AutoConfig.from_pretrained(self.base, **options)
+            config = AutoConfig.from_pretrained(self.base, **options | self._hub)
         for part in (config.get_text_config(), config):
             self._quantization = vars(part).pop("quantization_config", None) or self._quantization
         return config
@@ -199,10 +254,12 @@ class Source:
     @cached_property
     def generation_config(self) -> GenerationConfig:
         """The one that the model will have once it is loaded."""
-        with self.loading("generation config") as options:
+        with self.loading("generation config"):
+            if self.is_adapter and (self.folder / "generation_config.json").is_file():  # with its stop tokens
+                return GenerationConfig.from_pretrained(self.folder)
             if self.seed is None:
                 with suppress(OSError):  # many models have none
-                    return GenerationConfig.from_pretrained(self.base, cache_dir=options["cache_dir"])
+                    return GenerationConfig.from_pretrained(self.base, **self._hub)
             return GenerationConfig.from_model_config(self.config)
 
     @property
@@ -217,9 +274,10 @@ class Source:
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        own = not self.is_adapter or (self.folder / "tokenizer_config.json").is_file()
+        has_own = self.is_adapter and (self.folder / "tokenizer_config.json").is_file()
         with self.loading("tokenizer") as options:
-            tokenizer = AutoTokenizer.from_pretrained(str(self.folder) if own else self.base, **options)
+            name, options = (str(self.folder), options) if has_own else (self.base, options | self._hub)
+            tokenizer = AutoTokenizer.from_pretrained(name, **options)
         # From a folder with no tokenizer files, transformers builds one that knows only its special tokens.
         require(len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1, f"{self.flag} {self.name} has no tokenizer")
         return tokenizer
@@ -242,25 +300,47 @@ class Source:
 
     def fingerprint(self) -> Fingerprint:
         """Of the weights, with parts for all else that makes this the same model."""
-        with self.loading("config") as options:
-            config, _ = PreTrainedConfig.get_config_dict(self.base, cache_dir=options["cache_dir"])
+        with self.loading("config"):
+            config, _ = PreTrainedConfig.get_config_dict(self.base, **self._hub)
         parts = {"config.json": _settings_digest(config)}
+        if self.commit:
+            parts[f"commit of {self.base}"] = self.commit
+        if self.folder != Path(self.name):  # an adapter on the hub
+            parts[f"commit of {self.name}"] = self.folder.name
         if self.is_adapter:
-            parts["base model"] = _weights_digest(self.base)
+            parts["base model"] = weights_digest(self.base)
             parts[ADAPTER_CONFIG] = _settings_digest(self.adapter_config)
         with suppress(UserError):  # a recipe may have no use for this model's tokenizer
             tokenizer = self.tokenizer
             sample = tokenizer.encode(" It's Ünder 1234\n\n  ﬁve")  # which shows how it normalises and splits
             parts["tokenizer"] = digest([tokenizer.get_vocab(), tokenizer.bos_token, tokenizer.eos_token, sample])
             parts["chat template"] = digest(tokenizer.chat_template)
-        return Fingerprint(_weights_digest(str(self.folder)), parts)
+        fingerprint = Fingerprint(weights_digest(str(self.folder)), parts)
+        if self.stands_for and self.folder.name == kept_base.FOLDER:
+            fingerprint.note = f"{self.stands_for} has changed, and only {self.name} is still the adapter's base"
+        return fingerprint
+
+    def require_language_model(self, needs_head: bool = True) -> None:
+        """Refuse an export that would load as one, and give nonsense. A stored run goes on as it began."""
+        named = f"{self.flag} {self.name}"
+        is_classifier = parts.is_classifier(self.config) or parts.base_key("score.weight") in self.adapter_keys()
+        is_chunked = (self.folder / "seminat_config.json").exists() and not self.is_a_backbone
+        if not self.resumes and self.seed is None:
+            require(not (is_classifier and needs_head), f"{named} is a reward model, and not a language model")
+            require(not is_chunked, f"{named} is a semi-autoregressive model, which only seminat_fsdp.py can run")
+
+    def add_rows_for(self, token_id: int) -> None:
+        """If this id is in use and has no row in the embeddings, all of the tokenizer's that have none get one."""
+        if token_id >= self.vocab_size:
+            lacking = [token for token, n in self.tokenizer.get_vocab().items() if n >= self.vocab_size]
+            self.new_tokens = sorted({*self.new_tokens, *lacking})
 
     def fetch(self) -> None:
         """Download what `weights` will read, so that a node without a network can train."""
 
         def download() -> None:
-            with self.loading("weights") as options:
-                _download_weights(self.base, options["cache_dir"])
+            with self.loading("weights"):
+                _download_weights(self.base, self._hub)
 
         if not Path(self.base).is_dir():
             join().on_main(download)
@@ -280,14 +360,14 @@ class Source:
     def processor_files(self) -> dict[str, bytes]:
         """What prepares a tower's inputs."""
         with self.loading("processor"):
-            paths = [self._file(self.base, name, needed=False) for name in PROCESSOR_FILES]
+            paths = [self._file(self.base, name, self.commit, needed=False) for name in PROCESSOR_FILES]
             return {Path(path).name: Path(path).read_bytes() for path in paths if path}
 
     def _build(self) -> PreTrainedModel:
         config = copy.deepcopy(self.config)  # a model changes its config, and this source may make another
         own_code = getattr(config, "auto_map", {}).get(AutoModelForCausalLM.__name__)
         if own_code and self.trust_remote_code:  # from_config would not look for it in our cache
-            kind = get_class_from_dynamic_module(own_code, self.base, cache_dir=self.cache_dir)
+            kind = get_class_from_dynamic_module(own_code, self.base, **self._hub)
             kind.register_for_auto_class(AutoModelForCausalLM)
             lm = add_generation_mixin_to_remote_model(kind)._from_config(config, dtype=torch.float32)
         else:
@@ -305,16 +385,16 @@ class Source:
     def weight_files(self) -> list[Path]:
         """The safetensors files of the full weights, downloaded if need be. Empty for another format."""
         with self.loading("weights"):
-            if single := self._file(self.base, WEIGHTS, needed=False):
+            if single := self._file(self.base, WEIGHTS, self.commit, needed=False):
                 return [Path(single)]
-            index = self._file(self.base, INDEX, needed=False)
+            index = self._file(self.base, INDEX, self.commit, needed=False)
             names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else ()
-            return [Path(self._file(self.base, name)) for name in sorted(names)]
+            return [Path(self._file(self.base, name, self.commit)) for name in sorted(names)]
 
     @cached_property
     def was_bf16(self) -> bool:
         """Whether the model is in bf16, or is a checkpoint of a run that was, or that began from such a model."""
-        for state in (self.folder / CHECKPOINT_STATE, Path(self.base, CHECKPOINT_STATE)):
+        for state in (self.folder / STATE, Path(self.base, STATE)):
             with suppress(OSError, ValueError):
                 if json.loads(state.read_bytes()).get("bf16"):
                     return True
@@ -330,7 +410,11 @@ class Source:
         with self.loading("weights") as options:
             options["use_kernels"] = False  # or this rank alone would swap in code from the hub at every train()
             lm, report = self._auto_class.from_pretrained(
-                self.base, config=copy.deepcopy(self.config), dtype=torch.float32, output_loading_info=True, **options
+                self.base,
+                config=copy.deepcopy(self.config),
+                dtype=torch.float32,
+                output_loading_info=True,
+                **options | self._hub,
             )
         missing = sorted(report["missing_keys"])
         if not needs_head:
@@ -364,7 +448,7 @@ class Source:
             return lm
         with self.loading("adapter"):
             lm = adapter_files.put_on(lm, self.folder, self.adapter_keys(), trainable)
-        lm.peft_config["default"].base_model_name_or_path = self.base
+        lm.peft_config["default"].base_model_name_or_path, lm.peft_config["default"].revision = self.base, self.commit
         return lm
 
     @cached_property
@@ -394,5 +478,5 @@ class Source:
         if self.weight_files() or not parts.is_classifier(self.config):
             return {}
         with self.loading(name) as options:  # from files in another format
-            classifier = AutoModelForSequenceClassification.from_pretrained(self.base, **options)
+            classifier = AutoModelForSequenceClassification.from_pretrained(self.base, **options | self._hub)
             return classifier.get_submodule(name).state_dict()

@@ -1,6 +1,7 @@
 """Where each tensor of a model lies in its files, whose keys may be older names, or one for each expert."""
 
 import copy
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -15,6 +16,9 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from common import tensor_files
 from common.models import unread
 from common.models.unread import Unread
+
+# Buffers that older versions of transformers stored, and the scales of quantized activations.
+_NO_WEIGHT = re.compile(r"(inv_freq|position_ids|(attn|attention)\.(masked_)?bias|\.(input|k|v|kv)_scale)$")
 
 
 class _Key(NamedTuple):
@@ -42,19 +46,21 @@ def in_files(paths: Sequence[Path]) -> dict[str, Unread]:
 
 
 def tensors(lm: PreTrainedModel, by_key: Mapping[str, Unread]) -> dict[str, Unread]:
-    """What the files hold, under the names that `from_pretrained` would give it."""
+    """What the files hold, under the names that `from_pretrained` would give it. The rest is `parts.unloaded`."""
     transforms = get_model_conversion_mapping(lm)
     renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
     converters = [one for one in transforms if isinstance(one, WeightConverter)]
     converter_of = {pattern: one for one in converters for pattern in one.source_patterns}
     wanted = lm.state_dict(keep_vars=True)
-    sources = defaultdict(list)
+    sources, lm.unloaded_weights = defaultdict(list), {}
     for key in sorted(by_key, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, lm.base_model_prefix, wanted)
         if name not in wanted and key in wanted:
             name, pattern = key, None
         if name in wanted:
             sources[name].append(_Key(key, by_key[key], pattern))
+        elif not _NO_WEIGHT.search(key):
+            lm.unloaded_weights[key] = by_key[key]
     lm._weight_conversions = [one for one in transforms if one.was_used()] or None  # an export undoes them
     empty = copy.deepcopy(lm) if converters else None  # some look up shapes, which an engine may change
     found = {}

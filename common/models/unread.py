@@ -112,7 +112,7 @@ def cast(module: nn.Module, dtype: torch.dtype, keep: Collection[nn.Parameter] =
             return old
         if isinstance(old, Unread):
             weight = like(old.shape, dtype)
-            return Unread(weight, old.read and partial(_read_rounded, old.read, weight, name))
+            return Unread(weight, old.read and partial(_read_rounded, old.read, weight, name), old.requires_grad)
         old.data = rounded(old.data, dtype, name)
         return old
 

@@ -10,14 +10,20 @@ from typing import Any
 from common.errors import require
 
 LINK = "best"
-EVENTS = ("eval", "final_eval")  # the first evaluation is of the starting model, which has no checkpoint
-_LOWER_IS_BETTER = re.compile(r"(^|_)(loss|ppl|bits|nll|kl|entropy|error|cut_off)(_|$)")
+EVENTS = ("initial_eval", "eval", "final_eval")
+_LOWER_IS_BETTER = re.compile(r"(^|_)(loss|ppl|bits|nll|kl|entropy|error|cut_off|malformed|failed)(_|$)")
 
 
 def linked_step(out: Path) -> int | None:
     """That of the checkpoint which `best` points at."""
     found = re.fullmatch(r"checkpoint-(\d+)", str((out / LINK).readlink())) if (out / LINK).is_symlink() else None
     return int(found[1]) if found else None
+
+
+def comparable(lines: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """A log's evaluations since the last change to what is held out, or to how it is scored."""
+    changes = [n for n, line in enumerate(lines) if line["event"] == "change" and not line.get("keeps_best")]
+    return [line for line in lines[max(changes, default=0) :] if line["event"] in EVENTS]
 
 
 class Best:
@@ -47,7 +53,7 @@ class Best:
     def link(self, out: Path) -> None:
         """Point `best` at its checkpoint. Anything else of that name is someone's own."""
         path, scratch = out / LINK, out / f".{LINK}.partial"
-        if self.step and (path.is_symlink() or not path.exists()):
+        if self.step is not None and (path.is_symlink() or not path.exists()):
             with suppress(OSError):  # some cluster file systems have no links
                 scratch.unlink(missing_ok=True)
                 scratch.symlink_to(f"checkpoint-{self.step}")
@@ -59,16 +65,22 @@ class Best:
 
 
 class Goal:
-    """Thresholds that an evaluation must all reach, each given as FIGURE=VALUE."""
+    """Thresholds that an evaluation must all reach, each given as FIGURE=VALUE. A loss reaches one from above."""
 
     def __init__(self, rules: Sequence[str]) -> None:
-        self.thresholds: dict[str, float] = {}
+        self._bars: list[Best] = []
         for rule in rules:
             name, _, value = rule.rpartition("=")
+            bar = Best(name)
             with suppress(ValueError):
-                self.thresholds[name] = float(value)
-            require(name and name in self.thresholds, "--stop-at takes FIGURE=VALUE, such as reward=0.9")
+                bar.value = float(value)
+            require(name and math.isfinite(bar.value), "--stop-at takes FIGURE=VALUE, such as reward=0.9")
+            self._bars.append(bar)
 
     def is_reached_by(self, metrics: Mapping[str, Any]) -> bool:
-        require(self.thresholds.keys() <= metrics.keys(), f"--stop-at: an evaluation has only {', '.join(metrics)}")
-        return bool(self.thresholds) and all(metrics[name] >= bar for name, bar in self.thresholds.items())
+        require(
+            all(bar.name in metrics for bar in self._bars), f"--stop-at: an evaluation has only {', '.join(metrics)}"
+        )
+        return bool(self._bars) and all(
+            bar.is_beaten_by(metrics) or metrics[bar.name] == bar.value for bar in self._bars
+        )

@@ -11,6 +11,8 @@ from common import cli
 from common.console import printable
 
 NAME = "README.md"
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_FOLDERS = re.compile(r"[^\"'=]*/(?=[^/\"'])")  # all that comes before the last name of a path or URL
 
 
 def _signed(text: bytes) -> bytes:
@@ -24,16 +26,23 @@ def may_replace(folder: Path) -> bool:
     return card == _signed(card.rpartition(b"<!--")[0])
 
 
+def _without_folders(word: str) -> str:
+    """A card is published, and a path says much about a machine. A hub name stays."""
+    flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+    is_hub_name = _HUB_NAME.fullmatch(value) and not Path(value.partition("/")[0]).exists()
+    return word if is_hub_name else flag + equals + _FOLDERS.sub("", value)
+
+
 def write(folder: Path, base: str, is_adapter: bool) -> None:
     header = {"library_name": "peft" if is_adapter else "transformers", "tags": ["onepan"]}
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", base) and not Path(base).exists():  # the hub refuses a folder's path here
+    if _HUB_NAME.fullmatch(base) and not Path(base).exists():  # the hub refuses a folder's path here
         header["base_model"] = base
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers", "peft"))
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
         f"# {'A LoRA adapter' if is_adapter else 'A model'} made with onepan",
         "The command:",
-        textwrap.indent(printable(cli.command()), "    "),
+        textwrap.indent(printable(cli.command(_without_folders)), "    "),
         f"It ran on {versions}.",
     ]
     (folder / NAME).write_bytes(_signed("\n\n".join([*parts, ""]).encode()))

@@ -1,23 +1,43 @@
 """How a command differs from the run that it would resume."""
 
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from common.flags import spelled
+from common.stored_run import Record
 
-Record = dict[str, Any]  # what train_config.json holds
+_OF_THE_OPTIMIZER: tuple[str, ...] = (
+    "lr",
+    "schedule",
+    "warmup_ratio",
+    "lr_start",
+    "lr_floor",
+    "decay_ratio",
+    "weight_decay",
+    "betas",
+)
+_OF_THE_OPTIMIZER += ("eps", "max_grad_norm")
 
 
 class Change(NamedTuple):
     name: str  # of the flag, for --allow-change; empty for a change that needs no leave
     text: str
+    is_edit: bool = False  # whether the user expects another result from it, though a resume accepts it
+    keeps_best: bool = False  # whether later evaluations can still be compared with earlier ones
 
 
 def _recipe(before: Record, now: Record) -> Iterator[Change]:
     if before["recipe"] != now["recipe"]:
         yield Change("recipe", f"it was made by {before['recipe']}")
-    elif before.get("recipe_file", now["recipe_file"]) != now["recipe_file"]:
-        yield Change("", "the recipe's file has changed")
+        return
+    if before.get("recipe_file", now["recipe_file"]) != now["recipe_file"]:
+        is_upgrade = now["onepan"] and now["onepan"] != before.get("onepan")
+        yield Change("", "the recipe's file has changed", is_edit=not is_upgrade, keeps_best=True)
+    for name, value in now["modules"].items():
+        if before.get("modules", {}).get(name, value) != value:
+            yield Change("", f"{name} has changed", is_edit=True, keeps_best=True)
+    for note in now["notes"]:
+        yield Change("", note, is_edit=True, keeps_best=True)
 
 
 def _input(name: str, before: Record, now: Record) -> Change:
@@ -26,14 +46,15 @@ def _input(name: str, before: Record, now: Record) -> Change:
     old, new = before["fingerprints"].get(name), now["fingerprints"].get(name)
     old_files, new_files = (record.get("files", {}).get(flag) for record in (before, now))
     if isinstance(old, int):
-        return Change(flag, f"{spelled(flag)} was {old}, now {new}")
+        return Change(flag, f"{spelled(flag)} was {old}, now {new}", keeps_best=flag == "global_batch")
     if old_files and old_files == new_files:
         return Change("", f"{spelled(flag)} is the same, but now gives other examples, and perhaps another split")
     if flag in ("data", "eval_data") and not old_files:
         return Change(
             flag, f"{spelled(flag)} has other content, or this version of onepan encodes its rows differently"
         )
-    return Change(flag, f"{spelled(flag)} has other content")
+    has_own_held_out = flag == "data" and bool(now["settings"].get("eval_data"))
+    return Change(flag, f"{spelled(flag)} has other content", keeps_best=has_own_held_out)
 
 
 def _inputs(before: Record, now: Record) -> Iterator[Change]:
@@ -52,7 +73,9 @@ def _settings(before: Record, now: Record, defaults: Record, may_change: Collect
     for name, value in now["settings"].items():
         old = before["settings"].get(name, defaults.get(name))
         if name not in may_change and old != value:
-            yield Change(name, f"{spelled(name)} was {old}, now {value}")
+            yield Change(name, f"{spelled(name)} was {old}, now {value}", keeps_best=name in _OF_THE_OPTIMIZER)
+        elif name == "eval_max_batches" and old != value:  # it may change, but chooses the held-out blocks
+            yield Change("", f"{spelled(name)} was {old}, now {value}")
 
 
 def between(before: Record, now: Record, defaults: Record, may_change: Collection[str]) -> list[Change]:
@@ -68,4 +91,4 @@ def refusal(changes: list[Change], allowed: Collection[str]) -> str | None:
         return None
     causes = "; ".join(change.text for change in refused[:4])
     needed = " ".join(dict.fromkeys(change.name.replace("_", "-") for change in changes if change.name))
-    return f"{causes}. Choose another --out, or resume all the same with --allow-change {needed}"
+    return f"{causes}. Choose another --out, start afresh with --overwrite, or resume with --allow-change {needed}"

@@ -9,21 +9,24 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from common.engine.backend import Backend, Piece
 from common.engine.engine import Engine
 from common.engine.trial import kind
-from common.models import parts
+from common.errors import require
+from common.models import parts, unread
 from common.models.model import Model
 from common.models.source import ADAPTER_WEIGHTS, EXTRAS
-from common.run import model_files
-from common.run.export import extra_place, file_keys, is_bf16
+from common.run import json_values, model_files
+from common.run.export import extra_place, file_keys, is_bf16, name_base
 from common.run.saving import Entry, Save
+from common.run.store import TRAINING
 from common.world import join
 
 FILE_BYTES = 2**31
-TRAINING = "training"  # the folder for what only a resume needs
+STORED_CLASS = "stored_class"  # the folder for the config of the class that an adapter is merged into
 _MODEL_FILES, _TRAINING_FILES = "model-{:05d}.safetensors", TRAINING + "/tensors-{:05d}.safetensors"
 
 
@@ -39,6 +42,7 @@ def _encode(name: str, value: object, entries: dict[str, Entry]) -> object:
         entries[name] = Entry(_TRAINING_FILES, name, value if isinstance(value, Piece) else _of_first_rank(value))
         return {"tensor": name}
     if isinstance(value, dict):
+        require(all(isinstance(key, str) for key in value), f"cannot save {name}: its keys are not all strings")
         return {"dict": {key: _encode(f"{name}/{key}", inner, entries) for key, inner in value.items()}}
     if isinstance(value, list | tuple):
         items = [_encode(f"{name}/{n}", inner, entries) for n, inner in enumerate(value)]
@@ -95,12 +99,24 @@ def _weights(engine: Engine, keys: Mapping[str, str]) -> dict[str, Entry]:
     return entries
 
 
+def _unloaded(model: Model) -> dict[str, Entry]:
+    """The weights that came with the model and that its class does not load. The first rank has them."""
+    held = {key: unread.whole(tensor) for key, tensor in parts.unloaded(model.lm).items() if join().is_main}
+    kinds = join().on_main(lambda: {key: (tensor.shape, tensor.dtype) for key, tensor in held.items()})
+    pieces = {
+        key: Piece(shape, 0, held.get(key, torch.empty(0, dtype=dtype)).flatten())
+        for key, (shape, dtype) in kinds.items()
+    }
+    return {key: Entry(_MODEL_FILES, key, piece, must_be_finite=False) for key, piece in pieces.items()}
+
+
 def _save_configs(model: Model, folder: Path) -> None:
+    name_base(model)
     model_files.save_configs(model.lm, folder, model.stored_config)
     if model.stored_config and parts.is_adapted(model.lm):  # beside an adapter, it would pass for a whole model's
-        model.stored_config.save_pretrained(folder / TRAINING)
+        model.stored_config.save_pretrained(folder / STORED_CLASS)
     if model.source:
-        model.source.tokenizer.save_pretrained(folder)
+        model_files.save_tokenizer(model.source.tokenizer, folder, None if model.stored_config else model.base)
     model_files.add_old_spellings(folder)
 
 
@@ -116,6 +132,10 @@ def save(
     saving, model = Save(out, step), engine.inner
     keys = file_keys(engine) if set(engine.trained).intersection(engine.stock_names) else {}
     entries, optimizer_state = _weights(engine, keys), {}
+    if model and keys and not (model.stored_config or parts.is_adapted(model.lm)):
+        unloaded = _unloaded(model)
+        entries |= {f"weight/{key}": entry for key, entry in unloaded.items()}
+        keys |= {key: key for key in unloaded}
     model_bytes = sum(entry.nbytes for entry in entries.values() if entry.file == _MODEL_FILES)
     for name, (backend, parameter) in optimized_of(engine).items():
         optimizer, _ = backend.optimizers.homes[parameter]
@@ -128,7 +148,8 @@ def save(
     companions = {prefix: _counters(one) for prefix, one in engines_of(engine).items() if prefix}
     counters = {"step": step, **_counters(engine), "companions": companions, "bf16": is_bf16(engine)}
     contents = {"weights": changing(engine), "attached": list(attached), "optimizer": optimizer_state}
-    as_of_now = json.dumps({**counters, **state, **contents})
+    own = {"recipe": json_values.encoded(state.get("recipe", {}), "run.state")}
+    as_of_now = json.dumps({**counters, **state, **own, **contents})
 
     def write_small_files() -> None:
         if model and keys:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from common.console import say
+from common.credentials import redacted
 from common.errors import first_line, require
 from common.flags import RunFlags
 
@@ -24,6 +25,7 @@ class Dashboard:
             "project": cfg.wandb_project,
             "entity": cfg.wandb_entity,
             "name": cfg.wandb_run_name or out.name,
+            "settings": wandb.Settings(x_disable_meta=True),  # which has the command line, with any credentials
         }
         try:
             self._run = wandb.init(**names, mode=cfg.wandb_mode, id=run_id, resume="allow", dir=out, config=settings)
@@ -52,7 +54,7 @@ class Dashboard:
         import wandb
 
         columns = list(records[0])
-        rows = [[str(record.get(column)) for column in columns] for record in records]
+        rows = [[redacted(str(record.get(column))) for column in columns] for record in records]
         self._send(lambda run: run.log({"step": step, name: wandb.Table(columns=columns, data=rows)}))
 
     def close(self) -> None:

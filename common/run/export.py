@@ -76,6 +76,12 @@ def is_bf16(engine: Engine) -> bool:
     return engine.dtype == torch.bfloat16 or bool(source and engine.world.on_main(lambda: source.was_bf16))
 
 
+def name_base(model: Model) -> None:
+    """Let an adapter's config name the base where it is now, which may be its run's own copy."""
+    if model.source and parts.is_adapted(model.lm):
+        model.lm.peft_config["default"].base_model_name_or_path = model.source.base
+
+
 def extra_place(name: str) -> tuple[str, str]:
     """A file for each of the recipe's own: a module's holds its state dict, and a tensor's holds it under its name."""
     owner, _, key = name.partition(".")
@@ -97,6 +103,7 @@ def _export_adapter(engine: Engine, folder: Path, dtype: torch.dtype, tokenizer:
     keys = {name: key for name, key in file_keys(engine).items() if name in engine.stock_names}
     model = find_model(engine.whole_copy(list(keys), torch.device("cpu") if engine.world.is_main else None, dtype))
     assert model
+    name_base(model)
     stored = parts.stored_tensors(model.base)
     base_weights = {key: stored[name] for name, key in keys.items() if key == parts.base_key(name)}
     engine.world.on_main(lambda: save_pretrained(model.lm, tokenizer, folder, base_weights))

@@ -1,8 +1,7 @@
 """Whose folder --out is: free, this run's to resume, finished, or another's and refused."""
 
-import json
-import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import date
 from functools import cache
 from pathlib import Path
@@ -10,17 +9,23 @@ from typing import Any, NamedTuple
 
 from common import files
 from common.console import say
+from common.credentials import hidden
 from common.errors import UserError, require
-from common.run import changes, log, store
-from common.run.changes import Change, Record
+from common.models import kept_base
+from common.run import best, card, changes, code, log, store
+from common.run.changes import Change
+from common.stored_run import CONFIG, DONE, LOG, Record, checkpoints, read, record_in
 from common.world import join
 
-FORMAT = 2
-CONFIG, DONE, MERGED = "train_config.json", "DONE", "merged"
+MERGED = "merged"
 _OUTPUTS = ("*.safetensors", "*config.json", "tokenizer.json", "checkpoint-*", "step-*", MERGED, "extras")
 _EXPORTED = ("*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt", "modeling_*.py", "configuration_*.py")
 _LINKED = ".linked"  # marks a folder as ours
-_RECORDS = ("curves.png", DONE, log.LOG, log.SAMPLES, log.EVAL_SAMPLES)
+_OURS = ["config.json", "generation_config.json", "adapter_config.json", "chat_template.jinja", _LINKED]
+_OURS += ["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "*processor_config.json", "seminat_config.json"]
+_OURS += ["model.safetensors*", "model-?????-of-?????.safetensors", "adapter_model.safetensors", "seminat.safetensors"]
+_OURS += [MERGED, f"{MERGED}-step-*/", "step[-_][0-9]*/", "final/", "extras/*.safetensors", "extras/*/", "extras/"]
+_RECORDS = ("curves.png", DONE, LOG, log.SAMPLES, log.EVAL_SAMPLES)
 
 
 class Rules(NamedTuple):
@@ -28,7 +33,7 @@ class Rules(NamedTuple):
 
     defaults: Record
     may_change: Collection[str]
-    shape_export: Collection[str]
+    shape_export: set[str]
     allowed: Collection[str]
 
 
@@ -37,13 +42,7 @@ class Claim(NamedTuple):
     record: Record  # for CONFIG
     saved: dict[str, Any] | None = None  # the state of the checkpoint to resume from
     changes: tuple[Change, ...] = ()  # in spite of which it resumes
-
-
-def _read(path: Path) -> Record:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError):
-        raise UserError(f"{path} is damaged or not from onepan; choose another --out") from None
+    replaces_run: bool = False  # by --overwrite
 
 
 @cache
@@ -57,18 +56,26 @@ def start_date(out: Path) -> date:
     path = out / CONFIG
     if not path.is_file():
         return _first_asked(out.absolute())
-    stated = _read(path).get("date")
+    stated = read(path).get("date")
     return date.fromisoformat(stated) if stated else date.fromtimestamp(path.stat().st_mtime)
 
 
-def _wants_export(out: Path, before: Record, now: Record, names: Collection[str]) -> bool:
-    around = out.absolute().parent / CONFIG
-    if around.exists() and Path(_read(around).get("settings", {}).get("model", "")).name == out.absolute().name:
-        return False  # a first phase, from whose export the run around it has started
+def _run_around(out: Path) -> Path | None:
+    """If this is a first phase, the run that has started from its export."""
+    around = out.absolute().parent
+    model = read(around / CONFIG).get("settings", {}).get("model", "") if (around / CONFIG).exists() else ""
+    return around if Path(model).name == out.absolute().name else None
+
+
+def _wants_export(out: Path, before: Record, now: Record, names: set[str]) -> bool:
+    if _run_around(out):
+        return False
     lacks_merged = (out / "adapter_config.json").exists() and not (out / MERGED).exists()
     if "merge" in names and now["settings"].get("merge") and lacks_merged:
         return True
-    return any(now["settings"].get(name) and now["settings"][name] != before["settings"].get(name) for name in names)
+    return any(
+        now["settings"][name] != before["settings"].get(name, now["settings"][name]) for name in names - {"merge"}
+    )
 
 
 def _earlier(out: Path) -> Record | None:
@@ -76,12 +83,21 @@ def _earlier(out: Path) -> Record | None:
     if not (out / CONFIG).exists():
         taken = [path.name for pattern in (*_OUTPUTS, *_RECORDS) for path in out.glob(pattern)]
         require(not taken, f"--out {out} holds files that a run would overwrite ({', '.join(taken[:3])})")
-        return None
-    before = _read(out / CONFIG)
-    require("fingerprints" in before, f"--out {out} holds a run that is not from onepan")
-    require(before["format"] <= FORMAT, f"--out {out} was written by a newer onepan")
-    trained = any(line["step"] for line in log.read(out / log.LOG))
-    return before if trained or (out / DONE).exists() or any(out.glob("checkpoint-*")) else None
+    before = record_in(out)
+    return before and hidden(before)  # older records hold credentials
+
+
+def _is_overwritten(out: Path, before: Record, now: Record, found: list[Change]) -> bool:
+    """A job that is queued again has --overwrite too, and must not lose what it has done."""
+    is_done = ((_run_around(out) or out) / DONE).exists()
+    is_this_command = before["settings"] == now["settings"] and not found
+    if not now["settings"].get("overwrite") or (is_this_command and not is_done):
+        return False
+    for name in now["fingerprints"].keys() & now["settings"].keys():
+        path = Path(str(now["settings"][name])).resolve()
+        is_inside = path == out.resolve() or (path.parent == out.resolve() and not (path / CONFIG).exists())
+        require(not (is_inside and path.is_dir()), f"--overwrite would delete --{name} {now['settings'][name]}")
+    return True
 
 
 def claim(out: Path, record: Record, rules: Rules) -> Claim:
@@ -91,24 +107,55 @@ def claim(out: Path, record: Record, rules: Rules) -> Claim:
     if not before:
         return Claim(False, record)
     found = changes.between(before, record, rules.defaults, rules.may_change)
+    if world.on_main(lambda: _is_overwritten(out, before, record, found)):
+        return Claim(False, record, replaces_run=True)
     refusal = changes.refusal(found, rules.allowed)
     require(not refusal, f"--out {out} holds another run: {refusal}")
-    is_extended = record["steps"] > before["steps"]
-    if (
-        is_done
-        and not is_extended
-        and not world.on_main(lambda: _wants_export(out, before, record, rules.shape_export))
-    ):
+    only_exports = is_done and record["steps"] <= before["steps"]
+    if only_exports and not world.on_main(lambda: _wants_export(out, before, record, rules.shape_export)):
+        edits = "; ".join(change.text for change in found if change.is_edit)
+        require(not edits, f"--out {out} is finished, but {edits}. Choose another --out, or add --overwrite")
         return Claim(True, before)
-    saved = store.newest(out, world)
+    saved = store.newest(out, world, model_only=[world.on_main(lambda: last_step(out))] if only_exports else [])
     reached = saved["step"] if saved else 0
-    if is_done and is_extended:
-        require(saved, f"{out} has no checkpoint left to extend; pass it as --model")
-    elif is_done:
-        require(saved, f"{out} has no checkpoint left to export from")
+    if not saved and (is_done or world.on_main(lambda: store.has_weights(out))):
+        raise UserError(
+            f"{out} has no whole checkpoint left to {'export from' if only_exports else 'train on from'}. Pass it or "
+            "one of its checkpoints as the --model of another --out, or start afresh with --overwrite"
+        )
     require(reached <= record["steps"], f"{out} is at step {reached}, past this --max-steps or --epochs")
     history = before.get("changes", []) + [{"step": reached, "change": change.text} for change in found]
-    return Claim(False, record | {"id": before["id"], "changes": history}, saved, tuple(found))
+    lasting = {"id": before["id"], "changes": history, "lora_rules": before.get("lora_rules", 0)}
+    return Claim(False, record | lasting, saved, tuple(found))
+
+
+def last_step(out: Path) -> int:
+    return max((line["step"] for line in log.read(out / LOG)), default=0)
+
+
+def _clear_export(folder: Path) -> None:
+    for path in [path for pattern in _OURS for path in folder.glob(pattern)]:
+        if path.is_dir():
+            _clear_export(path)
+            with suppress(OSError):  # someone's own files are in it
+                path.rmdir()
+        else:
+            path.unlink(missing_ok=True)
+    if card.may_replace(folder):
+        (folder / card.NAME).unlink(missing_ok=True)
+
+
+def clear(out: Path) -> None:
+    """Delete the run. Files that onepan does not write stay."""
+    (out / DONE).unlink(missing_ok=True)
+    for _, checkpoint in checkpoints(out):
+        store.remove(checkpoint)
+    if best.linked_step(out) is not None:
+        (out / best.LINK).unlink()
+    kept_base.remove(out)
+    _clear_export(out)
+    for path in [*(out / name for name in _RECORDS), *out.glob(f"{code.FOLDER}/*-until-step-*.py")]:
+        path.unlink(missing_ok=True)
 
 
 def link_export(export: Path, other: Path) -> None:
@@ -119,10 +166,7 @@ def link_export(export: Path, other: Path) -> None:
     (other / _LINKED).touch()
     with files.staged(other) as partial:
         for path in {path for pattern in _EXPORTED for path in export.glob(pattern)} - {export / CONFIG}:
-            try:
-                (partial / path.name).hardlink_to(path)
-            except OSError:  # some cluster file systems have none
-                shutil.copyfile(path, partial / path.name)
+            files.link(path, partial / path.name)
 
 
 def retire_merged(out: Path, step: int) -> None:

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from common import files
+from common.credentials import redacted
 from common.errors import UserError
 from common.flags import RunFlags
+from common.stored_run import LOG
 
-LOG, SAMPLES, EVAL_SAMPLES = "train_log.jsonl", "samples.jsonl", "eval_samples.jsonl"
+SAMPLES, EVAL_SAMPLES = "samples.jsonl", "eval_samples.jsonl"
 
 
 def _parsed(line: bytes, path: Path) -> Any:
@@ -37,7 +39,7 @@ def plain(value: Any) -> Any:
 
 
 def _line(record: dict[str, Any]) -> str:
-    return json.dumps(plain(record)) + "\n"
+    return redacted(json.dumps(plain(record))) + "\n"
 
 
 def _cut_after(path: Path, step: int) -> None:

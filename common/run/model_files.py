@@ -4,9 +4,11 @@ import copy
 import itertools
 import json
 import re
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -14,6 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from common import files, tensor_files
+from common.errors import UserError
 from common.models import parts, unread
 from common.models.source import ADAPTER_WEIGHTS, INDEX, WEIGHTS, quieten_libraries
 from common.run import card
@@ -44,6 +47,44 @@ def add_old_spellings(folder: Path) -> None:
         if isinstance(config.get("extra_special_tokens"), list):
             config["additional_special_tokens"] = config.pop("extra_special_tokens")
         files.write_json(path, config)
+
+
+def _new_stop_id(lm: PreTrainedModel | None) -> int | None:
+    """The token that now ends the model's turn, if its config does not name it as an end yet."""
+    if lm is None or not lm.can_generate():
+        return None
+    stops, declared = lm.generation_config.eos_token_id, getattr(lm.config.get_text_config(), "eos_token_id", None)
+    is_new = (
+        isinstance(stops, list) and stops and stops[0] not in (declared if isinstance(declared, list) else [declared])
+    )
+    return stops[0] if is_new else None
+
+
+def _name_in_config(path: Path, stop: int) -> None:
+    config = json.loads(path.read_bytes())
+    for part in (config, config.get("text_config", {})):
+        if "eos_token_id" in part:
+            part["eos_token_id"] = stop
+    files.write_json(path, config)
+
+
+def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, lm: PreTrainedModel | None) -> None:
+    """With what transformers 4 and llama.cpp need. Readers look for the stop token in three files, so all name it."""
+    tokenizer.save_pretrained(folder)
+    config = json.loads((folder / "tokenizer_config.json").read_bytes())
+    config["model_input_names"] = tokenizer.model_input_names  # transformers 4 would add token_type_ids
+    original = Path(tokenizer.init_kwargs.get("vocab_file") or "")
+    if original.suffix == ".model" and original.is_file():  # SentencePiece's own file, which lacks added tokens
+        shutil.copyfile(original, folder / original.name)
+        config["added_tokens_decoder"] = {
+            n: token.__getstate__() for n, token in tokenizer.added_tokens_decoder.items()
+        }
+    if (stop := _new_stop_id(lm)) is not None:
+        if (folder / "config.json").exists():
+            _name_in_config(folder / "config.json", stop)
+        if "eos_token" not in str(tokenizer.chat_template):  # or the template would write other text
+            config["eos_token"] = tokenizer.convert_ids_to_tokens(stop)
+    files.write_json(folder / "tokenizer_config.json", config)
 
 
 def save_configs(lm: PreTrainedModel, folder: Path, config: PreTrainedConfig | None = None) -> None:
@@ -86,17 +127,25 @@ def _as_published(lm: PreTrainedModel, tensors: Named) -> Named:
         yield from revert_weight_conversion(lm, dict(layer)).items()
 
 
+def _finite(key: str, tensor: Tensor) -> Tensor:
+    if tensor.is_floating_point() and tensor.numel() and not all(end.isfinite() for end in tensor.aminmax()):
+        advice = ": it does not fit fp16, so export in bf16 or fp32" * (tensor.dtype == torch.float16)
+        raise UserError(f"nothing is exported, since {key} would hold NaN or infinity{advice}")
+    return tensor
+
+
 def _save_weights(lm: PreTrainedModel, values: Named, folder: Path) -> None:
     likes = [(name, tensor_files.like(x.shape, x.dtype)) for name, x in parts.stored_tensors(lm).items()]
     shards: list[dict[str, Tensor]] = []
     room = 0
-    for key, like in _as_published(lm, likes):
+    unloaded = parts.unloaded(lm)
+    for key, like in [*_as_published(lm, likes), *unloaded.items()]:
         if like.nbytes > room or not shards:
             shards.append({})
             room = SHARD_BYTES
         shards[-1][key] = like
         room -= like.nbytes
-    published = iter(_as_published(lm, values))
+    published = itertools.chain(_as_published(lm, values), ((key, unread.whole(x)) for key, x in unloaded.items()))
     file_of: dict[str, str] = {}
     for n, shard in enumerate(shards, 1):
         name = f"model-{n:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else WEIGHTS
@@ -104,9 +153,9 @@ def _save_weights(lm: PreTrainedModel, values: Named, folder: Path) -> None:
         with (folder / name).open("wb") as stream:
             writer = tensor_files.Writer(stream, shard)
             for key, tensor in itertools.islice(published, len(shard)):
-                writer.write(key, tensor)
+                writer.write(key, tensor if key in unloaded else _finite(key, tensor))
     if len(shards) > 1:
-        save_index(folder, file_of, sum(like.nbytes for _, like in likes))
+        save_index(folder, file_of, sum(like.nbytes for shard in shards for like in shard.values()))
 
 
 def _save_adapter(lm: PreTrainedModel, base_weights: Mapping[str, Tensor] | None, folder: Path) -> None:
@@ -114,8 +163,8 @@ def _save_adapter(lm: PreTrainedModel, base_weights: Mapping[str, Tensor] | None
     (folder / card.NAME).unlink(missing_ok=True)  # PEFT's blank one
     if parts.base_of(lm).can_generate():
         parts.base_of(lm).generation_config.to_json_file(folder / "generation_config.json")
-    if base_weights:
-        save_file({**base_weights, **load_file(folder / ADAPTER_WEIGHTS)}, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    tensors = {**(base_weights or {}), **load_file(folder / ADAPTER_WEIGHTS)}
+    save_file({key: _finite(key, x) for key, x in tensors.items()}, folder / ADAPTER_WEIGHTS, {"format": "pt"})
 
 
 def _remove_earlier_weights(folder: Path, written: set[str]) -> None:
@@ -145,7 +194,7 @@ def save_pretrained(
             _save_weights(lm, values or values_of(lm), partial)
         if lm is not None and card.may_replace(folder):
             card.write(partial, lm.config.name_or_path, parts.is_adapted(lm))
-        tokenizer.save_pretrained(partial)
+        save_tokenizer(tokenizer, partial, lm and parts.base_of(lm))
         add_old_spellings(partial)
         written = {path.name for path in partial.iterdir()}
     if lm is not None and not parts.is_adapted(lm):

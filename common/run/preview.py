@@ -13,7 +13,7 @@ from common.console import say
 from common.errors import require
 from common.flags import Flags, ModelFlags, spelled
 from common.models import parts
-from common.models.adapters import add_lora, token_ids
+from common.models.adapters import add_lora, follows_todays_rules, token_ids
 from common.models.loading import as_trained
 from common.models.source import Source
 from common.run.flag_check import check_flags
@@ -60,7 +60,7 @@ def _sizes(source: Source, cfg: Flags) -> Sizes:
         lm = get_peft_model(lm, config, low_cpu_mem_usage=True).get_base_model()
     elif cfg.lora_r:
         shaping = {name: getattr(cfg, name) for name in ("lora_r", "lora_targets", "lora_modules_to_save")}
-        lm = add_lora(lm, ModelFlags(**shaping)).get_base_model()
+        lm = add_lora(lm, ModelFlags(**shaping), strict=follows_todays_rules(source)).get_base_model()
     return Sizes.of(lm, bool(cfg.quantize))
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import sys
 import uuid
 from collections.abc import Mapping
 from importlib import metadata
@@ -11,34 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from common import cli
-from common.fingerprint import Fingerprint, digest
+from common.credentials import hidden
+from common.fingerprint import Fingerprint
 from common.flags import RunFlags
-from common.run import folder
-from common.run.changes import Record
+from common.run import code, folder
 from common.schedule import Plan
+from common.stored_run import FORMAT, Record
 from common.world import join
 
 _LIBRARIES = ("torch", "transformers", "peft", "deepspeed")
 
 
 def _as_stored(values: dict[str, Any]) -> Record:
-    return dict(json.loads(json.dumps(values, default=str)))
-
-
-def defaults(cfg: RunFlags) -> Record:
-    found = {}
-    for field in dataclasses.fields(cfg):
-        if field.default is not dataclasses.MISSING:
-            found[field.name] = field.default
-        elif field.default_factory is not dataclasses.MISSING:
-            found[field.name] = field.default_factory()
-    return _as_stored(found)
-
-
-def _recipe_file(cfg: RunFlags) -> str:
-    """A digest of the file that defines the flags. A notebook has none."""
-    path = Path(getattr(sys.modules.get(type(cfg).__module__), "__file__", None) or "")
-    return digest(path.read_bytes().hex()) if path.is_file() else ""
+    return dict(hidden(json.loads(json.dumps(values, default=str))))
 
 
 def _given(settings: Record) -> Record:
@@ -52,9 +36,10 @@ def describe(recipe: str, cfg: RunFlags, plan: Plan, inputs: Mapping[str, str]) 
     detailed = {name: value for name, value in inputs.items() if isinstance(value, Fingerprint)}
     settings = _as_stored(dataclasses.asdict(cfg))
     return {
-        "format": folder.FORMAT,
+        "format": FORMAT,
+        "lora_rules": 1,  # see adapters.py
         "recipe": recipe,
-        "recipe_file": _recipe_file(cfg),
+        **code.digests(cfg),
         "command": cli.command(),
         "id": uuid.uuid4().hex[:12],
         "date": folder.start_date(Path(cfg.out)).isoformat(),
@@ -63,6 +48,7 @@ def describe(recipe: str, cfg: RunFlags, plan: Plan, inputs: Mapping[str, str]) 
         "fingerprints": {**inputs, "global_batch": plan.batch},
         "parts": {name: value.parts for name, value in detailed.items() if value.parts},
         "files": {name: value.files for name, value in detailed.items() if value.files},
+        "notes": [value.note for value in detailed.values() if value.note],
         "steps": plan.steps,
         "ranks": join().size,
         "versions": {name: metadata.version(name) for name in _LIBRARIES if find_spec(name)},

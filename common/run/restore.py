@@ -31,13 +31,13 @@ def _decode(value: Any, read: Callable[[str], Tensor]) -> Any:
     return value
 
 
-def restore(out: Path, state: dict[str, Any], engine: Engine) -> None:
+def restore(out: Path, state: dict[str, Any], engine: Engine, weights_only: bool = False) -> None:
     world, folder = engine.world, out / f"checkpoint-{state['step']}"
     if state["format"] == 1:
         state = world.on_main(lambda: as_format_2(folder, state, engine, changing(engine)))
     tensors, optimized, weights = tensors_of(engine), optimized_of(engine), set(state["weights"])
     unknown = weights.difference(tensors)
-    lacking = set(changing(engine)) - weights
+    lacking = set(changing(engine)) - weights - engine.written  # those are as the recipe has just made them
     differing = sorted(unknown | lacking | set(state["optimizer"]).symmetric_difference(optimized))
     require(not differing, f"{folder} holds other weights than this model trains, such as {differing[:2]}")
     for name, (backend, parameter) in optimized.items():
@@ -66,7 +66,7 @@ def restore(out: Path, state: dict[str, Any], engine: Engine) -> None:
             value, shape = read(f"weight/{name}"), tuple(owner.shapes[own_name])
             require(value.shape == shape, f"{folder} holds {name} with shape {tuple(value.shape)}, not {shape}")
             owner.write(own_name, value)
-    for name, (backend, parameter) in optimized.items():
+    for name, (backend, parameter) in () if weights_only else optimized.items():
         stored = state["optimizer"][name]
         own_state = {  # the backend reads its own part of each tensor
             key: read(value["tensor"]) if isinstance(value, dict) and "tensor" in value else _decode(value, read)

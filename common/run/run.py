@@ -16,19 +16,22 @@ from tqdm import tqdm
 
 from common import files
 from common.console import progress, say
+from common.credentials import hidden
 from common.engine.engine import Engine
 from common.errors import Failure, Outage, require
-from common.flags import Flags, RunFlags
-from common.models import edits
+from common.fingerprint import digest
+from common.flags import Flags, RunFlags, defaults_of
+from common.models import edits, kept_base, parts
 from common.models.loading import DTYPES
 from common.models.source import Source
-from common.run import best, checkpoint, curves, folder, record, stopping, store
+from common.run import best, checkpoint, code, curves, folder, json_values, record, stopping, store
 from common.run.export import Convert, check_exportable, export, is_bf16
 from common.run.flag_check import check_flags
-from common.run.log import LOG, RunLog, plain, read
+from common.run.log import RunLog, plain, read
 from common.run.pace import Pace
 from common.run.saving import Save
 from common.schedule import Plan, due
+from common.stored_run import CONFIG, DONE, LOG, STATE
 from common.world import join
 
 T = TypeVar("T")
@@ -72,12 +75,14 @@ class Run:
         self._log: RunLog | None = None
         self._bar: tqdm | None = None
         self._pace: Pace | None = None
+        self._engine: Engine | None = None
         Run._open = self
         described = self.world.on_main(lambda: self._lock_folder(recipe, inputs))
         self._claim = folder.claim(self.out, described, self._rules())
+        self.code_fingerprint = digest([described["recipe_file"], described["modules"]])
         self.finished = self._claim.finished
         if self.finished:
-            say(f"{self.out} is finished. A higher --max-steps or --epochs extends it.")
+            say(f"{self.out} is finished. A higher --max-steps or --epochs extends it, and --overwrite starts afresh.")
             self.close()
         else:
             self.world.on_main(self._start_log)
@@ -105,7 +110,7 @@ class Run:
         rules = self.cfg.rules()
         may_change = {name for name, rule in rules.items() if rule.may_change}
         shape_export = {name for name, rule in rules.items() if rule.shapes_export}
-        return folder.Rules(record.defaults(self.cfg), may_change, shape_export, self.cfg.allow_change)
+        return folder.Rules(hidden(defaults_of(type(self.cfg))), may_change, shape_export, self.cfg.allow_change)
 
     def _lock_folder(self, recipe: str, inputs: Mapping[str, str]) -> folder.Record:
         self._lock = files.lock(self.out)
@@ -113,22 +118,46 @@ class Run:
 
     def _start_log(self) -> None:
         described, saved = self._claim.record, self._claim.saved
-        if not saved:  # otherwise the folder stays as it is until the checkpoint has loaded
-            files.write_json(self.out / folder.CONFIG, described)
+        if not (saved or self._claim.replaces_run):  # otherwise the folder stays as it is until the model has loaded
+            files.write_json(self.out / CONFIG, described)
         self._log = RunLog(self.cfg, described["settings"], described["id"], resumed=bool(saved))
 
     def _open_records(self) -> None:
         assert self._log
-        (self.out / folder.DONE).unlink(missing_ok=True)
-        files.write_json(self.out / folder.CONFIG, self._claim.record)
-        is_last = self._ended or self.step == self.plan.steps
-        self._log.rewind(self.step, is_last)
-        if not is_last:
+        if self._keeps_best and self._claim.saved and not self._claim.changes:  # so that a wrong name costs no steps
+            for line in best.comparable(read(self.out / LOG))[:1]:
+                self._best.check(line)
+        if self._claim.replaces_run:
+            folder.clear(self.out)
+        (self.out / DONE).unlink(missing_ok=True)
+        files.write_json(self.out / CONFIG, self._claim.record)
+        code.keep(self.cfg, self.out, self.step)
+        self._log.rewind(self.step, self._is_over)
+        if not self._is_over:
             folder.retire_merged(self.out, self.step)
         for change in self._claim.changes:
             say(f"note: since this run last started, {change.text}")
-        if allowed := [change.text for change in self._claim.changes if change.name]:
-            self._log.write("change", self.step, {"allowed": allowed})
+        if allowed := [change for change in self._claim.changes if change.name or not change.keeps_best]:
+            keeps_best = all(change.keeps_best for change in allowed)
+            self._log.write("change", self.step, {"allowed": [one.text for one in allowed], "keeps_best": keeps_best})
+
+    def _keep_base(self, source: Source) -> None:
+        """From here on, the adapter is for the run's own copy of a base that another run may change."""
+        base, typed = Path(source.base), source.stands_for or getattr(self.cfg, "model", "")
+
+        def keep() -> Path | None:
+            if not base.is_dir():
+                kept_base.remove(self.out)
+                return None
+            is_unsafe = kept_base.is_from_a_run(base)
+            kept = kept_base.keep(base, self.out, typed if is_unsafe and Path(typed).resolve() == base else "")
+            return kept if is_unsafe else None
+
+        source.base = str(self.world.on_main(keep) or source.base)
+
+    @property
+    def _is_over(self) -> bool:
+        return self._ended or self.step == self.plan.steps
 
     def resume(self, engine: Engine) -> bool:
         """Load the newest complete checkpoint, and say if there was one. From here on, a signal asks for a save."""
@@ -137,12 +166,15 @@ class Run:
         if saved := self._claim.saved:
             from common.run.restore import restore
 
-            restore(self.out, saved, engine)
-            self.step, self.tokens, self.state = saved["step"], saved["tokens"], saved["recipe"]
+            self.step, self.tokens, self.state = saved["step"], saved["tokens"], json_values.decoded(saved["recipe"])
             self._ended = saved["stopped"] and saved["planned"] >= self.plan.steps
+            restore(self.out, saved, engine, weights_only=self._is_over)
             self._saved_step = self._logged_step = self.step
             say(f"resuming from {self.out / f'checkpoint-{self.step}'}")
         self.world.on_main(self._open_records)
+        if engine.inner and engine.inner.source and parts.is_adapted(engine.inner.lm):
+            self._keep_base(engine.inner.source)
+        self._engine = engine
         if self._keeps_best:
             self._best = self.world.on_main(self._best_in_log)
         self._saved_at = time.monotonic()
@@ -153,13 +185,9 @@ class Run:
 
     def _best_in_log(self) -> best.Best:
         """Among the steps that still have a checkpoint."""
-        lines = read(self.out / LOG)
-        earlier = [line for line in lines if line["event"] == "initial_eval"]
-        if earlier and not self._claim.changes:  # so that a wrong name costs no steps
-            self._best.check(earlier[0])
-        for line in lines:
-            is_gone = not (self.out / f"checkpoint-{line['step']}" / store.STATE).exists()
-            if line["event"] in best.EVENTS and not (is_gone and self._best.is_beaten_by(line)):
+        for line in best.comparable(read(self.out / LOG)):
+            is_gone = not (self.out / f"checkpoint-{line['step']}" / STATE).exists()
+            if not (is_gone and self._best.is_beaten_by(line)):
                 self._best.note(line["step"], line)
         self._best.link(self.out)
         return self._best
@@ -218,6 +246,8 @@ class Run:
         self._best.check(metrics)
         if event in best.EVENTS:
             self._best.note(self.step, metrics)
+        if self._engine and self._best.step == self.step == 0:  # the starting model may stay the best
+            self.save(self._engine)
         if event == "eval" and 0 < self.cfg.patience <= self._best.waited:
             self._is_to_stop = True
             say(f"stopping at step {self.step}: no better {self._best.name} in {self._best.waited} evaluations")
@@ -269,19 +299,28 @@ class Run:
         if self.step == self.plan.steps and not engine.updates:
             raise Failure("no update had a finite gradient, so nothing was trained")
         self.wait_for_save()
+        self._require_healthy(engine)
         self._ended = last or self._is_to_stop
         if self._log and (self.out / LOG).exists():
             files.sync(self.out / LOG)
         best_so_far = copy.copy(self._best)
 
         def commit(state: dict[str, Any]) -> None:
-            store.commit(self.out, state, self.cfg.keep, spared=best_so_far.step or best.linked_step(self.out))
+            spared = best.linked_step(self.out) if best_so_far.step is None else best_so_far.step
+            store.commit(self.out, state, None if state["skips"] else self.cfg.keep, spared)  # a NaN casts doubt on it
             best_so_far.link(self.out)
 
         state: dict[str, Any] = {"tokens": self.tokens, "elapsed_sec": self.elapsed, "planned": self.plan.steps}
         state |= {"stopped": self._ended, "recipe": self.state}
         self._saving = checkpoint.save(self.out, self.step, engine, state, commit, self.attached)
         self._saved_step, self._saved_at = self.step, time.monotonic()
+
+    def _require_healthy(self, engine: Engine) -> None:
+        if engine.has_diverged():
+            raise Failure(
+                f"the weights have diverged by step {self.step}: the model's output is NaN or constant. They are not "
+                "saved, and earlier checkpoints stay. Try a lower --lr"
+            )
 
     @contextmanager
     def saving_on_outage(self, engine: Engine) -> Iterator[None]:
@@ -316,16 +355,30 @@ class Run:
     def export(self, engine: Engine, subfolder: str = "", merge: bool = False, convert: Convert | None = None) -> None:
         """Write the model or its adapter, and any extras. `merge` folds the adapter in.
 
+        With --keep-best, the engine first goes back to the best step, if training is over and there is no `subfolder`.
+
         `convert(module, folder)` gets a merged copy of the engine's module, whose stock weights it must not use. It
         may write files of its own, and returns the stock model to write.
         """
         self.wait_for_save()
+        if self._saved_step != self.step:
+            self._require_healthy(engine)
+        if self._is_over and not subfolder and self._best.step not in (None, self.step):
+            self._go_back_to_best()
         if engine.inner and engine.inner.edits and not subfolder:
             say(f"note: an export holds weights and no edits, but here {edits.described(engine.inner.edits)}")
         dtype = DTYPES.get(self.cfg.export_dtype) or (torch.bfloat16 if is_bf16(engine) else torch.float32)
         export(engine, self.out / subfolder, dtype, merge, convert)
         if self.cfg.merge and not (subfolder or merge or convert):
             export(engine, self.out / folder.MERGED, dtype, merge=True)
+
+    def _go_back_to_best(self) -> None:
+        from common.run.restore import restore
+
+        assert self._engine
+        state = store.verified(self.out / f"checkpoint-{self._best.step}", self.world, model_only=True)
+        restore(self.out, state, self._engine, weights_only=True)
+        say(f"exporting step {self._best.step}, the best")
 
     def link(self, name: str, subfolder: str = "") -> None:
         """Offer an export under another name too, without a second copy of its files."""
@@ -337,16 +390,16 @@ class Run:
         def write() -> None:
             self._best.link(self.out)
             curves.plot({"": read(self.out / LOG)}, self.out / "curves.png")
-            files.write_text(self.out / folder.DONE, f"{self.step}\n")
+            files.write_text(self.out / DONE, f"{self.step}\n")
 
         self.wait_for_save()
         self.world.on_main(write)
         self.close()
-        say(f"done: {self.out}" + (f"; {self._best}" if self._best.step else ""))
+        say(f"done: {self.out}" + (f"; {self._best}" if self._best.step is not None else ""))
 
     def close(self) -> None:
         """Let go of the folder and the signals, without finishing."""
-        Run._open = None
+        Run._open = self._engine = None
         try:
             self.wait_for_save()
         finally:

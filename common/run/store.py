@@ -2,10 +2,9 @@
 
 import itertools
 import json
-import re
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -14,11 +13,12 @@ from typing import Any
 from common import files
 from common.console import say
 from common.errors import Failure, first_line, require
+from common.stored_run import STATE, checkpoints
 from common.world import ALONE, World
 
 FORMAT = 2
-STATE = "state.json"
 PARTIAL = ".checkpoint.partial"
+TRAINING = "training"  # the folder for what only a resume needs
 # What is ours in a folder whose STATE cannot be read.
 _TENSOR_FILES = ("tensors-[0-9]*.safetensors", "model-[0-9]*.safetensors", "training/tensors-[0-9]*.safetensors")
 
@@ -31,17 +31,11 @@ def crc(path: Path) -> int:
     return value
 
 
-def _folders(out: Path) -> list[tuple[int, Path]]:
-    """Newest first."""
-    found = [(re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in out.glob("checkpoint-*/")]
-    return sorted(((int(match[1]), path) for match, path in found if match), reverse=True)
-
-
 def _names(folder: Path) -> list[str]:
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
-def _remove(folder: Path) -> None:
+def remove(folder: Path) -> None:
     """Whatever else someone has put in the folder stays. STATE goes last, so that a kill leaves the list behind."""
     ours = {str(path.relative_to(folder)) for pattern in _TENSOR_FILES for path in folder.glob(pattern)}
     with suppress(FileNotFoundError, ValueError, KeyError):
@@ -69,7 +63,7 @@ def discard(out: Path) -> None:
     shutil.rmtree(out / PARTIAL, ignore_errors=True)
 
 
-def commit(out: Path, state: dict[str, Any], keep: int, spared: int | None = None) -> None:
+def commit(out: Path, state: dict[str, Any], keep: int | None, spared: int | None = None) -> None:
     """Give the scratch folder its name, and only then prune all but the newest `keep` and that of step `spared`."""
     scratch, final = out / PARTIAL, out / f"checkpoint-{state['step']}"
     names = sorted({*_names(scratch), *state["files"]})  # a shared disk may be slow to list what others wrote
@@ -77,7 +71,7 @@ def commit(out: Path, state: dict[str, Any], keep: int, spared: int | None = Non
     for name in configs:
         files.sync(scratch / name)
     files.write_json(scratch / STATE, {"format": FORMAT, **state, "configs": configs})
-    _remove(final)
+    remove(final)
     if final.exists():  # with someone's own files
         for name in [*names, STATE]:
             (final / name).parent.mkdir(exist_ok=True)
@@ -86,10 +80,10 @@ def commit(out: Path, state: dict[str, Any], keep: int, spared: int | None = Non
     else:
         scratch.replace(final)
     files.sync(out)
-    earlier = [(step, path) for step, path in _folders(out) if step <= state["step"] and (path / STATE).exists()]
-    for step, folder in earlier[keep:]:
+    earlier = [(step, path) for step, path in checkpoints(out) if step <= state["step"] and (path / STATE).exists()]
+    for step, folder in earlier[keep:] if keep else ():
         if step != spared:
-            _remove(folder)
+            remove(folder)
 
 
 def holds(folder: Path, state: dict[str, Any]) -> bool:
@@ -120,7 +114,7 @@ def _state(folder: Path) -> dict[str, Any]:
         return {**state, "files": state["files"]}
 
 
-def verified(folder: Path, world: World = ALONE) -> dict[str, Any]:
+def verified(folder: Path, world: World = ALONE, model_only: bool = False) -> dict[str, Any]:
     """Its state, if its tensor files are all there and unchanged. The ranks that see them share the reading."""
     state = world.on_main(partial(_state, folder))
     readers = [rank for rank, sees in enumerate(world.gather(world.is_main or holds(folder, state))) if sees]
@@ -128,18 +122,24 @@ def verified(folder: Path, world: World = ALONE) -> dict[str, Any]:
     def check() -> None:
         with _reading(folder):
             for (name, expected), reader in zip(state["files"].items(), itertools.cycle(readers)):
-                if reader == world.rank and crc(folder / name) != expected:
+                is_needed = not (model_only and name.startswith(f"{TRAINING}/"))
+                if is_needed and reader == world.rank and crc(folder / name) != expected:
                     raise ValueError(f"{name} is truncated or changed")
 
     world.each(check)
     return state
 
 
-def newest(out: Path, world: World = ALONE) -> dict[str, Any] | None:
-    """The state of the newest checkpoint that is intact."""
-    for step, folder in world.on_main(lambda: _folders(out)):
+def newest(out: Path, world: World = ALONE, model_only: Container[int] = ()) -> dict[str, Any] | None:
+    """The state of the newest intact checkpoint after step 0. At the steps `model_only`, TRAINING may be missing."""
+    for step, folder in world.on_main(lambda: checkpoints(out)):
         try:
-            return {**verified(folder, world), "step": step}
+            return {**verified(folder, world, step in model_only), "step": step} if step else None
         except _Damaged as damage:
             say(f"skipping {damage}")
     return None
+
+
+def has_weights(out: Path) -> bool:
+    """Whether any checkpoint after step 0, intact or not, holds some."""
+    return any(step and any(folder.glob("*.safetensors")) for step, folder in checkpoints(out))

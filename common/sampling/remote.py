@@ -2,6 +2,7 @@
 
 import atexit
 import shutil
+import tempfile
 import uuid
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
@@ -10,19 +11,22 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+import torch
 
 from common.console import say
 from common.engine.engine import Engine
-from common.errors import require
+from common.errors import Outage, UserError, require
 from common.example import Example
-from common.flags import SamplerFlags
+from common.flags import RunFlags, SamplerFlags
 from common.models import parts
 from common.models.head import log_prob
 from common.models.source import Source
+from common.rounding import LOST_BITS
 from common.run.export import export_weights, file_keys
 from common.sampling import background
 from common.sampling.options import Options
 from common.sampling.requests import Job, Request
+from common.sampling.served_files import for_served_class, has_masters, is_base, write_rounded_base
 from common.sampling.server import OURS, Weights
 from common.sampling.servers import Servers, retried
 from common.world import join
@@ -33,6 +37,7 @@ PROBE = "The quick brown fox"
 PROBE_TEMPERATURE = 0.7  # not 1, so that log-probabilities from before the temperature are noticed
 # Nats a token, between a server's log-probabilities and ours. Half precision gives about 0.03, and NF4 far more.
 MOST_GAP, MOST_GAP_QUANTIZED = 0.15, 0.6
+LEAST_GAP = 1e-3  # that rounding in fp32 does not explain
 
 
 def _submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
@@ -67,7 +72,7 @@ class Remote:
     def __init__(self, source: Source, cfg: SamplerFlags, engine: Engine | None) -> None:
         self.source, self.engine, self.world = source, engine, join()
         self._servers = Servers(cfg, source.context)
-        self._folder: Path | None = None
+        self._folder = self.world.on_main(lambda: self._make_folder(cfg))
         self._state: tuple[int, int] | None = None  # of the engine, when its weights were last written
         self._written: list[Weights] = []  # those that are still needed, the newest last
         self._count = 0
@@ -75,22 +80,37 @@ class Remote:
         self._adapter: Weights | None = None
         self._is_open = True
         atexit.register(self.close)
-        self.context = self.world.on_main(self._connect)
-        if engine:
-            assert engine.inner
-            is_adapted = parts.is_adapted(engine.inner.lm)
-            self._sends_adapter = is_adapted and _is_plain_lora(list(file_keys(engine).values()))
-            self._folder = self.world.on_main(lambda: self._make_folder(cfg))
-            if self._sends_adapter and not self._servers.wanted.full:
-                self._warn_of_other_bases()
+        source.require_language_model()
+        self.context, half = self.world.on_main(self._connect)
+        self._dtype = half or (engine.dtype if engine else torch.float32)  # in which weights are sent
+        is_adapted = bool(engine and engine.inner and parts.is_adapted(engine.inner.lm))
+        self._sends_adapter = bool(engine and is_adapted and _is_plain_lora(list(file_keys(engine).values())))
+        if self._sends_adapter or not engine:
+            self._serve_base(half)
+        if source.is_adapter and not engine:
+            is_plain = _is_plain_lora(list(source.adapter_keys()))
+            require(is_plain, f"vLLM takes only plain LoRA; merge {source.name} with data_tools/export.py first")
+            path = self.world.on_main(lambda: for_served_class(source.folder, source, self._folder / "adapter"))
+            self._adapter = Weights(f"{OURS}adapter", str(path.resolve()))
 
-    def _warn_of_other_bases(self) -> None:
-        """A model that is only a little apart, such as the one before SFT, would pass the comparison."""
-        for server in self._servers.all:
-            if Path(server.model["root"]).resolve() != Path(self.source.base).resolve():
-                say(f"warning: {server.url} puts an adapter for {self.source.base} on {server.model['root']}")
+    def _serve_base(self, half: torch.dtype | None) -> None:
+        """Send the base to servers that may lack it. A near relative, as from before SFT, would pass the comparison."""
+        source, servers = self.source, self._servers
+        others = self.world.on_main(
+            lambda: [(one.url, one.model["root"]) for one in servers.all if not is_base(one.model["root"], source)]
+        )
+        if self.engine and others:
+            url, root = others[0]
+            raise UserError(f"--sampler-url {url} serves {root}, but the adapter is for {source.base}; serve that")
+        is_changed = not all(server.has_own_weights for server in servers.all)
+        if half and self.world.on_main(lambda: has_masters(source)):
+            write_rounded_base(source, half, self._folder / "base")
+            servers.wanted.full = Weights(f"{OURS}base", str(self._folder / "base"))
+        elif is_changed or others:
+            servers.wanted.full = Weights(f"{OURS}base", source.base)
 
-    def _connect(self) -> int:
+    def _connect(self) -> tuple[int, torch.dtype | None]:
+        """The servers' context, and their dtype if any has half precision."""
         source, servers, config = self.source, self._servers, self.source.config.get_text_config()
         for server, shape in zip(servers.cfg.sampler_url, _submit(servers.connect()).result()):
             ours = {name: getattr(config, name, size) for name, size in shape.items()}
@@ -99,33 +119,26 @@ class Remote:
             )
         if servers.context < (source.context or 0):
             say(f"note: the server's --max-model-len ends a prompt and its sample at {servers.context:,} tokens")
-        # An engine's first samples will show whether the weights are right. Without one, only the name can.
-        is_other = not self.engine and any(server.model["root"] != source.base for server in servers.all)
-        if is_other or not all(server.has_own_weights for server in servers.all):
-            servers.wanted.full = Weights(f"{OURS}base", source.base)
-        if source.is_adapter and not self.engine:
-            is_plain = _is_plain_lora(list(source.adapter_keys()))
-            require(is_plain, f"vLLM takes only plain LoRA; merge {source.name} with data_tools/export.py first")
-            self._adapter = Weights(f"{OURS}adapter", str(source.folder.resolve()))
-        return servers.context
+        halves = [dtype for dtype in LOST_BITS if any(server.dtype == str(dtype) for server in servers.all)]
+        return servers.context, halves[0] if halves else None
 
-    @staticmethod
-    def _make_folder(cfg: SamplerFlags) -> Path:
-        out = getattr(cfg, "out", None)
-        require(cfg.sampler_folder or out, "--sampler-url needs --sampler-folder")
-        parent = Path(cfg.sampler_folder or f"{out}/sampler").resolve()
-        if not cfg.sampler_folder:
-            shutil.rmtree(parent, ignore_errors=True)  # what a killed run has left
-            return parent
-        return parent / f"{OURS}{uuid.uuid4().hex}"
+    def _make_folder(self, cfg: SamplerFlags) -> Path:
+        """Without an engine, it is seldom needed."""
+        if isinstance(cfg, RunFlags) and not cfg.sampler_folder:
+            shutil.rmtree(Path(cfg.out, "sampler"), ignore_errors=True)  # what a killed run has left
+            return Path(cfg.out, "sampler").resolve()
+        require(cfg.sampler_folder or not self.engine, "--sampler-url needs --sampler-folder")
+        return Path(cfg.sampler_folder or tempfile.gettempdir()).resolve() / f"{OURS}{uuid.uuid4().hex}"
 
-    def _write(self, engine: Engine, folder: Path) -> None:
+    def _write(self, engine: Engine) -> None:
         """Unless the weights are as they were."""
         if self._state == (engine.updates, engine.writes):
             return
         self._state, self._count = (engine.updates, engine.writes), self._count + 1
-        weights = Weights(f"{OURS}{self._count}", str(folder / f"version-{self._count}"))
-        export_weights(engine, Path(weights.path), engine.dtype, merge=not self._sends_adapter)
+        weights = Weights(f"{OURS}{self._count}", str(self._folder / f"version-{self._count}"))
+        export_weights(engine, Path(weights.path), self._dtype, merge=not self._sends_adapter)
+        if self._sends_adapter:
+            self.world.on_main(lambda: for_served_class(Path(weights.path), self.source, Path(weights.path)))
         self._running = {future: used for future, used in self._running.items() if not future.done()}
         # While samples are under way, a server may still be loading the version before.
         needed = {*self._running.values()} if self._sends_adapter else {*self._written[-1:]} if self._running else set()
@@ -136,7 +149,7 @@ class Remote:
             self._servers.wanted.adapters, self._adapter = self._written, weights
         else:
             self._servers.wanted.full = weights
-        if self._count == 1:
+        if self._count.bit_count() == 1:  # a new adapter is zero, and ignoring it shows only once it has grown
             self._compare(engine)
 
     def _compare(self, engine: Engine) -> None:
@@ -147,23 +160,32 @@ class Remote:
         ask = partial(servers.sample, request=request, options=options, adapter=self._adapter)
         samples = self.world.on_main(lambda: [_submit(retried(ask, [server])).result() for server in servers.all])
         examples = [Example.of(request.prompt + one.ids, first_target=len(request.prompt)) for one in samples]
-        found = []
-        for batch in engine.evaluate(examples):
-            out = engine(batch, lambda logits, at, ids=batch.targets: log_prob(options.shaped(logits), ids[at]))  # type: ignore[misc]
-            found.append((batch, out.logp))
-        for url, sample, logp in zip(servers.cfg.sampler_url, samples, engine.collect(found)):
-            gap = np.abs(np.subtract(sample.logp, logp)).mean()
-            require(
-                gap <= (MOST_GAP_QUANTIZED if engine.inner.is_quantized else MOST_GAP),
-                f"--sampler-url {url} is {gap:.2f} nats a token away from {self.source.name}. It must serve "
-                f"{self.source.base}, with --logprobs-mode processed_logprobs",
-            )
+
+        def gaps() -> list[float]:
+            found = []
+            for batch in engine.evaluate(examples):
+                out = engine(batch, lambda logits, at, ids=batch.targets: log_prob(options.shaped(logits), ids[at]))  # type: ignore[misc]
+                found.append((batch, out.logp))
+            return [np.abs(np.subtract(one.logp, logp)).mean() for one, logp in zip(samples, engine.collect(found))]
+
+        to_ours = gaps()
+        with engine.inner.adapter_off():
+            to_base = gaps() if self._sends_adapter else to_ours
+        error = UserError if self._count == 1 else Outage  # which lets the run save
+        for url, gap, gap_to_base in zip(servers.cfg.sampler_url, to_ours, to_base):
+            if gap > 3 * gap_to_base + LEAST_GAP:
+                raise error(f"--sampler-url {url} ignores the adapter: its samples are those of {self.source.base}")
+            if not gap <= (MOST_GAP_QUANTIZED if engine.inner.is_quantized else MOST_GAP):
+                raise error(
+                    f"--sampler-url {url} is {gap:.2f} nats a token away from {self.source.name}. It must serve "
+                    f"{self.source.base}, with --logprobs-mode processed_logprobs"
+                )
 
     def start(self, jobs: Sequence[Job[T]], options: Options) -> Callable[[], list[T]]:
         """Begin the jobs with the weights as they are now. All ranks call this, and then the function that waits."""
         require(self._is_open, "--sampler-url can serve one model at a time, and another has taken the server")
-        if self.engine and self._folder:
-            self._write(self.engine, self._folder)
+        if self.engine:
+            self._write(self.engine)
         future: Future[list[T]] = Future()
         if self.world.is_main:
             future = _submit(self._servers.work(jobs, options, self._adapter))
@@ -174,6 +196,5 @@ class Remote:
         atexit.unregister(self.close)
         if self._is_open and self.world.is_main:
             _submit(self._servers.close()).result()
-            if self._folder:
-                shutil.rmtree(self._folder, ignore_errors=True)
+            shutil.rmtree(self._folder, ignore_errors=True)
         self._is_open = False

@@ -41,6 +41,8 @@ def body_of(request: Request, options: Options, limit: int) -> dict[str, Any]:
         "top_p": options.top_p,
         "min_p": 0.0,
         "repetition_penalty": options.repetition_penalty,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
         "logit_bias": {str(token): -100 for token in options.suppress},
         "ignore_eos": True,
         "stop_token_ids": list(options.stop),
@@ -83,6 +85,7 @@ class Server:
         self._answered = 0.0  # when it last did
         self._down_since: float | None = None
         self.model: dict[str, Any] = {}  # its entry in /v1/models
+        self.dtype = ""  # of its weights, such as torch.bfloat16
         self._is_known = False  # whether the next two are true of it
         self._full = ""  # the name of its weights
         self._adapters: set[str] = set()
@@ -148,6 +151,7 @@ class Server:
         await self._look()
         await self._unload_all_but(())
         await self._call("/reset_prefix_cache?reset_running_requests=true", {})
+        self.dtype = (await self._call("/server_info?config_format=json"))["vllm_config"]["model_config"]["dtype"]
         modules = await self._call("/collective_rpc", {"method": "get_model_inspection"})
         self._full = f"{OURS}earlier" if self._full.startswith(OURS) else self._full
         self._down_since = None
@@ -164,7 +168,7 @@ class Server:
 
     async def _reload(self, full: Weights) -> None:
         """Samples that are under way wait, and go on with the new weights. No keys and values outlive the old ones."""
-        await self._call("/pause?mode=keep&clear_cache=false", {})
+        await self._call("/pause?mode=keep&clear_cache=true", {})
         await self._call("/update_weight_version", {"new_version": f"{OURS}loading"})
         await self._call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": full.path}})
         await self._call("/reset_prefix_cache?reset_running_requests=true", {})

@@ -1,7 +1,7 @@
 """Chats to token ids and targets, on any chat template."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -75,6 +75,11 @@ class Encoder:
         self.special_tokens = isinstance(cfg, TemplateFlags) and cfg.special_tokens
         if isinstance(cfg, RunFlags):
             self.renderer.date = start_date(Path(cfg.out))
+
+    def give_rows_to(self, used: Iterable[np.ndarray]) -> None:
+        """Tokens may have been added to the tokenizer alone. If the data has any, the model gets rows for them."""
+        if hasattr(self, "source") and len(self.tokenizer) > self.source.vocab_size + len(self.source.new_tokens):
+            self.source.add_rows_for(max(self.source.stop_ids[0], max(int(ids.max()) for ids in used)))
 
     def settings(self) -> dict[str, Any]:
         """All that the ids depend on, beside the row and the code."""

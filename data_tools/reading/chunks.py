@@ -38,6 +38,7 @@ class Shape:
         given = {name: value for name in asdict(cls()) if (value := getattr(cfg, name, None)) is not None}
         if not (path := Path(source.name, SHAPE_FILE)).exists():
             return cls(**given)
+        source.is_a_backbone = True
         with source.loading(SHAPE_FILE):
             stored = json.loads(path.read_bytes())
             require(stored.pop("format") <= FORMAT, f"{path} was written by a newer onepan")

@@ -81,6 +81,9 @@ class Encoded(Cached):
     def lengths(self) -> np.ndarray:
         return pyarrow.compute.binary_length(self._columns["is_target"]).to_numpy()
 
+    def id_arrays(self) -> Iterator[np.ndarray]:
+        return (np.frombuffer(ids, np.int32) for ids in batches.each(self._columns["ids"]))
+
     def value_bytes(self) -> Iterator[bytes]:
         """Each example's values, in order; nothing if no example has any."""
         if any(batches.each(self._columns["values"])):
@@ -109,6 +112,7 @@ class ChatData:
         else:
             self._train, held = hold_out(keys, cfg.eval_rows)
             self.held_out = HeldOut(_at(self._sources, n) for n in held)
+        encoder.give_rows_to(ids for one in self._sources + eval_sources for ids in one.id_arrays())
         edges = np.cumsum([0, *(len(source.keys) for source in self._sources)])
         self.sizes: list[int] = np.diff(np.searchsorted(self._train, edges)).tolist()
         self.fingerprints = _fingerprints("data", self._sources, keys)

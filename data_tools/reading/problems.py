@@ -144,6 +144,7 @@ class PromptData:
         names = [*map(json.loads, table["names"].unique().to_pylist()), *(one.columns for one in self.held_out)]
         self.columns = list(dict.fromkeys(name for some in names for name in some))
         self.sizes = [len(self.train)]
+        encoder.give_rows_to(problem.ids for some in (self.train, self.held_out) for problem in some)
         self.fingerprints = {
             "data": Fingerprint(self.train.fingerprint(), files=files),
             "eval_data": Fingerprint(prompts.fingerprint(stamped), files=eval_files),

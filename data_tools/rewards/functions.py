@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from transformers import PreTrainedTokenizerBase, TrainerState
 
-from common.errors import Failure, UserCodeError, require
+from common.errors import UserCodeError, require
 from common.sampling.requests import Sample
 from common.world import join
 from data_tools.reading import thoughts
@@ -216,13 +216,11 @@ class Rewards:
 
         parts = np.array([[episode.marks.parts[spec] for spec in self.specs] for episode in episodes], float)
         applies = ~np.isnan(parts)
-        if not applies.any():
-            raise Failure(f"{' and '.join(self.specs)} returned None for every completion")
         total = np.where(applies.any(1), np.nansum(parts * self.weights, axis=1), np.nan)
         records = list(map(self._record, problems, episodes))
         for record, value, row in zip(records, total.tolist(), parts.tolist()):
             record |= {"reward": value, **{f"reward/{name}": part for name, part in zip(self.names, row)}}
-        metrics = {"reward": float(np.nanmean(total))}
+        metrics = {"reward": float(np.nanmean(total)) if applies.any() else math.nan}
         for name, part in zip(self.names, parts.T):
             if not np.isnan(part).all():
                 metrics[f"reward/{name}"] = float(np.nanmean(part))

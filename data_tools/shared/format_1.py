@@ -14,7 +14,7 @@ from common import Source, tensor_files
 from common.errors import require
 from common.flags import ModelFlags
 from common.models import loading, parts, unread
-from common.run import folder
+from common.stored_run import CONFIG
 from data_tools.reading.chat import Encoder
 from data_tools.reading.chunks import SHAPE_FILE
 from data_tools.reading.templates import set_template
@@ -24,7 +24,7 @@ _SEMINAT_SHAPE = {"format": 1, "chunk_size_limit": 4, "chunking": "words", "deco
 
 def _started_from(record: dict[str, Any], like: Source, model: str | None) -> Source:
     settings = record["settings"]
-    source = replace(like, name=model or settings["model"], flag="--model")
+    source = replace(like, name=model or settings["model"], flag="--model", resumes=record)
     if adapter := settings.get("init_adapter_dir"):
         source = replace(source, name=adapter, on_base=source.base)
     is_same = source.fingerprint() == record["fingerprints"]["model"]
@@ -47,8 +47,8 @@ def restore(
     path: Path, state: dict[str, Any], like: Source, model: str | None
 ) -> tuple[Source, PreTrainedModel, dict[str, Tensor], dict[str, bytes]]:
     """The source, the model with unread weights, the recipe's own tensors, and its files."""
-    described = path.resolve().parent / folder.CONFIG
-    require(described.is_file(), f"{path} is in format 1, and needs its run's {folder.CONFIG} in the folder above it")
+    described = path.resolve().parent / CONFIG
+    require(described.is_file(), f"{path} is in format 1, and needs its run's {CONFIG} in the folder above it")
     record = json.loads(described.read_bytes())
     settings, source = record["settings"], _started_from(record, like, model)
     lora = {name: value for name, value in settings.items() if name in ModelFlags.rules() and name.startswith("lora_")}

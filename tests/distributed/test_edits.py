@@ -12,7 +12,6 @@ from transformers.integrations.neftune import neftune_post_forward_hook
 from transformers.models.llama import modeling_llama
 
 from common import Engine, Example, Flags, Model, Sampler, Source
-from common.errors import UserError
 from helpers import tiny
 from helpers.cases import adamw
 from helpers.oracle import stock_logp
@@ -203,17 +202,14 @@ def test_a_patch_counts_after_an_unpatched_start_and_before_the_model_loads(fold
     assert loss_of(edited(folder, lambda *_: None, None)) == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_model_that_is_not_causal_without_any_edit_is_refused(saved):
-    with pytest.raises(UserError, match="not a causal language model"):
-        edited(saved("xlnet"), lambda *_: None, None)
-
-
 @pytest.mark.parametrize("family", ["llama", "gemma2", "hybrid", "qwen3_5_text"])
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_a_plain_call_is_the_plain_model_even_between_a_forward_and_its_backward(saved, family, checkpointing):
     engine, lm = edited(saved(family), lambda *_: None, None, gradient_checkpointing=checkpointing), tiny.model(family)
     ids = torch.arange(20, 44).view(2, 12)
-    inputs = dict(input_ids=ids, attention_mask=(ids > 22).long(), labels=ids.masked_fill(ids < 24, -100), use_cache=False)
+    inputs = dict(
+        input_ids=ids, attention_mask=(ids > 22).long(), labels=ids.masked_fill(ids < 24, -100), use_cache=False
+    )
     expected = lm(**inputs).loss - stock_logp(lm, [e.branches[0] for e in EXAMPLES]).mean()
     expected.backward()
     for batch in engine.accumulate(EXAMPLES):

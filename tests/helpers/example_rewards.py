@@ -40,3 +40,11 @@ def nan(completions, **kwargs):
 
 def short(completions, **kwargs):
     return [1.0]
+
+
+def never(completions, **kwargs):
+    return [None] * len(completions)
+
+
+def not_at_step_1(completion_ids, trainer_state, **kwargs):
+    return never(completion_ids) if trainer_state.global_step == 1 else varied(completion_ids)

@@ -35,6 +35,10 @@ def _without_the_machine(path, text):
             {"id": one["id"], "max_model_len": one["max_model_len"], "root": "-"} for one in json.loads(text)["data"]
         ]
         return json.dumps({"data": models})
+    if path.startswith("/server_info"):
+        return json.dumps(
+            {"vllm_config": {"model_config": {"dtype": json.loads(text)["vllm_config"]["model_config"]["dtype"]}}}
+        )
     return text
 
 
@@ -44,9 +48,10 @@ class Proxy(ThreadingHTTPServer):
     Each recorded answer is given once, and only to the same request. Paths under `folder` are kept relative.
     """
 
-    def __init__(self, folder, target=None, recorded=()):
+    def __init__(self, folder, root, target=None, recorded=()):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.target, self.url = str(folder), target, f"http://127.0.0.1:{self.server_port}"
+        self.root = root  # the model's folder
         self.exchanges, self.left = [], defaultdict(deque)
         self.trouble = lambda path: None  # may wait, or give a status to answer with; 0 drops the connection
         for path, body, *answer in recorded:
@@ -76,6 +81,7 @@ class _Handler(BaseHTTPRequestHandler):
         status, text = self.server.trouble(self.path), "trouble"
         if status is None:
             status, text = self.server.answer(self.path, body)
+            text = text.replace('"root": "-"', f'"root": {json.dumps(self.server.root)}')
         if status:
             self.send_response(status)
             self.end_headers()

@@ -173,8 +173,8 @@ def test_the_correction_for_another_sampler(how, by, expected):
 def test_ties(flags):
     assert not grpo.advantages_of(np.full((2, 8), 0.7), scaled=True).any()
     assert grpo.advantages_of(np.array([[1, np.nan, 0]]), scaled=False).tolist() == [[0.5, 0, -0.5]]
-    printed = run("grpo", **flags | dict(reward=f"{REWARDS}:constant", max_steps=3))
-    assert "every group has tied" in printed and column(flags["out"], "grad_norm") == [0, 0, 0]
+    printed = run("grpo", **flags | dict(reward=f"{REWARDS}:constant", max_steps=3), max_idle_rollouts=0)
+    assert "3 rollouts taught nothing" in printed and column(flags["out"], "grad_norm") == [0, 0, 0]
     with pytest.raises(UserError, match="--group-size must be at least 2"):
         run("grpo", **flags | dict(group_size=1))
 
@@ -182,7 +182,7 @@ def test_ties(flags):
 def test_resampling_unties_groups_and_masking_drops_cut_off_samples(flags, tmp_path):
     flags |= dict(group_size=2, temperature=1)
     run("grpo", **flags)
-    run("grpo", **flags | dict(out=tmp_path / "again"), resample_tied=20, mask_cut_off=True)
+    run("grpo", **flags | dict(out=tmp_path / "again"), resample_tied=20, mask_cut_off=True, max_idle_rollouts=0)
     (before,), (after,) = log(flags["out"]), log(tmp_path / "again")
     assert before["tied_share"] > after["tied_share"] == 0
     assert after["cut_off"] == 1 and after["grad_norm"] == 0 < before["grad_norm"]
@@ -235,6 +235,8 @@ def test_a_bad_reward_stops_all_ranks_by_name(ranks, flags, name, message):
 
 def test_built_in_rewards_need_an_answer(flags, tmp_path):
     some = jsonl(tmp_path / "b.jsonl", [{"prompt": "a", "answer": "1"}, {"prompt": "b", "answer": ""}])
-    assert "1 dropped for having no answer" in run("grpo", **flags | dict(data=some, reward=["math", "format"]))
+    assert "1 dropped for having no answer" in run(
+        "grpo", **flags | dict(data=some, reward=["math", "format"]), max_idle_rollouts=0
+    )
     with pytest.raises(UserError, match=r"line 1: no answer.*found prompt"):
         run("grpo", **flags | dict(data=jsonl(tmp_path / "a.jsonl", [{"prompt": "a"}]), reward="math"))

@@ -1,6 +1,7 @@
 """What is made of a finished run: its model card, and the report that compares it with others."""
 
 import shlex
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,8 +16,13 @@ from helpers.cases import RECIPES
 from helpers.runs import assert_identical, column, run, run_until, weights
 
 
-def test_the_cards_command_makes_the_same_model(flags_of, tmp_path):
-    run("sft", **flags_of("sft", lora_r=2), wandb_project="it's $HOME", out=tmp_path / "first")
+def test_the_cards_command_has_no_local_path_and_makes_the_same_model(flags_of, tmp_path, monkeypatch):
+    flags = flags_of("sft", lora_r=2)
+    run("sft", **flags, wandb_project="it's $HOME", out=tmp_path / "first")
+    assert "pytest-" not in (tmp_path / "first" / "README.md").read_text()
+    for path in {Path(flags["model"]), flags["data"]}:
+        (tmp_path / path.name).symlink_to(path)
+    monkeypatch.chdir(tmp_path)
     written = ModelCard.load(tmp_path / "first" / "README.md")
     assert written.data.library_name == "peft" and written.data.base_model is None
     launcher, program, *argv = shlex.split(next(line for line in written.text.splitlines() if line.startswith("    ")))

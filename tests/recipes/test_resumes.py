@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from common import Run
 from common.errors import UserError
+from common.rounding import rounded
 from common.run import folder, model_files
 from helpers import cases, templates, tiny
 from helpers.chats import INPUTS
@@ -71,8 +72,9 @@ def test_a_changed_base_under_an_adapter_is_refused(flags, tmp_path):
     run("sft", **flags | dict(model=base, out=tmp_path / "adapter"), lora_r=2)
     flags["model"] = tmp_path / "adapter"
     run_until(1, "sft", **flags)
-    tiny.save(base, seed=1)
-    with pytest.raises(UserError, match="the base model of --model has changed"):
+    other = Path(tiny.save(tmp_path / "other", seed=1), "model.safetensors")
+    Path(base, "model.safetensors").write_bytes(other.read_bytes())  # in place, so that the hard link changes too
+    with pytest.raises(UserError, match="is an adapter for other weights than"):
         run("sft", **flags)
 
 
@@ -115,7 +117,7 @@ def test_a_finished_run_is_exported_again_on_request(flags):
     assert AutoModelForCausalLM.from_pretrained(flags["out"] / "merged").dtype == torch.float32
     run("sft", **flags, merge=True, export_dtype="bf16")
     assert {tensor.dtype for tensor in weights(flags["out"] / "merged").values()} == {torch.bfloat16}
-    assert all(torch.equal(value, trained[name].bfloat16()) for name, value in weights(flags["out"]).items())
+    assert all(value.equal(rounded(trained[name], value.dtype, name)) for name, value in weights(flags["out"]).items())
     assert log(flags["out"], None) == before and (flags["out"] / "DONE").exists()
     assert "is finished" in run("sft", **flags, merge=True, export_dtype="bf16")
     shutil.rmtree(flags["out"] / "merged")
@@ -130,7 +132,7 @@ def test_a_finished_run_is_exported_again_on_request(flags):
 def test_extending_without_merge_leaves_no_stale_merged_model(flags):
     run("sft", **flags, lora_r=2, merge=True)
     merged = weights(flags["out"] / "merged")
-    run("sft", **flags | dict(max_steps=4), lora_r=2)
+    run("sft", **flags | dict(max_steps=4), lora_r=2, merge=False)
     assert not (flags["out"] / "merged").exists() and weights(flags["out"] / "merged-step-3").keys() == merged.keys()
 
 

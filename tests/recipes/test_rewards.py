@@ -121,7 +121,7 @@ def test_the_file_is_an_ordinary_module(flags, written, tmp_path):
     def second(prompts, **kwargs):
         return [pickle.dumps(first).count(b"first")] * len(prompts)  # as a process pool needs
     """
-    run("grpo", **flags, reward=written(code, "first", "second", file="random.py"))
+    run("grpo", **flags, reward=written(code, "first", "second", file="random.py"), max_idle_rollouts=0)
     assert (tmp_path / "loads").read_text() == "x" and column(flags["out"], "reward") == [6]
 
 
@@ -137,7 +137,14 @@ def test_async_rewards_run_together_and_are_timed_apart(flags, written):
 
     second = first
     """
-    run("grpo", **flags, reward=written(code, "first", "second"), reward_timeout=20, reward_retries=0)
+    run(
+        "grpo",
+        **flags,
+        reward=written(code, "first", "second"),
+        reward_timeout=20,
+        reward_retries=0,
+        max_idle_rollouts=0,
+    )
     (line,) = log(flags["out"])
     assert line["reward"] == 2 and line["reward_sec"] >= 0.2
 
@@ -205,7 +212,7 @@ def test_a_logged_metric_is_that_of_its_own_source_and_of_the_greedy_samples(fla
         return [0] * len(prompts)
     """
     files = [jsonl(tmp_path / f"{name}.jsonl", [{"prompt": name}]) for name in "ab"]
-    run("grpo", **flags, eval_data=files, reward=written(code, "share"), eval_samples=3)
+    run("grpo", **flags, eval_data=files, reward=written(code, "share"), eval_samples=3, max_idle_rollouts=0)
     (line,) = log(flags["out"], "final_eval")
     assert [line[name] for name in ("share_a", "a/share_a", "b/share_a", "count")] == [0.5, 1, 0, 1]
 

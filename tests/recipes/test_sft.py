@@ -4,7 +4,6 @@ import re
 
 import numpy as np
 import pytest
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from common.errors import UserError
@@ -107,17 +106,6 @@ def test_a_base_model_given_a_template_learns_to_stop_and_generate_does(flags, t
     monkeypatch.setattr("sys.stdin", io.StringIO("a\n/reset\n" + "long " * 600 + "\nSay it\n"))
     _, first, refusal, second = run("data_tools.generate", model=flags["out"]).splitlines()
     assert (first, second) == ("b c d", "it") and "context" in refusal
-
-
-def test_lora_warns_of_an_end_token_that_was_never_trained(flags, tmp_path):
-    assert "never learned" not in run("sft", **flags, lora_r=2)
-    lm = tiny.model()
-    with torch.no_grad():
-        lm.lm_head.weight[1:9] = lm.lm_head.weight[1] + 1e-3 * torch.randn(8, 32)
-    lm.save_pretrained(tiny.save(tmp_path / "base"))
-    assert "never learned <|im_end|>" in run(
-        "sft", **flags | dict(model=tmp_path / "base", out=tmp_path / "o"), lora_r=2
-    )
 
 
 @pytest.mark.parametrize("family", ["tied", "gpt2", "moe"])

@@ -275,7 +275,7 @@ def test_a_scratchpad_run_keeps_its_earlier_stage_and_the_tool_asks_as_it_was_tr
     cells = str(tmp_path / "cells.jsonl")
     sudoku.main(["cells", "--data", str(one), "--stage", "2", "--scratchpad", "--out", cells])
     rl = dict(data=cells, reward=f"{sudoku.__file__}:reward", max_new_tokens=4, max_steps=1, global_batch=1, lr=0)
-    run("grpo", model=flags["out"], **rl, out=tmp_path / "rl")
+    run("grpo", model=flags["out"], **rl, max_idle_rollouts=0, out=tmp_path / "rl")
     capsys.readouterr()
     sudoku.main(["solve", "--model", str(tmp_path / "rl"), "--puzzle", "123434.221434321"])
     printed = capsys.readouterr().out

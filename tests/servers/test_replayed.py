@@ -31,10 +31,10 @@ def _no_pauses(monkeypatch):
 
 
 @contextmanager
-def server(name, folder, record=False):
+def server(name, folder, root, record=False):
     path = Path(__file__).parent / "recordings" / f"{name}.jsonl"
     recorded = [] if record else map(json.loads, path.read_text().splitlines())
-    with serving.Proxy(folder, record, recorded) as proxy:
+    with serving.Proxy(folder, root, record, recorded) as proxy:
         yield proxy
         Remote.release()
     if record:
@@ -47,11 +47,11 @@ def assert_on_policy(flags):
 
 
 @pytest.mark.parametrize("kind", WEIGHTS)
-def test_every_update_reaches_the_server(flags, kind, tmp_path, request):
+def test_every_update_reaches_the_server(flags, served, kind, tmp_path, request):
     if RECORD:
         request.getfixturevalue("restart")()
         wait_for(RECORD)
-    with server(kind, tmp_path, RECORD) as proxy:
+    with server(kind, tmp_path, served, RECORD) as proxy:
         run("grpo", **flags | WEIGHTS[kind], sampler_url=proxy.url, sample_batch=1)
     assert_on_policy(flags)
     assert not any(proxy.left.values()) and not (flags["out"] / "sampler").exists()
@@ -67,19 +67,21 @@ def wait_for(url):
 
 
 @pytest.mark.parametrize("kind", WEIGHTS)
-def test_a_server_that_has_restarted_unnoticed_gets_the_weights_again(flags, kind, tmp_path, request, monkeypatch):
+def test_a_server_that_has_restarted_unnoticed_gets_the_weights_again(
+    flags, served, kind, tmp_path, request, monkeypatch
+):
     if RECORD:
         restart = request.getfixturevalue("restart")
         monkeypatch.setattr(Run, "save_due", at_step(1, lambda: (restart(), wait_for(RECORD))))
     flags |= WEIGHTS[kind] | dict(eval_data=flags["data"], eval_steps=1)  # an evaluation has sent step 1's weights
-    with server(f"{kind}-restarted", tmp_path, RECORD) as proxy:
+    with server(f"{kind}-restarted", tmp_path, served, RECORD) as proxy:
         printed = run("grpo", **flags, sampler_url=proxy.url, sample_batch=1)
     assert_on_policy(flags)
     assert f"waiting for {proxy.url}" in printed
 
 
 @pytest.mark.parametrize("status", [0, 503, "slow"])
-def test_a_request_that_fails_or_takes_too_long_is_made_again(flags, status, tmp_path):
+def test_a_request_that_fails_or_takes_too_long_is_made_again(flags, served, status, tmp_path):
     count = itertools.count()
 
     def trouble(path):
@@ -87,7 +89,7 @@ def test_a_request_that_fails_or_takes_too_long_is_made_again(flags, status, tmp
             return threading.Event().wait(5) and 0 if status == "slow" else status
         return None
 
-    with server("all", tmp_path) as proxy:
+    with server("all", tmp_path, served) as proxy:
         answer_looks_again(proxy)
         proxy.trouble = trouble
         printed = run("grpo", **flags | dict(sampler_timeout=2), sampler_url=proxy.url, sample_batch=1)
@@ -111,8 +113,8 @@ def answer_looks_again(proxy):
     proxy.answer = repeating
 
 
-def test_a_dead_server_ends_the_run_with_a_checkpoint(flags, tmp_path, monkeypatch):
-    with server("all", tmp_path) as proxy:
+def test_a_dead_server_ends_the_run_with_a_checkpoint(flags, served, tmp_path, monkeypatch):
+    with server("all", tmp_path, served) as proxy:
         monkeypatch.setattr(Run, "save_due", at_step(2, lambda: setattr(proxy, "trouble", lambda path: 0)))
         with pytest.raises(Outage, match=r"has been unavailable for --sampler-timeout, 2 s.*Step 2 is saved"):
             run("grpo", **flags | dict(sampler_timeout=2), sampler_url=proxy.url, sample_batch=1, save_steps=0)
@@ -120,8 +122,8 @@ def test_a_dead_server_ends_the_run_with_a_checkpoint(flags, tmp_path, monkeypat
     assert column(flags["out"], "step") == [1, 2, 3]
 
 
-def test_a_server_that_aborts_every_sample_counts_as_dead(flags, tmp_path):
-    with server("lora", tmp_path) as proxy:
+def test_a_server_that_aborts_every_sample_counts_as_dead(flags, served, tmp_path):
+    with server("lora", tmp_path, served) as proxy:
         answer_looks_again(proxy)
         answer, aborted = proxy.answer, (200, json.dumps({"choices": [{"finish_reason": "abort"}]}))
         loaded = {"/v1/completions": aborted, "/v1/load_lora_adapter": (200, "")}
@@ -130,10 +132,10 @@ def test_a_server_that_aborts_every_sample_counts_as_dead(flags, tmp_path):
             run("grpo", **flags | WEIGHTS["lora"] | dict(sampler_timeout=2), sampler_url=proxy.url)
 
 
-def test_a_server_with_another_model_is_refused(flags, saved, tmp_path):
-    with server("lora", tmp_path) as proxy, pytest.raises(UserError, match="serves another model"):
+def test_a_server_with_another_model_is_refused(flags, served, saved, tmp_path):
+    with server("lora", tmp_path, served) as proxy, pytest.raises(UserError, match="serves another model"):
         run("grpo", **flags | dict(model=saved()), sampler_url=proxy.url)
     shape = dict(hidden_size=128, num_attention_heads=2, num_key_value_heads=1)
     flags |= WEIGHTS["lora"] | dict(model=tiny.save(tmp_path / "other", seed=1, sharp=1.0, **shape))
-    with server("lora", tmp_path) as proxy, pytest.raises(UserError, match="nats a token away"):
+    with server("lora", tmp_path, served) as proxy, pytest.raises(UserError, match="nats a token away"):
         run("grpo", **flags, sampler_url=proxy.url)

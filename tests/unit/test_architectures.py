@@ -12,7 +12,7 @@ from common import Batch, Example, Model, Source
 from common.errors import UserError
 from common.example import branch
 from common.flags import ModelFlags
-from common.models import running
+from common.models import mixers, running
 from common.models.patches import Features
 from common.sampling.local import sample
 from common.sampling.options import Options
@@ -175,4 +175,21 @@ def test_the_list_notices_a_wrong_result(monkeypatch):
 
 def test_an_encoder_is_refused(saved):
     with pytest.raises(UserError, match="is not a causal language model"):
-        Model.load(Source(saved("bert", is_decoder=False)), ModelFlags())
+        Model.load(Source(saved("bert", is_decoder=False)), ModelFlags()).check()
+
+
+@pytest.mark.parametrize(
+    ("family", "is_installed", "version", "said"),
+    [
+        ("qwen3_5_text", False, "5.27.1", "flash-linear-attention is missing"),
+        ("qwen3_5_text", True, "5.24.0", "needs transformers 5.25 or later"),
+        ("qwen3_5_text", True, "5.25.0", ""),
+        ("lfm2", False, "5.27.1", ""),
+    ],
+)
+def test_slow_kernels_are_named_at_the_start(saved, family, is_installed, version, said, monkeypatch, capsys):
+    monkeypatch.setattr(mixers, "find_spec", lambda name: is_installed)
+    monkeypatch.setattr(mixers.transformers, "__version__", version)
+    Model.load(Source(saved(family)), ModelFlags())
+    printed = capsys.readouterr().out
+    assert said in printed and bool(printed) == bool(said)

@@ -8,8 +8,10 @@ from collections import Counter
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import huggingface_hub.constants
+import huggingface_hub.utils
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -18,7 +20,9 @@ from common.errors import UserError
 from common.flags import ModelFlags
 from common.models import fused, unread, varlen_check
 from common.models.loading import unread_weights
+from common.models.source import quieten_libraries
 from common.models.unread import Unread
+from common.rounding import rounded
 from common.run import model_files
 from helpers import tiny
 from helpers.runs import run, weights
@@ -170,7 +174,8 @@ def test_casting_reads_nothing_until_it_must(saved, elements_read):
     lm = unread_weights(Source(saved("tied")))
     unread.cast(lm, torch.bfloat16)
     assert not elements_read and lm.lm_head.weight is lm.model.embed_tokens.weight
-    assert lm.lm_head.weight.equal(weights(saved("tied"))["model.embed_tokens.weight"].bfloat16())
+    name = "model.embed_tokens.weight"
+    assert lm.lm_head.weight.equal(rounded(weights(saved("tied"))[name], torch.bfloat16, name))
 
 
 class GatedHub(BaseHTTPRequestHandler):
@@ -249,3 +254,10 @@ def test_a_model_with_its_own_code_loads_from_the_cache_and_so_does_its_checkpoi
     run("sft", **flags, out=tmp_path / "out")
     for stored in (tmp_path / "out", tmp_path / "out" / "checkpoint-1"):
         assert type(AutoModelForCausalLM.from_pretrained(stored, trust_remote_code=True)).__name__ == "MyModel"
+
+
+def test_the_warnings_of_transformers_and_the_bars_of_downloads_stay_on(saved):
+    quieten_libraries.cache_clear()
+    assert Source(saved()).config
+    assert transformers.logging.get_verbosity() == transformers.logging.WARNING
+    assert not huggingface_hub.utils.are_progress_bars_disabled()

@@ -14,7 +14,7 @@ from common import Batch, Model, Source
 from common.errors import UserError
 from common.flags import ModelFlags
 from common.models import loading, unread
-from helpers import cases
+from helpers import cases, tiny
 from helpers.oracle import CPU, random_examples, stock_logp
 from helpers.runs import assert_identical, assert_same_gradients, assert_same_log, column, run, weights
 
@@ -46,15 +46,46 @@ def test_gradients_equal_the_stock_librarys_after_an_evaluation(saved, flags_of,
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
-def test_weights_are_quantised_as_they_are_read_in_any_part(saved, dtype):
-    model = Model.frozen(Source(saved()), ModelFlags(quantize="nf4", dtype=dtype))
+def test_weights_are_quantised_as_they_are_read_in_any_part(dtype, tmp_path):
+    tiny.model().to(loading.DTYPES[dtype]).save_pretrained(tmp_path)
+    model = Model.frozen(Source(str(tmp_path)), ModelFlags(quantize="nf4", dtype=dtype))
     layer = model.base.model.layers[1].mlp.up_proj
     assert isinstance(layer.packed, unread.Unread) and layer.packed.numel() * layer.packed.itemsize == 32 * 48 * 4.5 / 8
     whole = unread.whole(layer.packed).flatten()
     for span in (slice(0, 0), slice(4, 5), slice(7, 100), slice(200, None)):
         assert unread.part(layer.packed, span).view(torch.uint8).equal(whole[span].view(torch.uint8))
-    theirs = stock_nf4(saved(), loading.DTYPES[dtype]).model.layers[1].mlp.up_proj.weight
+    theirs = stock_nf4(tmp_path, loading.DTYPES[dtype]).model.layers[1].mlp.up_proj.weight
     assert whole.view(torch.uint8).view(-1, 36)[:, :32].flatten().equal(theirs.data.flatten())
+
+
+def loss_with_a_gpus_copy(flags):
+    """On a GPU, FSDP's copy of floats gives every NaN the same bits."""
+    copy = torch._foreach_copy_
+
+    def as_on_a_gpu(targets, sources, *more):
+        copy(targets, sources, *more)
+        for target in targets:
+            if target.is_floating_point():
+                target.masked_fill_(target.isnan(), torch.nan)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "_foreach_copy_", as_on_a_gpu)
+        run("sft", **flags)
+    return column(flags["out"], "loss", "initial_eval")
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_the_codes_survive_a_gpus_copy_under_fsdp(ranks, flags_of, dtype, tmp_path):
+    flags = flags_of("sft", quantize="nf4", lora_r=2, dtype=dtype, max_steps=1, engine="fsdp")
+    ranks.run("sft", **flags, out=tmp_path / "plain")
+    found = ranks.call(loss_with_a_gpus_copy, flags | dict(out=tmp_path / "copied"))[0]
+    assert found == column(tmp_path / "plain", "loss", "initial_eval")
+
+
+def test_a_torch_that_cannot_shard_bytes_is_refused(saved, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.11.0"))
+    with pytest.raises(UserError, match=r"torch before 2\.13 cannot shard"):
+        cases.start(saved(), quantize="nf4", lora_r=2, engine="fsdp")
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp"])
@@ -69,6 +100,7 @@ def test_every_recipe_on_two_ranks(ranks, flags_of, alone, recipe, engine, tmp_p
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_a_resume_is_exact_and_the_adapter_merges_into_the_unquantised_base(ranks, flags_of, saved, dtype, tmp_path):
     flags = flags_of("sft", quantize="nf4", lora_r=2, lr=1e-2, engine="fsdp", dtype=dtype, merge=True)
+    flags["export_dtype"] = "fp32"
     ranks.run("sft", **flags, out=tmp_path / "whole")
     ranks.run_until(1, "sft", **flags, out=tmp_path / "broken")
     ranks.run("sft", **flags, out=tmp_path / "broken")
@@ -76,11 +108,9 @@ def test_a_resume_is_exact_and_the_adapter_merges_into_the_unquantised_base(rank
     assert column(tmp_path / "whole", "loss", "final_eval") < column(tmp_path / "whole", "loss", "initial_eval")
     stock = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(saved()), tmp_path / "whole")
     expected = stock.merge_and_unload().state_dict()
-    run("data_tools.export", tmp_path / "whole", out=tmp_path / "exported")
+    run("data_tools.export", tmp_path / "whole", dtype="fp32", out=tmp_path / "exported")
     torch.testing.assert_close(weights(tmp_path / "exported"), expected)
-    for key, tensor in weights(tmp_path / "whole" / "merged").items():
-        was_held_in_bf16 = dtype == "bf16" and "proj" not in key
-        torch.testing.assert_close(tensor, expected[key].bfloat16().float() if was_held_in_bf16 else expected[key])
+    torch.testing.assert_close(weights(tmp_path / "whole" / "merged"), expected)
 
 
 def test_a_new_dora_adapter_changes_nothing(saved):
@@ -191,3 +221,14 @@ def test_files_that_cannot_be_dequantised_are_refused(saved, method, message, tm
     folder = rewritten(saved(), tmp_path / "model", dict(quant_method=method), in_fp8([16, 16], suffix="_factor"))
     with pytest.raises(UserError, match=message):
         Model.load(Source(folder), ModelFlags())
+
+
+@pytest.mark.parametrize("suffix", [".weight_scale_inv", ".scale"])
+def test_scales_that_are_powers_of_two_in_e8m0(saved, suffix, tmp_path):
+    name, codes = "model.layers.0.mlp.up_proj", torch.randn(48, 32).to(torch.float8_e4m3fn)
+    scales = 2.0 ** torch.arange(-6, 0).view(3, 2)
+    stored = {f"{name}.weight": codes, name + suffix: scales.to(torch.float8_e8m0fnu)}
+    settings = dict(quant_method="fp8", weight_block_size=[16, 16])
+    folder = rewritten(saved(), tmp_path / "model", settings, lambda key, x: stored if key in stored else {key: x})
+    found = unread.whole(loading.unread_weights(Source(folder)).get_parameter(f"{name}.weight"))
+    assert found.equal(codes.float() * torch.kron(scales, torch.ones(16, 16)))

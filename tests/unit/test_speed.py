@@ -81,7 +81,9 @@ def test_the_fused_layers_save_less_and_give_the_stock_gradients(family):
 
 
 def test_the_fused_layers_outlast_a_change_of_mode(saved):
-    norm = Model.frozen(Source(saved()), ModelFlags()).train().eval().train().base.model.norm
+    model = Model.frozen(Source(saved()), ModelFlags())
+    model.check()
+    norm = model.train().eval().train().base.model.norm
     assert norm.forward.__module__ == "common.models.fused"
 
 

@@ -106,3 +106,8 @@ def test_a_model_makes_one_call_a_layer_once_the_check_has_passed(monkeypatch, c
     assert len(calls) == 2
     model(Batch([Example.of(*([*range(99), n, 0] for n in range(40)))], [0], CPU))  # too many copies of the prefix
     assert len(calls) == 2
+
+
+def test_a_model_without_attention_asks_nothing_of_the_kernel(monkeypatch):
+    use(monkeypatch, lambda *args, **options: pytest.fail("the kernel got no heads"))
+    assert varlen_check.obstacle(tiny.model("mamba2").config, CPU, torch.bfloat16) is None
