@@ -1,10 +1,8 @@
-"""Tokens in, a trained model out. docs/api.md explains each name.
+"""Tokens in, a trained model out. docs/api.md explains each name."""
 
-The names load when they are first used, so that a tool that needs no torch starts quickly.
-"""
-
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from common.lazy import public_names
 
 if TYPE_CHECKING:
     from common.cli import launch as launch
@@ -25,32 +23,5 @@ if TYPE_CHECKING:
     from common.schedule import Plan as Plan
     from common.tree.batch import Batch as Batch
     from common.world import join as join
-
-_HOMES = {
-    "Flags": "flags",
-    "SamplerFlags": "flags",
-    "flag": "flags",
-    "launch": "cli",
-    "require": "errors",
-    "say": "console",
-    "join": "world",
-    "Example": "example",
-    "Plan": "schedule",
-    "Source": "models.source",
-    "Model": "models.model",
-    "log_prob": "models.head",
-    "decay_groups": "optim",
-    "Engine": "engine.engine",
-    "Batch": "tree.batch",
-    "Metrics": "metrics",
-    "Sampler": "sampling.sampler",
-    "Run": "run.run",
-}
-__all__ = list(_HOMES)
-
-if not TYPE_CHECKING:  # or a type checker would accept any name
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'common' has no attribute {name!r}")
-        return getattr(import_module(f"common.{_HOMES[name]}"), name)
+else:  # a type checker would accept any name from a __getattr__
+    __all__, __getattr__ = public_names(__file__)

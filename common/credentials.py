@@ -20,10 +20,6 @@ _INSIDE_TEXT = [
 _known: set[str] = set()
 
 
-def is_secret(flag: str) -> bool:
-    return bool(_SECRET_FLAG.search(flag)) and not _PLAIN_FLAG.search(flag)
-
-
 def redacted(text: str) -> str:
     """The text without the credentials that `hidden` has seen."""
     for secret in sorted(_known, key=len, reverse=True):
@@ -39,9 +35,10 @@ def hidden(value: Any, flag: str = "") -> Any:
         return [hidden(inner, flag) for inner in value]
     if not (value and isinstance(value, str)):
         return value
-    found = [value] if is_secret(flag) else [secret for pattern in _INSIDE_TEXT for secret in pattern.findall(value)]
+    is_secret = _SECRET_FLAG.search(flag) and not _PLAIN_FLAG.search(flag)
+    found = [value] if is_secret else [secret for pattern in _INSIDE_TEXT for secret in pattern.findall(value)]
     for login in _URL_LOGIN.findall(value):
         password = login.partition(":")[2]
         found += [f"{login}@", password, unquote(password)]
     _known.update(secret for secret in found if len(secret) >= SHORTEST)
-    return HIDDEN if is_secret(flag) else redacted(_URL_LOGIN.sub(f"{HIDDEN}@", value))
+    return HIDDEN if is_secret else redacted(_URL_LOGIN.sub(f"{HIDDEN}@", value))

@@ -1,5 +1,6 @@
 """How a flag is declared, and the flags that every recipe has, grouped by the part of common/ that reads them."""
 
+from operator import ge, gt, le
 import json
 import math
 from dataclasses import MISSING, dataclass, field, fields
@@ -29,19 +30,11 @@ class Rule:
     def check(self, name: str, value: object) -> None:
         if not isinstance(value, int | float):  # not given, or a word such as auto
             return
-        if self.at_least is not None and self.at_most is not None:
-            holds, wanted = self.at_least <= value <= self.at_most, f"from {self.at_least} to {self.at_most}"
-        elif self.above is not None and self.at_most is not None:
-            holds, wanted = self.above < value <= self.at_most, f"above {self.above} and at most {self.at_most}"
-        elif self.at_least is not None:
-            holds, wanted = self.at_least <= value < math.inf, f"at least {self.at_least}"
-        elif self.above is not None:
-            holds, wanted = self.above < value < math.inf, f"above {self.above}"
-        elif self.at_most is not None:
-            holds, wanted = value <= self.at_most, f"at most {self.at_most}"
-        else:
-            return
-        require(holds, f"{spelled(name)} must be {wanted}, not {value}")
+        bounds = [("at least", self.at_least, ge), ("above", self.above, gt), ("at most", self.at_most, le)]
+        stated = [(words, bound, holds) for words, bound, holds in bounds if bound is not None]
+        is_within = all(math.isfinite(value) and holds(value, bound) for _, bound, holds in stated)
+        wanted = " and ".join(f"{words} {bound}" for words, bound, _ in stated)
+        require(is_within, f"{spelled(name)} must be {wanted}, not {value}")
 
 
 def flag(

@@ -1,5 +1,6 @@
 """safetensors files, a part of a tensor at a time. A span is a slice of a tensor's elements, counted row by row."""
 
+from safetensors.torch import _TYPES
 import json
 import math
 from collections.abc import Mapping
@@ -10,26 +11,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-_NAMES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.float8_e8m0fnu: "F8_E8M0",
-    torch.complex64: "C64",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint64: "U64",
-    torch.uint32: "U32",
-    torch.uint16: "U16",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
-_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+_DTYPES = _TYPES | {"F8_E8M0": torch.float8_e8m0fnu}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def like(shape: torch.Size | list[int], dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,6 @@
 """A tokenizer's vocabulary as bytes, which is how two tokenizers can be compared."""
 
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 import hashlib
 import json
 import re
@@ -7,10 +8,7 @@ import re
 from transformers import PreTrainedTokenizerBase
 
 # Byte-level BPE shows each byte as a character: a printable one as itself, the others from U+0100 on.
-_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(b): b for b in _VISIBLE} | {
-    chr(256 + n): b for n, b in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
-}
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 def special_ids(tokenizer: PreTrainedTokenizerBase) -> set[int]:

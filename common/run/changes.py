@@ -6,17 +6,8 @@ from typing import NamedTuple
 from common.flags import spelled
 from common.stored_run import Record
 
-_OF_THE_OPTIMIZER: tuple[str, ...] = (
-    "lr",
-    "schedule",
-    "warmup_ratio",
-    "lr_start",
-    "lr_floor",
-    "decay_ratio",
-    "weight_decay",
-    "betas",
-)
-_OF_THE_OPTIMIZER += ("eps", "max_grad_norm")
+_OF_THE_SCHEDULE = {"lr", "schedule", "warmup_ratio", "lr_start", "lr_floor", "decay_ratio"}
+_OF_THE_OPTIMIZER = _OF_THE_SCHEDULE | {"weight_decay", "betas", "eps", "max_grad_norm"}
 
 
 class Change(NamedTuple):

@@ -42,7 +42,6 @@ def _encode(name: str, value: object, entries: dict[str, Entry]) -> object:
         entries[name] = Entry(_TRAINING_FILES, name, value if isinstance(value, Piece) else _of_first_rank(value))
         return {"tensor": name}
     if isinstance(value, dict):
-        require(all(isinstance(key, str) for key in value), f"cannot save {name}: its keys are not all strings")
         return {"dict": {key: _encode(f"{name}/{key}", inner, entries) for key, inner in value.items()}}
     if isinstance(value, list | tuple):
         items = [_encode(f"{name}/{n}", inner, entries) for n, inner in enumerate(value)]

@@ -1,5 +1,6 @@
 """Reading a corpus as documents: a text file is one, and so is each row of a table."""
 
+from data_tools.reading.text_files import open_text
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -51,7 +52,7 @@ def _read_source(spec: str, columns: Sequence[str]) -> Iterator[Piece]:
     remarks: Counter[str] = Counter()
     for item in rows.items([spec]):
         if isinstance(item, Path) and formats.format_of(item, columns) == "text":
-            with sources.open_text(item) as file:
+            with open_text(item) as file:
                 yield from _pieces(iter(lambda: file.read(PIECE), ""))
             continue
         for row in rows.read_one(item, columns):

@@ -7,10 +7,8 @@ from pathlib import Path
 
 from common.errors import require
 from data_tools.reading import folders
-from data_tools.reading.formats import KINDS, kind
-from data_tools.reading.text_files import Text, open_text, opened
-
-__all__ = ["KINDS", "Text", "file_digest", "fingerprint", "kind", "open_text", "resolve"]
+from data_tools.reading.formats import kind
+from data_tools.reading.text_files import opened
 
 
 def resolve(spec: str) -> list[Path] | str:

@@ -1,5 +1,6 @@
 """--chat-template: the built-in templates, and giving a model's tokenizer one."""
 
+from data_tools.reading.text_files import open_text
 import re
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ def set_template(source: Source, choice: str | None) -> None:
     if choice in TEMPLATES:
         template = "{{ bos_token }}" * len(vocab.leading_ids(tokenizer)) + TEMPLATES[choice]
     elif Path(choice).is_file():
-        with sources.open_text(Path(choice)) as file:
+        with open_text(Path(choice)) as file:
             template = file.read(2**20)
     else:
         lender = Source(choice, source.trust_remote_code, source.cache_dir, "--chat-template").tokenizer

@@ -152,7 +152,7 @@ def test_the_published_command_line(flags, tmp_path):
 
 def test_mistakes(flags, saved, tmp_path):
     mistakes = {
-        "--chunk-size-limit must be from 1": dict(chunk_size_limit=0),
+        "--chunk-size-limit must be at least 1 and at most": dict(chunk_size_limit=0),
         "is a gpt2 model; the backbone must be": dict(model=saved("gpt2")),
         "no usable row": dict(data=jsonl(tmp_path / "b.jsonl", [{"prompt": "a", "completion": ""}])),
         "need --decoder attention": dict(reveal_rate=0.5),
