@@ -17,8 +17,7 @@ from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, Generat
 from common import Model, Source, cli
 from common.flags import ModelFlags
 from common.sampling.local import Scheduler, sample
-from common.sampling.options import Options
-from common.sampling.requests import Request
+from common.sampling.options import Options, Request
 from common.world import join
 from data_tools.reading import chat, prompts
 

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from common.cli import launch as launch
     from common.console import say as say
     from common.engine.engine import Engine as Engine
+    from common.engine.optimizers import decay_groups as decay_groups
     from common.errors import require as require
     from common.example import Example as Example
     from common.flags import Flags as Flags
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from common.models.head import log_prob as log_prob
     from common.models.model import Model as Model
     from common.models.source import Source as Source
-    from common.optim import decay_groups as decay_groups
     from common.run.run import Run as Run
     from common.sampling.sampler import Sampler as Sampler
     from common.schedule import Plan as Plan

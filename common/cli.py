@@ -19,7 +19,7 @@ from common import credentials, errors
 from common.console import printable, say
 from common.errors import UserError, require
 from common.flags import Flags, RunFlags, as_words, spelled
-from common.resumed_flags import inherited
+from common.stored_run import inherited
 
 C = TypeVar("C")
 ADAPTER_RATE = 10  # times a recipe's default learning rate

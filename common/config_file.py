@@ -13,7 +13,7 @@ import yaml
 from common.credentials import HIDDEN
 from common.errors import UserError, first_line, require
 from common.flags import as_words, spelled
-from common.resumed_flags import flags_of
+from common.stored_run import flags_of
 
 
 def _value(node: yaml.Node) -> Any:

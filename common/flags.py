@@ -1,9 +1,9 @@
 """How a flag is declared, and the flags that every recipe has, grouped by the part of common/ that reads them."""
 
-from operator import ge, gt, le
 import json
 import math
 from dataclasses import MISSING, dataclass, field, fields
+from operator import ge, gt, le
 from typing import Any, Literal, TypeVar, cast
 
 from common.errors import require

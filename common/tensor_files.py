@@ -1,17 +1,17 @@
 """safetensors files, a part of a tensor at a time. A span is a slice of a tensor's elements, counted row by row."""
 
-from safetensors.torch import _TYPES
 import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import _TYPES
 from torch import Tensor
 
-_DTYPES = _TYPES | {"F8_E8M0": torch.float8_e8m0fnu}
+_DTYPES: dict[str, Any] = _TYPES | {"F8_E8M0": torch.float8_e8m0fnu}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 

@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from data_tools.reading.chat import Encoder as Encoder
     from data_tools.reading.chunks import Chunker as Chunker
     from data_tools.reading.chunks import Shape as Shape
-    from data_tools.reading.corpus import PackedData as PackedData
     from data_tools.reading.examples import ChatData as ChatData
     from data_tools.reading.flags import ChatFlags as ChatFlags
     from data_tools.reading.flags import PromptFlags as PromptFlags
+    from data_tools.reading.packed import PackedData as PackedData
     from data_tools.reading.problems import PromptData as PromptData
     from data_tools.reading.puzzles import PuzzleData as PuzzleData
     from data_tools.reading.row import Row as Row

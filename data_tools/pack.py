@@ -23,7 +23,7 @@ from common.errors import require
 from common.flags import Bounded, flag
 from common.models import vocab
 from common.models.source import Source
-from data_tools.reading import documents, not_data, packed, rows
+from data_tools.reading import documents, folders, packed, rows
 from data_tools.reading.documents import Piece
 
 BATCH = 2**20  # characters handed to the tokenizer at a time; it spreads them over all cores
@@ -154,7 +154,7 @@ def write(cfg: Config, tokenizer: Any, folder: Path) -> dict[str, Any]:
 
 def _pack_into(out: Path, cfg: Config, tokenizer: Any) -> dict[str, Any]:
     require(not (out / packed.MANIFEST).exists(), f"--out {out} already holds packed data; choose another folder")
-    partial = out / not_data.PACK_SCRATCH
+    partial = out / folders.PACK_SCRATCH
     # Shards without a manifest are ours to replace only if a killed pack left its scratch folder beside them.
     require(partial.exists() or not any(out.glob("*-[0-9]*.npy")), f"--out {out} holds other shards")
     inputs = rows.items(cfg.data + cfg.eval_data)

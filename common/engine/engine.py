@@ -30,8 +30,7 @@ from common.models.head import Score
 from common.models.loading import changed_base_weights, compute_dtype
 from common.models.model import Output, find_model
 from common.rounding import LOST_BITS, rounded
-from common.tree.batch import Batch
-from common.tree.packing import pack
+from common.tree.batch import Batch, pack
 from common.world import all_cores, join, keep_freed_memory
 
 MakeOptimizer = Callable[[dict[str, Tensor]], Optimizer | Sequence[Optimizer]]

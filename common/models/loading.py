@@ -63,7 +63,7 @@ def _from_files(source: Source, needs_head: bool) -> PreTrainedModel:
         with source.loading("weights"):
             by_key = stored.in_files(paths)
             if quantization or any(x.is_floating_point() and x.element_size() == 1 for x in by_key.values()):
-                from common.models.dequantizing import dequantized
+                from common.models.stored import dequantized
 
                 by_key = dequantized(by_key, quantization or {})
             everything = stored.tensors(lm, by_key)

@@ -1,11 +1,11 @@
 """A tokenizer's vocabulary as bytes, which is how two tokenizers can be compared."""
 
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 import hashlib
 import json
 import re
 
 from transformers import PreTrainedTokenizerBase
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 # Byte-level BPE shows each byte as a character: a printable one as itself, the others from U+0100 on.
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}

@@ -19,15 +19,39 @@ from common.errors import require
 from common.models import parts, unread
 from common.models.model import Model
 from common.models.source import ADAPTER_WEIGHTS, EXTRAS
-from common.run import json_values, model_files
+from common.run import model_files
 from common.run.export import extra_place, file_keys, is_bf16, name_base
 from common.run.saving import Entry, Save
 from common.run.store import TRAINING
 from common.world import join
 
+_TUPLE = "onepan:tuple"
+
 FILE_BYTES = 2**31
 STORED_CLASS = "stored_class"  # the folder for the config of the class that an adapter is merged into
 _MODEL_FILES, _TRAINING_FILES = "model-{:05d}.safetensors", TRAINING + "/tensors-{:05d}.safetensors"
+
+
+def _state_as_json(value: object, name: str) -> Any:
+    """A recipe's state, such that a resume gets back exactly this, or else an error. `name` says where it stands."""
+    if isinstance(value, dict):
+        for key in value:
+            require(isinstance(key, str), f"cannot save {name}: a resume would turn its key {key!r} into a string")
+        return {key: _state_as_json(inner, f"{name}[{key!r}]") for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        items = [item if type(item) in (int, float) else _state_as_json(item, name) for item in value]
+        return items if isinstance(value, list) else {_TUPLE: items}
+    is_plain = isinstance(value, str | int | float | None)
+    require(is_plain, f"cannot save {name}: it holds a {type(value).__name__}, which is no JSON value")
+    return value
+
+
+def state_from_json(value: Any) -> Any:
+    if isinstance(value, dict) and _TUPLE in value:
+        return tuple(state_from_json(value[_TUPLE]))
+    if isinstance(value, dict):
+        return {key: state_from_json(inner) for key, inner in value.items()}
+    return list(map(state_from_json, value)) if isinstance(value, list) else value
 
 
 def _of_first_rank(tensor: Tensor) -> Piece:
@@ -147,7 +171,7 @@ def save(
     companions = {prefix: _counters(one) for prefix, one in engines_of(engine).items() if prefix}
     counters = {"step": step, **_counters(engine), "companions": companions, "bf16": is_bf16(engine)}
     contents = {"weights": changing(engine), "attached": list(attached), "optimizer": optimizer_state}
-    own = {"recipe": json_values.encoded(state.get("recipe", {}), "run.state")}
+    own = {"recipe": _state_as_json(state.get("recipe", {}), "run.state")}
     as_of_now = json.dumps({**counters, **state, **own, **contents})
 
     def write_small_files() -> None:

@@ -2,8 +2,6 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from datetime import date
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,8 +10,9 @@ from common.console import say
 from common.credentials import hidden
 from common.errors import UserError, require
 from common.models import kept_base
-from common.run import best, card, changes, code, log, store
+from common.run import best, card, changes, log, store
 from common.run.changes import Change
+from common.run.record import SOURCE
 from common.stored_run import CONFIG, DONE, LOG, Record, checkpoints, read, record_in
 from common.world import join
 
@@ -43,21 +42,6 @@ class Claim(NamedTuple):
     saved: dict[str, Any] | None = None  # the state of the checkpoint to resume from
     changes: tuple[Change, ...] = ()  # in spite of which it resumes
     replaces_run: bool = False  # by --overwrite
-
-
-@cache
-def _first_asked(out: Path) -> date:
-    """So that a start which lasts past midnight has one date."""
-    return date.today()
-
-
-def start_date(out: Path) -> date:
-    """The day on which the run in `out` began, or begins. Some chat templates put the date into every prompt."""
-    path = out / CONFIG
-    if not path.is_file():
-        return _first_asked(out.absolute())
-    stated = read(path).get("date")
-    return date.fromisoformat(stated) if stated else date.fromtimestamp(path.stat().st_mtime)
 
 
 def _run_around(out: Path) -> Path | None:
@@ -154,7 +138,7 @@ def clear(out: Path) -> None:
         (out / best.LINK).unlink()
     kept_base.remove(out)
     _clear_export(out)
-    for path in [*(out / name for name in _RECORDS), *out.glob(f"{code.FOLDER}/*-until-step-*.py")]:
+    for path in [*(out / name for name in _RECORDS), *out.glob(f"{SOURCE}/*-until-step-*.py")]:
         path.unlink(missing_ok=True)
 
 

@@ -1,7 +1,8 @@
-"""What train_config.json says of a run: its command, its settings and the fingerprints of its inputs."""
+"""What a run records of itself: command, settings and fingerprints in train_config.json, and its code in source/."""
 
 import dataclasses
 import json
+import sys
 import uuid
 from collections.abc import Mapping
 from importlib import metadata
@@ -9,16 +10,56 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from common import cli
+from common import cli, files
 from common.credentials import hidden
-from common.fingerprint import Fingerprint
+from common.errors import author_of
+from common.fingerprint import Fingerprint, digest
 from common.flags import RunFlags
-from common.run import code, folder
 from common.schedule import Plan
-from common.stored_run import FORMAT, Record
+from common.stored_run import FORMAT, Record, start_date
 from common.world import join
 
+SOURCE = "source"
+_COMMON = Path(__file__).parents[1]
 _LIBRARIES = ("torch", "transformers", "peft", "deepspeed")
+
+
+def _file(module: object) -> Path:
+    return Path(getattr(module, "__file__", None) or "")
+
+
+def _sources(cfg: object) -> list[Path]:
+    """The file that defines the flags, and then the user's script and the modules beside them that are loaded."""
+    recipe, script = _file(sys.modules.get(type(cfg).__module__)), _file(sys.modules["__main__"])
+    roots = [path for path in (recipe, script) if author_of(str(path)) == "user" and not _is_shipped(path)]
+    folders = {path.parent for path in roots if path.is_file()}
+    beside = {folder / f"{name.replace('.', '/')}.py" for name in list(sys.modules) for folder in folders}
+    loaded = beside.intersection(map(_file, list(sys.modules.values())))
+    found = [recipe, *roots, *sorted(path for path in loaded if author_of(str(path)) == "user")]
+    return [path for path in dict.fromkeys(found) if path.is_file()]  # a notebook has none
+
+
+def _is_shipped(path: Path) -> bool:
+    return path.resolve().parent == _COMMON.parent / "recipes"
+
+
+def _code_digests(cfg: object) -> dict[str, Any]:
+    """`onepan` is of the shared code. If it changes along with a recipe of onepan's own, that is an upgrade."""
+    paths = _sources(cfg)
+    recipe, *others = [digest(path.read_bytes().hex()) for path in paths] or [""]
+    shared = digest([path.read_bytes().hex() for path in sorted(_COMMON.rglob("*.py"))])
+    modules = {path.name: value for path, value in zip(paths[1:], others)}
+    return {"recipe_file": recipe, "modules": modules, "onepan": shared if paths and _is_shipped(paths[0]) else None}
+
+
+def keep_source(cfg: object, out: Path, step: int) -> None:
+    """An earlier version of a file stays too, under the last step that it made."""
+    for path in _sources(cfg):
+        text, kept = hidden(path.read_text("utf-8", "replace")).encode(), out / SOURCE / path.name
+        kept.parent.mkdir(exist_ok=True)
+        if step and kept.exists() and kept.read_bytes() != text:
+            kept.replace(kept.with_stem(f"{kept.stem}-until-step-{step}"))
+        files.write_bytes(kept, text)
 
 
 def _as_stored(values: dict[str, Any]) -> Record:
@@ -39,10 +80,10 @@ def describe(recipe: str, cfg: RunFlags, plan: Plan, inputs: Mapping[str, str]) 
         "format": FORMAT,
         "lora_rules": 1,  # see adapters.py
         "recipe": recipe,
-        **code.digests(cfg),
+        **_code_digests(cfg),
         "command": cli.command(),
         "id": uuid.uuid4().hex[:12],
-        "date": folder.start_date(Path(cfg.out)).isoformat(),
+        "date": start_date(Path(cfg.out)).isoformat(),
         "settings": settings,
         "given": _given(settings),
         "fingerprints": {**inputs, "global_batch": plan.batch},

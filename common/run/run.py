@@ -24,7 +24,7 @@ from common.flags import Flags, RunFlags, defaults_of
 from common.models import edits, kept_base, parts
 from common.models.loading import DTYPES
 from common.models.source import Source
-from common.run import best, checkpoint, code, curves, folder, json_values, record, stopping, store
+from common.run import best, checkpoint, curves, folder, record, stopping, store
 from common.run.export import Convert, check_exportable, export, is_bf16
 from common.run.flag_check import check_flags
 from common.run.log import RunLog, plain, read
@@ -131,7 +131,7 @@ class Run:
             folder.clear(self.out)
         (self.out / DONE).unlink(missing_ok=True)
         files.write_json(self.out / CONFIG, self._claim.record)
-        code.keep(self.cfg, self.out, self.step)
+        record.keep_source(self.cfg, self.out, self.step)
         self._log.rewind(self.step, self._is_over)
         if not self._is_over:
             folder.retire_merged(self.out, self.step)
@@ -166,7 +166,8 @@ class Run:
         if saved := self._claim.saved:
             from common.run.restore import restore
 
-            self.step, self.tokens, self.state = saved["step"], saved["tokens"], json_values.decoded(saved["recipe"])
+            self.step, self.tokens = saved["step"], saved["tokens"]
+            self.state = checkpoint.state_from_json(saved["recipe"])
             self._ended = saved["stopped"] and saved["planned"] >= self.plan.steps
             restore(self.out, saved, engine, weights_only=self._is_over)
             self._saved_step = self._logged_step = self.step

@@ -18,10 +18,8 @@ from torch import Tensor
 from common.errors import Failure, require
 from common.models import head
 from common.models.model import Model
-from common.sampling.cache import PagedCache
-from common.sampling.options import Options
-from common.sampling.requests import EndedByString, Job, Request, Sample, ask_once
-from common.sampling.stock_cache import StockCache
+from common.sampling.cache import PagedCache, StockCache
+from common.sampling.options import EndedByString, Job, Options, Request, Sample, ask_once
 from common.world import to_device
 
 T = TypeVar("T")

@@ -1,18 +1,22 @@
-"""How a token is drawn from logits."""
+"""What is asked of a sampler, how it draws a token, and what it answers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from common.errors import require
 from common.flags import Rule
-from common.sampling.requests import Request
 from common.world import to_device
+
+T = TypeVar("T")
 
 RULES = {
     "max_new_tokens": Rule(at_least=1),
@@ -23,6 +27,41 @@ RULES = {
     "repetition_penalty": Rule(above=0),
     "cache_gib": Rule(above=0),
 }
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    key: Sequence[int]  # the sample's randomness follows from this alone
+    max_new_tokens: int | None = None  # fewer than the sampler's own limit
+
+
+class Sample(NamedTuple):
+    ids: list[int]  # with the stop token, if one came
+    logp: list[float]  # of each id, under the policy
+    finished: bool  # False: cut off at the limit
+    entropy: float = 0.0  # of the policy, summed over the ids; only `with_entropy`
+
+    def text(self, tokenizer: PreTrainedTokenizerBase) -> str:
+        """What the model wrote, special tokens included, but for the stop token, BOS, EOS and padding."""
+        written = self.ids[:-1] if self.finished else self.ids
+        silent = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
+        return str(tokenizer.decode([token for token in written if token not in silent]))
+
+
+class EndedByString(Sample):
+    """Its last token completes a stop string, and so belongs to the text."""
+
+    def text(self, tokenizer: PreTrainedTokenizerBase) -> str:
+        return Sample(self.ids, self.logp, finished=False).text(tokenizer)
+
+
+# Work of several turns. It yields a Request and gets its Sample, or yields a Future and gets that back once it is done.
+# Other jobs go on meanwhile.
+Job = Generator[Request | Future[Any], Any, T]
+
+
+def ask_once(request: Request) -> Job[Sample]:
+    return (yield request)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,8 +24,7 @@ from common.models.source import Source
 from common.rounding import LOST_BITS
 from common.run.export import export_weights, file_keys
 from common.sampling import background
-from common.sampling.options import Options
-from common.sampling.requests import Job, Request
+from common.sampling.options import Job, Options, Request
 from common.sampling.served_files import for_served_class, has_masters, is_base, write_rounded_base
 from common.sampling.server import OURS, Weights
 from common.sampling.servers import Servers, retried

@@ -14,8 +14,7 @@ from common.flags import SamplerFlags
 from common.models.edits import OWN_FORWARD
 from common.models.model import Model
 from common.sampling.local import jobs_of, work
-from common.sampling.options import Options
-from common.sampling.requests import Job, Sample
+from common.sampling.options import Job, Options, Sample
 from common.tree.layout import as_rows, as_tree
 
 T = TypeVar("T")

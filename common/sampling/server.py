@@ -11,8 +11,7 @@ import aiohttp
 import numpy as np
 
 from common.errors import Outage, UserError, first_line, require
-from common.sampling.options import Options
-from common.sampling.requests import EndedByString, Request, Sample
+from common.sampling.options import EndedByString, Options, Request, Sample
 
 OURS = "onepan-"  # begins the name of all weights that a server has got from us
 _SWITCHES = {

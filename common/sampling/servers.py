@@ -12,8 +12,7 @@ import aiohttp
 from common.console import say
 from common.errors import Outage
 from common.flags import SamplerFlags
-from common.sampling.options import Options
-from common.sampling.requests import Job, Request, Sample
+from common.sampling.options import Job, Options, Request, Sample
 from common.sampling.server import Server, Unavailable, Wanted, Weights, body_of, sample_of
 
 T = TypeVar("T")

@@ -17,8 +17,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from common.example import Example, branch
+from common.tree.batch import pack
 from common.tree.layout import Attention, Layout, as_tree
-from common.tree.packing import pack
 from common.tree.sdpa import Rules
 from common.world import PATIENCE, World, join, to_device
 

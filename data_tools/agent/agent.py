@@ -9,7 +9,7 @@ import numpy as np
 
 from common.errors import UserCodeError, UserError
 from common.run.run import Run
-from common.sampling.requests import Job, Request
+from common.sampling.options import Job, Request
 from common.sampling.sampler import Sampler
 from common.world import join
 from data_tools.agent.calls import Parser, Reply, with_calls

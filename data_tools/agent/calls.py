@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from common.errors import UserError, first_line, require
-from common.sampling.requests import Sample
+from common.sampling.options import Sample
 from data_tools.agent.formats import FORMATS, Call, Format, Unquoted
 from data_tools.reading import thoughts
 from data_tools.reading.chat import Encoder

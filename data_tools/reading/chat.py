@@ -16,9 +16,9 @@ from common.example import Branch, Example, branch
 from common.flags import RunFlags, SourceFlags
 from common.models import vocab
 from common.models.source import Source
-from common.run.folder import start_date
+from common.stored_run import start_date
 from common.world import join
-from data_tools.reading import pairs, pieces, shapes
+from data_tools.reading import pairs, shapes, targets
 from data_tools.reading.flags import ChatFlags, PromptFlags, TemplateFlags
 from data_tools.reading.messages import Message
 from data_tools.reading.rendering import Renderer
@@ -230,7 +230,7 @@ class Encoder:
             if is_raw:
                 return self._raw_prompt("\n\n".join(message["content"] for message in chat.messages))
             text = self.renderer.prompt(chat, chat.messages)
-            pieces.check_prompt(chat, chat.messages, text, self.renderer)
+            targets.check_prompt(chat, chat.messages, text, self.renderer)
         return self._tokens.after("", text, self.max_length)
 
     def next_prompt(self, chat: Chat, so_far: list[int]) -> list[int]:
@@ -257,8 +257,8 @@ class Encoder:
                 return list(self._raw(chat).ids.tolist())
             chat = self._escaped(chat)
             text = self.renderer.text(chat, chat.messages, False)
-            pieces.check_prompt(chat, chat.messages, text, self.renderer)
-            pieces.check_thought(chat, self.renderer.split_thought(chat.messages[-1])[0], text)
+            targets.check_prompt(chat, chat.messages, text, self.renderer)
+            targets.check_thought(chat, self.renderer.split_thought(chat.messages[-1])[0], text)
         return self._tokens.after("", text, self.max_length)
 
     def _branches(self, chat: Chat) -> list[Branch]:

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from common.errors import UserError, require
 from data_tools.reading import formats, tsv_quotes
-from data_tools.reading.notices import say_once
-from data_tools.reading.row import Row, key, row_of
+from data_tools.reading.row import Row, key, row_of, say_once
 from data_tools.reading.text_files import MAX_ROW, open_text
 
 

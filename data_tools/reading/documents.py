@@ -1,6 +1,5 @@
 """Reading a corpus as documents: a text file is one, and so is each row of a table."""
 
-from data_tools.reading.text_files import open_text
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,8 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.console import say
-from data_tools.reading import formats, rows, sources
+from data_tools.reading import formats, rows
 from data_tools.reading.row import Row, counted, is_blank, key
+from data_tools.reading.text_files import open_text
 
 COLUMNS = ("text", "content", "document", "body")
 PIECE = 2**14  # characters

@@ -7,8 +7,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from data_tools.reading.notices import say_once
-from data_tools.reading.row import key
+from data_tools.reading.row import key, say_once
 from data_tools.reading.text_files import first_bytes, open_text
 
 KINDS = {".txt": "text", ".text": "text", ".md": "text", ".rst": "text", ".csv": "csv", ".tsv": "csv"}

@@ -11,7 +11,7 @@ import numpy as np
 
 from common.console import progress, say
 from common.errors import UserError, require
-from data_tools.reading import grids, rows, sources
+from data_tools.reading import grids, rows
 from data_tools.reading.held_out import HeldOut, hold_out
 from data_tools.reading.row import Row, counted, is_blank
 from data_tools.reading.sudoku_rules import Grid, check_depth, clash, place, side, solutions, stage_sets
@@ -188,7 +188,7 @@ class PuzzleData:
         self._train, held_out = join().on_main(lambda: split(data, eval_data, stage, limit, eval_rows))
         evaluated = (cells_to_evaluate(puzzle, stage, empties_hint, scratchpad) for puzzle in held_out)
         self.held_out = HeldOut(evaluated, held_out.sources)
-        self.fingerprints = {"data": sources.fingerprint(data), "eval_data": sources.fingerprint(eval_data)}
+        self.fingerprints = {"data": rows.fingerprint(data), "eval_data": rows.fingerprint(eval_data)}
 
     def __len__(self) -> int:
         return len(self._train)

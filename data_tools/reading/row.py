@@ -2,12 +2,17 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
+from common.console import say
 from common.errors import UserError
 
 Origin = Literal["json", "csv", "semicolon csv", "arrow", "text"]  # arrow includes Parquet and the hub
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+say_once = cache(say)
 
 
 def key(name: Any) -> str:
@@ -88,3 +93,8 @@ def row_of(where: str, value: Any, origin: Any = "json") -> Row:
 def counted(remarks: Counter[str]) -> str:
     """The remarks with their counts, to follow a line about a source."""
     return "".join(f"; {count:,} {remark}" for remark, count in sorted(remarks.items()))
+
+
+def some(names: Sequence[object], most: int = 5) -> str:
+    shown = ", ".join(map(str, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

@@ -1,12 +1,46 @@
-"""Streaming rows from files of every format and from hub datasets, each with the place it came from."""
+"""From what a user types after --data to rows, each with the place it came from."""
 
 import hashlib
+import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from data_tools.reading import csv_rows, formats, json_rows, sources
+from common.errors import require
+from data_tools.reading import csv_rows, folders, formats, json_rows
 from data_tools.reading.row import Row, is_blank, row_of
-from data_tools.reading.text_files import MAX_ROW, open_text
+from data_tools.reading.text_files import MAX_ROW, open_text, opened
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]*){0,2}")
+
+
+def resolve(spec: str) -> list[Path] | str:
+    """The files that a path, folder or glob names, in order; or the name of a hub dataset."""
+    path = Path(spec).expanduser()
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        return folders.in_folder(path)
+    if folders.WILDCARD.search(spec) and not spec.startswith("hf:"):
+        return folders.matching(path)
+    on_hub = _HUB_NAME.fullmatch(spec) and not formats.kind(path) and not path.parent.is_dir()
+    require(on_hub or spec.startswith("hf:"), f"{spec}: no such file or folder")
+    return spec.removeprefix("hf:")
+
+
+def file_digest(path: Path) -> bytes:
+    with opened(path) as stream:
+        return hashlib.file_digest(stream, "sha256").digest()
+
+
+def fingerprint(specs: Sequence[str]) -> str:
+    """A digest of the files' content, whatever they are called. A hub dataset counts by its name."""
+    digest = hashlib.sha256()
+    for found in map(resolve, specs):
+        if isinstance(found, str):
+            digest.update(found.encode())
+        else:
+            digest.update(b"".join(map(file_digest, found)))
+    return digest.hexdigest()[:16]
 
 
 def _lines(path: Path) -> Iterator[Row]:
@@ -42,7 +76,7 @@ def read_one(item: Path | str, columns: Collection[str] = (), download: bool = F
 
 def items(specs: Sequence[str]) -> list[Path | str]:
     """Every file and hub dataset named. A wrong name fails here, before any reading."""
-    found = [sources.resolve(spec) for spec in specs]
+    found = [resolve(spec) for spec in specs]
     return [item for one in found for item in ([one] if isinstance(one, str) else one)]
 
 
@@ -54,11 +88,11 @@ def read(specs: Sequence[str], columns: Collection[str] = (), download: bool = F
 
 def content_digest(spec: str) -> str:
     """Changes whenever the source's rows could, and stays when its files are moved. A hub dataset is downloaded."""
-    found = sources.resolve(spec)
+    found = resolve(spec)
     if isinstance(found, str):
         from data_tools.reading import hub_rows  # slow to import
 
-        parts = [hub_rows.split_of(found), *(sources.file_digest(path).hex() for path in hub_rows.cached_files(found))]
+        parts = [hub_rows.split_of(found), *(file_digest(path).hex() for path in hub_rows.cached_files(found))]
     else:
-        parts = [formats.suffix(path) + sources.file_digest(path).hex() for path in found]
+        parts = [formats.suffix(path) + file_digest(path).hex() for path in found]
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:32]

@@ -5,12 +5,15 @@ it, up to the end-of-turn token. No mask comes from comparing ids or searching f
 """
 
 import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from common.example import Branch, branch
-from data_tools.reading import pieces
 from data_tools.reading.messages import Message, own_text
 from data_tools.reading.rendering import Renderer, ahead_of
 from data_tools.reading.shapes import Chat
@@ -18,6 +21,8 @@ from data_tools.reading.thoughts import THINK
 from data_tools.reading.tokenizing import Tokens
 
 _MANY_TURNS = 4  # from here on it pays to find out whether the template leaves earlier turns as they were
+
+_WORDS = 200  # from each end of a piece
 
 
 class Dropped(Exception):
@@ -65,15 +70,15 @@ class Targets:
         return prompt, answer + self.end_of_turn
 
     def _check(self, chat: Chat, message: Message, answer: str) -> None:
-        if "tool_calls" in message and not pieces.shows_calls(message, answer):
+        if "tool_calls" in message and not shows_calls(message, answer):
             raise chat.row.error("has tool calls, which this chat template leaves out; try --chat-template chatml")
         thought, content = self.renderer.split_thought(message | {"content": own_text(message)})
-        if not pieces.shows(content.lstrip().removeprefix(THINK.opener), answer):  # the prompt may have the opener
+        if not shows(content.lstrip().removeprefix(THINK.opener), answer):  # the prompt may have the opener
             if "tool_calls" not in message:
                 raise Dropped("the chat template leaves out the answer")
-            pieces.note_lost(chat, "the text beside a tool call")
-        pieces.check_thought(chat, thought, ahead_of(content, answer))
-        pieces.check_name(chat, message, answer)
+            note_lost(chat, "the text beside a tool call")
+        check_thought(chat, thought, ahead_of(content, answer))
+        check_name(chat, message, answer)
 
     def turn_by_turn(self, chat: Chat, answers: list[int]) -> list[Branch]:
         branches: list[Branch] = []
@@ -88,7 +93,7 @@ class Targets:
             branches.append(new)
             if len(prompt_ids) >= self.max_length:
                 break
-        pieces.check_prompt(chat, chat.messages[:index], prompt, self.renderer)
+        check_prompt(chat, chat.messages[:index], prompt, self.renderer)
         return branches
 
     def in_one_pass(self, chat: Chat, answers: list[int]) -> Branch | None:
@@ -114,7 +119,7 @@ class Targets:
             return None
         for index, answer in zip(answers, texts[1::2]):
             self._check(chat, chat.messages[index], answer)
-        pieces.check_prompt(chat, chat.messages[: answers[-1]], prompt, self.renderer)
+        check_prompt(chat, chat.messages[: answers[-1]], prompt, self.renderer)
         return whole
 
     def _joined(self, texts: list[str]) -> Branch:
@@ -128,3 +133,64 @@ class Targets:
             if len(ids) > self.max_length:
                 break
         return Branch(np.array(ids, np.int64), np.array(is_target))
+
+
+def shows(piece: str, text: str) -> bool:
+    """A template may trim a piece, or quote it as JSON, so it is enough that its words are there."""
+    if piece.strip() in text:
+        return True
+    words = re.findall(r"\w+", piece)
+    return all(word in text for word in {*words[:_WORDS], *words[-_WORDS:]})
+
+
+def _leaves(value: Any) -> Iterator[str]:
+    """Without true, false and null, which every template spells in its own way."""
+    if isinstance(value, dict):
+        yield from _leaves([*value, *value.values()])
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _leaves(inner)
+    elif not isinstance(value, bool | None):
+        yield str(value)
+
+
+def shows_calls(message: Message, text: str) -> bool:
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    names = Counter(function["name"] for function in functions)
+    has_names = all(text.count(name) >= count for name, count in names.items())
+    return has_names and all(shows(leaf, text) for leaf in _leaves([function["arguments"] for function in functions]))
+
+
+def note_lost(chat: Chat, piece: str) -> None:
+    chat.row.note(f"in which the chat template leaves out {piece}")
+
+
+def check_thought(chat: Chat, thought: str, text: str) -> None:
+    if not shows(thought, text):
+        note_lost(chat, "the reasoning, which is lost")
+
+
+def check_name(chat: Chat, message: Message, text: str) -> None:
+    if "name" in message and message["role"] != "tool" and not shows(str(message["name"]), text):
+        note_lost(chat, "a speaker's name")
+
+
+def check_prompt(chat: Chat, messages: list[Message], prompt: str, renderer: Renderer) -> None:
+    """Earlier reasoning does not count: templates drop it on purpose, as they do at inference."""
+    texts = [renderer.split_thought(m)[1] if m["role"] == "assistant" else m["content"] for m in messages]
+    said = "\n".join(texts)
+    for message, text in zip(messages, texts):
+        # A short result or instruction may well be quoted in another turn, so each place must show.
+        is_missed = message["role"] in ("system", "tool") and 0 < prompt.count(text.strip()) < said.count(text.strip())
+        if text.strip() and (is_missed or not shows(text, prompt)):
+            speaker = "an earlier answer" if message["role"] == "assistant" else f"a {message['role']} message"
+            note_lost(chat, f"the text of {speaker}")
+        if "tool_calls" in message and not shows_calls(message, prompt):
+            note_lost(chat, "an earlier tool call")
+        check_name(chat, message, prompt)
+    functions = [tool.get("function", tool) for tool in chat.tools or () if isinstance(tool, dict)]
+    if not all(shows(str(function.get(key, "")), prompt) for function in functions for key in ("name", "description")):
+        note_lost(chat, "the list of tools")
+    for name in renderer.options | chat.options:
+        if name not in renderer.template:
+            note_lost(chat, f"the option {name[:40]!r}")

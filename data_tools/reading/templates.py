@@ -1,6 +1,5 @@
 """--chat-template: the built-in templates, and giving a model's tokenizer one."""
 
-from data_tools.reading.text_files import open_text
 import re
 from pathlib import Path
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 from common.errors import require
 from common.models import vocab
 from common.models.source import Source
-from data_tools.reading import sources
 from data_tools.reading.cells import decoded
+from data_tools.reading.text_files import open_text
 
 
 def template_of(header: str, ending: str, opening: str) -> str:

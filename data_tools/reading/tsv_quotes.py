@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from enum import Enum, auto
 from pathlib import Path
 
-from data_tools.reading.notices import say_once
+from data_tools.reading.row import say_once
 from data_tools.reading.text_files import MAX_ROW, open_text
 
 

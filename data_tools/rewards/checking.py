@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from data_tools.reading.answers import final, reply
-from data_tools.rewards import notation, results, units
+from data_tools.rewards import notation, results
 from data_tools.rewards.results import Result
 
 SECONDS = 1  # for each parse and comparison; math-verify can keep time on the main thread only
@@ -43,7 +43,7 @@ def _value(result: Result) -> _Value:
     if result.is_prose:
         found = parse(result.label + notation.written_out(result.text), parsing_timeout=SECONDS)
         return _value(Result(str(found[-1]) if found else ""))
-    text, unit = units.split(result.text)
+    text, unit = notation.split(result.text)
     text = notation.written_out(text).replace("°", "^\\circ")
     keep_letters = replace(LatexExtractionConfig().normalization_config, units=False)  # or 12 + 10t would be 22
     config = LatexExtractionConfig(boxed_match_priority=0, normalization_config=keep_letters)
@@ -77,7 +77,7 @@ def _tiny_and_apart(answer: Any, given: Any) -> bool:
 def _same_value(answer: _Value, given: _Value) -> bool:
     from math_verify import verify
 
-    if not answer.text or not given.text or units.differ(answer.unit, given.unit):
+    if not answer.text or not given.text or notation.differ(answer.unit, given.unit):
         return False
     verdict = notation.verdict(answer.text, given.text)
     if verdict is not None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from common.sampling.requests import Sample
+from common.sampling.options import Sample
 from data_tools.reading.messages import Message
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase, TrainerState
 
 from common.errors import UserCodeError, require
-from common.sampling.requests import Sample
+from common.sampling.options import Sample
 from common.world import join
 from data_tools.reading import thoughts
 from data_tools.reading.prompts import Problem, chat_of

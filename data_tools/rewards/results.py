@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from data_tools.reading.answers import TAIL, closing_line
-from data_tools.rewards import notation, units
+from data_tools.rewards import notation
 
 LONGEST = 200  # characters of maths without a box
 MOST_BOXES = 10
@@ -45,7 +45,7 @@ def _is_maths(text: str) -> bool:
         return False
     if "\n" in text and not text.startswith(("$$", "\\[", "\\begin")):
         return False
-    value, _ = units.split(text)
+    value, _ = notation.split(text)
     return not _PROSE.search(_COMMAND.sub("+", value))
 
 

@@ -9,8 +9,7 @@ from common import Engine, Model, Source
 from common.console import progress
 from common.flags import EngineFlags, ModelFlags, SamplerFlags, flag
 from common.sampling.local import jobs_of
-from common.sampling.options import Options
-from common.sampling.requests import Job, Sample
+from common.sampling.options import Job, Options, Sample
 from common.sampling.sampler import start_on_ranks
 from common.world import join
 from data_tools.agent.agent import Agent

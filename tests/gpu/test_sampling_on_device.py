@@ -8,8 +8,7 @@ from transformers import AutoModelForCausalLM
 from common import Model, Source, join
 from common.flags import ModelFlags
 from common.sampling.local import work
-from common.sampling.options import Options
-from common.sampling.requests import Request
+from common.sampling.options import Options, Request
 
 pytestmark = pytest.mark.slow
 FAMILIES = ["llama", "qwen3", "gemma2", "mixtral", "qwen3_5_text", "granitemoehybrid", "lfm2", "gpt_oss", "alibi"]

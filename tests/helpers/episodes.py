@@ -8,7 +8,7 @@ import pytest
 from transformers.utils import get_json_schema
 
 from common import Sampler
-from common.sampling.requests import Sample
+from common.sampling.options import Sample
 from data_tools import Agent
 from data_tools.agent.guess import Guess
 from data_tools.reading.templates import TEMPLATES

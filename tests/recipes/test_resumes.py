@@ -10,10 +10,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from common import Run
+from common import Run, stored_run
 from common.errors import UserError
 from common.rounding import rounded
-from common.run import folder, model_files
+from common.run import model_files
 from helpers import cases, templates, tiny
 from helpers.chats import INPUTS
 from helpers.runs import ROOT, assert_identical, column, jsonl, log, run, run_until, weights
@@ -34,7 +34,7 @@ def test_a_run_keeps_its_date_for_templates_that_state_one(flags_of, template, r
     tokenizer = templates.tokenizer(template)
     model = tiny.save(tmp_path / "model", tok=tokenizer, vocab_size=len(tokenizer), max_position_embeddings=1024)
     flags = flags_of(recipe, model=model, data=INPUTS / "dated-template-resume.jsonl", eval_data=None, global_batch=2)
-    monkeypatch.setattr(folder, "_first_asked", lambda _: datetime.date(2019, 3, 4))
+    monkeypatch.setattr(stored_run, "_first_asked", lambda _: datetime.date(2019, 3, 4))
     run(recipe, **flags, out=tmp_path / "whole")
     run_until(1, recipe, **flags, out=tmp_path / "broken")
     monkeypatch.undo()

@@ -8,7 +8,7 @@ import datasets
 import pytest
 
 from common.errors import UserError
-from data_tools.reading import rows, sources
+from data_tools.reading import rows
 from helpers.runs import log, run, run_until
 
 
@@ -19,7 +19,7 @@ def make(folder, *names):
 
 
 def listed(folder, pattern=""):
-    return [str(path.relative_to(folder)) for path in sources.resolve(str(folder / pattern))]
+    return [str(path.relative_to(folder)) for path in rows.resolve(str(folder / pattern))]
 
 
 def texts(path):
@@ -32,7 +32,7 @@ def test_the_order_and_the_fingerprint_are_stored_format(pattern, tmp_path, caps
     make(tmp_path, *reversed(names), ".hidden/a.jsonl")
     assert listed(tmp_path, pattern) == names
     digests = b"".join(hashlib.sha256((tmp_path / name).read_bytes()).digest() for name in names)
-    assert sources.fingerprint([str(tmp_path / pattern)]) == hashlib.sha256(digests).hexdigest()[:16]
+    assert rows.fingerprint([str(tmp_path / pattern)]) == hashlib.sha256(digests).hexdigest()[:16]
     assert capsys.readouterr().out == ""
 
 

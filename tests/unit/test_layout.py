@@ -96,10 +96,10 @@ print(*sys.modules)
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     unwanted = ("common.sampling", "common.engine.zero", "common.engine.fsdp", "data_tools.rewards")
     unwanted += ("common.tree.recurrence", "common.tree.split", "bitsandbytes")
-    unwanted += ("common.models.mixers", "common.models.nf4", "common.models.dequantizing")
+    unwanted += ("common.models.mixers", "common.models.nf4")
     unwanted += ("common.models.adapters", "common.models.merging", "common.models.compiling")
-    unwanted += ("common.models.varlen_check", "common.run.preview", "common.run.memory", "common.run.format_1")
-    unwanted += ("common.run.restore", "common.run.dashboard", "common.config_file", "common.tree.varlen")
+    unwanted += ("common.models.varlen_check", "common.run.preview", "common.run.memory")
+    unwanted += ("common.run.restore", "wandb", "common.config_file", "common.tree.varlen")
     assert "common.run.run" in loaded and [name for name in loaded if name.startswith(unwanted)] == []
 
 

@@ -10,8 +10,7 @@ from common import Model, Source
 from common.flags import ModelFlags
 from common.sampling import background
 from common.sampling.local import Scheduler, sample, work
-from common.sampling.options import Options
-from common.sampling.requests import Request
+from common.sampling.options import Options, Request
 from helpers import tiny
 from helpers.oracle import checked
 

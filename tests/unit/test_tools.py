@@ -8,11 +8,11 @@ import pytest
 
 from common.errors import UserError
 from common.example import Example
-from common.sampling.requests import Sample
+from common.sampling.options import Sample
 from data_tools import Agent, Encoder, generate
 from data_tools.agent.calculator import calculator
 from data_tools.agent.calls import Parser, with_calls
-from data_tools.agent.worker import Worker
+from data_tools.agent.toolbox import Worker
 from data_tools.reading import prompts
 from data_tools.reading.row import row_of
 from data_tools.reading.shapes import Chat

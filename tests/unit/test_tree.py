@@ -9,9 +9,8 @@ from common.example import Example, branch
 from common.flags import ModelFlags
 from common.models import head
 from common.models.patches import Features
-from common.tree.batch import Batch
+from common.tree.batch import Batch, pack
 from common.tree.layout import as_tree
-from common.tree.packing import pack
 from helpers import tiny
 from helpers.oracle import CPU, checked, random_examples, stock_logp
 from helpers.runs import assert_same_gradients
