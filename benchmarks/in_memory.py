@@ -40,7 +40,8 @@ def recipe(name: str, rows: Sequence[Any]) -> ModuleType:
     def each(encode: Callable[[Row], Any]) -> list[Any]:
         return [encode(Row("a row", row)) if isinstance(row, dict) else row for row in rows]
 
-    def chats(cfg: Any, encoder: Encoder, encode: Callable[[Row], Example | None]) -> _Listed:
+    def chats(cfg: Any, encoder: Encoder, encode: Callable[[Row], Example | None] | None = None) -> _Listed:
+        encode = encode or (lambda row: encoder.example(encoder.conversation(row)))
         return _Listed([example for example in each(encode) if example], cfg.eval_rows)
 
     def problems(cfg: Any, encoder: Encoder, need_answers: bool = False) -> _Listed:

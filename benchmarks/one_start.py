@@ -4,12 +4,11 @@ import json
 import sys
 import threading
 import time
-from functools import partial
 from pathlib import Path
 
 from common import Plan, join
 from data_tools import ChatData, Encoder
-from recipes.sft import Config, example_of
+from recipes.sft import Config
 
 
 def private_megabytes() -> float:
@@ -30,7 +29,7 @@ def main(model: str, path: str) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     began = time.perf_counter()
-    data = ChatData(cfg, encoder, partial(example_of, encoder=encoder))
+    data = ChatData(cfg, encoder)
     plan = Plan(cfg, world.size, data.sizes)
     seconds = time.perf_counter() - began
     for step in range(1, min(plan.steps, 100) + 1):

@@ -63,9 +63,7 @@ def main(cfg: Config) -> None:
             with open(f"{folder}/rows.jsonl", "w") as file:
                 file.writelines(lines[n % len(lines)] + "\n" for n in range(count))
             with contextlib.redirect_stdout(io.StringIO()):
-                data = ChatData(
-                    replace(flags, data=[file.name]), encoder, lambda row: encoder.example(encoder.conversation(row))
-                )
+                data = ChatData(replace(flags, data=[file.name]), encoder)
             Plan(flags, 1, data.sizes).rows(1)
             return data
 

@@ -103,8 +103,8 @@ def updates_of(case: Case, cfg: Any) -> list[list[Example]]:
     if case.recipe == "grpo":
         problems = PromptData(cfg, encoder).train
         return [[e for n in rows for e in group_of(problems[n].ids.tolist())] for rows in in_order([len(problems)])]
-    flags = {"cfg": cfg} if case.recipe == "distill" else {}
-    data = ChatData(cfg, encoder, partial(recipe.example_of, encoder=encoder, **flags))
+    own = getattr(recipe, "example_of", None)
+    data = ChatData(cfg, encoder, own and partial(own, encoder=encoder))
     return [[data[n] for n in rows] for rows in in_order(data.sizes)]
 
 

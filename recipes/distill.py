@@ -54,9 +54,8 @@ class Config(SamplerFlags, ChatFlags):
         return True
 
 
-def example_of(row: Row, encoder: Encoder, cfg: Config) -> Example | None:
-    if not cfg.student_samples:
-        return encoder.example(encoder.conversation(row))
+def prompt_of(row: Row, encoder: Encoder) -> Example | None:
+    """With --student-samples, a row gives only its prompt."""
     prompt = encoder.prompt(encoder.question(row))
     if len(prompt) >= encoder.max_length:
         encoder.note("dropped: prompt longer than --max-length")
@@ -124,7 +123,7 @@ def main(cfg: Config) -> None:
     teacher_source = replace(Source.of(cfg), name=cfg.teacher, flag="--teacher")
     encoder = Encoder.of(cfg, most=teacher_source.context)
     source = encoder.source
-    data = ChatData(cfg, encoder, partial(example_of, encoder=encoder, cfg=cfg))
+    data = ChatData(cfg, encoder, partial(prompt_of, encoder=encoder) if cfg.student_samples else None)
     n_tokens = shared_vocabulary(source, teacher_source)
     plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     if cfg.dry_run:

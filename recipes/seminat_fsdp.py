@@ -365,7 +365,7 @@ def main(cfg: Config) -> None:
     encoder = Encoder.of(cfg, replace(Source.of(cfg), seed=cfg.seed if cfg.fresh_weights else None))
     source = encoder.source
     shape = shape_of(source, cfg)
-    data = ChatData(cfg, encoder, lambda row: encoder.example(encoder.conversation(row)))
+    data = ChatData(cfg, encoder)
     plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     if cfg.dry_run:
         return Run.preview(cfg, plan, source, data.lengths)

@@ -17,17 +17,12 @@ import torch
 from torch import Tensor
 
 from common import Engine, Example, Metrics, Model, Plan, Run, decay_groups, join, launch
-from data_tools import ChatData, ChatFlags, Encoder, Row
+from data_tools import ChatData, ChatFlags, Encoder
 
 
 @dataclass(kw_only=True)
 class Config(ChatFlags):
     """A copy's own flags go here."""
-
-
-def example_of(row: Row, encoder: Encoder) -> Example | None:
-    """None drops the row."""
-    return encoder.example(encoder.conversation(row))
 
 
 def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Optimizer:
@@ -47,7 +42,7 @@ def evaluate(engine: Engine, examples: Sequence[Example]) -> dict[str, float]:
 def main(cfg: Config) -> None:
     encoder = Encoder.of(cfg)
     source = encoder.source
-    data = ChatData(cfg, encoder, partial(example_of, encoder=encoder))
+    data = ChatData(cfg, encoder)  # a copy may pass its own function from a row to an Example
     plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     if cfg.dry_run:
         return Run.preview(cfg, plan, source, data.lengths)

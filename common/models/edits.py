@@ -27,7 +27,7 @@ def _has_hook(*tables: Mapping[int, object]) -> bool:
     return any(not getattr(hook, "__module__", "").startswith(_HARMLESS) for hooks in tables for hook in hooks.values())
 
 
-def _is_users(function: object) -> bool:
+def is_users(function: object) -> bool:
     """Whether the function is from no installed package, and is not code that came with the model."""
     while isinstance(function, FunctionType):
         is_remote_code = "transformers_modules" in function.__code__.co_filename
@@ -46,7 +46,7 @@ def _of_module(module: nn.Module, identity: int, switches: Mapping[str, bool]) -
         yield "has a hook"
     if "forward" in vars(module):
         yield OWN_FORWARD
-    if _is_users(getattr(type(module), "stock_class", type(module)).forward):
+    if is_users(getattr(type(module), "stock_class", type(module)).forward):
         yield "has a patched forward"
     yield from (f"has {key} = {not was}" for key, was in switches.items() if vars(module).get(key, was) != was)
 
@@ -58,7 +58,7 @@ def find(lm: nn.Module, before: Snapshot) -> list[tuple[str, str]]:
     found += [(name, "was removed") for name in before if name not in modules]
     files = {kind.__module__ for one in set(map(type, modules.values())) for kind in one.__mro__}
     for file in sorted(name for name in files if name.startswith("transformers.models.")):
-        found += [(name, "is patched") for name, value in vars(sys.modules[file]).items() if _is_users(value)]
+        found += [(name, "is patched") for name, value in vars(sys.modules[file]).items() if is_users(value)]
     return found
 
 

@@ -1,13 +1,20 @@
 """Encoding a source a batch of rows at a time, into Arrow records with counts of what was dropped or remarked."""
 
+import gc
+import itertools
 import json
+import multiprocessing
+import os
 import pickle
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pyarrow
+import torch
+from torch.utils.data import DataLoader
 
 from common.console import progress
 from common.errors import Failure
@@ -15,6 +22,7 @@ from data_tools.reading import rows
 from data_tools.reading.row import Row
 
 BATCH_ROWS, BATCH_BYTES = 256, 2**21
+MOST_WORKERS = 32  # one process reads for them all, and could not keep more busy
 
 
 class Records(NamedTuple):
@@ -32,6 +40,7 @@ class Job:
     convert: Callable[[Row], dict[str, Any] | None]
     schema: pyarrow.Schema
     notes: Counter[str]
+    inputs: object = None  # all that `convert` depends on, beside the row and the code; None if that is unknown
 
     def batches(self) -> Iterator[list[bytes]]:
         """Rows are pickled on their way to a worker in any case, and that gives their size."""
@@ -62,6 +71,33 @@ class Job:
         notes += self.notes
         self.notes.clear()
         return Records(pyarrow.Table.from_pylist(records, self.schema), len(batch), notes)
+
+    def __getitem__(self, batch: list[bytes]) -> Records | list[bytes]:
+        """A DataLoader's worker hands a batch back if it fails, so that the error gets a traceback of its own."""
+        with suppress(Exception):
+            return self.encode(batch)
+        return batch
+
+    def on_all_cores(self, batches: Iterator[list[bytes]]) -> Iterator[Records]:
+        """In order. The workers are forked, so `convert` need not be picklable."""
+        first = list(itertools.islice(batches, min(len(os.sched_getaffinity(0)), MOST_WORKERS)))
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # the default, which if unstated warns at a fork
+        loader: DataLoader = DataLoader(
+            self,  # type: ignore[arg-type]
+            batch_size=None,
+            sampler=itertools.chain(first, batches),
+            num_workers=0 if multiprocessing.current_process().daemon else len(first),  # a daemon may not fork
+            collate_fn=lambda result: result,
+            worker_init_fn=_start_worker,
+            generator=torch.Generator(),
+        )
+        for result in loader:
+            yield result if isinstance(result, Records) else self.encode(result)
+
+
+def _start_worker(_: int) -> None:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # threads do not survive a fork
+    gc.freeze()  # or a collection would copy every page of the libraries
 
 
 def write(sink: Any, schema: pyarrow.Schema, encoded: Iterable[Records]) -> None:

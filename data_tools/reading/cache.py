@@ -3,25 +3,32 @@
 import fcntl
 import itertools
 import os
-import pickle
-import random
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
-import numpy as np
 import pyarrow
-import torch
 
 from common import files
 from common.console import say
-from common.errors import require
+from common.errors import author_of, require
 from common.fingerprint import digest
 from common.world import join
-from data_tools.reading import batches, dependencies, rows, workers
+from data_tools.reading import batches, rows
 from data_tools.reading.batches import Job, Records
 
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"  # tells backup tools, and --data, to skip the folder
+
+
+def _code() -> list[str]:
+    """The source of onepan and of the user's loaded modules, and the versions of the libraries that encode."""
+    loaded = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
+    paths = {Path(file) for file in loaded if isinstance(file, str) and author_of(file) == "user"}
+    paths |= {path for part in ("common", "data_tools") for path in (Path(__file__).parents[2] / part).rglob("*.py")}
+    sources = sorted(rows.file_digest(path).hex() for path in paths if path.is_file())
+    return [*sources, sys.version, *map(metadata.version, ("transformers", "tokenizers", "jinja2", "pyarrow", "numpy"))]
 
 
 def _mapped(path: Path) -> Records | None:
@@ -46,40 +53,25 @@ class Cached:
         self._job, self._folder = job, files.cache_folder(cache_dir) / "encoded"
         world = join()
         job.notes.clear()
-        self.content, self._paths = world.on_main(lambda: (rows.content_digest(job.spec), rows.items([job.spec])))
+        self.content = world.on_main(lambda: rows.content_digest(job.spec))
         found = world.on_main(self._on_first_rank)
         if isinstance(found, str):
-            world.each(lambda: None if world.is_main else self._open(found, self._on_all_cores(job.batches())))
+            world.each(lambda: None if world.is_main else self._open(found, job.on_all_cores(job.batches())))
         else:
             self.records = batches.read(found)
         job.notes.update(self.records.notes)
 
-    def _state(self) -> tuple[str, bytes]:
-        """A digest of the encoding and all that it holds, and the state of the random generators."""
-        draws = random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()
-        return dependencies.digest(self._job.convert, self._paths), pickle.dumps(draws)
-
-    def _on_all_cores(self, some: Iterable[list[bytes]]) -> Iterable[Records]:
-        return workers.in_order(self._job.encode, some, self._state)
-
     def _on_first_rank(self) -> str | pyarrow.Buffer:
         """The name of the file, or the records themselves if they may be different another time."""
-        job = self._job
-        first: list[Records] = []
-        try:
-            state, rest = self._state(), job.batches()
-            first += map(job.encode, itertools.islice(rest, 1))
-            if state != self._state():
-                raise workers.KeepsState
-            # The first records stand for whatever the digest of the code cannot see, such as a patch to a library.
-            sample = [(str(records.table.to_pydict()), records.notes) for records in first]
-            name = digest([self.content, sorted(job.columns), state[0], sample])
-            self._open(name, itertools.chain(first, self._on_all_cores(rest)))
-            return name
-        except (dependencies.Opaque, workers.KeepsState) as reason:
-            say(f"{job.spec} is not cached: {str(reason) or 'its encoding draws random numbers or keeps state'}")
-            others = map(job.encode, itertools.islice(job.batches(), len(first), None))
-            return _in_memory(job, itertools.chain(first, others))
+        job, rest = self._job, self._job.batches()
+        if job.inputs is None:
+            return _in_memory(job, map(job.encode, rest))
+        first = list(map(job.encode, itertools.islice(rest, 1)))
+        # The first records stand for whatever the digest of the code cannot see, such as a patch to a library.
+        sample = [(str(records.table.to_pydict()), records.notes) for records in first]
+        name = digest([self.content, repr(job.inputs), sorted(job.columns), _code(), sample])
+        self._open(name, itertools.chain(first, job.on_all_cores(rest)))
+        return name
 
     def _open(self, name: str, encoded: Iterable[Records]) -> None:
         """`encoded` is used only if the file is not there: the first time, and on a node with a disk of its own."""

@@ -15,6 +15,7 @@ from common.errors import require
 from common.example import Branch, Example, branch
 from common.flags import RunFlags, SourceFlags
 from common.models import vocab
+from common.models.edits import is_users
 from common.models.source import Source
 from common.stored_run import start_date
 from common.world import join
@@ -81,12 +82,20 @@ class Encoder:
         if hasattr(self, "source") and len(self.tokenizer) > self.source.vocab_size + len(self.source.new_tokens):
             self.source.add_rows_for(max(self.source.stop_ids[0], max(int(ids.max()) for ids in used)))
 
+    @property
+    def is_edited(self) -> bool:
+        """Whether a recipe has put code of its own into it, which could depend on anything."""
+        has_own_method = any(callable(getattr(Encoder, name, None)) for name in vars(self))
+        return type(self) is not Encoder or has_own_method or any(map(is_users, vars(Encoder).values()))
+
     def settings(self) -> dict[str, Any]:
         """All that the ids depend on, beside the row and the code."""
-        derived = ("notes", "renderer", "source", "end_of_turn", "_end_text", "_tokens")
+        derived = ("notes", "renderer", "source", "tokenizer", "end_of_turn", "_end_text", "_tokens")
         own = {name: value for name, value in vars(self).items() if name not in derived}
-        date = self.renderer.date if "strftime_now" in str(self.tokenizer.chat_template) else None
-        return own | {"options": self.renderer.options, "date": date}
+        tokenizer = self.tokenizer
+        date = self.renderer.date if "strftime_now" in str(tokenizer.chat_template) else None
+        described = self._tokens.description(), tokenizer.chat_template, tokenizer.special_tokens_map
+        return own | {"tokenizer": described, "options": self.renderer.options, "date": date}
 
     def conversation(self, row: Row) -> Chat:
         """A row to fine-tune on, whatever its shape."""

@@ -2,8 +2,8 @@
 
 import hashlib
 import itertools
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,14 @@ from common.console import say
 from common.errors import require
 from common.example import Branch, Example
 from common.fingerprint import Fingerprint
+from common.flags import Flags
 from data_tools.reading import batches, chat, rows, shapes
 from data_tools.reading.cache import Cached, fingerprint_files
 from data_tools.reading.flags import ChatFlags
 from data_tools.reading.held_out import HeldOut, hold_out, key_of, warn_of_overlap
 from data_tools.reading.row import Row, counted, key
+
+Encode = Callable[[Row], Example | None]
 
 # The branches lie end to end, at five bytes a token.
 _SCHEMA = pyarrow.schema(
@@ -28,7 +31,7 @@ _SCHEMA = pyarrow.schema(
 )
 
 
-def _record(encode: Callable[[Row], Example | None], row: Row) -> dict[str, Any] | None:
+def _record(encode: Encode, row: Row) -> dict[str, Any] | None:
     example = encode(row)
     if not example:
         return None
@@ -59,20 +62,13 @@ def _example(record: dict[str, Any]) -> Example:
 class Encoded(Cached):
     """The usable rows of one source, in the file's order."""
 
-    def __init__(
-        self,
-        spec: str,
-        encode: Callable[[Row], Example | None],
-        notes: Counter[str],
-        columns: Collection[str],
-        cache_dir: str | None = None,
-    ) -> None:
-        super().__init__(batches.Job(spec, columns, partial(_record, encode), _SCHEMA, notes), cache_dir)
+    def __init__(self, job: batches.Job, cache_dir: str | None) -> None:
+        super().__init__(job, cache_dir)
         table, n_read, reasons = self.records
         self.keys = table["key"].to_numpy()
         self._columns = {name: table[name] for name in table.column_names}
-        require(len(self.keys), f"{spec} has no usable row among its {n_read:,}{counted(reasons)}")
-        say(f"{spec}: {len(self.keys):,} of {n_read:,} rows kept{counted(reasons)}")
+        require(len(self.keys), f"{job.spec} has no usable row among its {n_read:,}{counted(reasons)}")
+        say(f"{job.spec}: {len(self.keys):,} of {n_read:,} rows kept{counted(reasons)}")
 
     def __getitem__(self, index: int) -> Example:
         return _example({name: column[index].as_py() for name, column in self._columns.items()})
@@ -91,15 +87,22 @@ class Encoded(Cached):
 
 
 class ChatData:
-    """`data[row]` for the rows of a Plan over `sizes`, and `held_out`. `encode` turns a row into an example, or None.
+    """`data[row]` for a Plan over `sizes`, and `held_out`. A recipe's own `encode` gives a row's example, or None.
 
     Which rows are held out follows from their tokens alone. The fingerprints cover the examples' values too.
     """
 
-    def __init__(self, cfg: ChatFlags, encoder: chat.Encoder, encode: Callable[[Row], Example | None]) -> None:
+    def __init__(self, cfg: ChatFlags, encoder: chat.Encoder, encode: Encode | None = None) -> None:
+        columns = [*shapes.COLUMNS, *(key(c) for c in (cfg.prompt_column, cfg.completion_column) if c)]
+        convert = partial(_record, encode or (lambda row: encoder.example(encoder.conversation(row))))
+        inputs: object = None if encode or encoder.is_edited else encoder.settings()
+        if cfg.cache_examples:
+            of_training = {field.name for field in fields(Flags)} - {"seed", "data", "eval_data"} | {"dry_run"}
+            inputs = encoder.settings(), {name: x for name, x in vars(cfg).items() if name not in of_training}
+
         def read(specs: Sequence[str]) -> tuple[list[Encoded], np.ndarray]:
-            columns = [*shapes.COLUMNS, *(key(c) for c in (cfg.prompt_column, cfg.completion_column) if c)]
-            found = [Encoded(spec, encode, encoder.notes, columns, cfg.cache_dir) for spec in specs]
+            jobs = [batches.Job(spec, columns, convert, _SCHEMA, encoder.notes, inputs) for spec in specs]
+            found = [Encoded(job, cfg.cache_dir) for job in jobs]
             return found, np.concatenate([np.empty(0, "<u8"), *(one.keys for one in found)])
 
         rows.items(cfg.data + cfg.eval_data)

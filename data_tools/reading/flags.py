@@ -27,6 +27,8 @@ class ChatFlags(TemplateFlags, Flags):
     """Train only the last answer of a chat."""
     prompt_column: str | None = None
     completion_column: str | None = None
+    cache_examples: bool = flag(False, may_change=True)
+    """Cache what the recipe's own function makes of a row. It must depend only on the row, the code and the flags."""
     dry_run: bool = False
     """Encode the data into the cache, show an example and what the run would take, fetch the model, and stop."""
 

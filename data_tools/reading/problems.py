@@ -123,7 +123,7 @@ class PromptData:
         rows.items(cfg.data + cfg.eval_data)
         longest = prompts.longest_allowed(cfg, encoder.source.context)
         options = encoder, longest, cfg.prompt_column, cfg.system_prompt
-        table, files = _encoded(cfg, partial(_record, prompts.Reader(*options).problem), encoder)
+        table, files = _encoded(cfg, prompts.Reader(*options))
         keys = table["key"].to_numpy()
         if cfg.eval_data:
             firsts = (prompts.read([spec], *options, cfg.eval_rows, download=True) for spec in cfg.eval_data)
@@ -151,11 +151,12 @@ class PromptData:
         }
 
 
-def _encoded(cfg: PromptFlags, convert: Callable[[Row], Any], encoder: Encoder) -> tuple[pyarrow.Table, str]:
+def _encoded(cfg: PromptFlags, reader: prompts.Reader) -> tuple[pyarrow.Table, str]:
     """All of --data, and a digest of its files."""
-    jobs = [
-        batches.Job(spec, prompts.columns_of(cfg.prompt_column), convert, _SCHEMA, encoder.notes) for spec in cfg.data
-    ]
+    encoder, columns, convert = reader.encoder, prompts.columns_of(reader.column), partial(_record, reader.problem)
+    known = [encoder.settings(), reader.longest, reader.column, reader.system, rows.items(cfg.data)]
+    inputs = None if encoder.is_edited else known
+    jobs = [batches.Job(spec, columns, convert, _SCHEMA, encoder.notes, inputs) for spec in cfg.data]
     sources = [Cached(job, cfg.cache_dir) for job in jobs]
     table = pyarrow.concat_tables(source.records.table for source in sources)
     prompts.report(cfg.data, len(table), sum((source.records.notes for source in sources), Counter[str]()))

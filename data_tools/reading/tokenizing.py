@@ -64,6 +64,9 @@ class Tokens:
     def _backend(self) -> Tokenizer:
         return self._copy()
 
+    def description(self) -> str:
+        return str(self._backend.to_str())
+
     @cached_property
     def _words(self) -> Words:
         return Words(self._backend)

@@ -3,7 +3,6 @@
 import datetime
 import multiprocessing
 import os
-import random
 import shutil
 import signal
 import subprocess
@@ -23,20 +22,20 @@ import pytest
 from common import Example
 from common.errors import UserError
 from data_tools import ChatData, ChatFlags, Encoder, PromptData, PromptFlags
-from data_tools.reading import batches, prompts, rows, workers
+from data_tools.reading import batches, prompts, rows
 from data_tools.reading.words import Words, ids_of
 from helpers import tiny
 from helpers.runs import ROOT, jsonl, run, words
 
 WORDS = tiny.TEXT.split()
 ROWS = [{"question": f"Say {n}", "answer": " ".join(WORDS[n : n + n % 9]), "id": n % 2 or None} for n in range(90)]
+CACHED = dict(cache_examples=True)
 
 
 @pytest.fixture(autouse=True)
 def small_batches(tmp_path, monkeypatch):
     monkeypatch.setenv("ONEPAN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(batches, "BATCH_ROWS", 8)
-    monkeypatch.setattr(workers, "cores", lambda: 2)
 
 
 @pytest.fixture
@@ -52,10 +51,10 @@ def plain(row, encoder):
     return encoder.example(encoder.conversation(row))
 
 
-def load(flags, encode=plain):
-    cfg = ChatFlags(**flags)
+def load(flags, encode=None, config=ChatFlags):
+    cfg = config(**flags)
     encoder = Encoder.of(cfg)
-    data = ChatData(cfg, encoder, partial(encode, encoder=encoder))
+    data = ChatData(cfg, encoder, encode and partial(encode, encoder=encoder))
     return [data[n].branches[0].ids.tolist() for n in range(len(data))]
 
 
@@ -74,7 +73,7 @@ def test_workers_and_a_second_start_give_the_stock_ids_and_the_same_counts(flags
 
 
 def test_rows_are_encoded_in_other_processes(flags):
-    found = load(flags, lambda row, encoder: Example.of([0, os.getpid()]))
+    found = load(flags | CACHED, lambda row, encoder: Example.of([0, os.getpid()]))
     assert {ids[1] for ids in found[8:]} - {os.getpid()}
 
 
@@ -128,16 +127,7 @@ encode.attribute = 1
 """
 
 
-@pytest.mark.parametrize(
-    ("file", "old"),
-    [
-        *(
-            ("rules.py", old)
-            for old in ("LIMIT = 1", "{1", "size = 1", "        return 1", "\n    return 1", "default=1")
-        ),
-        *(("rules.py", "+ 1"), ("helper.py", "1"), ("inner.py", "1"), ("rules.py", "attribute = 1")),
-    ],
-)
+@pytest.mark.parametrize(("file", "old"), [("rules.py", "size = 1"), ("helper.py", "1"), ("inner.py", "1")])
 def test_a_change_to_the_users_code_encodes_again(flags, file, old, tmp_path, monkeypatch):
     texts = {"rules.py": MINE, "late.py": "import inner\ndef value():\n    return inner.VALUE"}
     texts |= {"helper.py": "VALUE = 1", "inner.py": "VALUE = 1"}
@@ -148,15 +138,12 @@ def test_a_change_to_the_users_code_encodes_again(flags, file, old, tmp_path, mo
 
     def last_id():
         try:
-            return load(flags, __import__("rules").encode)[-1][1]
+            return load(flags | CACHED, __import__("rules").encode)[-1][1]
         finally:
             for name in ("rules", "helper", "late", "inner"):
                 sys.modules.pop(name, None)
 
-    assert last_id() == 10
-    with (tmp_path / "rules.py").open("a") as mine:
-        mine.write("def loss():\n    pass\n")
-    assert last_id() == 10 and len(entries()) == 1
+    assert last_id() == last_id() == 10 and len(entries()) == 1
     (tmp_path / file).write_text((tmp_path / file).read_text().replace(old, old + "1"))
     assert last_id() == 20
 
@@ -171,58 +158,40 @@ class Config(ChatFlags):
 
 
 @pytest.mark.parametrize(("change", "expected"), [(dict(extra=2), 2), (dict(seed=4), 5), (dict(lr=0.5), 1)])
-def test_a_flag_counts_if_the_code_reads_it(flags, change, expected):
-    def last_id(cfg):
-        return load(flags, lambda row, encoder: Example.of([0, cfg.last * (row.value["question"] == "Say 89")]))[-1][1]
+def test_with_cache_examples_the_recipes_flags_count(flags, change, expected):
+    def last_id(**change):
+        cfg = Config(**flags, **change)
+        encode = lambda row, encoder: Example.of([0, cfg.last * (row.value["question"] == "Say 89")])  # noqa: E731
+        return load(flags | CACHED | change, encode, Config)[-1][1]
 
-    assert (last_id(Config(**flags)), last_id(Config(**flags, **change))) == (1, expected)
+    assert (last_id(), last_id(**change)) == (1, expected)
     assert len(entries()) == (1 if "lr" in change else 2)
 
 
-def test_an_encoding_with_state_or_chance_runs_in_order_and_is_not_kept(flags, capsys):
+def test_a_recipes_function_runs_at_every_start_and_in_order(flags):
     seen = []
 
     def counting(row, encoder):
         seen.append(row.where)
         return Example.of([0, len(seen)])
 
-    assert [ids[1] for ids in load(flags, counting)] == list(range(1, 91))
-    random.seed(0)
-    drawn = [ids[1] for ids in load(flags, lambda row, encoder: Example.of([0, random.randrange(99)]))]
-    random.seed(0)
-    assert drawn == [random.randrange(99) for _ in ROWS]
-    assert not entries() and capsys.readouterr().out.count("is not cached") == 2
+    assert [ids[1] for _ in range(2) for ids in load(flags, counting)] == list(range(1, 181))
+    assert not entries()
 
 
-def test_state_that_begins_late_in_the_file_is_noticed(flags, capsys):
-    seen = []
+@pytest.mark.parametrize("kind", ["subclass", "class", "instance"])
+def test_an_edited_encoder_runs_at_every_start(flags, kind, tmp_path, monkeypatch):
+    def example(*arguments):
+        is_last = arguments[-1].row.value["question"] == "Say 89"
+        return Example.of([0, int((tmp_path / "number").read_text()) * is_last])
 
-    def counting(row, encoder):
-        seen.extend(row.where for _ in range(int(row.value["question"][4:]) >= 40))
-        return Example.of([0, len(seen)])
-
-    assert [ids[1] for ids in load(flags, counting)] == [0] * 40 + list(range(1, 51))
-    assert not entries() and "is not cached" in capsys.readouterr().out
-
-
-def test_an_encoding_that_reads_a_file_or_the_environment_is_not_kept(flags, tmp_path, capsys):
-    (tmp_path / "number").write_text("7")
-    assert load(flags, lambda row, encoder: Example.of([0, int((tmp_path / "number").read_text())]))[-1] == [0, 7]
-    load(flags, lambda row, encoder: Example.of([0, len(os.environ["HOME"])]))
-    printed = capsys.readouterr().out
-    assert not entries() and "<lambda> uses `read_text`" in printed and "uses `environ`" in printed
-
-
-def test_flags_that_are_read_by_a_computed_name_and_the_names_of_files_count(flags, tmp_path):
-    def last_id(cfg, encode):
-        only_last = lambda row: encode(row, cfg) * (row.value["question"] == "Say 89")  # noqa: E731
-        return load(flags, lambda row, encoder: Example.of([0, only_last(row)]))[-1][1]
-
-    computed = lambda row, cfg: vars(cfg)["artxe"[::-1]]  # noqa: E731
-    assert [last_id(Config(**flags, extra=n), computed) for n in (1, 2)] == [1, 2]
-    for name in ("a.jsonl", "noisy.jsonl"):
-        flags["data"] = [str(shutil.copy(tmp_path / "rows.jsonl", tmp_path / name))]
-        assert last_id(None, lambda row, cfg: int("noisy" in row.where)) == ("noisy" in name)
+    cfg = ChatFlags(**flags)
+    encoder = (type("Mine", (Encoder,), {"example": example}) if kind == "subclass" else Encoder).of(cfg)
+    if kind != "subclass":
+        monkeypatch.setattr(Encoder if kind == "class" else encoder, "example", example)
+    for number in (7, 8):
+        (tmp_path / "number").write_text(str(number))
+        assert ChatData(cfg, encoder)[89].branches[0].ids[1] == number
 
 
 def test_an_error_in_a_worker_names_its_row_and_leaves_no_entry(flags):
@@ -230,7 +199,7 @@ def test_an_error_in_a_worker_names_its_row_and_leaves_no_entry(flags):
     with pytest.raises(UserError, match="line 91: expected text"):
         load(flags)
     with pytest.raises(ZeroDivisionError, match=r"while encoding .*line 51") as caught:
-        load(flags, lambda row, encoder: Example.of([0, 1 // (row.value["question"] != "Say 50")]))
+        load(flags | CACHED, lambda row, encoder: Example.of([0, 1 // (row.value["question"] != "Say 50")]))
     assert caught.traceback[-1].name == "<lambda>"
     assert not entries() and not list(Path(os.environ["ONEPAN_CACHE"]).glob("*/*.partial"))
 
@@ -251,7 +220,7 @@ def slowly(row, encoder):
 
 def writer(flags):
     """A process that fills the cache, once it is well under way."""
-    process = multiprocessing.get_context("fork").Process(target=load, args=(flags, slowly))
+    process = multiprocessing.get_context("fork").Process(target=load, args=(flags | CACHED, slowly))
     process.start()
     while not (list(Path(os.environ["ONEPAN_CACHE"]).glob("*/*.partial")) and psutil.Process(process.pid).children()):
         assert process.is_alive()
@@ -262,7 +231,7 @@ def writer(flags):
 def test_a_second_writer_waits_for_the_first(flags, monkeypatch):
     first = writer(flags)
     monkeypatch.setattr(batches, "write", lambda *_: pytest.fail("encoded twice"))
-    assert load(flags, slowly) == stock(flags)
+    assert load(flags | CACHED, slowly) == stock(flags)
     first.join()
     assert first.exitcode == 0 and len(entries()) == 1
 
@@ -273,7 +242,7 @@ def test_a_killed_writer_leaves_no_entry_and_no_worker(flags):
     os.kill(first.pid, signal.SIGKILL)
     first.join()
     assert not entries()
-    assert load(flags, slowly) == stock(flags)  # the workers have let go of the lock
+    assert load(flags | CACHED, slowly) == stock(flags)  # the workers have let go of the lock
     assert all(not child.is_running() or child.status() == psutil.STATUS_ZOMBIE for child in children)
 
 
@@ -297,7 +266,7 @@ def test_each_node_fills_its_own_disk(ranks, flags, tmp_path):
 
 @pytest.mark.slow
 def test_another_process_finds_the_entry(flags):
-    command = [sys.executable, ROOT / "recipes" / "dpo.py", "--dry-run"]
+    command = [sys.executable, ROOT / "recipes" / "dpo.py", "--dry-run", "--cache-examples"]
     jsonl(Path(flags["data"][0]), [row | {"chosen": "A", "rejected": "B"} for row in ROWS])
     for seed in "12":
         subprocess.run([*command, *words(**flags)], env=os.environ | {"PYTHONHASHSEED": seed}, check=True)
