@@ -18,7 +18,7 @@ from common.sampling.options import Options
 from common.world import join
 from data_tools import ChunkWriter
 from data_tools.reading import rows, shapes
-from data_tools.shared import sentences
+from data_tools.shared import toy_tasks
 from data_tools.shared.table import table
 from recipes import seminat_fsdp
 
@@ -60,7 +60,7 @@ class Result(NamedTuple):
 
 def quality(texts: Sequence[str], chats: Sequence[shapes.Chat], cfg: Config) -> dict[str, float]:
     if cfg.sentences:
-        is_valid = [sentences.is_valid(chat.messages[0]["content"], text) for chat, text in zip(chats, texts)]
+        is_valid = [toy_tasks.is_valid(chat.messages[0]["content"], text) for chat, text in zip(chats, texts)]
         return {"distinct": len(set(texts)) / len(texts), "valid": statistics.fmean(is_valid)}
     pairs = [(text.split(), chat.messages[-1]["content"].split()) for chat, text in zip(chats, texts)]
     return {

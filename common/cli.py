@@ -166,8 +166,7 @@ def tool(main: Callable[[], object]) -> None:
 
 def launch(main: Callable[[C], object], config: type[C], aliases: Mapping[str, str] | None = None) -> NoReturn:
     """Parse the flags and run `main` on every rank. The first rank to fail says why, and the others leave quietly."""
-    from common.heartbeat import Heartbeat  # torch is slow to import, and the plain tools do without it
-    from common.world import join
+    from common.world import Heartbeat, join  # torch is slow to import, and the plain tools do without it
 
     tool(join)
     world = join()

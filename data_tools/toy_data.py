@@ -17,8 +17,7 @@ from typing import Any, Literal
 
 from common import cli, files
 from common.console import say
-from data_tools.shared.sentences import sentences
-from data_tools.shared.word_problems import word_problems
+from data_tools.shared.toy_tasks import sentences, word_problems
 
 Rows = list[dict[str, Any]]
 Pair = tuple[int, int]

@@ -153,9 +153,7 @@ class Model(nn.Module):
 
     def try_varlen(self, device: torch.device, dtype: torch.dtype) -> None:
         """Use varlen flash attention if it passes its check on every rank."""
-        from common.models import varlen_check
-
-        reasons = [reason for reason in join().gather(varlen_check.obstacle(self.config, device, dtype)) if reason]
+        reasons = [reason for reason in join().gather(probe.varlen_obstacle(self.config, device, dtype)) if reason]
         if reasons:
             say(f"attention runs through SDPA, not one varlen call: {reasons[0]}")
         self.varlen = not reasons

@@ -13,15 +13,17 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from common.errors import first_line, is_out_of_memory
-from common.example import Example
+from common.example import Example, branch
 from common.models import unread
 from common.models.head import Head
-from common.models.parts import mixers, text_blocks, token_tables, towers
-from common.models.patches import Features, lends_weights
+from common.models.parts import attention_sizes, mixers, text_blocks, token_tables, towers
+from common.models.patches import Features, lends_weights, window_of
 from common.tree.batch import Batch
+from common.tree.layout import as_tree
+from common.tree.sdpa import Rules
 from common.world import all_cores
 
 TOLERANCE = 1e-3  # of the logits' spread; fp32 rounding stays about a hundred times below
@@ -34,6 +36,9 @@ NOT_CAUSAL = "its logits depend on the tokens that follow"
 
 M = TypeVar("M", bound=nn.Module)
 Logits = Callable[[Features, Batch], Tensor]
+
+VARLEN_TOLERANCE = 0.03  # of a result's norm; bf16's rounding stays some five times below
+VARLEN_WINDOW = 3  # so short that a key more or less shows
 
 
 def _kind(block: nn.Module) -> tuple:
@@ -200,3 +205,39 @@ def obstacles(lm: PreTrainedModel, logits: Logits, known: Mapping[str, str]) -> 
     remaining = [name for name in CHECKED if name not in found]
     with all_cores() if torch.cuda.is_available() else nullcontext():
         return found | _compare(remaining, batch, seeded, lm.training)
+
+
+def _attention_results(
+    sizes: tuple[int, int, int], device: torch.device, dtype: torch.dtype, rules: Rules
+) -> list[Tensor]:
+    """The output, and the gradients of q, k and v, for branches that fork, nest, stand apart and span several tiles."""
+    heads, key_heads, width = sizes
+    a, b, c = np.random.RandomState(0).randint(0, 1000, (3, 300))
+    rows = [a, np.concatenate([a[:170], b[:3]]), np.concatenate([a[:2], b[2:20]]), a[:5], c[:9], b[:1]]
+    layout = as_tree([branch(row) for row in rows])
+    assert layout.attention
+    random = torch.Generator().manual_seed(0)
+    drawn = [torch.randn(1, n, layout.ids.size, width, generator=random) for n in (heads, key_heads, key_heads, heads)]
+    *inputs, upstream = (x.to(device, dtype).requires_grad_() for x in drawn)
+    output = layout.attention(inputs[0], inputs[1], inputs[2], rules)
+    return [x.float() for x in (output.detach(), *torch.autograd.grad(output, inputs, upstream.transpose(1, 2)))]
+
+
+@torch.enable_grad()
+def varlen_obstacle(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why varlen attention would not give what SDPA gives, forward and backward, for these heads on this device."""
+    cases = {
+        (sizes, window_of(config, n) and VARLEN_WINDOW) for n, sizes in enumerate(attention_sizes(config)) if sizes[0]
+    }
+    for sizes, window in cases:
+        expected = _attention_results(sizes, device, torch.float32, Rules(0, None, 0.0, window, None))
+        try:
+            found = _attention_results(sizes, device, dtype, Rules(0, None, 0.0, window, None, varlen=True))
+        except Exception as error:  # an old GPU, or a torch without the kernel
+            if is_out_of_memory(error):
+                raise
+            return first_line(error)
+        gaps = torch.stack([(ours - theirs).norm() / theirs.norm() for ours, theirs in zip(found, expected)])
+        if not (gap := float(gaps.max())) <= VARLEN_TOLERANCE:
+            return f"it would differ from SDPA by {gap:.1e}"
+    return None

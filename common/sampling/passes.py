@@ -23,7 +23,7 @@ from common.tree.sdpa import Rules, attend, block_size
 from common.world import to_device
 
 if TYPE_CHECKING:
-    from common.sampling.states import Recurrence
+    from common.sampling.pages import Recurrence
 
 
 class Pools(NamedTuple):
@@ -164,7 +164,7 @@ class Pass:
 
     @property
     def recurrence(self) -> "Recurrence":
-        from common.sampling.states import Recurrence
+        from common.sampling.pages import Recurrence
 
         self._recurrence = self._recurrence or Recurrence(self.parts, self.pools.states)
         return self._recurrence

@@ -26,8 +26,7 @@ from common.run.export import export_weights, file_keys
 from common.sampling import background
 from common.sampling.options import Job, Options, Request
 from common.sampling.served_files import for_served_class, has_masters, is_base, write_rounded_base
-from common.sampling.server import OURS, Weights
-from common.sampling.servers import Servers, retried
+from common.sampling.servers import OURS, Servers, Weights, retried
 from common.world import join
 
 T = TypeVar("T")

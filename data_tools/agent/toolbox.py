@@ -22,9 +22,8 @@ from data_tools.agent.calculator import calculator
 from data_tools.agent.flags import AgentFlags
 from data_tools.agent.guess import Guess
 from data_tools.rewards import user_code
-from data_tools.rewards.calling import TimeIsUp
 from data_tools.rewards.episode import Episode
-from data_tools.rewards.user_code import LOOP
+from data_tools.rewards.user_code import LOOP, TimeIsUp
 
 Task = tuple[Callable[[], Any], Future[Any]]
 

@@ -25,25 +25,14 @@ def _unless_null(convert: Convert) -> Convert:
     return lambda value: None if value is None else convert(value)
 
 
-def _map_converter(kind: pyarrow.MapType, parse_json: bool) -> Convert:
-    item = converter(kind.item_type, parse_json)
-
-    def convert(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-        mapping = {name: item(value) if item else value for name, value in pairs}
-        if len(mapping) < len(pairs):
-            raise ValueError("a map has the same key twice")
-        return mapping
-
-    return convert
-
-
 def converter(kind: pyarrow.DataType, parse_json: bool = True) -> Convert | None:
     """What turns pyarrow's values of this type into those that were meant; None if they are right as they come."""
     if types.is_float32(kind) or types.is_float16(kind):
         narrow = np.float32 if types.is_float32(kind) else np.float16
         return _unless_null(lambda value: float(str(narrow(value))))  # 0.1, not 0.10000000149
     if types.is_map(kind):
-        return _unless_null(_map_converter(kind, parse_json))
+        item = converter(kind.item_type, parse_json)
+        return item and _unless_null(lambda mapping: {name: item(value) for name, value in mapping.items()})
     if types.is_struct(kind):
         fields = {field.name: convert for field in kind if (convert := converter(field.type, parse_json))}
         if fields:
@@ -87,7 +76,7 @@ def _arrow_batches(path: Path) -> Iterator[pyarrow.RecordBatch]:
 
 def _cells(column: pyarrow.Array, convert: Convert | None) -> list[Any]:
     try:
-        cells = column.to_pylist()
+        cells = column.to_pylist(maps_as_pydicts="strict")
     except OverflowError:  # a date past Python's year 9999
         return column.cast(pyarrow.string()).to_pylist()
     return [convert(cell) for cell in cells] if convert else cells
@@ -104,7 +93,7 @@ def _rows(path: Path, batches: Iterator[pyarrow.RecordBatch]) -> Iterator[Row]:
         for (name, convert), column in zip(converters.items(), batch.columns):
             try:
                 columns.append(_cells(column, convert))
-            except (pyarrow.ArrowException, ValueError, TypeError) as error:
+            except (pyarrow.ArrowException, KeyError, ValueError, TypeError) as error:
                 where = f"{path}, rows {number + 1} to {number + batch.num_rows}"
                 raise UserError(f"{where}: the column {name!r} cannot be read: {first_line(error)}") from None
         for cells in zip(*columns):

@@ -21,9 +21,9 @@ from data_tools.reading import thoughts
 from data_tools.reading.prompts import Problem, chat_of
 from data_tools.reading.shapes import Chat
 from data_tools.rewards import checking, user_code
-from data_tools.rewards.calling import Caller, TimeIsUp, checked
 from data_tools.rewards.classifier import Classifier
 from data_tools.rewards.episode import Episode, Turn
+from data_tools.rewards.user_code import Caller, TimeIsUp, checked
 
 _FORMAT = re.compile(r"<think>(?:(?!</think>).)*</think>\s*<answer>(?:(?!</?answer>).)*</answer>", re.DOTALL)
 BUILT_IN: dict[str, Callable[[str, Any], bool]] = {

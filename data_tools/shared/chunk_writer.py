@@ -2,9 +2,9 @@
 
 import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -23,31 +23,6 @@ from data_tools.reading.chat import Encoder
 from data_tools.reading.chunks import Chunk, Chunker
 from data_tools.reading.flags import ChatFlags
 from data_tools.reading.row import Row
-
-
-class TreeDecoder:
-    def __init__(self, forward: Callable[[Layout], Tensor], device: torch.device) -> None:
-        self._cache: Any = PagedCache(forward, device)
-        self._rows: list[Any] = []
-
-    def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
-        self._rows = [self._cache.add(prompt) for prompt in prompts]
-        return self._cache.advance(self._rows)
-
-    def step(self, keep: list[int], tokens: list[int]) -> Tensor:
-        """`keep[n]` is the row that becomes row n, and `tokens[n]` what it has drawn."""
-        for n in set(range(len(self._rows))).difference(keep):
-            self._cache.drop(self._rows[n])
-        self._rows = [self._rows[n] for n in keep]
-        for row, token in zip(self._rows, tokens):
-            self._cache.append(row, token)
-        return self._cache.advance(self._rows)
-
-    @staticmethod
-    def survivors(going: Sequence[bool]) -> list[int]:
-        """The rows that go on. Those from the end fill the gaps."""
-        movers = (n for n in reversed(range(len(going))) if going[n])
-        return [n if going[n] else next(movers) for n in range(sum(going))]
 
 
 @dataclass(kw_only=True)
@@ -128,8 +103,9 @@ class ChunkWriter:
         answers: list[list[Chunk]] = [[] for _ in prompts]
         randoms = [np.random.default_rng([self.seed, first + n]) for n in range(len(prompts))]
         room = [min(options.max_new_tokens, backbone.config.max_position_embeddings - len(ids)) for ids in prompts]
-        cache = TreeDecoder(lambda layout: self.model.context(layout, chunker), backbone.base.device)
-        context = cache.prefill([chunker.prompt(ids) for ids in prompts])
+        cache = PagedCache(lambda layout: self.model.context(layout, chunker), backbone.base.device)
+        rows = [cache.add(chunker.prompt(ids)) for ids in prompts]
+        context = cache.advance(rows)
         active = list(range(len(prompts)))
         while True:
             for n, tokens in zip(active, self._next_chunks(context, [randoms[n] for n in active])):
@@ -137,11 +113,15 @@ class ChunkWriter:
                 chunk = tuple(tokens[: min([room[n], *ends])])
                 answers[n].append(chunk)
                 room[n] = 0 if chunk[-1] in options.stop else room[n] - len(chunk)
-            keep = cache.survivors([room[n] > 0 for n in active])
+                if room[n] > 0:
+                    cache.append(rows[n], chunker.number(chunk))
+                else:
+                    cache.drop(rows[n])
+            keep = [k for k, n in enumerate(active) if room[n] > 0]
             if not keep:
                 return answers
             active = [active[k] for k in keep]
-            newest = cache.step(keep, [chunker.number(answers[n][-1]) for n in active])
+            newest = cache.advance([rows[n] for n in active])
             context = torch.cat([context[keep, 1:], newest[:, -1:]], dim=1)
 
     @torch.no_grad()

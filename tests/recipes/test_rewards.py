@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from common.errors import UserError
-from data_tools.rewards import calling
+from data_tools.rewards import user_code
 from helpers.cases import REWARDS
 from helpers.chats import messages
 from helpers.runs import assert_identical, column, jsonl, log, run, samples
@@ -16,7 +16,7 @@ from helpers.runs import assert_identical, column, jsonl, log, run, samples
 
 @pytest.fixture
 def flags(saved, pairs, tmp_path, monkeypatch):
-    monkeypatch.setattr(calling, "PAUSE", 0)
+    monkeypatch.setattr(user_code, "PAUSE", 0)
     return dict(model=saved(), data=pairs, out=tmp_path / "out", max_steps=1, group_size=4, max_new_tokens=6)
 
 

@@ -12,7 +12,7 @@ from common.sampling.options import Options
 from common.tree.batch import Batch
 from common.tree.layout import as_tree
 from data_tools import ChunkWriter
-from data_tools.shared import sentences
+from data_tools.shared import toy_tasks
 from helpers import tiny
 from helpers.oracle import checked, stock_logp
 from helpers.runs import assert_same_gradients, column, jsonl, log, run
@@ -266,12 +266,12 @@ def test_cuts_and_passes_keep_two_right_answers_from_mixing(flags, tmp_path):
 
 
 def test_the_sentences_have_many_right_answers_and_a_checker_that_can_fail():
-    sets = sentences.sentences(Random(0))
+    sets = toy_tasks.sentences(Random(0))
     prompts = [{row["prompt"] for row in sets[name]} for name in ("train", "dev", "eval")]
     assert sum(map(len, prompts)) == len(set.union(*prompts))
-    assert all(sentences.is_valid(row["prompt"], row["completion"]) for row in sets["eval"])
+    assert all(toy_tasks.is_valid(row["prompt"], row["completion"]) for row in sets["eval"])
     assert len({row["completion"] for row in sets["eval"]}) > 450
     good = "Today Anna found the old drum at home."
-    assert sentences.is_valid("Anna, drum", good) and not sentences.is_valid("Hugo, drum", good)
+    assert toy_tasks.is_valid("Anna, drum", good) and not toy_tasks.is_valid("Hugo, drum", good)
     for wrong in (good[:-1] + "!", good + " ", good.replace("found", "fixnd"), good.replace("at", "in the")):
-        assert not sentences.is_valid("Anna, drum", wrong)
+        assert not toy_tasks.is_valid("Anna, drum", wrong)

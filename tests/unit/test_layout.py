@@ -98,7 +98,7 @@ print(*sys.modules)
     unwanted += ("common.tree.recurrence", "common.tree.split", "bitsandbytes")
     unwanted += ("common.models.mixers", "common.models.nf4")
     unwanted += ("common.models.adapters", "common.models.merging", "common.models.compiling")
-    unwanted += ("common.models.varlen_check", "common.run.preview", "common.run.memory")
+    unwanted += ("common.run.preview", "common.run.memory")
     unwanted += ("common.run.restore", "wandb", "common.config_file", "common.tree.varlen")
     assert "common.run.run" in loaded and [name for name in loaded if name.startswith(unwanted)] == []
 

@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from common import Model, Source, tensor_files
 from common.errors import UserError
 from common.flags import ModelFlags
-from common.models import fused, unread, varlen_check
+from common.models import fused, probe, unread
 from common.models.loading import unread_weights
 from common.models.source import quieten_libraries
 from common.models.unread import Unread
@@ -226,7 +226,7 @@ def test_a_model_whose_layers_have_heads_of_several_widths(flags_of, tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path / "model")
     flags = flags_of("sft", model=tmp_path / "model", max_steps=1, out=tmp_path / "out")
     assert "that fits" in run("sft", **flags, dry_run=True) and "done" in run("sft", **flags)
-    assert "CPU" in varlen_check.obstacle(config, torch.device("cpu"), torch.bfloat16)
+    assert "CPU" in probe.varlen_obstacle(config, torch.device("cpu"), torch.bfloat16)
 
 
 OWN_CODE = """
