@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from common import Example, join
+from common import Engine, Example, Flags, Model, Source, join
 from common.errors import UserError
 from helpers import cases, tiny
-from helpers.cases import ENGINES, start
+from helpers.cases import ENGINES
 from helpers.oracle import random_examples, stock_logp
 from helpers.ranks import Job
 from helpers.runs import assert_same_gradients, assert_same_log, samples, words
@@ -19,9 +19,11 @@ MIXTURES |= {"lfm2_moe", "gpt_oss", "llama4_text"}
 
 
 def gradients_and_tokens(folder, examples):
-    engine, fed = start(folder, context_parallel=2), []
-    engine.model.base.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
-    found = []
+    cfg, fed = Flags(model=folder, data=["unused"], out="unused", context_parallel=2), []
+    model = Model.load(Source(folder), cfg)
+    model.base.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
+    engine, found = Engine(model, cfg, cases.adamw), []
+    fed.clear()
     for batch in engine.accumulate(examples):
         logp = engine(batch).logp
         engine.backward(logp.sum())

@@ -96,6 +96,7 @@ def test_small_steps_on_a_bf16_checkpoint_move_the_norms_and_survive_a_resume(ra
     tiny.model().bfloat16().save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
     flags = flags | dict(model=tmp_path / "model", lr=1e-6, dtype="bf16", engine=engine, max_steps=2)
+    flags["export_dtype"] = "fp32"
     ranks.run("cpt_packed", **flags, out=tmp_path / "whole")
     ranks.run_until(1, "cpt_packed", **flags, out=tmp_path / "broken")
     ranks.run("cpt_packed", **flags, out=tmp_path / "broken")
@@ -105,7 +106,9 @@ def test_small_steps_on_a_bf16_checkpoint_move_the_norms_and_survive_a_resume(ra
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero1", "zero2", "zero3"])
 def test_bf16_compute_does_not_round_an_fp32_model(ranks, flags, engine, tmp_path):
-    ranks.run("cpt_packed", **flags | dict(lr=0, max_steps=1), engine=engine, dtype="bf16", out=tmp_path)
+    ranks.run(
+        "cpt_packed", **flags | dict(lr=0, max_steps=1, export_dtype="fp32"), engine=engine, dtype="bf16", out=tmp_path
+    )
     assert all(torch.equal(value, weights(flags["model"])[name]) for name, value in weights(tmp_path).items())
 
 

@@ -212,10 +212,12 @@ def test_an_adapter_on_the_text_part_of_a_larger_model_names_its_base(flags_of, 
     tiny.tokenizer().save_pretrained(tmp_path / "model")
     assert assert_as_stock(tmp_path / "model") == 1
     run("sft", **flags_of("sft", model=tmp_path / "model", max_steps=1), lora_r=2, out=tmp_path / "out")
-    assert Source(str(tmp_path / "out" / "checkpoint-1")).base == str(tmp_path / "model")
+    assert Source(str(tmp_path / "out" / "checkpoint-1")).base == str(tmp_path / "out" / "base")
     shutil.rmtree(tmp_path / "model")
+    run("data_tools.export", tmp_path / "out", out=tmp_path / "merged")
+    shutil.rmtree(tmp_path / "out" / "base")
     with pytest.raises(UserError, match="no longer there"):
-        run("data_tools.export", tmp_path / "out", out=tmp_path / "merged")
+        run("data_tools.export", tmp_path / "out", out=tmp_path / "again")
 
 
 def test_a_model_whose_layers_have_heads_of_several_widths(flags_of, tmp_path):
