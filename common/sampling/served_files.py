@@ -1,5 +1,6 @@
 """Weights as a vLLM server has to be given them, where that differs from how they are stored."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -43,12 +44,15 @@ def for_served_class(adapter: Path, source: Source, folder: Path) -> Path:
     tensors = load_file(adapter / ADAPTER_WEIGHTS)
     modules = [parts.base_key(name) for name, _ in source.as_class(with_towers=True).on_meta().named_modules()]
     served = {parts.in_text_class(name): name for name in modules}
-    renamed = {}
+    renamed, targets = {}, set()
     for key, tensor in tensors.items():
         module, lora, rest = key.partition(".lora_")
         module, wrapper, inner = module.partition(".base_layer")
         renamed[served.get(module, module) + wrapper + inner + lora + rest] = tensor
+        targets.add(served.get(module, module).removeprefix(parts.base_key("")))
+    config = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
+    config["target_modules"] = sorted(targets)
     with files.staged(folder) as partial:
         save_file(renamed, partial / ADAPTER_WEIGHTS, {"format": "pt"})
-        files.link(adapter / ADAPTER_CONFIG, partial / ADAPTER_CONFIG)
+        files.write_json(partial / ADAPTER_CONFIG, config)
     return folder

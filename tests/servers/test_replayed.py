@@ -12,13 +12,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import torch
+from peft import AutoPeftModelForCausalLM, PeftModel
+from transformers import AutoConfig, AutoModelForImageTextToText
 
-from common import Run
+from common import Run, Source
 from common.errors import Outage, UserError
+from common.rounding import rounded
 from common.sampling import servers
 from common.sampling.remote import Remote
+from common.sampling.served_files import for_served_class
 from helpers import serving, tiny
-from helpers.runs import at_step, column, run, samples
+from helpers.runs import at_step, column, run, samples, weights
 
 RECORD = os.environ.get("ONEPAN_VLLM_RECORD")
 WEIGHTS = {"all": {}, "lora": {"lora_r": 4, "lr": 1e-2}}
@@ -118,7 +123,7 @@ def test_a_dead_server_ends_the_run_with_a_checkpoint(flags, served, tmp_path, m
         monkeypatch.setattr(Run, "save_due", at_step(2, lambda: setattr(proxy, "trouble", lambda path: 0)))
         with pytest.raises(Outage, match=r"has been unavailable for --sampler-timeout, 2 s.*Step 2 is saved"):
             run("grpo", **flags | dict(sampler_timeout=2), sampler_url=proxy.url, sample_batch=1, save_steps=0)
-    run("grpo", **flags)  # without the server
+    run("grpo", **flags, sampler_url=[])
     assert column(flags["out"], "step") == [1, 2, 3]
 
 
@@ -137,5 +142,67 @@ def test_a_server_with_another_model_is_refused(flags, served, saved, tmp_path):
         run("grpo", **flags | dict(model=saved()), sampler_url=proxy.url)
     shape = dict(hidden_size=128, num_attention_heads=2, num_key_value_heads=1)
     flags |= WEIGHTS["lora"] | dict(model=tiny.save(tmp_path / "other", seed=1, sharp=1.0, **shape))
-    with server("lora", tmp_path, served) as proxy, pytest.raises(UserError, match="nats a token away"):
+    with server("lora", tmp_path, served) as proxy, pytest.raises(UserError, match="but the adapter is for"):
         run("grpo", **flags, sampler_url=proxy.url)
+    with server("lora", tmp_path, flags["model"]) as proxy, pytest.raises(UserError, match="nats a token away"):
+        run("grpo", **flags, sampler_url=proxy.url)  # it has been started on that folder, and has other weights
+
+
+def test_a_server_that_ignores_the_adapter_is_noticed_once_the_weights_have_moved(flags, served, tmp_path):
+    with server("lora", tmp_path, served) as proxy:
+        answer, first = proxy.answer, {}
+
+        def as_the_zero_adapter(path, body):
+            asked = path == "/v1/completions" and json.dumps(json.loads(body) | {"model": ""})
+            return first.setdefault(asked, answer(path, body)) if asked else answer(path, body)
+
+        proxy.answer = as_the_zero_adapter
+        with pytest.raises(Outage, match=r"ignores the adapter.*Step 1 is saved"):
+            run("grpo", **flags | WEIGHTS["lora"], sampler_url=proxy.url, sample_batch=1)
+
+
+def test_the_requests_state_the_penalties_and_clear_the_cache(flags, served, tmp_path):
+    asked = []
+    with server("all", tmp_path, served) as proxy:
+        answer = proxy.answer
+        proxy.answer = lambda path, body: asked.append((path, body)) or answer(path, body)
+        run("grpo", **flags, sampler_url=proxy.url, sample_batch=1)
+    bodies = [json.loads(body) for path, body in asked if path == "/v1/completions"]
+    assert {(body["presence_penalty"], body["frequency_penalty"]) for body in bodies} == {(0, 0)}
+    assert {path for path, _ in asked if path.startswith("/pause")} == {"/pause?mode=keep&clear_cache=true"}
+
+
+def test_a_server_in_bf16_gets_weights_that_are_rounded_without_bias(flags, served, tmp_path, monkeypatch):
+    sent = []
+    with server("all", tmp_path, served) as proxy:
+        answer = proxy.answer
+
+        def in_bf16(path, body):
+            if path == "/collective_rpc" and b"weights_path" in body:
+                sent.append(weights(Path(json.loads(body)["kwargs"]["weights_path"])))
+            status, text = answer(path, body)
+            return status, text.replace("torch.float32", "torch.bfloat16")
+
+        proxy.answer = in_bf16
+        run("grpo", **flags, sampler_url=proxy.url, sample_batch=1, save_steps=1, keep=3)
+    masters = weights(flags["out"] / "checkpoint-2")
+    assert all(sent[2][name].equal(rounded(master, torch.bfloat16, name)) for name, master in masters.items())
+    assert not all(sent[2][name].equal(master.bfloat16()) for name, master in masters.items())
+
+
+def test_an_adapter_for_the_text_part_is_sent_under_the_keys_of_the_whole_model(flags_of, tmp_path):
+    text = tiny.BODY | dict(vocab_size=tiny.VOCAB, head_dim=8, layer_types=["full_attention"] * 2)
+    vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=32)
+    whole = AutoModelForImageTextToText.from_config(
+        AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    )
+    whole.save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    run("sft", **flags_of("sft", model=tmp_path / "model", lora_r=2, lr=0.1), out=tmp_path / "out")
+    sent = for_served_class(tmp_path / "out", Source(str(tmp_path / "out")), tmp_path / "sent")
+
+    assert all(key.startswith("base_model.model.model.language_model.layers.") for key in weights(sent))
+    ids = torch.arange(9)[None]
+    expected = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out")(ids).logits
+    assert not torch.allclose(whole(ids).logits, expected, atol=1e-3)
+    torch.testing.assert_close(PeftModel.from_pretrained(whole, sent)(ids).logits, expected)
