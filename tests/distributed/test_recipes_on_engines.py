@@ -50,6 +50,7 @@ def test_an_extended_run_equals_an_unbroken_one(ranks, flags_of, alone, recipe, 
 def test_a_mixture_of_experts_has_its_balance_loss_in_every_recipe(ranks, flags_of, alone, saved, recipe, tmp_path):
     family = "mixtral" if recipe == "reward_model" else "moe"  # Ernie has no class for sequence classification
     changes = dict(model=saved(family), balance_coef=0.5, max_steps=2)
+    changes |= dict(max_idle_rollouts=0) if recipe == "grpo" else {}
     ranks.run(recipe, **flags_of(recipe, engine="fsdp", **changes), out=tmp_path / "two")
     assert_same_log(tmp_path / "two", alone(recipe, **changes), ("loss", "grad_norm", "balance_loss"))
     without = alone(recipe, **changes | dict(balance_coef=0, max_steps=1))

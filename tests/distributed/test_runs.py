@@ -119,7 +119,7 @@ def test_pruning_and_export_spare_the_users_files(flags):
         path.write_text("mine")
     run("cpt_packed", **flags)
     assert [path.read_text() for path in mine] == ["mine", "mine"]
-    assert [path.parent.name for path in flags["out"].glob("*/*.safetensors")] == ["checkpoint-5"]
+    assert [path.parent.name for path in flags["out"].glob("checkpoint-*/*.safetensors")] == ["checkpoint-5"]
 
 
 def test_a_finished_run_says_so_and_a_higher_limit_extends_it(flags):

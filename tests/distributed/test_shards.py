@@ -37,7 +37,7 @@ def shares_read(flags):
         counts["checkpoint" if "checkpoint-" in str(path) else "model"] += len(values)
         return values
 
-    with patch.object(tensor_files, "read", counted), patch.object(Model, "obstacles", lambda _: {}):
+    with patch.object(tensor_files, "read", counted), patch.object(Model, "obstacles", lambda *_: {}):
         run("cpt_packed", **flags)
     return counts
 

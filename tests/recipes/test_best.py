@@ -133,5 +133,5 @@ def test_a_resume_without_the_flag_spares_the_best_and_a_wrong_name_costs_no_ste
     with pytest.raises(UserError, match="--keep-best los"):
         run("sft", **flags | dict(max_steps=5), keep_best="los")
     assert len(log(flags["out"])) == 2
-    run("sft", **flags | dict(max_steps=5))
+    run("sft", **flags | dict(max_steps=5), keep_best="")
     assert checkpoints(flags["out"]) == [2, 5]

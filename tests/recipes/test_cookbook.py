@@ -110,7 +110,7 @@ def test_a_row_that_breaks_the_users_code_is_named(flags, tmp_path):
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3"])
 def test_in_bf16_the_average_still_follows_small_steps(ranks, flags, engine, tmp_path):
-    flags |= dict(lr=1e-6, max_steps=1, dtype="bf16", engine=engine)
+    flags |= dict(lr=1e-6, max_steps=1, dtype="bf16", export_dtype="fp32", engine=engine)
     ranks.run(copy_with("An EMA teacher", tmp_path), **flags)
     folders = flags["model"], flags["out"], flags["out"] / "extras" / "ema"
     start, model, average = (weights(folder)["model.layers.0.mlp.up_proj.weight"].double() for folder in folders)
