@@ -98,7 +98,11 @@ def files(flags_of, tmp_path):
             ["my puzzles.txt", "--eval-data", "other puzzles.txt"],
             dict(lora_r=16, eval_value_recall_stop=0.98),
         ),
-        ("gspo.sh", ["my rows.jsonl", "--max-new-tokens", "3"], dict(ratio="sequence", clip_high=4e-4)),
+        (
+            "gspo.sh",
+            ["my rows.jsonl", "--max-new-tokens", "3", "--max-idle-rollouts", "0"],
+            dict(ratio="sequence", clip_high=4e-4),
+        ),
         ("one_shot_em.sh", ["my rows.jsonl", "--max-new-tokens", "3"], dict(engine="zero2", offload=True)),
         ("seminat_olmo2.sh", ["my rows.jsonl"], dict(engine="fsdp", chunk_size_limit=4)),
     ],
@@ -239,7 +243,8 @@ def a_few_sums():
         path.write_text("".join(path.read_text().splitlines(keepends=True)[:12]))
 
 
-def test_the_tiny_pipeline_goes_on_where_it_stopped(launch):
+def test_the_tiny_pipeline_goes_on_where_it_stopped(launch, monkeypatch):
+    monkeypatch.setattr("recipes.grpo.check_progress", lambda *_: None)  # one update a stage earns no reward
     a_few_sums()
     assert len(launch("pipeline.sh", "tiny", "pretrain", "long", *BRIEF)) == 2
     written = Path("my runs/long/model.safetensors").stat().st_mtime_ns

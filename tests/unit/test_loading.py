@@ -36,6 +36,8 @@ def assert_as_stock(folder, dtype=torch.float32):
     assert [p.requires_grad for p in ours.parameters()] == [p.requires_grad for p in stock.parameters()]
     for kind in ("named_parameters", "named_buffers"):
         found, expected = ({name: x.detach() for name, x in getattr(lm, kind)()} for lm in (ours, stock))
+        if kind == "named_buffers":  # ours stay in fp32; Gemma rounds its scale when it uses it
+            found = {name: x.to(expected[name].dtype) for name, x in found.items()}
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
     return n_unread / len(list(stock.parameters()))
 
@@ -260,6 +262,7 @@ def test_a_model_with_its_own_code_loads_from_the_cache_and_so_does_its_checkpoi
 
 def test_the_warnings_of_transformers_and_the_bars_of_downloads_stay_on(saved):
     quieten_libraries.cache_clear()
+    transformers.logging.set_verbosity_warning()  # which another test may have changed
     assert Source(saved()).config
     assert transformers.logging.get_verbosity() == transformers.logging.WARNING
     assert not huggingface_hub.utils.are_progress_bars_disabled()
