@@ -61,6 +61,7 @@ class DDP(Backend):
         self._rounded.clear()
         for master, name in self._names.items():
             self._rounded[master] = weight = _Rounded.apply(master, self.dtype, name)
+            weight._is_param = True  # so that it passes for a Parameter, as in get_parameter
             if weight.grad_fn:  # autograd runs later nodes first, and all gradients would wait in memory until the end
                 weight.grad_fn._set_sequence_nr(2**63)
 
