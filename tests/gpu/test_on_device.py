@@ -118,6 +118,8 @@ def test_other_settings_stay_near_the_cpu(flags_of, on_cpu, saved, changes, tmp_
 @pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
 @pytest.mark.parametrize("engine", ["ddp", "fsdp"])
 def test_nf4_stays_near_the_cpu(flags_of, on_cpu, engine, tmp_path):
+    if engine == "fsdp" and torch.__version__ < "2.13":
+        pytest.skip("this torch cannot shard NF4's bytes")
     train("sft", flags_of("sft", lora_r=4, quantize="nf4", dtype="bf16", engine=engine, out=tmp_path))
     assert_same_log(tmp_path, on_cpu("sft", lora_r=4, quantize="nf4"), rel=0.1)
 
