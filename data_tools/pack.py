@@ -153,7 +153,7 @@ def write(cfg: Config, tokenizer: Any, folder: Path) -> dict[str, Any]:
 
 
 def _pack_into(out: Path, cfg: Config, tokenizer: Any) -> dict[str, Any]:
-    require(not (out / packed.MANIFEST).exists(), f"--out {out} already holds packed data; choose another folder")
+    require(not (out / folders.MANIFEST).exists(), f"--out {out} already holds packed data; choose another folder")
     partial = out / folders.PACK_SCRATCH
     # Shards without a manifest are ours to replace only if a killed pack left its scratch folder beside them.
     require(partial.exists() or not any(out.glob("*-[0-9]*.npy")), f"--out {out} holds other shards")
@@ -167,7 +167,7 @@ def _pack_into(out: Path, cfg: Config, tokenizer: Any) -> dict[str, Any]:
         manifest = write(cfg, tokenizer, partial)
         for shard in partial.iterdir():
             shard.replace(out / shard.name)
-        files.write_json(out / packed.MANIFEST, manifest)
+        files.write_json(out / folders.MANIFEST, manifest)
     finally:
         shutil.rmtree(partial)
     return manifest

@@ -13,9 +13,9 @@ from typing import Any
 
 from common.errors import UserError, require
 from data_tools.reading.formats import KINDS, kind
-from data_tools.reading.packed import MANIFEST
 from data_tools.reading.row import say_once, some
 
+MANIFEST = "manifest.json"  # of packed data
 PACK_SCRATCH = ".pack.partial"
 _DESCRIPTION = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_(infos?|dict)\.json|~\$.*", re.IGNORECASE)
 # These two matter only where --out is the data's own folder.

@@ -20,10 +20,10 @@ from common.errors import UserError, first_line, require
 from common.models import vocab
 from common.models.source import Source
 from common.world import join
+from data_tools.reading.folders import MANIFEST
 from data_tools.reading.held_out import HeldOut
 
 FORMAT = 1
-MANIFEST = "manifest.json"
 SCAN_BYTES = 2**33  # start-up reads all of a split up to this size, and an even sample of a larger one
 
 

@@ -103,6 +103,12 @@ print(*sys.modules)
     assert "common.run.run" in loaded and [name for name in loaded if name.startswith(unwanted)] == []
 
 
+def test_commands_without_a_model_start_without_torch():
+    script = "import sys, data_tools.report, data_tools.sudoku; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "data_tools.sudoku" in loaded and not {"torch", "transformers"} & {*loaded}
+
+
 def test_the_wheel_has_every_package():
     include = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]["find"]["include"]
     assert set(setuptools.find_packages(str(ROOT), include=include)) == {name.rpartition(".")[0] for name in FILES}
