@@ -5,12 +5,15 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType
 
 from torch import nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from common.errors import author_of
 
 Snapshot = dict[str, tuple[int, dict[str, bool]]]  # each module's identity and switches
 
-BACKWARD_HOOK, OWN_FORWARD = "has a backward hook", "has a forward of its own"
+HOOK, BACKWARD_HOOK, OWN_FORWARD = "has a hook", "has a backward hook", "has a forward of its own"
+PATCHED, PATCHED_FORWARD = "is patched", "has a patched forward"
+CODE = (HOOK, BACKWARD_HOOK, OWN_FORWARD, PATCHED, PATCHED_FORWARD)  # what no trial on a few tokens can vouch for
 # Whose hooks leave a model's results as they are.
 _HARMLESS = ("common.", "deepspeed.", "torch.distributed.", "transformers.modeling_utils", "transformers.utils.")
 _MODES = ("training", "gradient_checkpointing", "cast_input_dtype_enabled")
@@ -43,11 +46,11 @@ def _of_module(module: nn.Module, identity: int, switches: Mapping[str, bool]) -
     if _has_hook(module._backward_hooks, module._backward_pre_hooks):
         yield BACKWARD_HOOK
     if _has_hook(module._forward_hooks, module._forward_pre_hooks):
-        yield "has a hook"
+        yield HOOK
     if "forward" in vars(module):
         yield OWN_FORWARD
     if is_users(getattr(type(module), "stock_class", type(module)).forward):
-        yield "has a patched forward"
+        yield PATCHED_FORWARD
     yield from (f"has {key} = {not was}" for key, was in switches.items() if vars(module).get(key, was) != was)
 
 
@@ -56,9 +59,11 @@ def find(lm: nn.Module, before: Snapshot) -> list[tuple[str, str]]:
     modules = dict(lm.named_modules())
     found = [(name, edit) for name, one in modules.items() for edit in _of_module(one, *before.get(name, (0, {})))]
     found += [(name, "was removed") for name in before if name not in modules]
+    if any(map(is_users, [*_global_forward_hooks.values(), *_global_forward_pre_hooks.values()])):
+        found += [(name, HOOK) for name in modules]
     files = {kind.__module__ for one in set(map(type, modules.values())) for kind in one.__mro__}
     for file in sorted(name for name in files if name.startswith("transformers.models.")):
-        found += [(name, "is patched") for name, value in vars(sys.modules[file]).items() if is_users(value)]
+        found += [(name, PATCHED) for name, value in vars(sys.modules[file]).items() if is_users(value)]
     return found
 
 

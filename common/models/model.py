@@ -65,6 +65,7 @@ class Model(nn.Module):
         self.is_quantized = False
         self.sees_padding = False  # whether an edit lets a token see those after it
         self.edits: list[tuple[str, str]] = []  # that the recipe has made
+        self.tokenwise_edits = False  # the recipe's word that its hooks and patches treat each token alone
         self.has_late_edits = False  # made after an engine took its copy of the modules
         self.loaded_shapes = self.stock_shapes()
         if getattr(self.config, "attn_logit_softcapping", None):  # which SDPA cannot do
@@ -172,12 +173,14 @@ class Model(nn.Module):
         """The features that would go around an edit, which a comparison of logits need not show."""
         head, embeddings = parts.head_name(self.base), parts.name_of(self.base.get_input_embeddings(), self.base)
         at_head = [(name, edit) for name, edit in self.edits if not name or f"{name}.".startswith(f"{head}.")]
+        unsafe = (edits.BACKWARD_HOOK,) if self.tokenwise_edits else edits.CODE  # a tree has all examples in one row
         by_feature = {
-            "tree": [(name, edit) for name, edit in self.edits if edit == edits.BACKWARD_HOOK],
+            "tree": [(name, edit) for name, edit in self.edits if edit in unsafe],
             "head": at_head,
             "fused": [(name, edit) for name, edit in self.edits if name != embeddings and (name, edit) not in at_head],
         }
-        return {feature: edits.described(found) for feature, found in by_feature.items() if found}
+        hint = {} if self.tokenwise_edits else {"tree": ", and model.tokenwise_edits is not set"}
+        return {name: edits.described(found) + hint.get(name, "") for name, found in by_feature.items() if found}
 
     def obstacles(self, *extras: nn.Module) -> dict[str, str]:
         """The start-up check: the features that would change this model's results, and why."""

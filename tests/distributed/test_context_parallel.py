@@ -22,6 +22,7 @@ def gradients_and_tokens(folder, examples):
     cfg, fed = Flags(model=folder, data=["unused"], out="unused", context_parallel=2), []
     model = Model.load(Source(folder), cfg)
     model.base.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
+    model.tokenwise_edits = True
     engine, found = Engine(model, cfg, cases.adamw), []
     fed.clear()
     for batch in engine.accumulate(examples):

@@ -7,6 +7,7 @@ from functools import wraps
 import pytest
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
 from transformers import AutoModelForCausalLM
 from transformers.integrations.neftune import neftune_post_forward_hook
 from transformers.models.llama import modeling_llama
@@ -87,7 +88,7 @@ def patched_forward(lm, patch):
     patch.setattr(modeling_llama.LlamaAttention, "forward", forward)
 
 
-# An edit, the features that it turns off, and what the line about that names.
+# An edit, the features that it turns off even if it is called tokenwise, and what the line about that names.
 EDITS = [
     (relu, "fused", "mlp.act_fn was replaced"),
     (hook_on_activation, "fused", "layers.2.mlp.act_fn has a hook"),
@@ -110,9 +111,10 @@ def folder(saved):
     return saved(num_hidden_layers=3, vocab_size=600)
 
 
-def edited(folder, edit, patch, is_late=False, extras=None, **flags):
+def edited(folder, edit, patch, is_late=False, extras=None, tokenwise=False, **flags):
     cfg = Flags(model=folder, data=["-"], out="-", **flags)
     model = Model.load(Source(folder), cfg)
+    model.tokenwise_edits = tokenwise
     if not is_late:
         edit(model.base, patch)
     engine = Engine(model, cfg, adamw, extras)
@@ -143,7 +145,7 @@ def test_an_edit_gives_the_loss_and_gradients_of_the_edited_stock_model(folder, 
     with pytest.MonkeyPatch.context() as patch:
         lm, expected = stock_with(folder, edit, patch)
     with pytest.MonkeyPatch.context() as patch:
-        engine = edited(folder, edit, patch)
+        engine = edited(folder, edit, patch, tokenwise=True)
         assert loss_of(engine) == pytest.approx(expected, rel=1e-5)
     assert_same_gradients({name: p.grad for name, p in engine.parameters.items()}, lm)
     assert [name for name in SLOW if not getattr(engine.inner.features, name)] == off.split()
@@ -193,7 +195,40 @@ def test_a_leak_that_starts_at_zero_is_found(folder):
     def gated(lm, patch):
         lm.model.layers[0].register_forward_hook(lambda _, __, x: x + gate * shifted(x))
 
-    assert not edited(folder, gated, None, extras={"gate": gate}).tree and gate == 0
+    assert not edited(folder, gated, None, extras={"gate": gate}, tokenwise=True).tree and gate == 0
+
+
+def test_a_hook_that_the_loop_switches_on_later_does_not_leak(folder):
+    def warming_up(lm, patch):
+        lm.model.layers[0].register_forward_hook(lambda _, __, x: shifted(x) if steps else x)
+
+    steps = []
+    engine = edited(folder, warming_up, None)
+    steps.append(1)
+    assert loss_of(engine) == pytest.approx(stock_with(folder, warming_up, None)[1], rel=1e-5)
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_hook_that_acts_far_along_a_row_does_not_act_on_short_ones(folder, is_global, capsys):
+    def after_64_tokens(module, _, x):
+        return torch.cat([x[:, :64], 3 * x[:, 64:]], 1) if isinstance(module, modeling_llama.LlamaMLP) else None
+
+    rows = [Example.of(range(n, n + 30)) for n in range(10, 100, 10)]
+    expected = stock_logp(AutoModelForCausalLM.from_pretrained(folder), [row.branches[0] for row in rows]).sum()
+    with contextlib.ExitStack() as hooks:
+
+        def hook(lm, patch):
+            register = register_module_forward_hook if is_global else lm.model.layers[1].mlp.register_forward_hook
+            hooks.enter_context(register(after_64_tokens))
+
+        engine = edited(folder, hook, None)
+        found = sum(engine(batch).logp.sum() for batch in engine.evaluate(rows))
+    assert found.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert "model.tokenwise_edits is not set" in capsys.readouterr().out
+
+
+def test_a_module_of_torchs_keeps_the_tree_without_the_recipes_word(folder):
+    assert edited(folder, relu, None).tree and not edited(folder, steering, None).tree
 
 
 def test_a_patch_counts_after_an_unpatched_start_and_before_the_model_loads(folder, monkeypatch):
