@@ -41,6 +41,7 @@ from common import (
     log_prob,
     require,
 )
+from common.rounding import rounded
 from common.tree.layout import Layout
 from data_tools import ChatData, Chunker, ChunkWriter, ChunkWriterFlags, Encoder, Shape
 
@@ -310,7 +311,8 @@ def load_export(cfg: Config) -> tuple[SemiNAT, Encoder, Chunker]:
     encoder.follow(cfg)
     shape = shape_of(source, cfg)
     model = build(Model.frozen(source, cfg), source, shape)
-    model.new.to(model.backbone.base.dtype)
+    for name, weight in model.new.named_parameters("new"):
+        weight.data = rounded(weight.data, model.backbone.base.dtype, name)
     chunker = Chunker.of(shape, source.tokenizer, encoder.stop_ids(source.generation_config))
     return model.to(join().device).eval(), encoder, chunker
 

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from common import Example, Model, Source, rounding
@@ -13,6 +14,7 @@ from common.models import unread
 from helpers import tiny
 from helpers.cases import ENGINES, start
 from helpers.runs import assert_identical, column, run, run_until, weights
+from recipes import seminat_fsdp
 
 BF16 = torch.bfloat16
 EXAMPLES = [Example.of(list(range(10 + 7 * n, 30 + 9 * n))) for n in range(6)]
@@ -228,3 +230,12 @@ def test_a_merged_adapter_holds_a_small_update(flags_of, published, tmp_path):
     run("data_tools.export", tmp_path / "run", dtype="fp32", out=tmp_path / "exact")
     merged, exact = weights(tmp_path / "run" / "merged"), weights(tmp_path / "exact")
     assert surviving_share(merged, exact, weights(published)) == pytest.approx(1, abs=0.15)
+
+
+def test_seminats_new_parts_keep_a_small_update_when_they_generate_in_bf16(alone, tmp_path):
+    folder = shutil.copytree(alone("seminat_fsdp"), tmp_path / "export")
+    path = folder / seminat_fsdp.WEIGHTS_FILE
+    save_file({name: torch.full_like(x, 1.001) for name, x in load_file(path).items()}, path)
+    model, *_ = seminat_fsdp.load_export(seminat_fsdp.Config(model=str(folder), prompt=["Say"], dtype="bf16"))
+    found = torch.nn.utils.parameters_to_vector(model.new.parameters())
+    assert found.dtype == BF16 and (found.float() - 1).mean().item() == pytest.approx(0.001, rel=0.1)
