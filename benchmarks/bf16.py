@@ -14,6 +14,8 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from functools import cache
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +32,7 @@ from data_tools.shared.table import table
 
 ROOT = Path(__file__).parents[1]
 HIGHER = (3, 10, 30)  # times the default rate
+SERVED = "loaded in bf16"
 
 
 class Method(NamedTuple):
@@ -131,41 +134,44 @@ def logged_gain(method: str, out: Path) -> float:
 
 
 def measure(method: str, cfg: Config) -> list[dict[str, Any]]:
+    """Rounding to nearest tries higher rates too, and dithered rounding then takes the best of those."""
     folder = Path(cfg.out, f"{method}-seed-{cfg.seed}").absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    sides = {"fp32": (ROOT, "fp32", 1), "bf16": (ROOT, "bf16", 1)}
-    sides |= {f"nearest x{factor}": (Path(cfg.nearest).absolute(), "bf16", factor) for factor in (1, *HIGHER)}
-    results, starts = [], dict[str, float]()
-    for side, (checkout, dtype, factor) in sides.items():
-        out = folder / side.replace(" ", "-")
+    start = cache(lambda dtype: score(method, cfg.model, dtype, cfg))
+
+    def gains(side: str, factor: int) -> dict[str, Any]:
+        out = folder / f"{side}-x{factor}"
         if not (result := out / "gains.json").exists():
-            train(method, checkout, dtype, factor, out, cfg)
-            starts = starts or {name: score(method, cfg.model, name, cfg) for name in ("fp32", "bf16")}
+            checkout = Path(cfg.nearest).absolute() if side == "nearest" else ROOT
+            train(method, checkout, "fp32" if side == "fp32" else "bf16", factor, out, cfg)
             (checkpoint,) = out.glob("checkpoint-*")
-            gains = {"in the log": logged_gain(method, out)}
-            gains["fp32 weights"] = score(method, str(checkpoint), "fp32", cfg) - starts["fp32"]
-            gains["loaded in bf16"] = score(method, str(out), "bf16", cfg) - starts["bf16"]
-            files.write_json(result, gains)
+            found = {"in the log": logged_gain(method, out)}
+            found["fp32 weights"] = score(method, str(checkpoint), "fp32", cfg) - start("fp32")
+            found[SERVED] = score(method, str(out), "bf16", cfg) - start("bf16")
+            files.write_json(result, found)
             shutil.rmtree(checkpoint)
-        results.append({"method": METHODS[method].title, "side": side, **json.loads(result.read_bytes())})
-    return results
+        return {"method": METHODS[method].title, "side": side, "rate": factor, **json.loads(result.read_bytes())}
+
+    results = [gains(side, 1) for side in ("fp32", "dithered", "nearest")]
+    higher = [gains("nearest", factor) for factor in HIGHER]
+    return [*results, *higher, gains("dithered", max(higher, key=itemgetter(SERVED))["rate"])]
 
 
 def plot(results: list[list[dict[str, Any]]], path: str) -> None:
-    figure = Figure(figsize=(8, 3.4), layout="constrained")
-    axes = figure.add_subplot(ylabel="% of fp32's held-out gain", title="The export, loaded in bf16")
-    labels = ["dithered, default rate", "to nearest, default rate", "to nearest, best of 3, 10 and 30 times the rate"]
-    shares = []
-    for fp32, *others in results:
-        ours, nearest, *higher = (100 * row["loaded in bf16"] / fp32["fp32 weights"] for row in others)
-        shares.append([ours, nearest, max(higher)])
-    for n, (label, heights) in enumerate(zip(labels, zip(*shares))):
-        bars = axes.bar([place + 0.27 * (n - 1) for place in range(len(results))], heights, 0.25, label=label)
-        axes.bar_label(bars, fmt="%.0f")
-    axes.axhline(100, color="grey", linewidth=0.8, zorder=0)
-    axes.margins(y=0.1)
-    axes.set_xticks(range(len(results)), [rows[0]["method"] for rows in results])
-    figure.legend(loc="outside lower center", ncols=3, fontsize="small", frameon=False)
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
+    for axes, (fp32, *others) in zip(panels, results):
+        axes.axhline(100, color="grey", linestyle="--", linewidth=1, label="fp32 at the default rate")
+        for side, style, label in (("nearest", ".-C1", "bf16, to nearest"), ("dithered", "oC0", "bf16, dithered")):
+            rows = [row for row in others if row["side"] == side]
+            shares = [100 * row[SERVED] / fp32["fp32 weights"] for row in rows]
+            axes.loglog([row["rate"] for row in rows], shares, style, label=label)
+        axes.set(title=fp32["method"], xlabel="times the default rate")
+        axes.set_xticks([1, *HIGHER], map(str, [1, *HIGHER]))
+        axes.yaxis.set_major_formatter("{x:g}%")
+        axes.minorticks_off()
+    panels[0].set_ylabel("held-out gain, loaded in bf16")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=100)
 
 
