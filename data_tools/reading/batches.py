@@ -82,11 +82,13 @@ class Job:
         """In order. The workers are forked, so `convert` need not be picklable."""
         first = list(itertools.islice(batches, min(len(os.sched_getaffinity(0)), MOST_WORKERS)))
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # the default, which if unstated warns at a fork
+        workers = 0 if multiprocessing.current_process().daemon else len(first)  # a daemon may not fork
         loader: DataLoader = DataLoader(
             self,  # type: ignore[arg-type]
             batch_size=None,
             sampler=itertools.chain(first, batches),
-            num_workers=0 if multiprocessing.current_process().daemon else len(first),  # a daemon may not fork
+            num_workers=workers,
+            multiprocessing_context="fork" if workers else None,
             collate_fn=lambda result: result,
             worker_init_fn=_start_worker,
             generator=torch.Generator(),

@@ -77,6 +77,16 @@ def test_rows_are_encoded_in_other_processes(flags):
     assert {ids[1] for ids in found[8:]} - {os.getpid()}
 
 
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_rows_are_encoded_whatever_the_default_start_method(flags, method):
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(method, force=True)
+    try:
+        assert load(flags) == stock(flags)
+    finally:
+        multiprocessing.set_start_method(before, force=True)
+
+
 def test_what_does_not_change_the_ids_does_not_encode_again(flags, tmp_path):
     run("distill", **flags, teacher=flags["model"], dry_run=True)
     written = entries()
