@@ -10,13 +10,8 @@ from data_tools.reading.sudoku_rules import Grid
 
 _SIDES = (4, 9)
 _TRIPLE = re.compile(r"\(\s*(\d)\s*,\s*(\d)\s*,\s*(\d)\s*\)")
-_RULE = re.compile(r"[\W_]*")
-_STROKE = re.compile("[-+=─━═]")
+_RULE = re.compile(r"(?=.*[-+=─━═])[\W_]*")  # a line with a stroke, and no letter or digit
 _BETWEEN_CELLS = re.compile(r"""[\s|│┃║,;\[\]"']""")
-
-
-def _is_rule(line: str) -> bool:
-    return bool(_STROKE.search(line) and _RULE.fullmatch(line))
 
 
 def _is_title(line: str) -> bool:
@@ -26,7 +21,7 @@ def _is_title(line: str) -> bool:
 
 
 def _characters(text: str) -> str:
-    return "".join(_BETWEEN_CELLS.sub("", line) for line in text.splitlines() if not _is_rule(line))
+    return "".join(_BETWEEN_CELLS.sub("", line) for line in text.splitlines() if not _RULE.fullmatch(line))
 
 
 def _listed_characters(values: list[Any], row: Row) -> str:
