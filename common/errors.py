@@ -56,13 +56,21 @@ def keep_traceback(error: BaseException) -> None:
 
 
 @cache
+def _is_installed(folder: Path) -> bool:
+    """Whether pip manages this folder. With `--target`, a package lies anywhere, beside its own metadata."""
+    if folder.name in ("site-packages", "dist-packages"):
+        return True
+    return folder.name.isidentifier() and any(folder.parent.glob(f"{folder.name}-*.dist-info"))
+
+
+@cache
 def author_of(file: str) -> str:
     """Whose code a file is: onepan's, a library's or the user's."""
     root = Path(__file__).parent.parent
     if file.startswith((str(root / "common") + os.sep, str(root / "data_tools") + os.sep)):
         return "onepan"
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
-    return "library" if is_installed or file.startswith(("<frozen", sysconfig.get_path("stdlib"))) else "user"
+    is_standard = file.startswith(("<frozen", sysconfig.get_path("stdlib")))
+    return "library" if is_standard or any(map(_is_installed, Path(file).parents)) else "user"
 
 
 def explained(error: Exception, memory_advice: str = "") -> Exception | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType
 
 from torch import nn
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+from torch.nn.modules import module as all_modules
 
 from common.errors import author_of
 
@@ -16,6 +16,10 @@ PATCHED, PATCHED_FORWARD = "is patched", "has a patched forward"
 CODE = (HOOK, BACKWARD_HOOK, OWN_FORWARD, PATCHED, PATCHED_FORWARD)  # what no trial on a few tokens can vouch for
 # Whose hooks leave a model's results as they are.
 _HARMLESS = ("common.", "deepspeed.", "torch.distributed.", "transformers.modeling_utils", "transformers.utils.")
+_GLOBAL_HOOKS = {
+    BACKWARD_HOOK: (all_modules._global_backward_hooks, all_modules._global_backward_pre_hooks),
+    HOOK: (all_modules._global_forward_hooks, all_modules._global_forward_pre_hooks),
+}
 _MODES = ("training", "gradient_checkpointing", "cast_input_dtype_enabled")
 
 
@@ -59,8 +63,9 @@ def find(lm: nn.Module, before: Snapshot) -> list[tuple[str, str]]:
     modules = dict(lm.named_modules())
     found = [(name, edit) for name, one in modules.items() for edit in _of_module(one, *before.get(name, (0, {})))]
     found += [(name, "was removed") for name in before if name not in modules]
-    if any(map(is_users, [*_global_forward_hooks.values(), *_global_forward_pre_hooks.values()])):
-        found += [(name, HOOK) for name in modules]
+    for edit, tables in _GLOBAL_HOOKS.items():
+        if any(is_users(hook) for hooks in tables for hook in hooks.values()):
+            found += [(name, edit) for name in modules]
     files = {kind.__module__ for one in set(map(type, modules.values())) for kind in one.__mro__}
     for file in sorted(name for name in files if name.startswith("transformers.models.")):
         found += [(name, PATCHED) for name, value in vars(sys.modules[file]).items() if is_users(value)]

@@ -179,7 +179,8 @@ class Model(nn.Module):
             "head": at_head,
             "fused": [(name, edit) for name, edit in self.edits if name != embeddings and (name, edit) not in at_head],
         }
-        hint = {} if self.tokenwise_edits else {"tree": ", and model.tokenwise_edits is not set"}
+        would_help = all(edit != edits.BACKWARD_HOOK for _, edit in self.edits) and not self.tokenwise_edits
+        hint = {"tree": ", and model.tokenwise_edits is not set"} if would_help else {}
         return {name: edits.described(found) + hint.get(name, "") for name, found in by_feature.items() if found}
 
     def obstacles(self, *extras: nn.Module) -> dict[str, str]:

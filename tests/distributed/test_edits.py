@@ -13,6 +13,7 @@ from transformers.integrations.neftune import neftune_post_forward_hook
 from transformers.models.llama import modeling_llama
 
 from common import Engine, Example, Flags, Model, Sampler, Source
+from common.errors import author_of
 from helpers import tiny
 from helpers.cases import adamw
 from helpers.oracle import stock_logp
@@ -225,6 +226,20 @@ def test_a_hook_that_acts_far_along_a_row_does_not_act_on_short_ones(folder, is_
         found = sum(engine(batch).logp.sum() for batch in engine.evaluate(rows))
     assert found.item() == pytest.approx(expected.item(), rel=1e-5)
     assert "model.tokenwise_edits is not set" in capsys.readouterr().out
+
+
+def test_a_global_backward_hook_turns_the_tree_off_and_no_word_of_the_recipe_would_help(folder, capsys):
+    with torch.nn.modules.module.register_module_full_backward_hook(lambda *_: None):
+        assert not edited(folder, lambda *_: None, None).tree
+    said = capsys.readouterr().out
+    assert "has a backward hook" in said and "tokenwise_edits" not in said
+
+
+def test_a_package_installed_outside_site_packages_is_not_the_users_code(tmp_path):
+    for name in ("transformers", "transformers-5.27.1.dist-info", "mine"):  # as `pip install --target .` leaves it
+        (tmp_path / name).mkdir()
+    files = ["transformers/models/llama/modeling_llama.py", "mine/patches.py", "recipe.py"]
+    assert [author_of(str(tmp_path / file)) for file in files] == ["library", "user", "user"]
 
 
 def test_a_module_of_torchs_keeps_the_tree_without_the_recipes_word(folder):
