@@ -76,7 +76,6 @@ def time_onepan(recipe: Any, cfg: Any) -> Timing:
 
     def loaded(*args: Any, **options: Any) -> Model:
         models.append(load_model(*args, **options))
-        timing.attention = "varlen" if models[0].varlen else "SDPA"
         return models[0]
 
     def timed_reference(engine: Any, data: Any, *args: Any) -> Any:
@@ -96,6 +95,7 @@ def time_onepan(recipe: Any, cfg: Any) -> Timing:
     def logged(run: Run, **metrics: Any) -> None:
         timing.seconds.append(now() - started[0] + before[0])
         timing.losses.append(metrics["loss"])
+        timing.attention = "varlen" if models[0].varlen else "SDPA"
         timing.flops.append(models[0].flops)
         log(run, **metrics)
         if run.step == cfg.max_steps:
@@ -107,6 +107,7 @@ def time_onepan(recipe: Any, cfg: Any) -> Timing:
     recipe.reference_table = timed_reference
     with (
         patch.object(loading, "unread_weights", random_weights),
+        patch("common.engine.engine.changed_base_weights", lambda *_: set()),  # random weights have no files
         patch.object(Model, "load", loaded),
         patch.multiple(Run, log=logged, remaining_steps=timed_steps),
         contextlib.suppress(_Enough),

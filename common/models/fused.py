@@ -1,6 +1,7 @@
 """RMSNorm, the gated MLP and LoRA with fewer passes over memory and fewer saved tensors.
 
-These are `forward` methods for stock modules. patches.py decides which modules get them.
+These are `forward` methods for stock modules. patches.py decides which modules get them. The compiler gets the stock
+norm and MLP, which it fuses itself: torch 2.11 compiles a Function whose result is made in place to a gradient of zero.
 """
 
 from typing import Any
@@ -55,10 +56,14 @@ def linear_forward(self: Any, x: Tensor, onto: Tensor | None = None) -> Tensor:
 
 
 def norm_forward(self: Any, x: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return self.stock_class.forward(self, x)
     return _Norm.apply(x, self.weight, self.variance_epsilon)
 
 
 def mlp_forward(self: Any, x: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return self.stock_class.forward(self, x)
     return self.down_proj(_Gate.apply(self.gate_proj(x), self.up_proj(x)))
 
 

@@ -25,11 +25,12 @@ ON_GPU = torch.cuda.is_available()
 ENGINES = cases.ENGINES if find_spec("deepspeed") else cases.ENGINES[:2]
 PAIRS = list(itertools.product(cases.RECIPES, ENGINES))  # tests/distributed has them all on the CPU
 FAMILIES = ["mistral", "qwen3_5_text", "granitemoehybrid", "lfm2", "gpt_oss"]
+NOISY = "qwen3_5_moe_text"  # bf16 moves the gradient of this random model by up to a quarter, on a CPU too
 ONLY_ON_GPU = [  # other tests have these on the CPU
-    dict(dtype="bf16", compile=True),
     dict(dtype="bf16", engine="fsdp", offload_params=True),
     *(dict(dtype="bf16", family=name) for name in ("gemma2", "gpt2", "moe", "alibi", "mamba")),
-    *(dict(dtype="bf16", family=name) for name in cases.ARCHITECTURES if name not in FAMILIES),
+    *(dict(dtype="bf16", family=name) for name in cases.ARCHITECTURES if name not in [*FAMILIES, NOISY]),
+    dict(dtype="fp32", family=NOISY),
     *(dict(dtype=dtype, engine=engine) for engine in ENGINES[1:] for dtype in ("bf16", "fp16")),
     *(dict(dtype="bf16", engine=engine, offload=True) for engine in ENGINES[2:]),
     *(dict(dtype="bf16", engine=engine, offload_params=True) for engine in ENGINES[4:]),
@@ -112,7 +113,19 @@ def test_other_settings_stay_near_the_cpu(flags_of, on_cpu, saved, changes, tmp_
     assert_same_log(tmp_path, on_cpu("sft", **shared), ("loss",), rel=0.1)
     # The median, since rounding moves the spike of a random delta net's gradient by a quarter.
     ratios = np.divide(column(tmp_path, "grad_norm"), column(on_cpu("sft", **shared), "grad_norm"))
-    assert np.median(abs(ratios - 1)) < 0.1 and max(abs(ratios - 1)) < 0.5
+    assert np.median(abs(ratios - 1)) < (0.01 if changes["dtype"] == "fp32" else 0.1) and max(abs(ratios - 1)) < 0.5
+
+
+@pytest.mark.skipif(not ON_GPU, reason="tests/distributed has this on the CPU")
+@pytest.mark.parametrize(
+    "changes", [{}, dict(lora_r=4), dict(dtype="bf16"), dict(dtype="bf16", lora_r=4, quantize="nf4")], ids=str
+)
+def test_compiling_leaves_the_gradient_as_it_is(flags_of, changes, tmp_path):
+    if "quantize" in changes:
+        pytest.importorskip("bitsandbytes")
+    for on in (False, True):
+        train("sft", flags_of("sft", **changes, compile=on, out=tmp_path / str(on)))
+    assert_same_log(tmp_path / "True", tmp_path / "False", rel=0.1 if "dtype" in changes else 2e-3)
 
 
 @pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
@@ -140,6 +153,7 @@ def test_a_kill_and_a_resume_under_another_engine(flags_of, on_cpu, tmp_path):
 def test_the_kernels_are_those_that_were_chosen(tmp_path):
     model = Model.frozen(Source(tiny.save(tmp_path, "qwen3", head_dim=128)), ModelFlags()).to(join().device)
     assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert all(model.features)
     assert model.varlen == (torch.cuda.get_device_capability()[0] >= 8)
     batch = Batch([Example.of([1, 2, 3, 4], [1, 2, 5])], [0], join().device)
     with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
