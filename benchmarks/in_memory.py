@@ -47,7 +47,7 @@ def recipe(name: str, rows: Sequence[Any]) -> ModuleType:
     def problems(cfg: Any, encoder: Encoder, need_answers: bool = False) -> _Listed:
         return _Listed(each(prompts.Reader(encoder, None).problem), cfg.eval_rows)
 
-    def sudokus(data: Any, eval_data: Any, stage: int, limit: int, eval_rows: int, *prompt: Any) -> _Listed:
+    def sudokus(data: Any, eval_data: Any, stage: int, limit: int, eval_rows: int, *prompt: Any, **_: bool) -> _Listed:
         cells = each(lambda row: puzzles.cells_to_evaluate(puzzles.puzzle_of(row, stage), stage, *prompt))
         return _Listed(cells, eval_rows)
 

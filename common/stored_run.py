@@ -14,7 +14,7 @@ from typing import Any
 
 from common import credentials
 from common.errors import UserError, require
-from common.flags import defaults_of, spelled
+from common.flags import RunFlags, defaults_of, spelled
 
 Record = dict[str, Any]  # what CONFIG holds
 
@@ -48,6 +48,16 @@ def record_in(out: Path) -> Record | None:
     require(record["format"] <= FORMAT, f"--out {out} was written by a newer onepan")
     has_logged = (out / LOG).exists() and re.search(rb'"step": [1-9]', (out / LOG).read_bytes())
     return record if has_logged or (out / DONE).exists() or any(step for step, _ in checkpoints(out)) else None
+
+
+def keeps_old_data_rules(cfg: RunFlags) -> bool:
+    """Whether --out holds a run that began without `data_rules`. It keeps its examples and its held-out split."""
+    out = Path(cfg.out)
+    record = record_in(out)
+    if not record or record.get("data_rules"):
+        return False
+    is_queued_again = record["settings"].get("overwrite") and not (out / DONE).exists()
+    return bool(not cfg.overwrite or is_queued_again)
 
 
 @cache

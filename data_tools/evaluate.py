@@ -22,6 +22,7 @@ from common.flags import flag
 from common.run.log import plain
 from data_tools.agent.flags import AgentFlags
 from data_tools.reading import prompts
+from data_tools.reading.rows import for_evaluation
 from data_tools.rewards import checking
 from data_tools.rewards.functions import Rewards
 from data_tools.shared.inference import Sampler, SamplingFlags
@@ -58,15 +59,18 @@ def wilson(share: float, count: int, z: float = 1.96) -> tuple[float, float]:
     return max(0.0, (centre - spread) / (1 + z * z / count)), (centre + spread) / (1 + z * z / count)
 
 
-def summary(records: Sequence[dict[str, Any]], k: int) -> dict[str, Any]:
-    right = np.array([record["right"] for record in records]).reshape(-1, k)
+def summary(records: Sequence[dict[str, Any]], k: int, too_long: int = 0) -> dict[str, Any]:
+    """Questions that are `too_long` to ask count as wrong. A sample whose grading ran out of time does not count."""
+    right = np.array([record["right"] for record in records] + [False] * k * too_long, float).reshape(-1, k)
+    share = float(np.nanmean(right))
     accuracy = {
-        "accuracy" if k == 1 else f"avg@{k}": float(right.mean()),
-        "95% interval": "{:.3f} to {:.3f}".format(*wilson(right.mean(), len(right))),
-        **({f"pass@{k}": float(right.any(1).mean())} if k > 1 else {}),
-        "parsable": float(np.mean([record["parsable"] for record in records])),
+        "accuracy" if k == 1 else f"avg@{k}": share,
+        "95% interval": "{:.3f} to {:.3f}".format(*wilson(share, len(right))),
+        **({f"pass@{k}": float((right == 1).any(1).mean())} if k > 1 else {}),
+        "parsable": sum(record["parsable"] for record in records) / right.size,
+        "timed out": int(np.isnan(right).sum()),
     }
-    row: dict[str, Any] = {"questions": len(right)}
+    row: dict[str, Any] = {"questions": len(right), "too long": too_long}
     if "reward" not in records[0] or all(record["answer"] for record in records):
         row |= accuracy
     if "reward" in records[0]:
@@ -84,11 +88,12 @@ def main(cfg: Config) -> None:
         has_template = bool(sampler.tokenizer.chat_template)
         require(has_template or cfg.template != "chat", f"{name} has no chat template")
         for template in ["chat"] * (has_template and cfg.template != "none") + ["none"] * (cfg.template != "chat"):
-            problems = sampler.read(cfg.data, template == "chat")
+            problems = sampler.read(for_evaluation(cfg.data), template == "chat")
             if Rewards.need_answers(cfg.reward) or not sampler.has_rewards:
                 problems = prompts.with_answers(problems)
-            records = sampler.graded(problems, cfg.k, checking.is_right if cfg.check == "math" else checking.is_exact)
-            rows.append({"model": name, "template": template, **summary(records, cfg.k)})
+            asked = sampler.fitting(problems)
+            records = sampler.graded(asked, cfg.k, checking.is_right if cfg.check == "math" else checking.is_exact)
+            rows.append({"model": name, "template": template, **summary(records, cfg.k, len(problems) - len(asked))})
             lines += [json.dumps(plain({"model": name, "template": template, **record})) + "\n" for record in records]
     if out:
         sampler.world.on_main(lambda: files.write_text(out, "".join(lines)))

@@ -156,6 +156,8 @@ def main(cfg: Config) -> None:
     out = files.new_file(cfg.out) if cfg.out else None
     found = [Row("--prompt", cfg.prompt)] if cfg.prompt is not None else rows.read(cfg.data, shapes.COLUMNS)
     chats = [shapes.prompt(row, cfg.prompt_column) for _, row in zip(range(cfg.limit or sys.maxsize), found)]
+    for chat in () if cfg.prompt_column or cfg.plays else chats:
+        shapes.require_whole(chat.row)
     require(chats or not cfg.data, "--data holds no prompt")
     require(chats or not out, "--out needs --prompt or --data")
     require(chats or not (cfg.reward or cfg.environment), "--reward and --environment need --prompt or --data")

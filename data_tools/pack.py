@@ -1,19 +1,23 @@
 """Tokenize text into blocks of equal length for recipes/cpt_packed.py.
 
-Each document gets the tokenizer's BOS, if it uses one, and its end-of-text token. The stream is cut into blocks,
-and an evenly spaced share of the blocks is held out. Tokens in = tokens packed + a remainder shorter than a block.
+Each document gets the tokenizer's BOS, if it uses one, and its end-of-text token. Some documents are held out, and each
+split is cut into blocks. Tokens in = tokens packed + for each split a remainder shorter than a block + any dropped.
 
     python data_tools/pack.py --data corpus/ --tokenizer HuggingFaceTB/SmolLM2-135M --seq-len 2048 --out packed
 """
 
+import hashlib
+import math
 import os
 import shutil
+import tempfile
+from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -28,6 +32,8 @@ from data_tools.reading.documents import Piece
 
 BATCH = 2**20  # characters handed to the tokenizer at a time; it spreads them over all cores
 ANCHOR = "a"
+# A chat model's EOS is often the end of a turn, but its pretraining ended a document with one of these.
+END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<｜end▁of▁sentence｜>")
 
 
 @dataclass(kw_only=True)
@@ -39,13 +45,15 @@ class Config(Bounded):
     out: str
     seq_len: int = flag(8192, at_least=2)
     eval_fraction: float = flag(0.01, at_least=0, at_most=0.5)
-    """Share of the blocks to hold out; at least one block unless this is 0."""
+    """Share of the tokens to hold out; at least one block unless this is 0."""
     eval_data: list[str] = field(default_factory=list)
     """Evaluate on this text instead, and hold nothing out."""
     text_column: str | None = None
     """By default text, content, document or body."""
     special_tokens: bool = False
     """Read markers such as <|endoftext|> in the text as those tokens, not as ordinary characters."""
+    end_token: str | None = None
+    """What ends a document. By default the tokenizer's end-of-text token, and not a chat model's end of turn."""
     shard_tokens: int = flag(2**28, at_least=2)
     trust_remote_code: bool = False
 
@@ -62,45 +70,112 @@ def batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
         yield batch
 
 
-def encode(batch: list[Piece], tokenizer: Any, special_tokens: bool) -> np.ndarray:
+def end_token(tokenizer: Any, named: str | None) -> str:
+    usual = [name for name in END_OF_TEXT if tokenizer.chat_template and name in tokenizer.get_added_vocab()]
+    token = named or (usual[0] if usual and tokenizer.eos_token not in usual else tokenizer.eos_token)
+    require(
+        token in tokenizer.get_vocab(),
+        f"the tokenizer has no token {token or 'for the end of a text'}; see --end-token",
+    )
+    return str(token)
+
+
+def encode(batch: list[Piece], tokenizer: Any, cfg: Config) -> Iterator[list[int]]:
+    """The ids of each piece."""
+
     def ids_of(texts: list[str]) -> list[list[int]]:
         options = {"add_special_tokens": False, "return_attention_mask": False}
-        return tokenizer(texts, split_special_tokens=not special_tokens, **options)["input_ids"]
+        return tokenizer(texts, split_special_tokens=not cfg.special_tokens, **options)["input_ids"]
 
     # Some tokenizers put a space before every text. A piece from inside a document hides behind a word to avoid it.
-    anchor, eos = ids_of([ANCHOR])[0], tokenizer.eos_token_id
+    anchor, eos = ids_of([ANCHOR])[0], tokenizer.convert_tokens_to_ids(cfg.end_token)
     bos = [n for n in vocab.leading_ids(tokenizer) if n != eos]
-    stream: list[int] = []
     for piece, ids in zip(batch, ids_of([p.text if p.first else ANCHOR + p.text for p in batch])):
-        if piece.first:
-            stream += bos
-        else:
+        if not piece.first:
             ids = ids[len(anchor) :] if ids[: len(anchor)] == anchor else ids_of([piece.text])[0]
-        stream += ids
-        if piece.last:
-            stream.append(eos)
-    return np.array(stream, np.int64)
+        yield bos * piece.first + ids + [eos] * piece.last
 
 
-def blocks(specs: list[str], cfg: Config, tokenizer: Any, counts: Counter[str]) -> Iterator[np.ndarray]:
-    """The next batch is read, and the last one written, while this one is tokenized."""
-    rest = np.empty(0, np.int64)
-    reader = batches(documents.read(specs, cfg.text_column))
-    with ThreadPoolExecutor(1) as pool, progress(unit=" tokens", unit_scale=True, desc="packing") as bar:
-        upcoming = pool.submit(next, reader, None)
-        while batch := upcoming.result():
+class Corpus:
+    """Tokenized documents in a scratch file, with the length and a hash of each."""
+
+    def __init__(self, cfg: Config, tokenizer: Any, file: IO[bytes], dtype: type) -> None:
+        self._cfg, self._tokenizer, self._file, self._dtype = cfg, tokenizer, file, dtype
+        self.lengths, self.keys = array("q"), array("Q")
+        self.n_bytes = self.n_markers = 0
+
+    def add(self, specs: Sequence[str]) -> None:
+        """The next batch is read while this one is tokenized."""
+        cfg, length, digest = self._cfg, 0, hashlib.blake2b(digest_size=8)
+        reader = batches(documents.read(specs, cfg.text_column))
+        with ThreadPoolExecutor(1) as pool, progress(unit=" tokens", unit_scale=True, desc="packing") as bar:
             upcoming = pool.submit(next, reader, None)
-            ids = encode(batch, tokenizer, cfg.special_tokens)
-            counts["documents"] += sum(piece.last for piece in batch)
-            counts["bytes"] += sum(len(piece.text.encode()) for piece in batch)
-            counts["markers"] += sum(piece.text.count(tokenizer.eos_token) for piece in batch)
-            counts["tokens"] += len(ids)
-            bar.update(len(ids))
-            rest = np.concatenate([rest, ids])
-            whole = len(rest) - len(rest) % cfg.seq_len
-            yield from rest[:whole].reshape(-1, cfg.seq_len)
-            rest = rest[whole:]
-    counts["remainder"] += len(rest)
+            while batch := upcoming.result():
+                upcoming = pool.submit(next, reader, None)
+                for piece, ids in zip(batch, encode(batch, self._tokenizer, cfg)):
+                    self._file.write(stored := np.array(ids, self._dtype).tobytes())
+                    digest.update(stored)
+                    length += len(ids)
+                    self.n_bytes += len(piece.text.encode())
+                    self.n_markers += piece.text.count(str(cfg.end_token))
+                    bar.update(len(ids))
+                    if piece.last:
+                        self.lengths.append(length)
+                        self.keys.append(int.from_bytes(digest.digest()))
+                        length, digest = 0, hashlib.blake2b(digest_size=8)
+
+    def blocks(self, is_wanted: np.ndarray) -> Iterator[np.ndarray]:
+        """The whole blocks of those documents, in order."""
+        self._file.flush()
+        tokens, size = np.memmap(self._file, self._dtype, "r"), self._cfg.seq_len
+        edges = np.append(0, np.cumsum(self.lengths))[np.flatnonzero(np.diff(is_wanted, prepend=False, append=False))]
+        rest: np.ndarray = np.empty(0, self._dtype)
+        for start, stop in edges.reshape(-1, 2):
+            while start + size - len(rest) <= stop:
+                end = start + size - len(rest)
+                yield np.concatenate([rest, tokens[start:end]])
+                start, rest = end, rest[:0]
+            rest = np.concatenate([rest, tokens[start:stop]])
+
+
+def held_out_documents(keys: np.ndarray, lengths: np.ndarray, cfg: Config) -> np.ndarray:
+    """Which are held out: in the order of their hashes, each with its copies. None, if they are too few or too long."""
+    wanted = max(cfg.seq_len, cfg.eval_fraction * lengths.sum()) if cfg.eval_fraction else 0
+    hashes, groups = np.unique(keys, return_inverse=True)
+    sizes = np.bincount(groups, lengths)
+    is_small = sizes <= max(wanted, lengths.sum() / 10)
+    hashes, sizes = hashes[is_small], sizes[is_small]
+    is_held = np.isin(keys, hashes[sizes.cumsum() - sizes < wanted])
+    return is_held & (min(lengths[is_held].sum(), lengths[~is_held].sum()) >= cfg.seq_len)
+
+
+def split_blocks(corpus: Corpus, cfg: Config, counts: Counter[str]) -> Iterator[tuple[str, np.ndarray]]:
+    """Each block, with the name of its split."""
+    corpus.add(cfg.data)
+    n_train, n_tokens = len(corpus.keys), sum(corpus.lengths)
+    require(
+        n_tokens >= cfg.seq_len, f"--data has {n_tokens:,} tokens, less than one block; lower --seq-len {cfg.seq_len}"
+    )
+    if eval_data := rows.for_evaluation(cfg.eval_data) or rows.test_splits(cfg.data):
+        corpus.add(eval_data)
+    keys, lengths = np.array(corpus.keys), np.array(corpus.lengths)
+    is_held = np.arange(len(keys)) >= n_train if eval_data else held_out_documents(keys, lengths, cfg)
+    is_trained = ~np.isin(keys, keys[is_held])
+    if (is_dropped := ~is_trained & ~is_held).any():
+        counts["dropped"] = int(lengths[is_dropped].sum())
+        say(f"{is_dropped.sum():,} documents of --data are dropped from training, since they are held out")
+    for name, is_wanted in (("--data", is_trained), *[("--eval-data", is_held)] * bool(eval_data)):
+        require(lengths[is_wanted].sum() >= cfg.seq_len, f"{name} has less than one block of its own; lower --seq-len")
+
+    n_blocks = n_tokens // cfg.seq_len
+    held_blocks: set[int] = set()
+    if cfg.eval_fraction and not is_held.any() and n_blocks > 1:
+        say("too few documents to hold out whole ones: evenly spaced blocks are held out, from the trained documents")
+        count = max(1, int(n_blocks * cfg.eval_fraction + 1e-9))
+        held_blocks = {min(n_blocks, math.ceil(n / cfg.eval_fraction - 1e-9)) for n in range(1, count + 1)}
+    for number, block in enumerate(corpus.blocks(is_trained), 1):
+        yield "eval" if number in held_blocks else "train", block
+    yield from (("eval", block) for block in corpus.blocks(is_held))
 
 
 def write(cfg: Config, tokenizer: Any, folder: Path) -> dict[str, Any]:
@@ -112,28 +187,17 @@ def write(cfg: Config, tokenizer: Any, folder: Path) -> dict[str, Any]:
         split: packed.ShardWriter(folder, split, cfg.seq_len, dtype, shard_blocks) for split in ("train", "eval")
     }
     counts: Counter[str] = Counter()
-
-    def add(split: str, block: np.ndarray) -> None:
-        writers[split].add(block)
-        counts[f"{split}_bytes"] += int(sizes[block].sum())
-
-    share = 0 if cfg.eval_data else cfg.eval_fraction
-    stream = blocks(cfg.data, cfg, tokenizer, counts)
-    block, number = next(stream, None), 0
-    while block is not None:
-        following, number = next(stream, None), number + 1
-        last_chance = following is None and share > 0 and number > 1 and not writers["eval"].blocks
-        add("eval" if last_chance or writers["eval"].blocks < int(number * share + 1e-9) else "train", block)
-        block = following
-    require(number, f"--data has {counts['tokens']:,} tokens, less than one block; lower --seq-len {cfg.seq_len}")
-    if cfg.eval_data:
-        for block in blocks(cfg.eval_data, cfg, tokenizer, counts):
-            add("eval", block)
-        require(writers["eval"].blocks, f"--eval-data has less than one block; lower --seq-len {cfg.seq_len}")
+    with tempfile.TemporaryFile(dir=folder) as scratch:
+        corpus = Corpus(cfg, tokenizer, scratch, dtype)
+        for split, block in split_blocks(corpus, cfg, counts):
+            writers[split].add(block)
+            counts[f"{split}_bytes"] += int(sizes[block].sum())
     for writer in writers.values():
         writer.close()
-    if counts["markers"] and not cfg.special_tokens:
-        say(f"{counts['markers']:,} x {tokenizer.eos_token} stayed plain text; --special-tokens makes it the token")
+    if corpus.n_markers and not cfg.special_tokens:
+        say(f"{corpus.n_markers:,} x {cfg.end_token} stayed plain text; --special-tokens makes it the token")
+    tokens = {split: writer.blocks * cfg.seq_len for split, writer in writers.items()}
+    tokens |= {"dropped": counts["dropped"]} if counts["dropped"] else {}
     return {
         "format": packed.FORMAT,
         "seq_len": cfg.seq_len,
@@ -141,14 +205,10 @@ def write(cfg: Config, tokenizer: Any, folder: Path) -> dict[str, Any]:
         "eval_shards": writers["eval"].entries,
         "tokenizer_name": cfg.tokenizer,
         "tokenizer_fingerprint": vocab.fingerprint(tokenizer),
-        "eos_token_id": tokenizer.eos_token_id,
-        "documents": counts["documents"],
-        "bytes": {"read": counts["bytes"], "train": counts["train_bytes"], "eval": counts["eval_bytes"]},
-        "tokens": {
-            "read": counts["tokens"],
-            **{split: writer.blocks * cfg.seq_len for split, writer in writers.items()},
-            "remainder": counts["remainder"],
-        },
+        "eos_token_id": tokenizer.convert_tokens_to_ids(cfg.end_token),
+        "documents": len(corpus.keys),
+        "bytes": {"read": corpus.n_bytes, "train": counts["train_bytes"], "eval": counts["eval_bytes"]},
+        "tokens": {"read": sum(corpus.lengths), **tokens, "remainder": sum(corpus.lengths) - sum(tokens.values())},
     }
 
 
@@ -157,12 +217,12 @@ def _pack_into(out: Path, cfg: Config, tokenizer: Any) -> dict[str, Any]:
     partial = out / folders.PACK_SCRATCH
     # Shards without a manifest are ours to replace only if a killed pack left its scratch folder beside them.
     require(partial.exists() or not any(out.glob("*-[0-9]*.npy")), f"--out {out} holds other shards")
-    inputs = rows.items(cfg.data + cfg.eval_data)
+    inputs = rows.items(cfg.data + rows.for_evaluation(cfg.eval_data))
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     try:
         # From now on --out counts as output, and a folder around it is read without it.
-        is_unchanged = rows.items(cfg.data + cfg.eval_data) == inputs
+        is_unchanged = rows.items(cfg.data + rows.for_evaluation(cfg.eval_data)) == inputs
         require(is_unchanged, f"--out {out} holds some of the data; choose another folder")
         manifest = write(cfg, tokenizer, partial)
         for shard in partial.iterdir():
@@ -176,9 +236,9 @@ def _pack_into(out: Path, cfg: Config, tokenizer: Any) -> dict[str, Any]:
 def main(cfg: Config) -> None:
     out = Path(cfg.out)
     require(out.is_dir() or not out.exists(), f"--out {out} is a file")
-    rows.items(cfg.data + cfg.eval_data)
+    rows.items(cfg.data + rows.for_evaluation(cfg.eval_data))
     tokenizer = Source(cfg.tokenizer, cfg.trust_remote_code, flag="--tokenizer").tokenizer
-    require(tokenizer.eos_token_id is not None, f"--tokenizer {cfg.tokenizer} has no end-of-text token")
+    cfg.end_token = end_token(tokenizer, cfg.end_token)
     lock = files.lock(out, "a pack")
     try:
         manifest = _pack_into(out, cfg, tokenizer)
@@ -188,7 +248,8 @@ def main(cfg: Config) -> None:
     tokens = manifest["tokens"]
     say(
         f"{manifest['documents']:,} documents, {manifest['bytes']['read']:,} bytes: {tokens['read']:,} tokens = "
-        f"{tokens['train']:,} train + {tokens['eval']:,} held out + {tokens['remainder']:,} left over, in {out}"
+        f"{tokens['train']:,} train + {tokens['eval']:,} held out + "
+        f"{tokens['read'] - tokens['train'] - tokens['eval']:,} left over, in {out}. Each ends in {cfg.end_token}"
     )
 
 

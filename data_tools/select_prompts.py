@@ -36,19 +36,20 @@ class Config(SamplingFlags):
 
 def main(cfg: Config) -> None:
     out, sampler = files.new_file(cfg.out), Sampler(cfg.model, cfg)
-    problems = prompts.with_answers(sampler.read(cfg.data))
-    marks = np.array([record["right"] for record in sampler.graded(problems, cfg.k, checking.is_right)]).reshape(
-        -1, cfg.k
-    )
-    variance = marks.sum(1) * (~marks).sum(1) / cfg.k**2
+    problems = sampler.fitting(prompts.with_answers(sampler.read(cfg.data)))
+    records = sampler.graded(problems, cfg.k, checking.is_right)
+    marks = np.array([record["right"] for record in records], float).reshape(-1, cfg.k)  # NaN where it timed out
+    variance = (marks == 1).sum(1) * (marks == 0).sum(1) / cfg.k**2
     chosen = [n for n in np.argsort(-variance, kind="stable")[: cfg.count] if variance[n] > 0]
-    require(chosen, f"each prompt was always right or always wrong (accuracy {marks.mean():.3f}); try other prompts")
-    lines = [{**problems[n].columns, "accuracy": marks[n].mean(), "variance": variance[n]} for n in chosen]
+    require(
+        chosen, f"each prompt was always right or always wrong (accuracy {np.nanmean(marks):.3f}); try other prompts"
+    )
+    lines = [{**problems[n].columns, "accuracy": np.nanmean(marks[n]), "variance": variance[n]} for n in chosen]
     sampler.world.on_main(
         lambda: files.write_text(out, "".join(json.dumps(line, default=str) + "\n" for line in lines))
     )
     for n in chosen:
-        say(f"{problems[n].where}: {marks[n].sum()} of {cfg.k} right, variance {variance[n]:.3f}")
+        say(f"{problems[n].where}: {(marks[n] == 1).sum()} of {cfg.k} right, variance {variance[n]:.3f}")
     say(f"wrote {len(chosen)} of {len(problems):,} prompts to {out}")
 
 

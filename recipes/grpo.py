@@ -179,7 +179,7 @@ def check_progress(has_advantage: bool, samples: list, rewards: np.ndarray, run:
     if not any(sample.finished for sample in samples):
         cause = f"every sample is cut off, so raise --max-new-tokens {cfg.max_new_tokens}"
     elif np.isnan(rewards).all():
-        cause = "the rewards are None for every sample"
+        cause = "the rewards are None for every sample, or it is too slow or too long to score"
     else:
         cause = f"every group has tied, at a mean reward of {np.nanmean(rewards):g}"
     so_far, planned = (-(-step // run.plan.reuse) for step in (run.step, run.plan.steps))

@@ -167,13 +167,17 @@ def evaluate(engine: Engine, sampler: Sampler, problems: Sequence, columns: list
     if all(problem.answer for problem in problems):  # for the log only: training never sees an answer
         check = partial(Rewards(["math"], [], columns, sampler.tokenizer), problems)
         marks = check(samples).metrics
-        found |= {"accuracy": marks["reward"], "parse_rate": marks["parse_rate"]}
+        found |= {
+            "accuracy": marks["reward"],
+            "parse_rate": marks["parse_rate"],
+            "grading_timeouts": marks["grading_timeouts"],
+        }
         if k := cfg.eval_samples:
             keys = [(cfg.seed, 0, n, j) for n in range(len(prompts)) for j in range(k)]
             drawn = sampler.sample([prompt for prompt in prompts for _ in range(k)], keys)
             is_right = np.array([check(drawn[j::k]).total for j in range(k)])  # [k, problems]
-            found[f"avg@{k}"] = float(is_right.mean())
-            found[f"pass@{k}"] = float(is_right.max(0).mean())
+            found[f"avg@{k}"] = float(np.nanmean(is_right))
+            found[f"pass@{k}"] = float((is_right == 1).any(0).mean())
             found["greedy_accuracy"] = check(sampler.sample(prompts, greedy=True)).metrics["reward"]
     return found
 

@@ -203,11 +203,10 @@ def main(cfg: Config) -> None:
     source = Source.of(cfg)
     if cfg.init_adapter_dir:
         source = under_adapter(source, cfg.init_adapter_dir)
-    data = PuzzleData(
-        cfg.data, cfg.eval_data, cfg.stage, cfg.limit_train_rows, cfg.eval_rows, cfg.total_empties_hint, cfg.scratchpad
-    )
-    rows = usable(data, cfg)
     encoder = Encoder.of(cfg, source)
+    options = cfg.stage, cfg.limit_train_rows, cfg.eval_rows, cfg.total_empties_hint, cfg.scratchpad
+    data = PuzzleData(cfg.data, cfg.eval_data, *options, old_rules=encoder.old_rules)
+    rows = usable(data, cfg)
     plan = Plan(cfg, join().size, [len(rows)])
     if cfg.dry_run:
         puzzles = [examples_of(data, row, 1, encoder, cfg) for row in rows[:20]]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 MAKER = "onepan"  # in the PNG's metadata
+_COUNTS = ("step", "tokens", "elapsed_sec", "n")
 
 
 def plot(logs: Mapping[str, Sequence[dict[str, Any]]], path: Path, figures: Collection[str] = ()) -> None:
@@ -16,7 +17,7 @@ def plot(logs: Mapping[str, Sequence[dict[str, Any]]], path: Path, figures: Coll
     for run, lines in enumerate(logs.values()):
         for line in lines:
             for name, value in line.items():
-                wanted = name in figures if figures else name not in ("step", "tokens", "elapsed_sec")
+                wanted = name in figures if figures else name.rpartition("/")[2] not in _COUNTS
                 if wanted and isinstance(value, int | float):
                     curve = panels.setdefault(name, {}).setdefault((run, line["event"] != "train"), [])
                     curve.append((line["step"], value))

@@ -16,7 +16,7 @@ from common.errors import author_of
 from common.fingerprint import Fingerprint, digest
 from common.flags import RunFlags
 from common.schedule import Plan
-from common.stored_run import FORMAT, Record, start_date
+from common.stored_run import FORMAT, Record, keeps_old_data_rules, start_date
 from common.world import join
 
 SOURCE = "source"
@@ -79,6 +79,7 @@ def describe(recipe: str, cfg: RunFlags, plan: Plan, inputs: Mapping[str, str]) 
     return {
         "format": FORMAT,
         "lora_rules": 1,  # see adapters.py
+        "data_rules": int(not keeps_old_data_rules(cfg)),
         "recipe": recipe,
         **_code_digests(cfg),
         "command": cli.command(),

@@ -230,7 +230,9 @@ class Run:
         if self._log and metrics:
             self._log.write(event, self.step, dict(metrics))
             shown = ", ".join(
-                f"{name} {value:.4f}" for name, value in plain(dict(metrics)).items() if isinstance(value, float)
+                f"{name} {value:.4f}" if isinstance(value, float) else f"{name} {value:,}"
+                for name, value in plain(dict(metrics)).items()
+                if isinstance(value, int | float)
             )
             say(f"{event} at step {self.step}: {shown}")
         if self._keeps_best:

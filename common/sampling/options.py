@@ -45,7 +45,9 @@ class Sample(NamedTuple):
         """What the model wrote, special tokens included, but for the stop token, BOS, EOS and padding."""
         written = self.ids[:-1] if self.finished else self.ids
         silent = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
-        return str(tokenizer.decode([token for token in written if token not in silent]))
+        before = tokenizer.encode("a", add_special_tokens=False)  # SentencePiece drops the space at a text's start
+        text = tokenizer.decode(before + [token for token in written if token not in silent])
+        return str(text[len(tokenizer.decode(before)) :])
 
 
 class EndedByString(Sample):

@@ -21,6 +21,8 @@ _PROBE: Call = ("probe", {"text": "7", "number": 7})
 _PROPERTIES = {"text": {"type": "string", "description": "a"}, "number": {"type": "integer", "description": "b"}}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["text"]}
 _PROBE_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "c", "parameters": _PARAMETERS}}]
+_JSON_TYPES = {type(None): ["null"], bool: ["boolean"], int: ["integer", "number"], float: ["number"]}
+_JSON_TYPES |= {list: ["array"], dict: ["object"]}
 _MARKER = re.compile(r"<\|[\w-]+\|>")
 
 
@@ -32,6 +34,15 @@ class Format(NamedTuple):
     start: str  # a pattern for the start of any attempt at a call
     call: str  # one for a whole call, with the groups that `read` takes
     read: Callable[..., list[Call]]
+
+
+def _body(quoted: str) -> str:
+    """A pattern for a group that reaches up to what follows it, but not into anything that is quoted."""
+    return rf"((?>{quoted}|.)*?)"
+
+
+_STRING = r'"(?:\\.|[^"\\])*+"'
+_JSON, _PYTHON = _body(_STRING), _body(_STRING + "|" + _STRING.replace('"', "'"))
 
 
 def _objects(body: str) -> list[Call]:
@@ -90,40 +101,51 @@ def _pythonic(body: str) -> list[Call]:
 
 _DEEPSEEK = (
     r"<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?([\w.-]+)"
-    r"(?:<｜tool▁sep｜>|\n```json)(.*?)(?:```)?<｜tool▁call▁end｜>"
+    r"(?:<｜tool▁sep｜>|\n```json)" + _JSON + "(?:```)?<｜tool▁call▁end｜>"
 )
 
+# Where nothing is escaped, an argument ends at a closing tag that is followed by the next argument or the call's end.
+_QWEN = r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>|\Z))"
+_GLM = r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|</tool_call>|\Z))"
+_INVOKE = r'<[^<>/]*parameter name="([^"]+)"[^>]*>(.*?)</[^<>]*parameter>(?=\s*(?:<[^<>]*(?:parameter |invoke>)|\Z))'
+
+
+def _tagged_format(start: str, opening: str, argument: str, closing: str) -> Format:
+    without_groups = re.sub(r"\((?!\?)", "(?:", argument)
+    return Format(start, opening + _body(without_groups) + closing, _tagged(argument))
+
+
 FORMATS = {
-    "Hermes, Qwen": Format("<tool_call>", r"<tool_call>(.*?)</tool_call>", _objects),
-    "Qwen3-Coder, Qwen3.5, Nemotron": Format(
-        "<tool_call>",
-        r"<tool_call>\s*<function=([^>]+)>(.*?)</function>\s*</tool_call>",
-        _tagged(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>"),
+    "Hermes, Qwen": Format("<tool_call>", f"<tool_call>{_JSON}</tool_call>", _objects),
+    "Qwen3-Coder, Qwen3.5, Nemotron": _tagged_format(
+        "<tool_call>", r"<tool_call>\s*<function=([^>]+)>", _QWEN, r"</function>\s*</tool_call>"
     ),
-    "GLM, Laguna": Format(
-        "<tool_call>",
-        r"<tool_call>\s*([\w.-]+)(.*?)</tool_call>",
-        _tagged(r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>"),
-    ),
-    "DeepSeek V4, Muse": Format(
-        r"<[^<>/]*calls>",
-        r'<[^<>/]*invoke name="([^"]+)">(.*?)</[^<>]*invoke>',
-        _tagged(r'<[^<>/]*parameter name="([^"]+)"[^>]*>(.*?)</[^<>]*parameter>'),
+    "GLM, Laguna": _tagged_format("<tool_call>", r"<tool_call>\s*([\w.-]+)", _GLM, "</tool_call>"),
+    "DeepSeek V4, Muse": _tagged_format(
+        r"<[^<>/]*calls>", r'<[^<>/]*invoke name="([^"]+)">', _INVOKE, "</[^<>]*invoke>"
     ),
     "DeepSeek V3": Format("<｜tool▁calls▁begin｜>", _DEEPSEEK, _named_json),
-    "Llama 3": Format(r'\A\s*(?:<\|python_tag\|>|\{\s*"(?:name|type)")', r"\A\s*(?:<\|python_tag\|>)?(.*)", _objects),
+    "Llama 3": Format(  # an answer may be JSON with a name too
+        r'\A\s*(?:<\|python_tag\|>|\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"(?:parameters|arguments)")',
+        r"\A\s*(?:<\|python_tag\|>)?(.*)",
+        _objects,
+    ),
     "Mistral": Format(
         r"\[TOOL_CALLS\]",
-        r"\[TOOL_CALLS\]([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\](.*?)(?=\[TOOL_CALLS\]|\Z)",
+        rf"\[TOOL_CALLS\]([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]{_JSON}(?=\[TOOL_CALLS\]|\Z)",
         _named_json,
     ),
     "Mistral 7B, Nemo": Format(r"\[TOOL_CALLS\]", r"\[TOOL_CALLS\](.*)", _objects),
-    "gpt-oss": Format(r"to=functions\.", r"to=functions\.([\w.-]+).*?<\|message\|>(.*?)(?:<\|call\|>|\Z)", _named_json),
-    "Gemma 4": Format(r"<\|tool_call>", r"<\|tool_call>call:([\w.-]+)(\{.*?\})<tool_call\|>", _gemma),
-    "LFM2": Format(r"<\|tool_call_start\|>", r"<\|tool_call_start\|>(.*?)<\|tool_call_end\|>", _pythonic),
-    "OLMo 3": Format("<function_calls>", r"<function_calls>(.*?)</function_calls>", _pythonic),
+    "gpt-oss": Format(
+        r"to=functions\.", rf"to=functions\.([\w.-]+).*?<\|message\|>{_JSON}(?:<\|call\|>|\Z)", _named_json
+    ),
+    "Gemma 4": Format(
+        r"<\|tool_call>", r"<\|tool_call>call:([\w.-]+)" + _body(r'<\|"\|>.*?<\|"\|>') + r"<tool_call\|>", _gemma
+    ),
+    "LFM2": Format(r"<\|tool_call_start\|>", rf"<\|tool_call_start\|>{_PYTHON}<\|tool_call_end\|>", _pythonic),
+    "OLMo 3": Format("<function_calls>", f"<function_calls>{_PYTHON}</function_calls>", _pythonic),
     "Inkling": Format(
-        r"<\|content_invoke_tool_json\|>", r"<\|content_invoke_tool_json\|>(.*?)(?:<\|end_message\|>|\Z)", _objects
+        r"<\|content_invoke_tool_json\|>", rf"<\|content_invoke_tool_json\|>{_JSON}(?:<\|end_message\|>|\Z)", _objects
     ),
 }
 
@@ -143,13 +165,16 @@ def with_calls(message: Message, calls: Sequence[Call], first: int = 0) -> Messa
     return message | {"tool_calls": listed} if calls else message
 
 
-def _typed(value: Any, declared: Any) -> Any:
+def _typed(value: Any, declared: dict[str, Any]) -> Any:
+    """Where the schema allows text, the value is text unless it spells another type that the schema allows."""
     if not isinstance(value, Unquoted):
         return value
-    kinds = declared.get("type", "") if isinstance(declared, dict) else ""
-    for parse in () if "string" in kinds else (json.loads, ast.literal_eval):
+    kinds = str([one.get("type") for one in [declared, *declared.get("anyOf", ())]]) + "null" * ("nullable" in declared)
+    for parse in (json.loads, ast.literal_eval):
         with suppress(*_UNREADABLE):
-            return parse(value)
+            parsed = parse(value)
+            if "string" not in kinds or any(kind in kinds for kind in _JSON_TYPES[type(parsed)]):
+                return parsed
     return str(value)
 
 
@@ -158,7 +183,7 @@ def _checked(call: Call, tools: Sequence[Any]) -> Call:
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise ValueError("expected a name, and an object with the arguments")
     declared = {tool["function"]["name"]: tool["function"]["parameters"]["properties"] for tool in tools}
-    arguments = {key: _typed(value, declared.get(name, {}).get(key)) for key, value in arguments.items()}
+    arguments = {key: _typed(value, declared.get(name, {}).get(key, {})) for key, value in arguments.items()}
     json.dumps([name, arguments], ensure_ascii=False).encode()  # a template must be able to write it back
     return name, arguments
 
@@ -173,14 +198,14 @@ def _calls_in(text: str, form: Format, tools: Sequence[Any]) -> list[Call]:
 class Parser:
     """It has the template write a call, and takes the first way of reading that gives the call back.
 
-    The tokenizer's own `response_template` is tried first.
+    The tokenizer's own `response_template` is tried last.
     """
 
     def __init__(self, encoder: Encoder, tools: Sequence[Any]) -> None:
         self._encoder, self._tokenizer, self._tools = encoder, encoder.tokenizer, tools
         require(encoder.renderer.template, "tools need a chat template; train with --chat-template chatml")
         prompt, written = self._written("")
-        self._format = None if self._is_read_by_tokenizer(prompt, written) else self._format_of(written)
+        self._format = self._format_of(prompt, written)
         between = self._written("onepan says")[1].partition("onepan says")[2]
         self._adds_space = between[:1].isspace()  # between a message's text and its calls
 
@@ -191,19 +216,17 @@ class Parser:
             return self._encoder.renderer.turn(Chat(messages, _PROBE_TOOLS), messages)
         return "", ""
 
-    def _is_read_by_tokenizer(self, prompt: str, written: str) -> bool:
-        if not getattr(self._tokenizer, "response_template", None):
-            return False
-        with suppress(*_UNREADABLE):
-            return self._by_tokenizer(prompt, written, _PROBE_TOOLS).calls == [_PROBE]
-        return False
-
-    def _format_of(self, written: str) -> Format:
+    def _format_of(self, prompt: str, written: str) -> Format | None:
         end = str(self._tokenizer.convert_ids_to_tokens(self._encoder.end_of_turn))
         for form in FORMATS.values():
             with suppress(*_UNREADABLE):
                 if _calls_in(written.rsplit(end, 1)[0], form, _PROBE_TOOLS) == [_PROBE]:
                     return form
+        with suppress(AttributeError, *_UNREADABLE):
+            if self._tokenizer.response_template and self._by_tokenizer(prompt, written, _PROBE_TOOLS).calls == [
+                _PROBE
+            ]:
+                return None
         problem = "writes tool calls in an unknown form" if "probe" in written else "has no place for tool calls"
         raise UserError(f"the chat template {problem}; train with --chat-template chatml")
 

@@ -5,82 +5,26 @@ import json
 import math
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
 from copy import deepcopy
 from functools import partial
-from queue import SimpleQueue
 from typing import Any
 
 from transformers.utils.chat_template_utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from common.console import say
 from common.errors import UserCodeError, UserError, first_line, require
-from common.sampling import background
 from common.sampling.options import Job
 from data_tools.agent.calculator import calculator
 from data_tools.agent.flags import AgentFlags
 from data_tools.agent.guess import Guess
+from data_tools.agent.host import Host
+from data_tools.agent.worker import Unstoppable, Worker, described
 from data_tools.rewards import user_code
 from data_tools.rewards.episode import Episode
-from data_tools.rewards.user_code import LOOP, TimeIsUp
-
-Task = tuple[Callable[[], Any], Future[Any]]
+from data_tools.rewards.user_code import TimeIsUp
 
 TOOLS = {"calculator": calculator}
 ENVIRONMENTS = {"guess": Guess}
-
-
-def _settle(future: Future[Any], value: Any = None, error: BaseException | None = None) -> None:
-    with suppress(InvalidStateError):  # the first of the call and its time limit counts
-        future.set_exception(error) if error else future.set_result(value)
-
-
-def _serve(tasks: SimpleQueue[Task | None]) -> None:
-    while task := tasks.get():
-        work, future = task
-        try:
-            value = work()
-            if inspect.iscoroutine(value):
-                running = background.submit(value, LOOP)
-                future.add_done_callback(lambda _, running=running: running.cancel())  # type: ignore[misc]
-                value = running.result()
-            _settle(future, value)
-        except StopIteration:  # which an event loop cannot pass on
-            _settle(future, error=RuntimeError("StopIteration"))
-        except BaseException as error:
-            _settle(future, error=error)
-
-
-class Worker:
-    """All calls share a thread, as a database connection needs. One that runs out of time keeps it for itself."""
-
-    def __init__(self) -> None:
-        self._tasks: SimpleQueue[Task | None] | None = None
-
-    def submit(self, work: Callable[[], Any], seconds: float = 0) -> Future[Any]:
-        """A coroutine that `work` returns is awaited. After `seconds`, the future has a TimeIsUp."""
-        if not self._tasks:
-            self._tasks = SimpleQueue()
-            threading.Thread(target=_serve, args=[self._tasks], daemon=True).start()
-        future: Future[Any] = Future()
-        self._tasks.put((work, future))
-
-        def give_up() -> None:
-            self.close()
-            _settle(future, error=TimeIsUp())
-
-        if seconds:
-            timer = threading.Timer(seconds, give_up)
-            timer.daemon = True
-            timer.start()
-            future.add_done_callback(lambda _: timer.cancel())
-        return future
-
-    def close(self) -> None:
-        tasks, self._tasks = self._tasks, None
-        if tasks:
-            tasks.put(None)
 
 
 def _schema(function: Callable[..., Any]) -> dict[str, Any]:
@@ -112,8 +56,22 @@ class Toolbox:
         self.names = [schema["function"]["name"] for schema in self.schemas]
         for name in self.names:
             require(self.names.count(name) == 1, f"two tools have the name {name}")
-        self.functions = dict(zip(self.names, functions))
+        self.specs = dict(zip(self.names, cfg.tools))
         self.has_failed: set[str] = set()
+        self._shared, self._alone = (Host([s for s in cfg.tools if s not in TOOLS], cfg.tool_timeout) for _ in range(2))
+        self._retrying = threading.Lock()
+
+    def run(self, spec: str, arguments: dict[str, Any]) -> str:
+        """One call can end the shared process under the others. Each then runs again by itself, in a second one."""
+        if spec in TOOLS:
+            return TOOLS[spec](**arguments)
+        if not (outcome := self._shared.call(spec, arguments)):
+            with self._retrying:
+                outcome = self._alone.call(spec, arguments)
+        result, problem = outcome or ("", f"no result in {self.cfg.tool_timeout:g} s, or the tool has crashed")
+        if problem:
+            raise RuntimeError(problem)
+        return result
 
 
 class Session:
@@ -150,13 +108,11 @@ class Session:
 
     def _failed(self, name: str, error: BaseException) -> str:
         """Each tool's first failure is shown, since it may be a bug and no mistake of the model's."""
-        if isinstance(error, ValueError) and "only works in main thread" in str(error):
+        problem = described(error, self._cfg.tool_timeout)
+        if "only works in main thread" in problem:
             raise UserCodeError(f"the tool {name} uses signals, but tools run in threads; use --tool-timeout instead")
-        problem = str(error) or type(error).__name__
-        if isinstance(error, TimeIsUp):
-            problem = f"no result in {self._cfg.tool_timeout:g} s"
-        elif isinstance(error, SystemExit):
-            problem = "the tool has exited"
+        if isinstance(error, Unstoppable):
+            raise UserCodeError(f"the tool {name} is still computing after --tool-timeout, and cannot be stopped")
         if name not in self._toolbox.has_failed:
             self._toolbox.has_failed.add(name)
             say(f"note: a call of {name} has failed, and the model is told so: {problem[:200]!r}")
@@ -168,9 +124,12 @@ class Session:
         if name not in self._toolbox.names:
             self._episode.malformed_calls += 1
             return error_result(f"there is no such tool; there are {', '.join(self._toolbox.names)}")
-        function = self._toolbox.functions.get(name) or getattr(self._episode.environment, name)
-        future = yield self._worker.submit(partial(function, **deepcopy(arguments)), self._cfg.tool_timeout)
-        result = self._failed(name, future.exception()) if future.exception() else str(future.result())
+        if spec := self._toolbox.specs.get(name):
+            future = yield self._worker.submit(partial(self._toolbox.run, spec, arguments))
+        else:
+            work = partial(getattr(self._episode.environment, name), **deepcopy(arguments))
+            future = yield self._worker.submit(work, self._cfg.tool_timeout, str)
+        result = self._failed(name, future.exception()) if future.exception() else future.result()
         most = self._cfg.max_result_length
         if len(result) > most:
             result = f"{result[:most]}... ({len(result) - most} more characters)"

@@ -16,7 +16,7 @@ _LABEL = re.compile(
     """,
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
-_DISPLAY = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]|\\begin.+\\end\{\w+\}", re.DOTALL)
+DISPLAY = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]|\\begin.+\\end\{\w+\}", re.DOTALL)
 _SENTENCE = re.compile(r".*[a-z]{2} .*[.:]\s*")
 
 
@@ -33,7 +33,7 @@ def _labelled(text: str) -> str | None:
     if not labels:
         return None
     rest = text[labels[-1].end() :].strip()
-    display = _DISPLAY.match(rest)
+    display = DISPLAY.match(rest)
     line = display[0] if display else rest.partition("\n")[0]
     below = rest.removeprefix(line)
     more_equations = "=" in line and "=" in below

@@ -1,109 +1,90 @@
-"""Rows from Parquet and Arrow files."""
+"""Rows from Parquet and Arrow files, and from hub datasets."""
 
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
-from pyarrow import types
 
 from common.errors import UserError, first_line, require
-from data_tools.reading.row import Row, row_of
-from data_tools.reading.text_files import first_bytes
+from data_tools.reading.row import Row, repeated, row_of
 
-# A batch is sized by its average row. That misses a run of long rows, and repeats that are stored once.
-_BATCH_ROWS = 16
-_BATCH_BYTES = 2**20
-
-Convert = Callable[[Any], Any]
+_BATCH_ROWS = 16  # few, since a row may be long
 
 
-def _unless_null(convert: Convert) -> Convert:
-    return lambda value: None if value is None else convert(value)
+def _as_meant(value: Any, kind: pyarrow.DataType) -> Any:
+    """A 32-bit 0.1 as 0.1, and parsed JSON, in which `datasets` stores objects that differ in their keys."""
+    if isinstance(value, float) and kind != pyarrow.float64():
+        return float(str(np.float32(value)))
+    if isinstance(value, str) and isinstance(kind, pyarrow.JsonType):
+        return json.loads(value)
+    if isinstance(value, dict):
+        return {name: _as_meant(x, getattr(kind, "item_type", None) or kind[name].type) for name, x in value.items()}
+    kind = getattr(kind, "storage_type", kind)
+    return [_as_meant(x, kind.value_type) for x in value] if isinstance(value, list) else value
 
 
-def converter(kind: pyarrow.DataType, parse_json: bool = True) -> Convert | None:
-    """What turns pyarrow's values of this type into those that were meant; None if they are right as they come."""
-    if types.is_float32(kind) or types.is_float16(kind):
-        narrow = np.float32 if types.is_float32(kind) else np.float16
-        return _unless_null(lambda value: float(str(narrow(value))))  # 0.1, not 0.10000000149
-    if types.is_map(kind):
-        item = converter(kind.item_type, parse_json)
-        return item and _unless_null(lambda mapping: {name: item(value) for name, value in mapping.items()})
-    if types.is_struct(kind):
-        fields = {field.name: convert for field in kind if (convert := converter(field.type, parse_json))}
-        if fields:
-            return _unless_null(lambda value: value | {name: fields[name](value.get(name)) for name in fields})
-        return None
-    if isinstance(kind, pyarrow.BaseExtensionType):
-        if kind.extension_name == "arrow.json":  # how `datasets` stores objects that differ in their keys
-            return _unless_null(json.loads) if parse_json else None
-        return converter(kind.storage_type, parse_json)
-    if types.is_dictionary(kind):
-        return converter(kind.value_type, parse_json)
-    if hasattr(kind, "value_field") and (element := converter(kind.value_type, parse_json)):  # any kind of list
-        return _unless_null(lambda values: [element(value) for value in values])
-    return None
-
-
-def _batch_rows(n_rows: int, n_bytes: int) -> int:
-    return max(1, min(_BATCH_ROWS, _BATCH_BYTES * n_rows // max(1, n_bytes)))
-
-
-def _parquet_batches(path: Path) -> Iterator[pyarrow.RecordBatch]:
-    with pyarrow.parquet.ParquetFile(path, buffer_size=_BATCH_BYTES, pre_buffer=False) as file:
-        for number in range(file.num_row_groups):
-            group = file.metadata.row_group(number)
-            size = _batch_rows(group.num_rows, group.total_byte_size)
-            yield from file.iter_batches(size, [number], use_threads=False)
-
-
-def _arrow_batches(path: Path) -> Iterator[pyarrow.RecordBatch]:
-    with pyarrow.memory_map(str(path)) as source:
-        if first_bytes(path).startswith(b"ARROW1"):
-            file = pyarrow.ipc.open_file(source)
-            batches = map(file.get_batch, range(file.num_record_batches))
-        else:
-            batches = pyarrow.ipc.open_stream(source)
-        for batch in batches:
-            size = _batch_rows(batch.num_rows, batch.nbytes)
-            for start in range(0, batch.num_rows, size):
-                yield batch.slice(start, size)
-
-
-def _cells(column: pyarrow.Array, convert: Convert | None) -> list[Any]:
-    try:
-        cells = column.to_pylist(maps_as_pydicts="strict")
-    except OverflowError:  # a date past Python's year 9999
-        return column.cast(pyarrow.string()).to_pylist()
-    return [convert(cell) for cell in cells] if convert else cells
-
-
-def _rows(path: Path, batches: Iterator[pyarrow.RecordBatch]) -> Iterator[Row]:
-    converters: dict[str, Convert | None] = {}
+def _rows(name: object, batches: Iterable[pyarrow.RecordBatch]) -> Iterator[Row]:
     number = 0
     for batch in batches:
-        if not converters:
-            converters = {field.name: converter(field.type) for field in batch.schema}
-            require(len(converters) == batch.num_columns, f"{path}: two columns have the same name")
-        columns = []
-        for (name, convert), column in zip(converters.items(), batch.columns):
-            try:
-                columns.append(_cells(column, convert))
-            except (pyarrow.ArrowException, KeyError, ValueError, TypeError) as error:
-                where = f"{path}, rows {number + 1} to {number + batch.num_rows}"
-                raise UserError(f"{where}: the column {name!r} cannot be read: {first_line(error)}") from None
-        for cells in zip(*columns):
-            number += 1
-            yield row_of(f"{path}, row {number}", dict(zip(converters, cells)), "arrow")
+        twice = repeated(batch.schema.names)
+        require(not twice, f"{name}: two columns are called {twice}")
+        kind = pyarrow.struct(batch.schema)
+        is_as_meant = not re.search("float|arrow.json", str(kind))
+        for start in range(0, len(batch), _BATCH_ROWS):
+            for value in batch.slice(start, _BATCH_ROWS).to_pylist(maps_as_pydicts="strict"):
+                number += 1
+                yield row_of(f"{name}, row {number}", value if is_as_meant else _as_meant(value, kind), "arrow")
 
 
-def read(path: Path, kind: str) -> Iterator[Row]:
-    """`kind` is "parquet" or "arrow"."""
+def _batches(path: Path) -> Iterable[pyarrow.RecordBatch]:
+    if path.suffix.lower() == ".parquet":
+        file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+        return file.iter_batches(_BATCH_ROWS, use_threads=False)
+    with suppress(pyarrow.ArrowInvalid):  # Arrow has a format for files, and one for streams
+        file = pyarrow.ipc.open_file(pyarrow.memory_map(str(path)))
+        return map(file.get_batch, range(file.num_record_batches))
+    return pyarrow.ipc.open_stream(pyarrow.memory_map(str(path)))
+
+
+def read(path: Path) -> Iterator[Row]:
     try:
-        yield from _rows(path, _parquet_batches(path) if kind == "parquet" else _arrow_batches(path))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not a readable {kind.title()} file: {first_line(error)}") from None
+        yield from _rows(path, _batches(path))
+    except (pyarrow.ArrowException, OSError, KeyError, ValueError, OverflowError) as error:
+        raise UserError(f"{path} is not a readable {path.suffix[1:].title()} file: {first_line(error)}") from None
+
+
+def _hub_error(spec: str, error: Exception) -> UserError:
+    import datasets
+
+    name, advice = spec.partition(":")[0], ""
+    with suppress(Exception):
+        if isinstance(error, ValueError) and len(configs := datasets.get_dataset_config_names(name)) > 1:
+            advice = f" Write {name}:CONFIG:SPLIT, with one of {', '.join(configs)}"
+    return UserError(f"{spec} is not a file, and cannot be read from the hub: {first_line(error)}{advice}")
+
+
+def hub_dataset(spec: str, download: bool) -> Any:
+    """`name`, `name:split` or `name:config:split`. A slice such as train[:100] cannot be streamed."""
+    import datasets  # slow to import
+
+    name, *parts = re.split(r":(?![^\[]*\])", spec)
+    config, split = ["", "", *parts][-2:]
+    try:
+        streams = not download and "[" not in split
+        return datasets.load_dataset(name, config or None, split=split or "train", streaming=streams)
+    except Exception as error:  # the hub client's errors share no base class
+        raise _hub_error(spec, error) from None
+
+
+def read_hub(spec: str, download: bool) -> Iterator[Row]:
+    tables = hub_dataset(spec, download).with_format("arrow").iter(_BATCH_ROWS)
+    try:
+        yield from _rows(spec, (batch for table in tables for batch in table.to_batches()))
+    except Exception as error:
+        raise _hub_error(spec, error) from None

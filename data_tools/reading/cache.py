@@ -4,6 +4,7 @@ import fcntl
 import itertools
 import os
 import sys
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from importlib import metadata
@@ -20,6 +21,7 @@ from data_tools.reading import batches, rows
 from data_tools.reading.batches import Job, Records
 
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"  # tells backup tools, and --data, to skip the folder
+KEPT_DAYS = 30  # for an entry that is not used
 
 
 def _code() -> list[str]:
@@ -76,12 +78,20 @@ class Cached:
     def _open(self, name: str, encoded: Iterable[Records]) -> None:
         """`encoded` is used only if the file is not there: the first time, and on a node with a disk of its own."""
         path = self._folder / f"{name}.arrow"
-        self.records = _mapped(path) or self._filled(path, encoded)
+        if found := _mapped(path):
+            say(f"{self._job.spec} is read from the cache in {self._folder}")
+        self.records = found or self._filled(path, encoded)
+        with suppress(OSError):  # a cache may be read-only, and another run may evict at the same time
+            self._folder.chmod(0o700)
+            os.utime(path)
+            for entry in self._folder.glob("[0-9a-f]*.*"):
+                if entry.stat().st_mtime < time.time() - KEPT_DAYS * 86400:
+                    entry.unlink()
 
     def _filled(self, path: Path, encoded: Iterable[Records]) -> Records:
         """A second writer waits for the first, and finds the work done. After a kill, the next starts afresh."""
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
             (self._folder / "CACHEDIR.TAG").write_text(_TAG)
             lock = path.with_suffix(".lock").open("a")
         except OSError as error:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from data_tools.reading import json_rows
 from data_tools.reading.row import Row, is_blank
 
 MEDIA = re.compile(r"(input_)?(image|img|audio|video)(s|_urls?|_paths?|_files?)?")
@@ -17,8 +18,9 @@ _OTHER_PARTS = ("thinking", "reasoning", "tool_call", "tool_use", "tool_result",
 def decoded(value: Any) -> Any:
     """A table's cell often holds its list or object as JSON text."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
+        with suppress(ValueError):
+            found, end = json_rows.decode(value.strip())
+            return found if end == len(value.strip()) else value
     return value
 
 

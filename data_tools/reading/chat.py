@@ -1,5 +1,7 @@
 """Chats to token ids and targets, on any chat template."""
 
+import itertools
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,13 +19,13 @@ from common.flags import RunFlags, SourceFlags
 from common.models import vocab
 from common.models.edits import is_users
 from common.models.source import Source
-from common.stored_run import start_date
+from common.stored_run import keeps_old_data_rules, start_date
 from common.world import join
 from data_tools.reading import pairs, shapes, targets
 from data_tools.reading.flags import ChatFlags, PromptFlags, TemplateFlags
-from data_tools.reading.messages import Message
+from data_tools.reading.messages import Message, truth
 from data_tools.reading.rendering import Renderer
-from data_tools.reading.row import Row
+from data_tools.reading.row import Row, key
 from data_tools.reading.shapes import Chat
 from data_tools.reading.targets import Dropped, Targets, answers_of
 from data_tools.reading.templates import MARKER, options_of, set_template
@@ -39,6 +41,8 @@ class Encoder:
     completion_column: str | None = None
     tools: list[dict[str, Any]] | None = None  # schemas for every prompt, in place of a row's own
     special_tokens = False  # whether markers in a message are read as those tokens
+    old_rules = False  # whether it is for a stored run, which cut long answers and refused fewer rows
+    last_prompt = ""  # what the latest chat says before its first answer, by which rows are held out
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, max_length: int | None = None, last_turn_only: bool = False
@@ -64,6 +68,7 @@ class Encoder:
         encoder = cls(source.tokenizer, min(filter(None, (length, most)), default=None), last_turn_only)
         encoder.follow(cfg)
         encoder.renderer.date = join().on_main(lambda: encoder.renderer.date)
+        encoder.old_rules = isinstance(cfg, RunFlags) and join().on_main(lambda: keeps_old_data_rules(cfg))
         if isinstance(cfg, ChatFlags):
             encoder.prompt_column, encoder.completion_column = cfg.prompt_column, cfg.completion_column
         source.stop_ids = encoder.stop_ids(source.generation_config)
@@ -86,11 +91,15 @@ class Encoder:
     def is_edited(self) -> bool:
         """Whether a recipe has put code of its own into it, which could depend on anything."""
         has_own_method = any(callable(getattr(Encoder, name, None)) for name in vars(self))
-        return type(self) is not Encoder or has_own_method or any(map(is_users, vars(Encoder).values()))
+        modules = [module for name, module in list(sys.modules.items()) if name.startswith("data_tools.reading.")]
+        members = [member for module in modules for member in vars(module).values()]
+        classes = [member for member in members if isinstance(member, type)]
+        members += [x for one in classes for name, x in vars(one).items() if one is Encoder or name[:2] != "__"]
+        return type(self) is not Encoder or has_own_method or any(map(is_users, members))
 
     def settings(self) -> dict[str, Any]:
         """All that the ids depend on, beside the row and the code."""
-        derived = ("notes", "renderer", "source", "tokenizer", "end_of_turn", "_end_text", "_tokens")
+        derived = ("notes", "renderer", "source", "tokenizer", "end_of_turn", "_end_text", "_tokens", "last_prompt")
         own = {name: value for name, value in vars(self).items() if name not in derived}
         tokenizer = self.tokenizer
         date = self.renderer.date if "strftime_now" in str(tokenizer.chat_template) else None
@@ -109,12 +118,29 @@ class Encoder:
         """The chosen and the rejected conversation of a preference row."""
         return pairs.sides_of(row, self.prompt_column)
 
+    def accepts(self, row: Row) -> bool:
+        """Whether to train on a row's example, once the recipe has read what it wants of the row."""
+        if not (self.prompt_column or self.completion_column or self.old_rules):
+            shapes.require_whole(row)
+        name = shapes.unread_verdict(row)
+        if not name or (name == "label" and self.completion_column and not self.old_rules) or truth(row.value[name]):
+            return True
+        is_ktos = row.value.keys() & {"completion", *shapes.CHAT_COLUMNS}
+        spells_label = key(row.peek("completion")).rstrip(".") in ("no", "false", "0")
+        if name == "label" and (spells_label or not is_ktos) and not self.old_rules:
+            advice = "remove such rows, or train on them all by naming --completion-column"
+            raise row.error(f"has a false label, which may mark a bad answer or a class; {advice}")
+        self.note("dropped: labelled false")
+        return False
+
     def note(self, reason: str) -> None:
         self.notes[reason] += 1
 
     @contextmanager
     def _counting(self, chat: Chat) -> Iterator[Chat]:
         """A file's row collects the remarks about it. Those about a chat that a recipe made are counted here."""
+        opening = itertools.takewhile(lambda message: message["role"] != "assistant", chat.messages)
+        self.last_prompt = " ".join(word for message in opening for word in message["content"].split())
         if chat.row.notes is not None:
             yield chat
             return
@@ -271,8 +297,6 @@ class Encoder:
         return self._tokens.after("", text, self.max_length)
 
     def _branches(self, chat: Chat) -> list[Branch]:
-        if chat.rejected:
-            raise Dropped("labelled false")
         if chat.tokens:
             if not chat.tokens.is_target.any():
                 raise Dropped("no answer")
@@ -294,15 +318,19 @@ class Encoder:
         except Dropped as reason:
             self.note(f"dropped: {reason}")
             return None
+        is_long = any(len(ids) > self.max_length for ids, _ in branches)
         fitting = []
         for ids, is_target in branches:
-            if len(targets := np.flatnonzero(is_target[: self.max_length])):
+            end = self.max_length
+            if len(ids) > end and not (chat.text or self.old_rules):  # only the answers that fit whole
+                end = np.flatnonzero(~is_target[: end + 1])[-1]
+            if len(targets := np.flatnonzero(is_target[:end])):
                 fitting.append(Branch(ids[: targets[-1] + 1], is_target[: targets[-1] + 1]))
-        if not fitting:
-            self.note("dropped: prompt longer than --max-length")
+        if not fitting or (is_long and chat.other_side and not self.old_rules):
+            self.note("dropped: longer than --max-length")
             return None
-        if any(len(ids) > self.max_length for ids, _ in branches):
-            self.note("cut at --max-length")
+        if is_long:
+            self.note("cut at --max-length" if chat.text or self.old_rules else "without the turns past --max-length")
         return Example(fitting)
 
     def exchange(self, prompt: str, answer: str) -> Example | None:

@@ -1,5 +1,6 @@
 """Reading a corpus as documents: a text file is one, and so is each row of a table."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.console import say
-from data_tools.reading import formats, rows
+from data_tools.reading import folders, rows
 from data_tools.reading.row import Row, counted, is_blank, key
-from data_tools.reading.text_files import open_text
+from data_tools.reading.text_files import extension, open_text
 
 COLUMNS = ("text", "content", "document", "body")
 PIECE = 2**14  # characters
@@ -51,9 +52,12 @@ def _read_source(spec: str, columns: Sequence[str]) -> Iterator[Piece]:
     n_rows = 0
     remarks: Counter[str] = Counter()
     for item in rows.items([spec]):
-        if isinstance(item, Path) and formats.format_of(item, columns) == "text":
+        if isinstance(item, Path) and extension(item) in folders.TEXT:
             with open_text(item) as file:
-                yield from _pieces(iter(lambda: file.read(PIECE), ""))
+                rows.require_prose(item, start := file.read(PIECE))
+                yield from _pieces(itertools.chain([start], iter(lambda: file.read(PIECE), "")))
+            n_rows += 1
+            remarks.update(file.notes)
             continue
         for row in rows.read_one(item, columns):
             text = _text(row, columns)

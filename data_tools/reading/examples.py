@@ -17,30 +17,36 @@ from common.errors import require
 from common.example import Branch, Example
 from common.fingerprint import Fingerprint
 from common.flags import Flags
-from data_tools.reading import batches, chat, rows, shapes
+from data_tools.reading import batches, chat, shapes
 from data_tools.reading.cache import Cached, fingerprint_files
 from data_tools.reading.flags import ChatFlags
-from data_tools.reading.held_out import HeldOut, hold_out, key_of, warn_of_overlap
-from data_tools.reading.row import Row, counted, key
+from data_tools.reading.held_out import HeldOut, Split, key_of
+from data_tools.reading.row import Row, counted
 
 Encode = Callable[[Row], Example | None]
 
 # The branches lie end to end, at five bytes a token.
 _SCHEMA = pyarrow.schema(
-    {"key": pyarrow.uint64()} | dict.fromkeys(("ids", "is_target", "lengths", "values"), pyarrow.binary())
+    dict.fromkeys(("key", "prompt"), pyarrow.uint64())
+    | dict.fromkeys(("ids", "is_target", "lengths", "values"), pyarrow.binary())
 )
 
 
-def _record(encode: Encode, row: Row) -> dict[str, Any] | None:
+def _record(encoder: chat.Encoder, encode: Encode, row: Row) -> dict[str, Any] | None:
+    encoder.last_prompt = ""
     example = encode(row)
-    if not example:
+    if not example or not encoder.accepts(row):
         return None
     ids = [b.ids.astype(np.int32).tobytes() for b in example.branches]
     is_target = [b.is_target.tobytes() for b in example.branches]
     arrays = {f"example/{name}": value for name, value in example.values.items()}
     arrays |= {f"target/{name}": value for name, value in example.target_values.items()}
+    key = key_of(b"".join(map(bytes.__add__, ids, is_target)))
+    n_asked = example.branches[0].is_target.argmax()
+    prompt = encoder.last_prompt.encode() or (ids[0][: 4 * n_asked] if n_asked > 1 else b"")
     return {
-        "key": key_of(b"".join(map(bytes.__add__, ids, is_target))),
+        "key": key,
+        "prompt": key_of(prompt) if prompt else key,
         "ids": b"".join(ids),
         "is_target": b"".join(is_target),
         "lengths": np.array([len(b.ids) for b in example.branches], np.int32).tobytes(),
@@ -65,7 +71,7 @@ class Encoded(Cached):
     def __init__(self, job: batches.Job, cache_dir: str | None) -> None:
         super().__init__(job, cache_dir)
         table, n_read, reasons = self.records
-        self.keys = table["key"].to_numpy()
+        self.keys, self.prompts = table["key"].to_numpy(), table["prompt"].to_numpy()
         self._columns = {name: table[name] for name in table.column_names}
         require(len(self.keys), f"{job.spec} has no usable row among its {n_read:,}{counted(reasons)}")
         say(f"{job.spec}: {len(self.keys):,} of {n_read:,} rows kept{counted(reasons)}")
@@ -89,37 +95,28 @@ class Encoded(Cached):
 class ChatData:
     """`data[row]` for a Plan over `sizes`, and `held_out`. A recipe's own `encode` gives a row's example, or None.
 
-    Which rows are held out follows from their tokens alone. The fingerprints cover the examples' values too.
+    Which rows are held out follows from their prompts alone. The fingerprints cover the examples' values too.
     """
 
     def __init__(self, cfg: ChatFlags, encoder: chat.Encoder, encode: Encode | None = None) -> None:
-        columns = [*shapes.COLUMNS, *(key(c) for c in (cfg.prompt_column, cfg.completion_column) if c)]
-        convert = partial(_record, encode or (lambda row: encoder.example(encoder.conversation(row))))
+        columns = shapes.columns_with(cfg.prompt_column, cfg.completion_column)
+        convert = partial(_record, encoder, encode or (lambda row: encoder.example(encoder.conversation(row))))
         inputs: object = None if encode or encoder.is_edited else encoder.settings()
         if cfg.cache_examples:
             of_training = {field.name for field in fields(Flags)} - {"seed", "data", "eval_data"} | {"dry_run"}
             inputs = encoder.settings(), {name: x for name, x in vars(cfg).items() if name not in of_training}
-
-        def read(specs: Sequence[str]) -> tuple[list[Encoded], np.ndarray]:
-            jobs = [batches.Job(spec, columns, convert, _SCHEMA, encoder.notes, inputs) for spec in specs]
-            found = [Encoded(job, cfg.cache_dir) for job in jobs]
-            return found, np.concatenate([np.empty(0, "<u8"), *(one.keys for one in found)])
-
-        rows.items(cfg.data + cfg.eval_data)
-        (self._sources, keys), (eval_sources, eval_keys) = read(cfg.data), read(cfg.eval_data)
-        if cfg.eval_data:
-            warn_of_overlap(keys, eval_keys)
-            self._train = np.arange(len(keys))
-            firsts = ([one[n] for n in range(len(one.keys))[: cfg.eval_rows or None]] for one in eval_sources)
-            self.held_out = HeldOut.of(cfg.eval_data, firsts)
-        else:
-            self._train, held = hold_out(keys, cfg.eval_rows)
-            self.held_out = HeldOut(_at(self._sources, n) for n in held)
-        encoder.give_rows_to(ids for one in self._sources + eval_sources for ids in one.id_arrays())
+        split = Split(cfg.data, cfg.eval_data, cfg.eval_rows, encoder.old_rules)
+        jobs = [
+            batches.Job(spec, columns, convert, _SCHEMA, encoder.notes, inputs) for spec in split.data + split.eval_data
+        ]
+        sources = [Encoded(job, cfg.cache_dir) for job in jobs]
+        self._train, held = split.choose([one.prompts for one in sources], [one.keys for one in sources])
+        self.held_out = HeldOut((_at(sources, n) for n in held), held.sources)
+        self._sources, eval_sources = sources[: len(cfg.data)], sources[len(cfg.data) :]
+        encoder.give_rows_to(ids for one in sources for ids in one.id_arrays())
         edges = np.cumsum([0, *(len(source.keys) for source in self._sources)])
         self.sizes: list[int] = np.diff(np.searchsorted(self._train, edges)).tolist()
-        self.fingerprints = _fingerprints("data", self._sources, keys)
-        self.fingerprints |= _fingerprints("eval_data", eval_sources, eval_keys)
+        self.fingerprints = _fingerprints("data", self._sources) | _fingerprints("eval_data", eval_sources)
         say(f"the first example, with its [[targets]]:\n{encoder.show(self[0])}\n")
 
     def __len__(self) -> int:
@@ -134,8 +131,8 @@ class ChatData:
         return _at(self._sources, int(self._train[row]))
 
 
-def _fingerprints(flag: str, sources: Sequence[Encoded], keys: np.ndarray) -> dict[str, str]:
-    tokens = hashlib.sha256(keys.tobytes()).hexdigest()[:16]
+def _fingerprints(flag: str, sources: Sequence[Encoded]) -> dict[str, str]:
+    tokens = hashlib.sha256(b"".join(source.keys.tobytes() for source in sources)).hexdigest()[:16]
     found: dict[str, str] = {flag: Fingerprint(tokens, files=fingerprint_files(sources))}
     values = hashlib.sha256()
     for stored in itertools.chain.from_iterable(source.value_bytes() for source in sources):

@@ -18,14 +18,15 @@ class ChatFlags(TemplateFlags, Flags):
     weights: list[float] = flag([])
     """Each --data source's share of the examples. By default, in proportion to size."""
     eval_rows: int = flag(200, at_least=0)
-    """Evaluate on at most this many rows of each source (0: hold nothing out, and use all of --eval-data)."""
+    """Evaluate on a sample of this many rows of each source (0: hold nothing out, and use all of --eval-data)."""
     max_length: int | None = flag(None, at_least=2)
-    """Tokens in a conversation; the model's context by default. A longer prompt is dropped, a longer answer cut."""
+    """Tokens in a conversation; the model's context by default. An answer that does not fit whole is dropped."""
     chat_template: str | None = None
     """chatml, plain, none, a Jinja file, or a model to borrow the template from."""
     last_turn_only: bool = False
     """Train only the last answer of a chat."""
     prompt_column: str | None = None
+    """One column, or several with commas between, which are joined."""
     completion_column: str | None = None
     cache_examples: bool = flag(False, may_change=True)
     """Cache what the recipe's own function makes of a row. It must depend only on the row, the code and the flags."""
@@ -36,7 +37,7 @@ class ChatFlags(TemplateFlags, Flags):
 @dataclass(kw_only=True)
 class PromptFlags(TemplateFlags, Flags):
     eval_rows: int = flag(100, at_least=0)
-    """Evaluate on at most this many prompts of each source (0: hold nothing out, and use all of --eval-data)."""
+    """Evaluate on a sample of this many prompts of each source (0: hold nothing out, and use all of --eval-data)."""
     prompt_column: str | None = None
     """By default messages, problem, prompt, question or instruction."""
     system_prompt: str | None = None

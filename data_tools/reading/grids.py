@@ -70,26 +70,6 @@ def parse(value: Any, row: Row) -> Grid:
     return tuple(0 if character == "." else int(character) for character in text)
 
 
-def _is_cell(row: Row) -> bool:
-    if row.origin != "json":
-        return False
-    if isinstance(row.value, str):
-        return len(row.value) <= 1
-    return row.value is None or row.value in range(10)
-
-
-def _cells_joined(rows: Iterator[Row]) -> Iterator[Row]:
-    """A JSON file that is one flat list comes as a row for each cell."""
-    for is_cell, group in itertools.groupby(rows, _is_cell):
-        if not is_cell:
-            yield from group
-            continue
-        cells = list(group)
-        values = [cell.value for cell in cells]
-        if not is_blank(values):
-            yield row_of(cells[0].where, values, "json")
-
-
 def _as_line(row: Row) -> str | None:
     """The row's cells, if it is one line of a grid."""
     text = ""
@@ -109,7 +89,7 @@ def one_a_row(rows: Iterator[Row], titles: list[str]) -> Iterator[Row]:
     """A file's rows, with the lines of each grid joined into one. Lines that are taken for titles go to `titles`."""
     first: Row | None = None
     lines: list[str] = []
-    for row in _cells_joined(rows):
+    for row in rows:
         text = row.value.strip() if isinstance(row.value, str) else None
         if text is not None and (text.startswith("#") or not _characters(text)):
             continue

@@ -8,6 +8,8 @@ from typing import TypeVar
 import numpy as np
 
 from common.console import say
+from common.errors import require
+from data_tools.reading import rows
 
 T = TypeVar("T")
 
@@ -31,31 +33,81 @@ class HeldOut(list[T]):
         return HeldOut((self[n] for n in positions), (self.sources[n] for n in positions if self.sources))
 
     def by_source(self, evaluate: Callable[[Sequence[T]], Mapping[str, float]]) -> dict[str, float]:
-        """The figures of all items. With several sources, also those of each, as `source/figure`, which run first."""
+        """The metrics of all items, with their number `n`. With several sources, also `source/metric`, run first."""
+
+        def counted(items: Sequence[T]) -> dict[str, float]:
+            metrics = evaluate(items)
+            return {**metrics, "n": len(items)} if metrics else {}
+
         names = dict.fromkeys(self.sources)
         of_sources: dict[str, float] = {}
         for name in names if len(names) > 1 else ():
-            figures = evaluate([item for item, source in zip(self, self.sources) if source == name])
-            of_sources |= {f"{name}/{figure}": value for figure, value in figures.items()}
-        return {**evaluate(self), **of_sources}
+            metrics = counted([item for item, source in zip(self, self.sources) if source == name])
+            of_sources |= {f"{name}/{metric}": value for metric, value in metrics.items()}
+        return counted(self) | of_sources
 
 
 def key_of(tokens: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(tokens, digest_size=8).digest(), "little")
 
 
-def warn_of_overlap(keys: np.ndarray, eval_keys: np.ndarray) -> None:
-    if count := int(np.isin(eval_keys, keys).sum()):
-        say(f"warning: {count:,} of the {len(eval_keys):,} rows of --eval-data are in --data too, so not held out")
+class Split:
+    """The sources to train and to evaluate on. With `old_rules`, as a stored run that began under those had them."""
+
+    def __init__(self, data: Sequence[str], eval_data: Sequence[str], most: int, old_rules: bool = False) -> None:
+        self._most, self._old_rules = most, old_rules
+        if old_rules:
+            self.data = [rows.with_split(spec, "all") or spec for spec in data]
+            self.eval_data = [rows.with_split(spec, "all") or spec for spec in eval_data]
+        else:
+            self.data = list(data)
+            self.eval_data = rows.for_evaluation(eval_data) or rows.test_splits(data)
+        self._names = eval_data or self.eval_data
+        rows.items(self.data + self.eval_data)  # a wrong name fails before any reading
+
+    def choose(self, prompts: Sequence[np.ndarray], keys: Sequence[np.ndarray]) -> tuple[np.ndarray, HeldOut[int]]:
+        """The rows to train on and those to evaluate on, numbered through `data` and then `eval_data`.
+
+        For each source, `prompts` has a hash of each row's prompt, and `keys` one of the whole row.
+        """
+        edges = np.cumsum([0, *map(len, keys)])[len(self.data) :]
+        all_keys = np.concatenate(keys)
+        groups = all_keys if self._old_rules else np.concatenate(prompts)
+        if not self.eval_data:
+            return self._held_out_of_data(groups, all_keys)
+        samples = map(self._sample, self.eval_data, edges[:-1], edges[1:])
+        held_out = HeldOut.of(self._names, samples)
+        return np.arange(edges[0]) if self._old_rules else _unseen(groups, all_keys, edges[0]), held_out
+
+    def _sample(self, spec: str, start: int, stop: int) -> list[int]:
+        count = min(self._most or stop, stop - start)
+        if self._old_rules:
+            return list(range(start, start + count))
+        some = f"a random sample (seed 0) of {count:,}, as --eval-rows says, of " * bool(count < stop - start)
+        say(f"{spec}: evaluating on {some}its {stop - start:,} rows")
+        return sorted((start + np.random.RandomState(0).permutation(stop - start)[:count]).tolist())
+
+    def _held_out_of_data(self, groups: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, HeldOut[int]]:
+        """Whole groups, in the order of their hashes, until they have a twentieth of the distinct rows."""
+        distinct = np.sort(np.unique(keys, return_index=True)[1])
+        wanted = min(self._most, len(distinct) // 20) if len(distinct) >= 40 else 0
+        hashes, sizes = np.unique(groups[distinct], return_counts=True)
+        is_small = sizes <= len(distinct) // 10
+        hashes, sizes = hashes[is_small], sizes[is_small]
+        is_held = np.isin(groups, hashes[sizes.cumsum() - sizes < wanted])
+        train, held = np.flatnonzero(~is_held), distinct[is_held[distinct]][: self._most]
+        if len(held):
+            say(f"no --eval-data: {len(held):,} rows of --data are held out, and {len(train):,} are trained on")
+        elif self._most:
+            say("no --eval-data, and --data has too few distinct prompts to hold any out: there is no evaluation")
+        return train, HeldOut(held.tolist())
 
 
-def hold_out(keys: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """Rows to train on and rows to evaluate on, given a hash of each. No copy of a held-out row is trained on."""
-    distinct, first = np.unique(keys, return_index=True)
-    count = min(most, len(distinct) // 20) if len(distinct) >= 40 else 0
-    train = np.flatnonzero(~np.isin(keys, distinct[:count]))
-    if count:
-        say(f"no --eval-data: {count:,} rows of --data are held out, and {len(train):,} are trained on")
-    elif most:
-        say(f"no --eval-data, and {len(distinct)} distinct rows are too few to hold any out: there is no evaluation")
-    return train, np.sort(first[:count])
+def _unseen(prompts: np.ndarray, keys: np.ndarray, count: int) -> np.ndarray:
+    """Those of the first `count` rows that have the prompt of no later one."""
+    hashes = prompts if (prompts != prompts[0]).any() else keys  # all rows may have one prompt, as in "Write a poem"
+    train = np.flatnonzero(~np.isin(hashes[:count], hashes[count:]))
+    require(len(train), "every prompt of --data is also in --eval-data, so none is left to train on")
+    if dropped := count - len(train):
+        say(f"{dropped:,} rows of --data are dropped from training, since their prompts are held out")
+    return train

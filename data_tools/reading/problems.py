@@ -3,7 +3,6 @@
 import datetime
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from functools import partial
@@ -14,13 +13,12 @@ import numpy as np
 import pyarrow
 import pyarrow.compute
 
-from common.fingerprint import Fingerprint, digest
-from common.world import join
-from data_tools.reading import batches, prompts, rows
+from common.fingerprint import Fingerprint
+from data_tools.reading import batches, prompts, rows, shapes
 from data_tools.reading.cache import Cached, fingerprint_files
 from data_tools.reading.chat import Encoder
 from data_tools.reading.flags import PromptFlags
-from data_tools.reading.held_out import HeldOut, hold_out, key_of, warn_of_overlap
+from data_tools.reading.held_out import HeldOut, Split, key_of
 from data_tools.reading.prompts import Problem
 from data_tools.reading.row import Row
 
@@ -120,44 +118,37 @@ class PromptData:
     read = staticmethod(prompts.read)
 
     def __init__(self, cfg: PromptFlags, encoder: Encoder, need_answers: bool = False) -> None:
-        rows.items(cfg.data + cfg.eval_data)
-        longest = prompts.longest_allowed(cfg, encoder.source.context)
-        options = encoder, longest, cfg.prompt_column, cfg.system_prompt
-        table, files = _encoded(cfg, prompts.Reader(*options))
-        keys = table["key"].to_numpy()
-        if cfg.eval_data:
-            firsts = (prompts.read([spec], *options, cfg.eval_rows, download=True) for spec in cfg.eval_data)
-            self.held_out = join().on_main(lambda: HeldOut.of(cfg.eval_data, firsts))
-            warn_of_overlap(keys, prompts.keys(self.held_out))
-            self.train = Problems(table, np.arange(len(keys)))
-            eval_files = join().on_main(lambda: digest(list(map(rows.content_digest, cfg.eval_data))))
-        else:
-            train, held = hold_out(keys, cfg.eval_rows)
-            self.train, self.held_out = Problems(table, train), HeldOut(Problems(table, held))
-            eval_files = files
+        split = Split(cfg.data, cfg.eval_data, cfg.eval_rows, encoder.old_rules)
+        longest = min(filter(None, (cfg.max_prompt_length, (encoder.source.context or 1) - 1)), default=None)
+        reader = prompts.Reader(encoder, longest, cfg.prompt_column, cfg.system_prompt)
+        sources = [_encoded(spec, reader, cfg.cache_dir) for spec in split.data + split.eval_data]
+        table = pyarrow.concat_tables(source.records.table for source in sources)
+        keys = [source.records.table["key"].to_numpy() for source in sources]
+        train, held = split.choose(keys, keys)
+        self.train, self.held_out = Problems(table, train), HeldOut(Problems(table, np.array(held)), held.sources)
         stamped = self.held_out[: cfg.eval_rows or None]  # stored fingerprints cover this many, of however many sources
         if need_answers:
             self.train = self.train.with_answers()
             answered = set(map(id, prompts.with_answers(self.held_out)))
             self.held_out = self.held_out.only([n for n, one in enumerate(self.held_out) if id(one) in answered])
             stamped = [one for one in stamped if one.answer]
-        names = [*map(json.loads, table["names"].unique().to_pylist()), *(one.columns for one in self.held_out)]
+        names = map(json.loads, table["names"].unique().to_pylist())
         self.columns = list(dict.fromkeys(name for some in names for name in some))
         self.sizes = [len(self.train)]
         encoder.give_rows_to(problem.ids for some in (self.train, self.held_out) for problem in some)
         self.fingerprints = {
-            "data": Fingerprint(self.train.fingerprint(), files=files),
-            "eval_data": Fingerprint(prompts.fingerprint(stamped), files=eval_files),
+            "data": Fingerprint(self.train.fingerprint(), files=fingerprint_files(sources[: len(cfg.data)])),
+            "eval_data": Fingerprint(
+                prompts.fingerprint(stamped), files=fingerprint_files(sources[len(cfg.data) :] or sources)
+            ),
         }
 
 
-def _encoded(cfg: PromptFlags, reader: prompts.Reader) -> tuple[pyarrow.Table, str]:
-    """All of --data, and a digest of its files."""
-    encoder, columns, convert = reader.encoder, prompts.columns_of(reader.column), partial(_record, reader.problem)
-    known = [encoder.settings(), reader.longest, reader.column, reader.system, rows.items(cfg.data)]
-    inputs = None if encoder.is_edited else known
-    jobs = [batches.Job(spec, columns, convert, _SCHEMA, encoder.notes, inputs) for spec in cfg.data]
-    sources = [Cached(job, cfg.cache_dir) for job in jobs]
-    table = pyarrow.concat_tables(source.records.table for source in sources)
-    prompts.report(cfg.data, len(table), sum((source.records.notes for source in sources), Counter[str]()))
-    return table, fingerprint_files(sources)
+def _encoded(spec: str, reader: prompts.Reader, cache_dir: str | None) -> Cached:
+    encoder, columns, convert = reader.encoder, shapes.columns_with(reader.column), partial(_record, reader.problem)
+    known = [encoder.settings(), reader.longest, reader.column, reader.system, rows.items([spec])]
+    source = Cached(
+        batches.Job(spec, columns, convert, _SCHEMA, encoder.notes, None if encoder.is_edited else known), cache_dir
+    )
+    prompts.report([spec], len(source.records.table), source.records.notes)
+    return source

@@ -14,9 +14,7 @@ from common.console import progress, say
 from common.errors import require
 from data_tools.reading import references, rows, shapes
 from data_tools.reading.chat import Encoder
-from data_tools.reading.flags import PromptFlags
-from data_tools.reading.held_out import key_of
-from data_tools.reading.row import Row, counted, key, row_of
+from data_tools.reading.row import Row, counted, row_of
 
 
 class Problem(NamedTuple):
@@ -61,18 +59,12 @@ class Reader:
         add_system(chat, self.system)
         answers = references.accepted(row)
         ids = np.array(self.encoder.prompt(chat, self.template), np.int32)
+        if not (self.column or self.encoder.old_rules):
+            shapes.require_whole(row)
         if self.longest and len(ids) > self.longest:
             self.encoder.note(f"dropped for being longer than {self.longest} tokens")
             return None
         return Problem(ids, prompt, row.original if isinstance(row.original, dict) else {}, answers, row.where)
-
-
-def columns_of(column: str | None) -> list[str]:
-    return [*shapes.COLUMNS, key(column)]
-
-
-def longest_allowed(cfg: PromptFlags, context: int | None) -> int | None:
-    return min((n for n in (cfg.max_prompt_length, context and context - 1) if n), default=None)
 
 
 def report(specs: Sequence[str], count: int, notes: Counter[str]) -> None:
@@ -88,13 +80,12 @@ def read(
     system: str | None = None,
     limit: int = 0,
     template: bool = True,
-    download: bool = False,
 ) -> list[Problem]:
     """In this process, and into memory."""
     reader = Reader(encoder, longest, column, system, template)
     problems = []
     encoder.notes.clear()
-    found = rows.read(specs, columns_of(column), download)
+    found = rows.read(specs, shapes.columns_with(column))
     with progress(iterable=found, desc="encoding", unit=" rows", delay=1, leave=False) as bar:
         for row in bar:
             problem = reader.problem(row)
@@ -105,10 +96,6 @@ def read(
                     break
     report(specs, len(problems), encoder.notes)
     return problems
-
-
-def keys(problems: Sequence[Problem]) -> np.ndarray:
-    return np.array([key_of(problem.ids.tobytes()) for problem in problems], np.uint64)
 
 
 def stated(problem: Problem) -> bytes:

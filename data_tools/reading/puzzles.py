@@ -12,7 +12,7 @@ import numpy as np
 from common.console import progress, say
 from common.errors import UserError, require
 from data_tools.reading import grids, rows
-from data_tools.reading.held_out import HeldOut, hold_out
+from data_tools.reading.held_out import HeldOut, Split
 from data_tools.reading.row import Row, counted, is_blank
 from data_tools.reading.sudoku_rules import Grid, check_depth, clash, place, side, solutions, stage_sets
 
@@ -153,20 +153,16 @@ def serialise(values: Sequence[int]) -> str:
     return json.dumps({"values": list(values)}, separators=(",", ":"))
 
 
-def split(
-    data: Sequence[str], eval_data: Sequence[str], stage: int, limit: int, eval_rows: int
-) -> tuple[list[Puzzle], HeldOut[Puzzle]]:
-    """Puzzles to train on, and held-out ones."""
-    held_out = HeldOut.of(eval_data, [read([spec], stage, eval_rows) for spec in eval_data])
-    puzzles = read(data, stage, limit)
-    if not held_out:
-        _, held = hold_out(np.array([zlib.crc32(bytes(puzzle.grid)) for puzzle in puzzles]), eval_rows)
-        held_out = HeldOut(puzzles[n] for n in held)
-    evaluated = {puzzle.grid for puzzle in held_out}
-    train = [puzzle for puzzle in puzzles if puzzle.grid not in evaluated]
-    if eval_data and len(train) < len(puzzles):
-        say(f"{len(puzzles) - len(train):,} puzzles of --data are also evaluated on, and are not trained on")
-    return train, held_out
+def _chosen(split: Split, stage: int, limit: int) -> tuple[list[Puzzle], HeldOut[Puzzle]]:
+    """Puzzles to train on, and held-out ones. The first `limit` puzzles of all sources count as one source."""
+    sources = [read(split.data, stage, limit), *[[]] * (len(split.data) - 1)]
+    sources += [read([spec], stage) for spec in split.eval_data]
+    keys = [np.array([zlib.crc32(bytes(puzzle.grid)) for puzzle in source], np.uint64) for source in sources]
+    puzzles, (train, held) = list(itertools.chain(*sources)), split.choose(keys, keys)
+    evaluated = {puzzles[n].grid for n in held}  # which the old rules did not train on either
+    return [puzzles[n] for n in train if puzzles[n].grid not in evaluated], HeldOut(
+        (puzzles[n] for n in held), held.sources
+    )
 
 
 class PuzzleData:
@@ -181,14 +177,16 @@ class PuzzleData:
         eval_rows: int,
         empties_hint: int,
         scratchpad: bool = False,
+        old_rules: bool = False,
     ) -> None:
         from common.world import join  # the puzzle tool does without torch
 
         self._stage, self._hint, self._scratchpad = stage, empties_hint, scratchpad
-        self._train, held_out = join().on_main(lambda: split(data, eval_data, stage, limit, eval_rows))
+        split = Split(data, eval_data, eval_rows, old_rules)
+        self._train, held_out = join().on_main(lambda: _chosen(split, stage, limit))
         evaluated = (cells_to_evaluate(puzzle, stage, empties_hint, scratchpad) for puzzle in held_out)
         self.held_out = HeldOut(evaluated, held_out.sources)
-        self.fingerprints = {"data": rows.fingerprint(data), "eval_data": rows.fingerprint(eval_data)}
+        self.fingerprints = {"data": rows.fingerprint(split.data), "eval_data": rows.fingerprint(split.eval_data)}
 
     def __len__(self) -> int:
         return len(self._train)

@@ -12,6 +12,7 @@ COLUMNS = ["ground_truth", "answer", "final_answer", "expected_answer", "solutio
 COLUMNS += ["response", "target"]
 
 _DECIMAL_COMMA = re.compile(r"[-+]?(?:\d+|\d{1,3}(?:\.\d{3})+),\d+")  # 12,5 or 1.234,5
+_SENTENCE = re.compile(r"(?:[a-z]{2,} ){3}")
 _WHOLE_NUMBER = re.compile(r"-?\d+\.0+")  # other zeros stay: 3.10 may be a version
 
 
@@ -50,5 +51,7 @@ def accepted(row: Row) -> list[str]:
             cell = cell.get("ground_truth") if isinstance(cell, dict) else None
         if spellings := _spellings(cell, row):
             row.value.get(name)  # only this column counts as used
+            if _SENTENCE.search(spellings[0]) and not re.search(r"\\boxed|answer is", spellings[0]):
+                row.note("with an answer in a sentence, which `math` and `exact` want word for word")
             return list(dict.fromkeys(spellings))
     return []

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +17,10 @@ say_once = cache(say)
 
 def key(name: Any) -> str:
     return str(name).strip().lower()
+
+
+def repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
 
 
 def is_blank(value: Any) -> bool:
@@ -66,10 +70,10 @@ class Row(NamedTuple):
         """A column's value, or None, without counting it as used."""
         return dict.get(self.value, name) if isinstance(self.value, dict) else None
 
-    def note(self, remark: str) -> None:
-        """The remark follows a count of rows, as in "3 with an unused column 'id'"."""
+    def note(self, *remarks: str) -> None:
+        """A remark follows a count of rows, as in "3 with an unused column 'id'"."""
         if self.notes is not None:
-            self.notes.add(remark)
+            self.notes.update(remarks)
 
     def remarks(self) -> set[str]:
         """Once the row has been read: its notes, and one for each column that holds something and was not used."""
@@ -84,9 +88,7 @@ def row_of(where: str, value: Any, origin: Any = "json") -> Row:
     tracked = Columns({key(name): cell for name, cell in value.items()}) if is_object else value
     row = Row(where, tracked, value, origin, set())
     if is_object and len(row.value) < len(value):
-        for name, cell in value.items():
-            if cell != row.peek(key(name)) and not is_blank(cell):
-                row.note(f"with an unused column {str(name)[:40]!r}, whose name a later column has too")
+        raise row.error(f"two columns are called {repeated(map(key, value))}")
     return row
 
 

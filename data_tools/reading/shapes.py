@@ -18,6 +18,11 @@ CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialog")
 PROMPT_COLUMNS = ("instruction", "problem", "prompt", "question", "query", "input")
 ANSWER_COLUMNS = ("completion", "output", "response", "solution", "answer", "target")
 COLUMNS = (*CHAT_COLUMNS, *PROMPT_COLUMNS, *ANSWER_COLUMNS, "system", "text", "chosen", "rejected")
+# Remarks on a row that would be trained as something else than it says.
+_ESSENTIAL = re.compile(
+    r"with an unused (column '((answer_)?(choice|option)(s|_?[a-e\d])?|passages?|body|article|paragraph|endings|[a-d])'"
+    r"|key '(loss_)?weight' in a message)"
+)
 _MEDIA_FILE = re.compile(
     r"data:|https?:|.*\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp[34]|flac|ogg|avi|webm)$|\S{200}", re.I
 )
@@ -34,8 +39,21 @@ class Chat:
     row: Row = field(default=Row("the prompt", None), compare=False)
     options: dict[str, Any] = field(default_factory=dict)  # for the template, such as enable_thinking
     other_side: list[Message] = field(default_factory=list, compare=False)  # of a pair, which gets the same prompt
-    rejected: bool = False  # the row is labelled as a bad example
     tokens: Branch | None = None  # the row had ids in place of text
+
+
+def columns_with(*named: str | None) -> list[str]:
+    """The usual columns, and those that flags name."""
+    return [*COLUMNS, *(key(part) for name in filter(None, named) for part in (name, *name.split(",")))]
+
+
+def require_whole(row: Row) -> None:
+    """Refuse a row that has been read without a part of its question, or without a message's weight."""
+    for remark in filter(_ESSENTIAL.fullmatch, sorted(row.remarks())):
+        advice = "name the prompt's columns, as in --prompt-column question,choices"
+        if "weight" in remark:
+            advice = "a turn's weight must be 0 or 1, or --prompt-column messages trains such turns in full"
+        raise row.error(f"would be read {remark}; {advice}")
 
 
 def _filled(row: Row, names: tuple[str, ...]) -> str | None:
@@ -111,15 +129,28 @@ def _history(chat: Chat) -> list[Message]:
     return [turns(text, role, row)[0] for pair in history for role, text in zip(("user", "assistant"), pair)]
 
 
-def _question(chat: Chat, name: str, is_named: bool) -> None:
-    row = chat.row
+def _lines(row: Row, name: str) -> str:
+    """A cell as text. A list, such as that of the choices, gets a line for each item."""
+    cell = row.value[name]
+    return "\n".join(text_of(item, row) for item in (cell if isinstance(cell, list) else [cell]))
+
+
+def _named(row: Row, prompt_column: str) -> list[str]:
+    """One column, or several with commas between."""
+    names = [prompt_column] if key(prompt_column) in row.value else prompt_column.split(",")
+    return [str(_column(row, (), name)) for name in names]
+
+
+def _question(chat: Chat, name: str, prompt_column: str | None) -> None:
+    row, is_named = chat.row, bool(prompt_column)
+    others = _named(row, prompt_column)[1:] if prompt_column else []
     chat.listed = bool(listed_messages(row.peek(name), "user", row))
-    messages = turns(row.value[name], "user", row, chat.tools)
-    # What else belongs to the question: Alpaca's input, a passage, or the question under an instruction.
-    others = ("context", "input", "question") if name == "instruction" else ("context", "input")
-    for other in () if chat.listed or is_named else others:
+    messages = turns(_lines(row, name) if others else row.value[name], "user", row, chat.tools)
+    if not (is_named or chat.listed):  # Alpaca's input, a context, or the question under an instruction
+        others = ["context", "input", *["question"] * (name == "instruction")]
+    for other in others:
         if other != name and not is_blank(row.peek(other)):
-            extra = text_of(row.value[other], row)
+            extra = _lines(row, other) if is_named else text_of(row.value[other], row)
             messages[0]["content"] += "\n\n" + extra if extra != messages[0]["content"] else ""
     earlier = _history(chat)
     chat.messages = earlier + messages
@@ -129,7 +160,7 @@ def _question(chat: Chat, name: str, is_named: bool) -> None:
 
 def _context_column(row: Row, prompt_column: str | None) -> str | None:
     if prompt_column:
-        return _column(row, (), prompt_column)
+        return _named(row, prompt_column)[0]
     return _filled(row, CHAT_COLUMNS) or _column(row, PROMPT_COLUMNS) or _column(row, CHAT_COLUMNS)
 
 
@@ -146,7 +177,7 @@ def context_of(row: Row, prompt_column: str | None) -> Chat | None:
             raise row.error(f"{name} is not a list of messages")
         chat.messages, chat.listed = messages_of(listed if isinstance(listed, list) else [], row, chat.tools), True
     else:
-        _question(chat, name, bool(prompt_column))
+        _question(chat, name, prompt_column)
     add_system(chat)
     return chat
 
@@ -230,24 +261,22 @@ def _answer_column(row: Row, context: Chat, is_conversation: bool) -> str | None
     return None if is_copy or isinstance(cell, int | float) else name
 
 
-def _is_rejected(row: Row, completion_column: str | None) -> bool:
-    """KTO's rows. A label that is a number or a word may be a class, and so may any label beside an `answer`."""
-    if truth(row.peek("kto_tag")) is not None:
-        return not truth(row.value["kto_tag"])
+def unread_verdict(row: Row) -> str | None:
+    """The column that may say whether the row's answer is good, as KTO's does, unless something has read it."""
+    if not isinstance(row.value, Columns) or "rejected" in row.value:
+        return None
     label = row.peek("label")
     is_verdict = isinstance(label, bool) or ("csv" in row.origin and key(label) in ("true", "false"))
-    has_answer = _filled(row, ("completion", "output", "response", *CHAT_COLUMNS))
-    if is_verdict and has_answer and key(completion_column) != "label":
-        return not truth(row.value["label"])
-    return False
+    name = "label" if is_verdict and _filled(row, ("completion", "output", "response", *CHAT_COLUMNS)) else "kto_tag"
+    return name if name not in row.value.used and truth(row.peek(name)) is not None else None
 
 
 def _from_columns(row: Row, prompt_column: str | None, completion_column: str | None) -> Chat:
     asked = _context_column(row, prompt_column)
-    is_conversation = not prompt_column and asked in CHAT_COLUMNS
     has_answer = completion_column or _column(row, (*ANSWER_COLUMNS, "chosen"))
+    is_conversation = asked in CHAT_COLUMNS and not (prompt_column and has_answer)
     if asked and (has_answer or (is_conversation and not is_blank(row.peek(asked)))):
-        context = context_of(row, prompt_column)
+        context = context_of(row, None if is_conversation else prompt_column)
         assert context
         name = _column(row, (), completion_column) or _answer_column(row, context, is_conversation)
         trains_history = bool(completion_column) or not is_conversation
@@ -277,7 +306,6 @@ def conversation(row: Row, prompt_column: str | None = None, completion_column: 
     if not isinstance(row.value, dict):
         raise unknown(row, "an object, a list of messages or text")
     chat = _from_columns(row, prompt_column, completion_column)
-    chat.rejected = _is_rejected(row, completion_column)
     count_copies(chat)
     return chat
 

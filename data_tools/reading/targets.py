@@ -21,7 +21,7 @@ from data_tools.reading.thoughts import THINK
 from data_tools.reading.tokenizing import Tokens
 
 _MANY_TURNS = 4  # from here on it pays to find out whether the template leaves earlier turns as they were
-
+MOST_TOKENS = 2**22  # in all the branches of one chat
 _WORDS = 200  # from each end of a piece
 
 
@@ -91,6 +91,9 @@ class Targets:
             if 0 < n_before <= len(prompt_ids) and np.array_equal(branches[-1].ids, new.ids[:n_before]):
                 new.is_target[:n_before] = branches.pop().is_target
             branches.append(new)
+            if sum(len(one.ids) for one in branches) > MOST_TOKENS:
+                problem = f"comes to over {MOST_TOKENS:,} tokens, since its template rewrites the history at each turn"
+                raise chat.row.error(f"{problem}; split the chat, or lower --max-length")
             if len(prompt_ids) >= self.max_length:
                 break
         check_prompt(chat, chat.messages[:index], prompt, self.renderer)

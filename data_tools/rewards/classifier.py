@@ -1,5 +1,6 @@
 """A reward model from recipes/reward_model.py, as a reward."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -36,17 +37,15 @@ class Classifier:
         )
         return Engine(model, cfg if isinstance(cfg, EngineFlags) else EngineFlags(dtype=cfg.dtype))
 
-    def _example(self, chat: Chat) -> Example:
-        ids = self._encoder.whole(chat)
-        ids = ids[-(self.source.context or len(ids)) :]  # the answer is at the end
-        return Example.of(ids, first_target=len(ids))
-
     def __call__(self, chats: Sequence[Chat]) -> list[float]:
-        """All ranks pass all, and get all."""
+        """All ranks pass all, and get all. A conversation that is longer than the model's context gets NaN."""
         engine, mine = self._engine, dict[int, float]()
-        for batch in engine.evaluate(list(map(self._example, chats))):
+        encoded = dict(enumerate(map(self._encoder.whole, chats)))
+        fitting = {n: ids for n, ids in encoded.items() if len(ids) <= (self.source.context or len(ids))}
+        for batch in engine.evaluate([Example.of(ids, first_target=len(ids)) for ids in fitting.values()]):
             states = engine(batch, hidden=True).branch_ends
             with torch.no_grad():
                 rewards = states.float() @ self._head.to(states.device)
             mine.update(zip(batch.indices, rewards.tolist()))
-        return engine.world.in_order(mine)
+        scores = dict(zip(fitting, engine.world.in_order(mine)))
+        return [scores.get(n, math.nan) for n in encoded]

@@ -34,11 +34,19 @@ BUILT_IN: dict[str, Callable[[str, Any], bool]] = {
 NEED_ANSWERS = {"math", "exact"}
 ENVIRONMENT = "environment"  # the name of what its get_reward() gives
 SEARCH_SECONDS = 30  # for the sample on which a function fails
-_LOG_HAS = ("event", "step", "loss", "lr", "grad_norm", "tokens", "elapsed_sec", "reward")
+# The names of onepan's own metrics and columns. A function's name gives way to these.
+_OUR_METRICS = re.compile(
+    r"event|step|n|loss|lr|grad_norm|tokens(_per_sec)?|mfu|peak_memory_gib|(elapsed|sampling|reward|update)_sec|kl|entropy"
+    r"|reward(/.*)?|avg@\d+|length|cut_off|(tied|clip|cut)_share|sampler_gap|staleness|balance_loss|expert_\w+"
+    r"|turns|(tool|malformed|failed)_calls|grading_timeouts|too_long_to_score"
+)
+_OUR_COLUMNS = re.compile(
+    r"step|prompt|completion|messages|row|answer|cut_off|version|reward(/.*)?|advantage|greedy|model|template|right|parsable"
+)
 
 
 class Scores(NamedTuple):
-    total: np.ndarray  # [samples]; NaN where no function applies
+    total: np.ndarray  # [samples]; NaN where no function applies, or the sample could not be scored
     records: list[dict[str, Any]]  # for the samples file
     metrics: dict[str, float]  # means, for the log
 
@@ -50,11 +58,7 @@ class Marks:
     parts: dict[str, float] = field(default_factory=dict)  # by spec
     columns: dict[str, Any] = field(default_factory=dict)  # from log_extra
     metrics: list[tuple[str, float]] = field(default_factory=list)  # from log_metric
-
-
-def passes(check: Callable[[str, Any], bool], text: str, problem: Problem) -> bool:
-    """Whether the text passes the check against any of the problem's answers."""
-    return any(check(text, answer) for answer in problem.answers)
+    left_out: str = ""  # the metric that counts it, if it could not be scored
 
 
 def _as_episode(problem: Problem, sample: Sample | Episode) -> Episode:
@@ -127,11 +131,13 @@ class Rewards:
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
             for mark, value in zip(marks, values):
-                mark.columns[column] = value if isinstance(value, str | int | float | None) else str(value)
+                name = f"extra/{column}" if _OUR_COLUMNS.fullmatch(str(column)) else column
+                mark.columns[name] = value if isinstance(value, str | int | float | None) else str(value)
 
         def log_metric(name: str, value: float) -> None:
+            is_ours = _OUR_METRICS.fullmatch(str(name)) or (name == "parse_rate" and "math" in self.specs)
             for mark in marks:
-                mark.metrics.append((str(name), float(value)))
+                mark.metrics.append((f"metric/{name}" if is_ours else str(name), float(value)))
 
         given: dict[str, Any] = {n: [p.columns.get(n) for p in problems] for n in self.columns if n != "prompt"}
         given["prompts"] = [episode.asked or problem.prompt for problem, episode in zip(problems, episodes)]
@@ -163,10 +169,13 @@ class Rewards:
         marks = [Marks() for _ in episodes]
         for problem, episode, mark in zip(problems, episodes, marks):
             text = self._whole_answer(episode)
-            mark.parts = {spec: passes(BUILT_IN[spec], text, problem) for spec in self.specs if spec in BUILT_IN}
+            for spec in BUILT_IN.keys() & self.specs:
+                passed = checking.grade(BUILT_IN[spec], text, problem.answers if spec in NEED_ANSWERS else [""])
+                mark.parts[spec] = math.nan if passed is None else passed
+                mark.left_out += "grading_timeouts" * (passed is None)
             mark.parts[ENVIRONMENT] = math.nan if episode.environment_reward is None else episode.environment_reward
             if "math" in self.specs:
-                mark.metrics.append(("parse_rate", checking.is_parsable(text)))
+                mark.metrics.append(("parse_rate", mark.parts["math"] == 1 or checking.is_parsable(text)))
         if episodes and self.functions:
             outcomes = self._caller.call(self.functions, self._arguments(problems, episodes, marks, step))
             for spec, outcome in outcomes.items():
@@ -199,6 +208,7 @@ class Rewards:
         for spec, model in self._models.items():
             for episode, value in zip(episodes, model(list(map(self._conversation, problems, episodes)))):
                 episode.marks.parts[spec] = value
+                episode.marks.left_out = "too_long_to_score" if math.isnan(value) else episode.marks.left_out
 
     def _record(self, problem: Problem, episode: Episode) -> dict[str, Any]:
         record: dict[str, Any] = {"prompt": episode.asked or problem.prompt, "completion": episode.text(self.tokenizer)}
@@ -215,7 +225,8 @@ class Rewards:
         self.seconds += time.monotonic() - started
 
         parts = np.array([[episode.marks.parts[spec] for spec in self.specs] for episode in episodes], float)
-        applies = ~np.isnan(parts)
+        left_out = [episode.marks.left_out for episode in episodes]
+        applies = ~np.isnan(parts) & np.array([[not cause] for cause in left_out])
         total = np.where(applies.any(1), np.nansum(parts * self.weights, axis=1), np.nan)
         records = list(map(self._record, problems, episodes))
         for record, value, row in zip(records, total.tolist(), parts.tolist()):
@@ -224,7 +235,9 @@ class Rewards:
         for name, part in zip(self.names, parts.T):
             if not np.isnan(part).all():
                 metrics[f"reward/{name}"] = float(np.nanmean(part))
+        causes = ["grading_timeouts"] * ("math" in self.specs) + ["too_long_to_score"] * bool(self._models)
+        metrics |= {cause: left_out.count(cause) for cause in causes}
         logged = defaultdict(list)
         for name, value in (metric for episode in episodes for metric in episode.marks.metrics):
-            logged[f"metric/{name}" if name in _LOG_HAS else name].append(value)
+            logged[name].append(value)
         return Scores(total, records, metrics | {name: float(np.mean(values)) for name, values in logged.items()})

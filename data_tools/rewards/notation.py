@@ -15,8 +15,7 @@ _FONT = re.compile(r"\\(?:text\w*|math(?:rm|it|bf|sf)|mbox)\s*\{([^{}]*)\}")
 _DEGREE = re.compile(r"\^\s*(?:\\circ|\{\\circ\})")
 
 _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-_SCALED = re.compile(rf"(-?\d+\.?\d*) ?({'|'.join(_SCALES)})\b.*")
-_MAYBE_EULER = re.compile(r"(\d+e)([-+]\d)")
+_SCALED = re.compile(rf"(-?\d[\d,]*\.?\d*) ?({'|'.join(_SCALES)})\b", re.IGNORECASE)
 _E_NOTATION = re.compile(r"(?<![\w.^])(?<![\w})][-+])(\d+\.?\d*|\.\d+)[eE]([-+]?\d{1,3})(?![\w^]|\.\d)")
 _TIMES_TEN = re.compile(r"^(-?\d+\.?\d*) ?(?:\\times|\\cdot|[x*\u00d7]) ?10\^\{?([-+]?\d{1,3})\}?$")
 
@@ -40,7 +39,7 @@ _NAMES = """
     in inch inches | ft foot feet | yd yard | mi mile | mg milligram | g gram | kg kilogram | oz ounce | lb pound
     ml milliliter millilitre | l liter litre | gal gallon | dollar usd | cent | euro | rad radian | ° degree
     ms millisecond | s sec second | min minute | h hr hour | day | week | month | yr year | am | pm
-    2 sq square squared | 3 cu cubic cubed | thousand | million | billion | trillion
+    2 sq square squared | 3 cu cubic cubed
 """
 _GROUPS = [group.split() for group in re.split(r"[|\n]", _NAMES)]
 _UNITS = {name: group[0] for group in _GROUPS for name in group}
@@ -56,7 +55,7 @@ _VALUE_AND_WORDS = re.compile(
 
 def plain(text: str) -> str:
     """A bare answer without delimiters, fonts, spacing and the full stop."""
-    text = _DECORATION.sub("", text)
+    text = _DECORATION.sub("", re.sub(r"(?<=\d)(?:,\\!|\{,\})\s*(?=\d{3})", ",", text))  # 48,\! 213
     text = _SPACE.sub(" ", text)
     text = _FONT.sub(r" \1", text)
     text = _DEGREE.sub("°", text).replace(" OR ", " or ")
@@ -72,22 +71,13 @@ def ends_in_text(text: str) -> bool:
 
 
 def _in_digits(found: re.Match[str]) -> str:
-    exponent = _SCALES.get(found[2], found[2])
-    return format(Decimal(f"{found[1]}e{exponent}"), "f")
+    exponent = _SCALES.get(found[2].lower(), found[2])
+    return format(Decimal(f"{found[1].replace(',', '')}e{exponent}"), "f")
 
 
 def written_out(text: str) -> str:
     """3.2e8 and 3.2 \\times 10^8 as 320000000."""
     return _TIMES_TEN.sub(_in_digits, _E_NOTATION.sub(_in_digits, text))
-
-
-def other_reading(text: str) -> str | None:
-    """2 million is 2000000 as well as 2 of a unit, and 2e-1 may hold Euler's number."""
-    if scaled := _SCALED.fullmatch(text):
-        return _in_digits(scaled)
-    if euler := _MAYBE_EULER.fullmatch(text):
-        return f"{euler[1]} {euler[2]}"
-    return None
 
 
 def _numbers(text: str) -> list[str]:
@@ -120,7 +110,7 @@ def _unit(word: str) -> str | None:
 
 def split(written: str) -> tuple[str, str]:
     """A plain value and its unit, which may be empty. 5m is a length, but 1 + 5m and 5m^4 are algebra."""
-    text = plain(written)
+    text = _SCALED.sub(_in_digits, plain(written))
     found = _VALUE_AND_WORDS.fullmatch(text)
     if not found:
         return text, ""

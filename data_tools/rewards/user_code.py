@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,6 +106,8 @@ def _time_limit(seconds: float) -> Iterator[None]:
 
 
 def _numbers(values: Any) -> list[float | None]:
+    if isinstance(values, Mapping | Set | str | bytes):  # whose keys or characters would pass for rewards
+        raise TypeError(f"it must return a list with a number for each completion, not a {type(values).__name__}")
     return [None if value is None else float(value) for value in values]
 
 

@@ -1,5 +1,6 @@
 """What the tools that only sample have in common: their flags, and a loaded model."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -7,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from common import Engine, Model, Source
 from common.console import progress
+from common.errors import require
 from common.flags import EngineFlags, ModelFlags, SamplerFlags, flag
 from common.sampling.local import jobs_of
 from common.sampling.options import Job, Options, Sample
@@ -17,7 +19,7 @@ from data_tools.agent.flags import AgentFlags
 from data_tools.reading import chat, prompts, thoughts
 from data_tools.reading.flags import TemplateFlags
 from data_tools.rewards import checking
-from data_tools.rewards.functions import Rewards, passes
+from data_tools.rewards.functions import Rewards
 
 T = TypeVar("T")
 
@@ -104,8 +106,14 @@ class Sampler:
         return Rewards.of(self.cfg, self.agent, [name for problem in problems for name in problem.columns])
 
     def read(self, specs: Sequence[str], template: bool = True) -> list[prompts.Problem]:
-        cfg, longest = self.cfg, self.source.context and self.source.context - 1
-        return prompts.read(specs, self.encoder, longest, cfg.prompt_column, cfg.system_prompt, cfg.limit, template)
+        cfg = self.cfg
+        return prompts.read(specs, self.encoder, None, cfg.prompt_column, cfg.system_prompt, cfg.limit, template)
+
+    def fitting(self, problems: Sequence[prompts.Problem]) -> list[prompts.Problem]:
+        """Those whose prompts leave room for an answer."""
+        found = [problem for problem in problems if len(problem.ids) < (self.context or math.inf)]
+        require(found, f"every prompt fills the context of {self.source.name}")
+        return found
 
     def sample(self, ids: Sequence[Any], count: int = 1, key: int = 0, first: int = 0, **changes: Any) -> list[Sample]:
         """`count` samples of the first prompt, then of the second, and so on."""
@@ -127,8 +135,12 @@ class Sampler:
         whole = thoughts.opening(self.tokenizer, sample.turns[-1].prompt if self.has_tools else problem.ids) + text
         record = {"prompt": problem.prompt, "completion": text, "answer": problem.answer}
         record |= {"messages": sample.messages} if self.has_tools else {}
-        marks = {"right": passes(check, whole, problem), "parsable": checking.is_parsable(whole)}
-        return record | marks | {"cut_off": not sample.finished}
+        right = checking.grade(check, whole, problem.answers)
+        return record | {
+            "right": right,
+            "parsable": right or checking.is_parsable(whole),
+            "cut_off": not sample.finished,
+        }
 
     def graded(
         self, problems: Sequence[prompts.Problem], k: int, check: Callable[[str, str], bool]

@@ -10,6 +10,7 @@ from common.errors import require
 from common.flags import flag
 from data_tools.reading import puzzles
 from data_tools.reading.row import Row
+from data_tools.reading.rows import for_evaluation
 from data_tools.reading.sudoku_rules import Grid, clash, drawn
 from data_tools.shared.candidates import Candidates
 from data_tools.shared.inference import Sampler, SamplingFlags
@@ -86,13 +87,13 @@ def candidates_of(model: str, cfg: QuestionFlags) -> Candidates:
 
 def evaluate(cfg: Evaluate) -> None:
     waiting = [candidates_of(model, cfg) for model in cfg.models]  # a wrong name fails now, not after an hour
-    held_out = puzzles.read(cfg.data, max(one.stage for one in waiting), cfg.limit)
+    held_out = puzzles.read(for_evaluation(cfg.data), max(one.stage for one in waiting), cfg.limit)
     records = []
     for model in cfg.models:
         candidates = waiting.pop(0)  # so that its weights are freed before the next model's load
         found = candidates.score([puzzles.cells_to_evaluate(puzzle, candidates.stage) for puzzle in held_out])
         shown = {column: found.get(name, "") for name, column in COLUMNS.items()}
-        records.append({"model": model, "stage": candidates.stage, **shown})
+        records.append({"model": model, "stage": candidates.stage, "puzzles": len(held_out), **shown})
     say(table(records))
 
 

@@ -1,5 +1,6 @@
 """A few seconds' run of each recipe, on tiny models."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -58,6 +59,15 @@ def pairs(folder):
     return runs.jsonl(folder / "pairs.jsonl", ROWS)
 
 
+def reworded(path):
+    """Beside a JSONL file, the same rows under other prompts, to evaluate on."""
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    for row in rows:
+        name = "prompt" if "prompt" in row else "question"
+        row[name] = "So " + row[name]
+    return runs.jsonl(path.with_stem(f"{path.stem}-reworded"), rows)
+
+
 def flags_by_recipe(folder, model, teacher, packed, pairs):
     (folder / "a.txt").write_text("\n".join("0" * n + "1234341221434321"[n:12] + "4320" for n in range(1, 4)))
     (folder / "b.txt").write_text("0004341221434321")
@@ -73,5 +83,13 @@ def flags_by_recipe(folder, model, teacher, packed, pairs):
         "reward_model": dict(center_coef=0.01),
         "distill": dict(teacher=teacher, temperature=2),
     }
-    shared = dict(model=model, data=pairs, eval_data=pairs, eval_rows=3, global_batch=6, max_steps=3, lr=1e-4)
+    shared = dict(
+        model=model,
+        data=pairs,
+        eval_data=pairs != "-" and reworded(pairs),
+        eval_rows=3,
+        global_batch=6,
+        max_steps=3,
+        lr=1e-4,
+    )
     return {recipe: shared | dict(engine="ddp") | own.get(recipe, {}) for recipe in RECIPES}

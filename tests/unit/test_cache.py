@@ -22,7 +22,8 @@ import pytest
 from common import Example
 from common.errors import UserError
 from data_tools import ChatData, ChatFlags, Encoder, PromptData, PromptFlags
-from data_tools.reading import batches, prompts, rows
+from data_tools.reading import batches, prompts, rows, shapes
+from data_tools.reading.rendering import Renderer
 from data_tools.reading.words import Words, ids_of
 from helpers import tiny
 from helpers.runs import ROOT, jsonl, run, words
@@ -44,7 +45,7 @@ def flags(saved, tmp_path):
 
 
 def entries():
-    return {path: path.stat().st_mtime_ns for path in Path(os.environ["ONEPAN_CACHE"]).glob("*/*.arrow")}
+    return {path: path.stat().st_ino for path in Path(os.environ["ONEPAN_CACHE"]).glob("*/*.arrow")}
 
 
 def plain(row, encoder):
@@ -68,8 +69,20 @@ def test_workers_and_a_second_start_give_the_stock_ids_and_the_same_counts(flags
     assert load(flags) == stock(flags)
     first, written = capsys.readouterr().out, entries()
     assert "80 of 90 rows kept; 10 dropped: no answer; 45 with an unused column 'id'" in first
-    assert load(flags) == stock(flags) and capsys.readouterr().out == first
-    assert entries() == written and len(written) == 1
+    assert load(flags) == stock(flags)
+    used, second = capsys.readouterr().out.split("\n", 1)
+    assert "read from the cache" in used and second == first and entries() == written and len(written) == 1
+
+
+def test_the_cache_is_private_and_forgets_what_has_not_been_used_for_a_month(flags):
+    for length in (100, 101):
+        load(flags | dict(max_length=length))
+    recent, old = entries()
+    for path, days in ((recent, 29), (old, 31)):
+        os.utime(path, (time.time() - 86400 * days,) * 2)
+    load(flags)
+    assert len(entries()) == 2 and recent in entries() and old not in entries()
+    assert recent.parent.stat().st_mode & 0o777 == 0o700
 
 
 def test_rows_are_encoded_in_other_processes(flags):
@@ -202,6 +215,14 @@ def test_an_edited_encoder_runs_at_every_start(flags, kind, tmp_path, monkeypatc
     for number in (7, 8):
         (tmp_path / "number").write_text(str(number))
         assert ChatData(cfg, encoder)[89].branches[0].ids[1] == number
+
+
+@pytest.mark.parametrize("owner", [shapes, Renderer], ids=["a helper", "a method"])
+def test_a_patch_to_the_reader_runs_at_every_start(flags, owner, monkeypatch):
+    name = "conversation" if owner is shapes else "turn"
+    own = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: own(*arguments))
+    assert load(flags) == stock(flags) and not entries()
 
 
 def test_an_error_in_a_worker_names_its_row_and_leaves_no_entry(flags):

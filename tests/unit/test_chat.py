@@ -88,13 +88,18 @@ def test_without_a_template_the_end_token_is_trained_though_it_is_the_pad_token(
         encode(messages("a", "b"), None)
 
 
-def test_long_rows_are_dropped_or_cut_and_counted():
+def test_an_answer_that_does_not_fit_whole_is_dropped_and_counted():
     for size in (100, 10**7):
-        encoder, example = encode(messages("x" * size, "b"), max_length=40)
-        assert example is None and encoder.notes == {"dropped: prompt longer than --max-length": 1}
-        encoder, example = encode(messages("a", "x" * size), max_length=40)
-        assert example.n_tokens == 40 and encoder.show(example).endswith("xx]]")
-        assert encoder.notes == {"cut at --max-length": 1}
+        for row in (messages("x" * size, "b"), messages("a", "x" * size)):
+            encoder, example = encode(row, max_length=40)
+            assert example is None and encoder.notes == {"dropped: longer than --max-length": 1}
+        encoder, example = encode(messages("a", "b", "c", "x" * size), max_length=60)
+        assert encoder.show(example).endswith("[[b<|im_end|>]]")
+        assert encoder.notes == {"without the turns past --max-length": 1}
+        encoder, example = encode({"text": "x" * size}, max_length=40)
+        assert example.n_tokens == 40 and encoder.notes == {"cut at --max-length": 1}
+    length = encode(messages("a", "b"))[1].n_tokens
+    assert encode(messages("a", "b"), max_length=length)[1] and not encode(messages("a", "b"), max_length=length - 1)[1]
     assert encode(messages("a", " "))[0].notes == {"dropped: no answer": 1}
     assert encode(messages("", "b"))[0].notes == {"dropped: empty prompt": 1}
 

@@ -1,20 +1,20 @@
 """Verdicts on the text of an answer."""
 
-import gc
 import json
-import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
+from data_tools.rewards import checking
 from data_tools.rewards.checking import is_exact, is_parsable, is_right
 from helpers.runs import ROOT
 
 GRADED = [
     json.loads(line)
-    for name in ("answer-line", "corrected-box", "e-notation", "reasoning-in-special-tokens", "wrong-accepted")
-    for line in (ROOT / "tests" / "inputs" / f"grade-{name}.jsonl").read_text().splitlines()
+    for path in sorted((ROOT / "tests" / "inputs").glob("grade-*.jsonl"))
+    for line in path.read_text().splitlines()
 ]
 FRAMES = [
     "Try 7.\n\nAnswer: %s",
@@ -71,8 +71,8 @@ ANSWERS = [
     ("3.2e8", r"3.2 \times 10^{8}", "3.2"),
     ("320000000", "3.2E+8", "3.2e7"),
     ("2000000", "2 million", "2 billion"),
-    ("2 million", "2", "2 billion"),
-    ("2e-1", "-1 + 2e", "0.02"),
+    ("2 million", "2,000,000", "2"),
+    ("2e-1", "2e - 1", "0.02"),
     ("(e-1)^2", "e^2-2e+1", "e^2-20"),
     ("1.6e-19", r"1.6\times10^{-19}\text{ C}", "1.6e-18"),
     (r"(30^\circ, 60^\circ)", "(30, 60)", "(60, 30)"),
@@ -124,10 +124,27 @@ def test_each_kind_of_answer_in_each_frame(answer, equal, wrong):
         ("Light covers 3e8 metres.", "300000000", "3"),
         ("\\boxed{\\textbf{(B)}\\ 12}", "12", "C"),
         ("\\boxed{7}", "Add 3 and 4 to get $\\boxed{7}$.", "Add 7 and 1 to get $\\boxed{8}$."),
-        ("He has 5", "She has 5 apples.", "She has 6 apples."),
-        ("We get $18$. The answer is correct.", "18", "8"),
+        ("He has 5", "She has 2 and 3. The answer is: 5", "She has 5 apples."),
+        ("We get $\\boxed{18}$. The answer is correct.", "18", "8"),
+        ("She sells 9 eggs.\nShe makes 9 * 2 = $<<9*2=18>>18 every day.\n#### 18", "18", "9"),
+        ("Therefore, she makes 9 * 2 = $18 every day at the market.", "18", "9"),
+        ("Therefore, Janet makes **$18** every day.", "18", "1"),
+        ("3 and 4 are 7, so he has 14 in all.", "14", "7"),
+        ("The answer is 18 because 9 * 2 is not 20.", "18", "20"),
+        ("The answer is B, not A.", "B", "A"),
+        ("The answer is **B**", "B", "A"),
+        ("The best choice is (C) 12.", "C", "A"),
+        ("I pick D.", "D", "I"),
+        ("The answer is 5!", "120", "5"),
+        ("The answer to the problem is $\\frac{1}{2}$.", "0.5", "2"),
+        ("Since $x$ is not 3, the sum is $\\boxed{4}$. No other value works.", "4", "3"),
+        ("It is $\\frac12$, or $\\boxed{0.5}$.", "1/2", "2"),
+        ("So\n\\[\nx = 3 + 4 = 7\n\\]", "7", "4"),
+        ("Final Answer: The final answer is $x = 1$ or $x = -2$. I hope it is correct.", "1, -2", "1"),
+        ("Answer: cannot be determined", "cannot be determined", "0"),
+        ("Paris.", "Paris", "Pairs"),
+        ("The town has $4.5 million.", "4500000", "4.5"),
         ("So we get $0^\\circ \\text{ and } 360^\\circ$ in all.", "0^\\circ \\text{ and } 360^\\circ", "0"),
-        ("\\boxed{\\frac{n!}{k!}", "\\frac{n!}{k!", "n"),
         ("\\boxed{x = 5}", "5", "-5"),
     ],
 )
@@ -136,7 +153,54 @@ def test_worked_solutions(completion, answer, wrong):
     assert not is_right(completion, wrong)
 
 
-@pytest.mark.parametrize("completion", ["", "Answer:", "\\boxed{}", "It is \\boxed{0", "I do not know"])
+@pytest.mark.parametrize(
+    "completion",
+    [
+        "It is 12 or 13.",
+        "It is 13, or 12",
+        "\\boxed{13} or \\boxed{12}",
+        "\\boxed{11}\n\\boxed{13}\n\\boxed{12}",
+        "\\boxed{12} or 13",
+        "It is not \\boxed{12}.",
+        "Maybe \\boxed{12}",
+        "\\boxed{12}. No, that is wrong.",
+        "\\boxed{12}. Final answer: 12 or perhaps 13",
+        "Answer: 12\nOr maybe 13.",
+        "Answer: 12, 13",
+        "Answer: 11 13 12",
+        "The answer is not 12.",
+        "The answer is 12, but it could also be 13.",
+        "The answer is 12. It might be 13.",
+        "The answer is more than 12.",
+        "The answer is between 12 and 13.",
+        "The answer isn't 12",
+        "Is it 12?",
+        "I tried 11, 13 and 12.",
+        "Answer: (B) 12 or 13",
+        "Answer: (B), 12",
+        "Answer: (B) C",
+        "Answer: (B) and (C)",
+        "Answer: B or C",
+        "Answer: B/C",
+        "The answer is B or maybe C.",
+        "Answer: 12 thousand",
+    ],
+)
+def test_hedging_is_wrong(completion):
+    assert [
+        (check, answer) for check in (is_right, is_exact) for answer in ("12", "B") if check(completion, answer)
+    ] == []
+
+
+def test_a_long_reference_is_not_read_as_prose():
+    polynomial = " + ".join(f"{n + 2} x^{{{n}}} y z" for n in range(30, 0, -1)) + " + 1"
+    assert is_right(f"\\boxed{{{polynomial}}}", polynomial) and not is_right("\\boxed{1}", polynomial)
+    assert not is_right("\\boxed{1}", "for all n with n > 1")
+
+
+@pytest.mark.parametrize(
+    "completion", ["", "Answer:", "\\boxed{}", "It is \\boxed{0", "I do not know", "The.", "It", "Answer: The"]
+)
 def test_no_answer_is_wrong_and_not_parsable(completion):
     assert not is_right(completion, "0")
     assert not is_parsable(completion)
@@ -162,18 +226,17 @@ def test_exact(completion, answer, right):
 @pytest.mark.slow
 def test_monstrous_answers_are_graded_and_do_not_hang():
     texts = "['9^9^9^9', r'\\boxed{9^{9^{9^9}}}', '1+' * 50000 + '1', '$' + '(' * 10**5, 'word ' * 20000 + 'is 5']"
-    script = f"from data_tools.rewards.checking import is_right; print([is_right(text, '5') for text in {texts}])"
+    script = (
+        f"from data_tools.rewards.checking import *; print([bool(grade(is_right, text, ['5'])) for text in {texts}])"
+    )
     printed = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120, cwd=ROOT)
     assert printed == "[False, False, False, False, True]\n"
 
 
-def test_no_garbage_is_collected_within_a_time_limit():
-    thresholds, time_left = gc.get_threshold(), []
-    gc.set_threshold(20)
-    gc.callbacks.append(lambda *_: time_left.append(signal.getitimer(signal.ITIMER_REAL)[0]))
-    try:
-        assert is_right("So \\boxed{(q + 7)^2}", "q^2 + 14q + 49")
-    finally:
-        gc.callbacks.pop()
-        gc.set_threshold(*thresholds)
-    assert not any(time_left) and gc.isenabled()
+def test_a_pause_is_a_time_out_and_is_not_remembered(monkeypatch):
+    monkeypatch.setattr(checking, "SECONDS", 1)
+    with monkeypatch.context() as paused:
+        paused.setattr("math_verify.parser.extract_target_from_pred", lambda *_, **__: time.sleep(5))
+        assert checking.grade(is_right, "So \\boxed{(q + 7)^2}", ["q^2 + 14q + 49"]) is None
+    monkeypatch.undo()
+    assert checking.grade(is_right, "So \\boxed{(q + 7)^2}", ["q^2 + 14q + 49"]) is True

@@ -64,11 +64,28 @@ def test_every_entry_is_read_or_named_once(tmp_path, capsys):
 @pytest.mark.parametrize(
     "stray", ["test/0000.parquet", "gsm_test.parquet", "valSet.csv", "DATASHEET.md", "README.md", "notes.txt"]
 )
-def test_a_stray_file_is_named(stray, pattern, tmp_path, capsys):
+def test_a_stray_file_is_skipped_and_named(stray, pattern, tmp_path, capsys):
     make(tmp_path, "latest.jsonl", stray)
-    assert (stray in listed(tmp_path, pattern)) == (stray != "README.md")
+    assert listed(tmp_path, pattern) == ["latest.jsonl"]
     said = capsys.readouterr().out
     assert f"({stray})" in said and "latest" not in said
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "others"),
+    [
+        (["train.jsonl"], ["test.jsonl"], ["NOTES.txt", "stats.json"]),
+        (["data/train-00000-of-00001.jsonl"], ["data/validation-00000-of-00001.jsonl"], ["data/test-00000.jsonl"]),
+        (["train/a.txt", "train/b.txt"], ["test/a.txt"], ["notes.txt"]),
+        (["wiki.train.txt"], ["wiki.valid.txt"], []),
+        (["a test of time.txt", "night_train.txt"], [], []),
+    ],
+)
+def test_the_splits_of_a_folder(train, test, others, tmp_path):
+    make(tmp_path, *train, *test, *others)
+    assert listed(tmp_path) == train
+    assert rows.items(rows.test_splits([str(tmp_path)])) == [tmp_path / name for name in test]
+    assert len(rows.resolve(f"{tmp_path}:all")) == len(train + test + others)
 
 
 def test_files_that_are_asked_for_need_no_warning(tmp_path, capsys):
@@ -85,7 +102,7 @@ def test_a_saved_dataset_gives_its_training_rows_once(tmp_path, capsys):
     datasets.DatasetDict(train=train, test=train.select([0])).save_to_disk(tmp_path, num_shards={"train": 3, "test": 1})
     datasets.load_from_disk(tmp_path)["train"].map(lambda row: {"text": "mapped"})  # leaves a cache among the shards
     assert texts(tmp_path) == texts(tmp_path / "train") == expected
-    assert "splits other than train (test)" in capsys.readouterr().out
+    assert "outside the train split" in capsys.readouterr().out
     assert texts(tmp_path / "test") == ["row 0"]
     (tmp_path / "train" / "data-00001-of-00003.arrow").unlink()
     with pytest.raises(UserError, match=r"data-00001-of-00003\.arrow is missing"):

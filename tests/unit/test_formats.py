@@ -1,4 +1,4 @@
-"""Each format as its usual writer saves it, under its own name and under others."""
+"""Each format as its usual writer saves it."""
 
 import csv
 import datetime
@@ -16,6 +16,8 @@ import pytest
 
 from common.errors import UserError
 from data_tools.reading import documents, rows
+from helpers.chats import INPUTS
+from helpers.runs import run
 
 ROWS = [{"prompt": "café, a; b", "completion": 'two\nlines "x"'}, {"prompt": "0012", "completion": "ü"}]
 FRAME = pandas.DataFrame(ROWS)
@@ -56,14 +58,23 @@ WRITERS = {
 }
 
 
-@pytest.mark.parametrize("rename", ["{}", "{}.bak", "train", "data.txt"])
 @pytest.mark.parametrize("name", WRITERS)
-def test_a_format_is_read_with_its_origin_under_any_name(name, rename, tmp_path):
+def test_a_format_is_read_with_its_origin(name, tmp_path):
     origin, write = WRITERS[name]
-    path = tmp_path / rename.format(name)
-    write(path)
+    write(path := tmp_path / name)
     assert [(row.value, row.origin) for row in rows.read([str(path)])] == [(row, origin) for row in ROWS]
     assert [piece.text for piece in documents.read([str(path)], "completion")] == [row["completion"] for row in ROWS]
+
+
+@pytest.mark.parametrize("rename", ["{}.bak", "train", "data.txt"])
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_table_under_another_name_is_refused(name, rename, tmp_path):
+    WRITERS[name][1](path := tmp_path / rename.format(name))
+    for reader in (rows.read, documents.read):
+        with pytest.raises(
+            UserError, match=r"end its name in|call it \.jsonl or \.csv|save the file as UTF-8|cannot be read"
+        ):
+            list(reader([str(path)]))
 
 
 def test_lines_above_a_header_are_named(tmp_path, capsys):
@@ -76,31 +87,14 @@ def test_a_short_row_is_remarked_on(tmp_path):
     assert [row.notes for row in rows.read([str(path)])] == [set(), {"with fewer cells than the header"}]
 
 
-def test_a_table_of_one_column_is_no_text(tmp_path):
-    path = written(tmp_path / "train", FRAME[["completion"]].to_csv(index=False, header=["text"]))
-    assert [piece.text for piece in documents.read([str(path)])] == [row["completion"] for row in ROWS]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        '{"text": "a"}\n{"text": "b" oops}\n{"text": "c"}\n',
-        '# exported today\n{"text": "a"}\n{"text": "b"}\n',
-        "{'text': 'a'}\n{'text': 'b'}\n",
-        '{"text": "a"}\n{"text": "cut of',
-    ],
-)
-def test_damaged_json_under_another_name_is_refused(text, tmp_path):
-    with pytest.raises(UserError, match="not valid JSON"):
-        list(documents.read([str(written(tmp_path / "train.txt", text))]))
-
-
 @pytest.mark.parametrize(
     "lines",
     [
         ["[1] A footnote.", "[2] Another."],
         ["{name} is a placeholder", "and so is {this}"],
         ["Hello, world", "Goodbye, moon", "Again, please"],
+        ["text", "is what follows"],
+        ["Question, answer", "Thesis, antithesis"],
         ["Question, answer me", "in plain words"],
         ['{"title": "front matter"}', "Then prose.", "More prose."],
     ],
@@ -110,7 +104,6 @@ def test_prose_stays_text(lines, tmp_path):
     assert [(row.value, row.origin) for row in found] == [(line, "text") for line in lines]
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "train"])
 @pytest.mark.parametrize(
     "values",
     [
@@ -125,8 +118,8 @@ def test_prose_stays_text(lines, tmp_path):
     ],
     ids=str,
 )
-def test_a_line_of_json_is_one_row(name, values, tmp_path):
-    assert read(written(tmp_path / name, "\n".join(map(json.dumps, values)))) == values
+def test_a_line_of_json_is_one_row(values, tmp_path):
+    assert read(written(tmp_path / "a.jsonl", "\n".join(map(json.dumps, values)))) == values
 
 
 @pytest.mark.parametrize("index", [[0, 1], [10, 9], ["x", "y"]], ids=str)
@@ -134,12 +127,11 @@ def test_a_line_of_json_is_one_row(name, values, tmp_path):
 def test_every_orient_of_pandas(orient, index, tmp_path):
     expected = [row | {"messages": CHAT} for row in ROWS]
     pandas.DataFrame(expected, index).to_json(tmp_path / "a.json", orient=orient)
-    assert read(tmp_path / "a.json") == expected
+    assert [{name: row[name] for name in row if name != "index"} for row in read(tmp_path / "a.json")] == expected
 
 
-def test_lists_of_values_of_columns_and_of_texts(tmp_path):
+def test_lists_of_values_and_of_texts(tmp_path):
     assert read(written(tmp_path / "a.json", FRAME.to_json(orient="values"))) == FRAME.values.tolist()
-    assert read(written(tmp_path / "b.json", json.dumps(FRAME.to_dict("list")))) == ROWS
     assert read(written(tmp_path / "c.json", '["one text", "another"]')) == ["one text", "another"]
 
 
@@ -158,14 +150,14 @@ def test_what_stands_beside_wrapped_rows_is_named(tmp_path, capsys):
         [['"opened', "a"], ["b", "c"], ['closed"', "d"]],
         [["a", '"opened'], ["b", "c"], ["d", 'a nail of 5"']],
         [['"opened', "a"], ["b", 'closed"']],
-        [['"a, b"', "c, d"]],
         [["a", "b"]] * 5000 + [['"late"', "c"]],
     ],
     ids=lambda cells: str(cells[-2:]),
 )
-def test_a_plain_tsv_keeps_its_quotes_and_its_rows(cells, tmp_path):
+def test_a_tsv_whose_quotes_may_be_text_is_refused(cells, tmp_path):
     path = written(tmp_path / "a.tsv", "\n".join(map("\t".join, [["prompt", "completion"], *cells])))
-    assert [list(row.values()) for row in read(path)] == cells
+    with pytest.raises(UserError, match=r"line \d+: .*save it as JSONL"):
+        read(path)
 
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
@@ -176,10 +168,30 @@ def test_a_tsv_from_pandas_loses_the_quotes_that_pandas_added(cell, quoting, tmp
     assert read(tmp_path / "a.tsv") == expected
 
 
-def test_a_tsv_that_reads_either_way_has_a_warning(tmp_path, capsys):
-    path = written(tmp_path / "excel.tsv", 'prompt\tcompletion\n"a, b"\tc\n')
-    assert read(path) == [{"prompt": "a, b", "completion": "c"}]
-    assert "line 2: quotes are taken to enclose a cell" in capsys.readouterr().out
+def test_a_tsv_from_excel_loses_the_quotes_around_a_comma_and_keeps_those_within_a_cell(tmp_path):
+    path = written(tmp_path / "excel.tsv", 'prompt\tcompletion\n"a, b"\tsay "c"\n')
+    assert read(path) == [{"prompt": "a, b", "completion": 'say "c"'}]
+
+
+def test_excel_on_windows_is_an_ordinary_file_whose_encoding_is_named(saved, tmp_path):
+    path = INPUTS / "excel-on-windows.csv"
+    assert read(path)[1] == {"prompt": "0. Was kostet ein Brötchen?", "completion": "Ungefähr 0,60 €."}
+    assert "read as Windows-1252" in run("sft", model=saved(), data=path, out=tmp_path, dry_run=True).splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "It’s “déjà vu” – a naïve façade."),
+        ("cp1250", "Zażółć gęślą jaźń, dzień dobry, proszę usiąść."),
+        ("cp1251", "Сколько стоит хлеб? Около сорока рублей."),
+        ("cp932", "東京の人口はどのくらいですか。"),
+        ("gbk", "北京的人口有多少？大约两千万。"),
+    ],
+)
+def test_a_code_page_is_read(encoding, text, tmp_path):
+    (tmp_path / "a.csv").write_bytes(("prompt;completion\r\n" + f"{text};{text}\r\n" * 3).encode(encoding))
+    assert read(tmp_path / "a.csv") == [{"prompt": text, "completion": text}] * 3
 
 
 def test_parquet_values_are_those_that_were_written(tmp_path):
@@ -201,6 +213,12 @@ def test_parquet_values_are_those_that_were_written(tmp_path):
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     expected = [{name: cells[n] for name, (cells, _) in columns.items()} for n in range(2)]
     assert repr(read(tmp_path / "a.parquet")) == repr(expected)
+
+
+def test_objects_that_datasets_stores_as_json_are_parsed(tmp_path):
+    features = datasets.Features({"messages": datasets.List(datasets.Json())})
+    datasets.Dataset.from_list([{"messages": CHAT}], features).to_parquet(tmp_path / "train.parquet")
+    assert read(tmp_path / "train.parquet") == read(f"hf:{tmp_path}") == [{"messages": CHAT}]
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl.gz"])
@@ -233,8 +251,8 @@ def test_utf16_without_a_mark(text, encoding, tmp_path):
 
 
 def test_utf8_is_never_taken_for_anything_else(tmp_path):
-    short = ["a", "é", "日本", "Bush hid the facts", "+AGE-", "\x1b$B", "\x01\x02é", "GIF89a é", "# coding: utf-16 é"]
-    cut_by_the_sample = ["a" * n + "日😀" for n in range(4088, 4098)]
+    short = ["a", "é", "日本", "Bush hid the facts", "+AGE-", "\x01\x02é", "GIF89a é", "# coding: utf-16 é"]
+    cut_by_the_sample = ["a" * n + "日😀" for n in (4096, *range(2**18 - 4, 2**18 + 2), 2**20)]
     for text in [*short, *cut_by_the_sample, "中文" * 3000]:
         assert read(written(tmp_path / "a.txt", text)) == [text]
 

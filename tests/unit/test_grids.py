@@ -56,7 +56,7 @@ def test_a_json_file_of_one_grid(value, tmp_path):
 )
 def test_a_grid_of_the_wrong_shape_is_refused(text, message, tmp_path):
     with pytest.raises(UserError, match=message):
-        grids(tmp_path / "a.txt", text)
+        grids(tmp_path / ("a.jsonl" if text[0] == "{" else "a.txt"), text)
 
 
 def test_unused_columns_and_titles_are_counted(tmp_path, capsys):

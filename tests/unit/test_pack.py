@@ -9,7 +9,8 @@ from common.errors import UserError
 from common.models import vocab
 from data_tools.reading import documents
 from helpers import tiny
-from helpers.runs import run
+from helpers.chats import INPUTS
+from helpers.runs import jsonl, run
 
 
 def pack(tmp_path, data, tokenizer, name="out", **flags):
@@ -42,6 +43,35 @@ def test_a_long_file_in_pieces_equals_the_file_tokenized_whole(kind, tmp_path, m
     assert manifest["tokens"]["read"] == len(stream) and manifest["bytes"]["read"] == len(text.encode())
     table = vocab.token_bytes(tok)
     assert b"".join(table[n] for n in stream).lstrip() == text.encode().lstrip()
+
+
+def documents_in(blocks, end):
+    """The whole ones."""
+    return [tuple(ids) for ids in np.split(np.ravel(blocks), np.flatnonzero(np.ravel(blocks) == end) + 1)[:-1]]
+
+
+def test_whole_documents_are_held_out_with_their_copies_and_end_in_end_of_text(tmp_path):
+    tok = tiny.tokenizer()
+    tok.eos_token = "<|im_end|>"
+    tok.save_pretrained(tmp_path / "tok")
+    data, end = INPUTS / "documents-for-a-chat-tokenizer.jsonl", tok.convert_tokens_to_ids("<|endoftext|>")
+    whole = {(*tok.encode(json.loads(line)["text"]), end) for line in data.read_text().splitlines()}
+    manifest, *splits = pack(tmp_path, [data, data], tmp_path / "tok", eval_fraction=0.1)
+    train, held = (set(documents_in(blocks, end)) for blocks in splits)
+    assert manifest["eos_token_id"] == end and len(held) > 1 and not train & held and train | held == whole
+    manifest, train, _ = pack(tmp_path, data, tmp_path / "tok", "other", end_token="<|im_end|>")
+    assert manifest["eos_token_id"] == tok.eos_token_id and documents_in(train, tok.eos_token_id)
+    with pytest.raises(UserError, match="has no token <nothing>"):
+        pack(tmp_path, data, tmp_path / "tok", "third", end_token="<nothing>")
+
+
+def test_a_folders_test_split_is_held_out_and_its_documents_are_not_trained_on(tmp_path, saved):
+    (tmp_path / "set").mkdir()
+    for name, marks in (("train", "~^"), ("test", "^")):
+        jsonl(tmp_path / "set" / f"{name}.jsonl", [{"text": mark * 15} for mark in marks])
+    manifest, train, held = pack(tmp_path, tmp_path / "set", saved())
+    assert [tiny.tokenizer().decode(block[:-1]) for block in train + held] == ["~" * 15, "^" * 15]
+    assert manifest["tokens"] == {"read": 48, "train": 16, "eval": 16, "dropped": 16, "remainder": 0}
 
 
 def test_markers_in_the_text_stay_text_unless_asked(tmp_path, saved):

@@ -82,12 +82,19 @@ def test_rows_across_read_boundaries_keep_their_line_numbers(tmp_path):
     [
         ("a.jsonl", JSONL.encode() + b'{"prompt": 1\n{"prompt": 2}\n', "a.jsonl, line 3: not valid JSON"),
         ("a.json", json.dumps(ROWS).encode()[:-1], "ends inside its array"),
-        ("a.jsonl", b"[" * 10**5, "nested too deeply"),
-        ("a.csv", CSV.encode("cp1252"), "a.csv, line 2: not UTF-8"),
-        ("a.csv", CSV.encode() + b"a,b,c\n", "a.csv, line 5: not valid CSV .3 cells"),
-        ("a.csv", CSV.encode() + b'"open,b\nc,d\n', "a.csv, line 5: not valid CSV"),
+        ("a.jsonl", b"[" * 10**5, "nested more than 100 deep"),
+        ("a.jsonl", b'{"prompt": ' + b"[" * 700 + b"]" * 700 + b"}", "line 1: the row is nested more than 100 deep$"),
+        ("a.jsonl", JSONL.encode() + b'{"prompt": "a", "prompt": "b"}', "line 3: the key 'prompt' stands twice"),
+        ("a.jsonl", b'{"messages": [{"content": "a", "content": "b"}]}', "the key 'content' stands twice"),
+        ("a.jsonl", b'{"prompt": "a", "Prompt": "b"}', "line 1: two columns are called prompt"),
+        ("a.csv", b"prompt,note,note\na,b,c\n", "two columns are called note"),
+        ("a.csv", b"prompt,,completion\na,b,c\n", "line 2: column 2 holds text, but has no name"),
+        ("a.csv", b",prompt,completion\nA passage.,b,c\n", "line 2: column 1 holds text, but has no name"),
+        ("a.csv", b"prompt\n" + b"a\n" * 10**6 + b"caf\xe9", "a.csv, line 1000002: not utf-8 text"),
+        ("a.csv", CSV.encode() + b"a,b,c\n", "a.csv, line 5: 3 cells under a header of 2"),
+        ("a.csv", CSV.encode() + b'"open,b\nc,d\n', "a.csv, line 5: unexpected end of data"),
         ("a.csv", b"prompt,Prompt\na,b\n", "two columns"),
-        ("a.csv", b"PK\x03\x04", "workbook"),
+        ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "cannot be read"),
         ("a.parquet", b"nonsense", "not a readable Parquet"),
     ],
@@ -106,7 +113,31 @@ def test_an_oversized_row_is_refused(name, start, tmp_path):
         read(tmp_path / name)
 
 
-@pytest.mark.parametrize("spec", ["nowhere.jsonl", "no/where.jsonl", "*.nothing", "tests/typo"])
-def test_a_wrong_path_is_not_taken_for_a_hub_dataset(spec):
+@pytest.mark.parametrize(
+    "spec", ["nowhere.jsonl", "no/where.jsonl", "*.nothing", "data/typo", "dta/train", "Data/a:test"]
+)
+def test_a_wrong_path_is_not_taken_for_a_hub_dataset(spec, tmp_path, monkeypatch):
+    (tmp_path / "data").mkdir()
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=r"no such file|matches no file"):
-        read(spec)
+        rows.resolve(spec)
+
+
+@pytest.mark.parametrize("spec", ["openai/gsm8k:main:train[:100]", "owner/name:test", "hf:dta/train"])
+def test_the_hub_is_named_when_it_is_used(spec, tmp_path, monkeypatch, capsys):
+    (tmp_path / "data").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert rows.resolve(spec) == spec.removeprefix("hf:") and "Hugging Face hub" in capsys.readouterr().out
+
+
+def test_a_hub_dataset_lists_its_configs_and_can_be_sliced(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    (repo := tmp_path / "repo").mkdir()
+    configs = "".join(f"- config_name: {name}\n  data_files: {name}.jsonl\n" for name in ("main", "socratic"))
+    (repo / "README.md").write_text(f"---\nconfigs:\n{configs}---\n")
+    for name in ("main", "socratic"):
+        (repo / f"{name}.jsonl").write_text(JSONL)
+    with pytest.raises(UserError, match=r"CONFIG:SPLIT, with one of main, socratic$"):
+        read(f"hf:{repo}")
+    assert read(f"hf:{repo}:main:train[:1]") == ROWS[:1] and read(f"hf:{repo}:main:train[1:]") == ROWS[1:]
+    assert rows.content_digest(f"hf:{repo}:main:train[:1]") != rows.content_digest(f"hf:{repo}:main:train[1:]")

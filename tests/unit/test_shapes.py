@@ -53,13 +53,6 @@ def test_a_turn_that_is_switched_off_is_no_target(encoder, switch):
     assert not remarks(encoder, turns)
 
 
-def test_a_row_that_is_labelled_false_is_dropped(encoder):
-    encoder.notes.clear()
-    found = [targets(encoder, one.original) for one in rows.read([str(INPUTS / "kto-false-labels.jsonl")])]
-    assert found == [None, ["Santiago."]] and encoder.notes == {"dropped: labelled false": 1}
-    assert targets(encoder, {"question": "Is it?", "answer": "No.", "label": False}) == ["No."]
-
-
 def test_the_answer_beside_a_conversation_is_trained(encoder):
     assert targets(encoder, "sft-on-preference-rows") == ["A pike."]
     assert remarks(encoder, "sft-on-preference-rows") == {"with an unused column 'rejected'"}
@@ -247,4 +240,6 @@ def test_the_rows_that_the_manual_shows_are_read(encoder):
         read = row(value)
         is_pair = re.search("chosen|output_1|preferred_output", str(value))
         examples = [encoder.example(chat) for chat in (sides_of(read) if is_pair else [shapes.conversation(read)])]
-        assert all(examples) and not any("unused" in remark for remark in read.remarks()), value
+        assert all(examples) and encoder.accepts(read) and not any("unused" in remark for remark in read.remarks()), (
+            value
+        )

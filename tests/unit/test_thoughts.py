@@ -2,13 +2,17 @@
 
 import io
 import json
+import shutil
 
 import pytest
 
+from common import Source
 from common.sampling.local import Sample
 from data_tools.reading import thoughts
 from data_tools.rewards.checking import is_exact, is_parsable, is_right
 from helpers import tiny
+from helpers.cases import reworded
+from helpers.chats import INPUTS
 from helpers.episodes import finish
 from helpers.runs import column, jsonl, run, samples
 
@@ -75,6 +79,13 @@ def test_a_sample_keeps_special_tokens_but_not_its_end():
     assert Sample(ids[:-1], [], finished=False).text(tokenizer) == "<filename>a.py"
 
 
+def test_a_sample_keeps_its_first_space(tmp_path):
+    shutil.unpack_archive(INPUTS / "leading-space.zip", tmp_path)
+    case, tokenizer = json.loads((tmp_path / "case.json").read_text()), Source(str(tmp_path)).tokenizer
+    prompt, whole = (tokenizer.encode(text) for text in (case["prompt"], case["prompt"] + case["completion"]))
+    assert Sample(whole[len(prompt) :], [], finished=False).text(tokenizer) == case["completion"] == " Lima."
+
+
 @pytest.fixture
 def scripted(tmp_path, monkeypatch):
     """Flags for a model whose template ends in `opened`, and that says the `texts` in turn."""
@@ -108,7 +119,7 @@ def test_no_recipe_or_tool_rewards_an_unfinished_thought(scripted, tmp_path, ope
 
     assert "1 of 2 right" in run("data_tools.select_prompts", **flags, k=2, out=tmp_path / "chosen.jsonl")
 
-    flags |= dict(eval_data=flags["data"], max_steps=1, global_batch=1)
+    flags |= dict(eval_data=reworded(flags["data"]), max_steps=1, global_batch=1)
     run("grpo", **flags, reward="math", group_size=2, out=tmp_path / "grpo")
     assert [sample["reward"] for sample in samples(tmp_path / "grpo")][:2] == [0, 1]
 

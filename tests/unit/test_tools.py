@@ -1,9 +1,16 @@
 import asyncio
 import json
+import os
 import random
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 
 from common.errors import UserError
@@ -12,12 +19,13 @@ from common.sampling.options import Sample
 from data_tools import Agent, Encoder, generate
 from data_tools.agent.calculator import calculator
 from data_tools.agent.calls import Parser, with_calls
-from data_tools.agent.toolbox import Worker
+from data_tools.agent.worker import Worker
 from data_tools.reading import prompts
 from data_tools.reading.row import row_of
 from data_tools.reading.shapes import Chat
 from data_tools.reading.templates import TEMPLATES
 from helpers import templates, tiny
+from helpers.chats import INPUTS
 from helpers.episodes import DROPS_THOUGHTS, Script
 
 TOOLS = Path(__file__).parents[1] / "helpers" / "example_tools.py"
@@ -73,7 +81,7 @@ def call(name, **arguments):
 
 
 def play(texts, tools=("add", "shout", "misbehave"), tokenizer=None, row=None, max_new_tokens=10_000, **flags):
-    cfg = generate.Config(model="m", tools=[f"{TOOLS}:{name}" for name in tools], **flags)
+    cfg = generate.Config(model="m", tools=[name if ":" in name else f"{TOOLS}:{name}" for name in tools], **flags)
     encoder = Encoder(tokenizer or tiny.tokenizer(template=TEMPLATES["chatml"]))
     agent = Agent(cfg, encoder)
     agent.sampler = Script(encoder, texts, max_new_tokens)
@@ -118,8 +126,10 @@ def test_a_template_that_drops_old_reasoning_gives_each_turn_a_branch():
         (call("shout", text=3), "no attribute 'upper'", 0),
         (call("misbehave", how="exit"), "the tool has exited", 0),
         (call("misbehave", how="hang"), "no result in 0.5 s", 0),
+        (call("misbehave", how="digits"), "Exceeds the limit", 0),
+        (call("misbehave", how="crash"), "has crashed", 0),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_bad_call_is_a_result_that_the_model_sees_and_is_counted(text, seen, malformed):
     episode, agent = play([text, call("add", a=1, b=1), "2"], tool_timeout=0.5)
@@ -136,6 +146,72 @@ def test_real_templates_go_on_after_a_call_and_after_a_broken_one(name):
     episode, _ = play([text, text[: text.rindex("3")], "5"], tokenizer=tokenizer)
     assert episode.finished and results(episode)[0] == "5" and episode.malformed_calls == 1
     assert "cannot be read" in tokenizer.decode(episode.turns[2].prompt)
+
+
+@pytest.mark.parametrize("name", ["optional-text-argument", "json-answer-is-no-call", "closing-tag-in-argument"])
+def test_a_call_gives_its_arguments(name, tmp_path):
+    case = json.loads((INPUTS / f"{name}.json").read_text())
+    (tmp_path / "tool.py").write_text("import json\n" + case["code"])
+    tools, tokenizer = [f"{tmp_path / 'tool.py'}:{case['tool']}"], templates.tokenizer(case["template"])
+    episode, _ = play([case["written"], "Done."], tools, tokenizer)
+    assert list(map(json.loads, results(episode))) == ([case["arguments"]] if case["arguments"] else [])
+    assert episode.finished and not episode.malformed_calls
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "glm4moe", "llama3_1", "gemma4", "lfm2_2_5", "gptoss"])
+def test_an_argument_may_hold_any_tag(name):
+    encoder = Encoder(templates.tokenizer(name))
+    text = "a </tool_call> b </parameter> c </function> d </arg_value> e <tool_call|> f <|tool_call_end|> <tool_call> g"
+    calls = [(CALL[0], {next(iter(CALL[1])): text})]
+    reply = Parser(encoder, SCHEMAS).read(*written(encoder, with_calls({"role": "assistant", "content": ""}, calls)))
+    assert reply.calls == calls
+
+
+def cpu_seconds():
+    me = psutil.Process()
+    return sum(process.cpu_times().user for process in [me, *me.children()])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("text", [*(call("misbehave", how=how) for how in ("loop", "stubborn", "power")), call("spin")])
+def test_a_tool_that_computes_for_ever_is_stopped(text):
+    episode, _ = play([text, call("add", a=1, b=1), "2"], ("add", "misbehave", "spin"), tool_timeout=0.5)
+    assert "no result in 0.5 s" in results(episode)[0] and results(episode)[1] == "2"
+    before = cpu_seconds()
+    time.sleep(1)
+    assert cpu_seconds() < before + 0.3
+
+
+@pytest.mark.slow
+def test_calls_wait_side_by_side_and_outlive_one_that_ends_their_process():
+    toolbox = play(["Hi"], ("nap", "misbehave"), tool_timeout=30)[1].toolbox
+    nap = partial(toolbox.run, f"{TOOLS}:nap")
+    with ThreadPoolExecutor(20) as pool:
+        started = time.monotonic()
+        (first,) = set(pool.map(nap, [{"seconds": 1}] * 20))
+        assert time.monotonic() - started < 15
+        waiting = pool.submit(nap, {"seconds": 2})
+        time.sleep(0.5)
+        with pytest.raises(RuntimeError, match="crashed"):
+            toolbox.run(f"{TOOLS}:misbehave", {"how": "crash"})
+        assert waiting.result() != first
+
+
+@pytest.mark.slow
+def test_an_environment_that_computes_for_ever_is_stopped_or_named():
+    flags = dict(tools=(), environment=f"{TOOLS}:Unruly", tool_timeout=0.5)
+    episode, _ = play([call("act", how="loop"), call("act", how="digits"), "2"], **flags)
+    assert "no result in 0.5 s" in results(episode)[0] and "Exceeds the limit" in results(episode)[1]
+    for how, named in (("stubborn", "the tool act is still computing"), ("power", "in act")):
+        script = f"from unit.test_tools import *; play([call('act', how={how!r})], tools=(), tool_timeout=0.5, "
+        script += "environment=f'{TOOLS}:Unruly')"
+        ended = subprocess.run(
+            [sys.executable, "-c", script],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            capture_output=True,
+            timeout=120,
+        )
+        assert ended.returncode and named in ended.stderr.decode()
 
 
 def test_a_result_is_cut_and_stays_text():
