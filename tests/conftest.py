@@ -2,6 +2,7 @@ import gc
 import os
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 
@@ -76,3 +77,9 @@ def alone(flags_of, tmp_path_factory):
         return out
 
     return get
+
+
+@pytest.fixture
+def evaluates_training_rows(monkeypatch):
+    """For tests of what a model has memorised: the rows of --eval-data are trained on too, in this process."""
+    monkeypatch.setattr("data_tools.reading.held_out._unseen", lambda prompts, keys, count: np.arange(count))

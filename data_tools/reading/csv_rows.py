@@ -43,8 +43,9 @@ def _record(header: list[str], cells: list[str], delimiter: str) -> dict[str, st
     for number, (name, cell) in enumerate(zip(header, cells), 1):
         if not name and cell.strip() and not (number == 1 and cell.isdigit()):  # which is pandas' index
             raise csv.Error(f"column {number} holds text, but has no name in the header")
-        if delimiter == "\t" and 0 < cell.count("\t") == cell.count("\n") * (len(header) - 1):  # whole rows
-            raise csv.Error(_TWO_READINGS)
+    lines = "\t".join(cells).split("\n") if delimiter == "\t" and len(header) > 1 else []
+    if len(lines) > 1 and all(line.count("\t") == len(header) - 1 for line in lines):  # each would be a whole row
+        raise csv.Error(_TWO_READINGS)
     return {name: cell for name, cell in zip(header, cells) if name}
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import PurePath
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -24,7 +24,7 @@ class HeldOut(list[T]):
     @staticmethod
     def of(specs: Sequence[str], groups: Iterable[Sequence[T]]) -> "HeldOut[T]":
         """A source goes by its file's stem, unless two would then have the same name."""
-        stems = [PurePath(spec).name.removesuffix(".gz").rsplit(".", 1)[0] for spec in specs]
+        stems = [Path(spec).name.removesuffix(".gz").rsplit(".", 1)[0] for spec in specs]
         names = stems if len(set(stems)) == len(stems) and all(stems) else specs
         named = [(item, name) for name, group in zip(names, groups) for item in group]
         return HeldOut((item for item, _ in named), (name for _, name in named))
@@ -57,8 +57,7 @@ class Split:
     def __init__(self, data: Sequence[str], eval_data: Sequence[str], most: int, old_rules: bool = False) -> None:
         self._most, self._old_rules = most, old_rules
         if old_rules:
-            self.data = [rows.with_split(spec, "all") or spec for spec in data]
-            self.eval_data = [rows.with_split(spec, "all") or spec for spec in eval_data]
+            self.data, self.eval_data = list(map(_read_whole, data)), list(map(_read_whole, eval_data))
         else:
             self.data = list(data)
             self.eval_data = rows.for_evaluation(eval_data) or rows.test_splits(data)
@@ -101,6 +100,12 @@ class Split:
         elif self._most:
             say("no --eval-data, and --data has too few distinct prompts to hold any out: there is no evaluation")
         return train, HeldOut(held.tolist())
+
+
+def _read_whole(spec: str) -> str:
+    """The old rules knew only the splits that `save_to_disk` writes."""
+    is_saved = Path(spec, "dataset_dict.json").expanduser().exists()
+    return rows.with_split(spec, "train" if is_saved else "all") or spec
 
 
 def _unseen(prompts: np.ndarray, keys: np.ndarray, count: int) -> np.ndarray:

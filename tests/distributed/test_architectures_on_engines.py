@@ -3,7 +3,7 @@
 import pytest
 
 from helpers import runs, tiny
-from helpers.cases import ARCHITECTURES, ENGINES
+from helpers.cases import ARCHITECTURES, ENGINES, reworded
 from helpers.runs import assert_same_log, samples
 
 
@@ -22,7 +22,9 @@ def forking(tmp_path_factory):
 def test_two_ranks_equal_padded_rows(ranks, flags_of, alone, saved, forking, family, engine, tmp_path):
     """Over the engines, each model has LoRA and gradient checkpointing both on and off."""
     n = ENGINES.index(engine) + ARCHITECTURES.index(family)
-    changes = dict(model=saved(family), data=forking, eval_data=forking, eval_rows=1, global_batch=3, max_steps=2)
+    changes = dict(
+        model=saved(family), data=forking, eval_data=reworded(forking), eval_rows=1, global_batch=3, max_steps=2
+    )
     changes |= dict(lora_r=2 * (n % 2))
     checkpointing = n % 4 < 2
     flags = flags_of("dpo", **changes, engine=engine, micro_tokens=100, gradient_checkpointing=checkpointing)

@@ -63,8 +63,9 @@ def reworded(path):
     """Beside a JSONL file, the same rows under other prompts, to evaluate on."""
     rows = [json.loads(line) for line in path.read_text().splitlines()]
     for row in rows:
-        name = "prompt" if "prompt" in row else "question"
-        row[name] = "So " + row[name]
+        holder, name = (row["messages"][0], "content") if "messages" in row else (row, "prompt")
+        name = name if name in holder else "question"
+        holder[name] = "So " + holder[name]
     return runs.jsonl(path.with_stem(f"{path.stem}-reworded"), rows)
 
 

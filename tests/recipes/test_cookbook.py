@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from common.errors import UserError
 from helpers import plain, tiny
+from helpers.cases import reworded
 from helpers.chats import TIGHT, messages
 from helpers.cookbook import DIFFS, changed_lines, copy_with
 from helpers.oracle import first_batch, trl_arguments
@@ -44,7 +45,7 @@ def expected(title):
 def flags(saved, tmp_path):
     data = jsonl(tmp_path / "rows.jsonl", ROWS)
     schedule = dict(max_steps=STEPS, global_batch=5, lr=plain.LR, schedule="constant", warmup_ratio=0)
-    return dict(model=saved(), data=data, eval_data=data, out=tmp_path / "out", **schedule)
+    return dict(model=saved(), data=data, eval_data=reworded(data), out=tmp_path / "out", **schedule)
 
 
 def exported_extras(out):

@@ -8,6 +8,7 @@ from data_tools.reading import chat
 from data_tools.reading.pairs import sides_of
 from data_tools.reading.row import Row
 from helpers import tiny
+from helpers.cases import reworded
 from helpers.chats import FORGETFUL, TIGHT, messages
 from helpers.oracle import checked, first_batch, stock_logp, trl_arguments
 from helpers.runs import assert_same_gradients, column, gradients, jsonl, log, run, run_until
@@ -74,7 +75,12 @@ def test_a_real_update_with_the_nll_term_and_sides_of_several_branches(flags, tm
 def test_from_an_adapter_with_dropout_the_reference_is_that_adapter_also_after_a_resume(flags, saved, tmp_path):
     run("sft", **flags | dict(model=saved("dropout"), out=tmp_path / "sft"), lora_r=4, lora_dropout=0.3, lr=0.02)
     flags |= dict(
-        model=tmp_path / "sft", eval_data=flags["data"], global_batch=2, lr=1e-2, schedule="constant", warmup_ratio=0
+        model=tmp_path / "sft",
+        eval_data=reworded(flags["data"]),
+        global_batch=2,
+        lr=1e-2,
+        schedule="constant",
+        warmup_ratio=0,
     )
     run("dpo", **flags | dict(max_steps=8, out=tmp_path / "whole"))
     run("dpo", **flags)  # knows the reference for one update only

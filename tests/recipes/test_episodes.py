@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from common.errors import Outage
 from common.example import Example
+from helpers.cases import reworded
 from helpers.episodes import DROPS_THOUGHTS, KEEPS_THOUGHTS, recorded_episodes
 from helpers.runs import (
     assert_same_gradients,
@@ -61,7 +62,9 @@ def test_the_gradient_equals_that_of_padded_rows_turn_by_turn(flags, template, t
 
 @pytest.mark.parametrize("engine", [dict(engine="ddp"), dict(engine="fsdp", sample_sharded=True)])
 def test_two_ranks_play_and_score_the_same_episodes(ranks, flags, engine, tmp_path):
-    flags |= dict(reward=f"{TOOLS}:guesses", max_steps=2, resample_tied=1, eval_data=flags["data"], global_batch=3)
+    flags |= dict(
+        reward=f"{TOOLS}:guesses", max_steps=2, resample_tied=1, eval_data=reworded(flags["data"]), global_batch=3
+    )
     run("grpo", **flags)
     ranks.run("grpo", **flags | dict(out=tmp_path / "two"), **engine)
     assert_same_log(
@@ -70,7 +73,9 @@ def test_two_ranks_play_and_score_the_same_episodes(ranks, flags, engine, tmp_pa
 
 
 def test_a_stopped_run_resumes_exactly(flags, tmp_path):
-    flags |= dict(max_steps=3, updates_per_rollout=2, lr=1e-3, eval_data=flags["data"], eval_steps=1, eval_samples=2)
+    flags |= dict(
+        max_steps=3, updates_per_rollout=2, lr=1e-3, eval_data=reworded(flags["data"]), eval_steps=1, eval_samples=2
+    )
     run("grpo", **flags)
     run_until(1, "grpo", **flags | dict(out=tmp_path / "stopped"))
     run("grpo", **flags | dict(out=tmp_path / "stopped"))

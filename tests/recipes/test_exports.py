@@ -86,7 +86,7 @@ def test_tokens_without_rows_get_them_if_the_data_has_them(flags, lora_r, tmp_pa
     flags |= dict(model=tiny.save(tmp_path / "base", tok=tokenizer), lora_r=lora_r, lr=1e-2, merge=bool(lora_r))
     run("sft", **flags | dict(out=tmp_path / "unused"))
     data = jsonl(tmp_path / "rows.jsonl", case["rows"])
-    flags |= dict(data=data, eval_data=data)
+    flags |= dict(data=data, eval_data=None)
     run_until(1, "sft", **flags)
     run("sft", **flags)
     unused, lm = (

@@ -10,7 +10,7 @@ from common.example import Example, branch
 from common.models import head
 from common.tree.batch import Batch
 from helpers import tiny
-from helpers.cases import REWARDS
+from helpers.cases import REWARDS, reworded
 from helpers.episodes import recorded_episodes
 from helpers.oracle import checked, trl_arguments
 from helpers.runs import assert_identical, assert_same_gradients, column, gradients, jsonl, log, run, run_until, samples
@@ -198,7 +198,7 @@ def test_the_reference_is_the_starting_model(flags, lora_r):
 @pytest.mark.parametrize("ratio", ["token", "sequence"])
 def test_it_learns_and_stops_at_its_threshold(flags, saved, ratio):
     flags |= dict(model=saved(sharp=1.0), reward=f"{REWARDS}:low_ids", temperature=1, max_steps=100, ratio=ratio)
-    run("grpo", **flags, eval_data=flags["data"], lr=1e-2, eval_steps=5, stop_at="reward=0.9")
+    run("grpo", **flags, eval_data=reworded(flags["data"]), lr=1e-2, eval_steps=5, stop_at="reward=0.9")
     first, last = (log(flags["out"], event)[0] for event in ("initial_eval", "final_eval"))
     assert first["reward"] < 0.6 and last["reward"] >= 0.9 and last["step"] < 100
 

@@ -15,7 +15,7 @@ ENDS_IN_PAD = tiny.CHATML.replace("<|im_end|>\n", "<|endoftext|>")
 
 
 @pytest.fixture
-def flags(saved, pairs, tmp_path):
+def flags(saved, pairs, tmp_path, evaluates_training_rows):
     return dict(model=saved(), data=pairs, eval_data=pairs, out=tmp_path / "out", max_steps=1, global_batch=7)
 
 

@@ -8,8 +8,12 @@ import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from common.errors import UserError
-from data_tools.rewards import user_code
-from helpers.cases import REWARDS
+from common.sampling.options import Sample
+from data_tools import Rewards, generate
+from data_tools.reading.prompts import Problem
+from data_tools.rewards import checking, user_code
+from helpers import tiny
+from helpers.cases import REWARDS, reworded
 from helpers.chats import messages
 from helpers.runs import assert_identical, column, jsonl, log, run, samples
 
@@ -164,7 +168,7 @@ def test_resampling_scores_only_the_new_samples(flags, written, tmp_path):
 def test_the_samples_say_where_they_are_from_and_evaluation_has_its_own(flags, tmp_path):
     rows = [{"prompt": f"Say {n}:", "answer": str(n)} for n in range(3)]
     files = [jsonl(tmp_path / "a.jsonl", rows), jsonl(tmp_path / "b.jsonl", rows[:1])]
-    run("grpo", **flags | dict(data=files[0]), eval_data=files, reward=f"{REWARDS}:varied", eval_samples=5)
+    run("grpo", **flags | dict(data=reworded(files[0])), eval_data=files, reward=f"{REWARDS}:varied", eval_samples=5)
     for record in samples(flags["out"]):
         assert record["row"].endswith(f"line {int(record['answer']) + 1}") and record["prompt"][4] == record["answer"]
         assert record["version"] == 0 and isinstance(record["cut_off"], bool)
@@ -222,3 +226,53 @@ def test_a_resume_refuses_another_reward_model_of_the_same_name(flags, judge, sa
     run("reward_model", model=saved(), data=pairs, out=tmp_path / "other" / "judge", max_steps=1)
     with pytest.raises(UserError, match="--reward"):
         run("grpo", **flags | dict(max_steps=2), reward=tmp_path / "other" / "judge")
+
+
+def test_a_reward_that_returns_a_dict_is_refused(flags, written):
+    code = "def f(completions): return dict(enumerate(completions))"
+    with pytest.raises(UserError, match="must return a list with a number for each completion, not a dict"):
+        run("grpo", **flags, reward=written(code, "f"))
+
+
+def test_no_logged_name_replaces_one_of_ours(flags, written, saved, tmp_path):
+    flags |= dict(model=saved("mixtral"), eval_data=reworded(flags["data"]), eval_samples=2, max_idle_rollouts=0)
+    flags |= dict(tools="calculator", chat_template="chatml")
+    code = """
+        def f(completions, log_metric, log_extra):
+            for name in %r:
+                log_metric(name, -7)
+            for name in %r:
+                log_extra(name, [-7] * len(completions))
+            return [0] * len(completions)
+    """
+    run("grpo", **flags, reward=["math", *written(code % ([], []), "f")])
+    lines, record = log(flags["out"], None), samples(flags["out"])[0]
+    names = sorted({name for line in lines for name in line})
+    run(
+        "grpo",
+        **flags | dict(out=tmp_path / "b"),
+        reward=["math", *written(code % (names, [*record]), "f", file="b.py")],
+    )
+    for ours, line in zip(lines, log(tmp_path / "b", None), strict=True):
+        assert {name for name, value in line.items() if value != -7} == ours.keys()
+        assert {name for name, value in line.items() if value == -7} == {f"metric/{name}" for name in names}
+    assert samples(tmp_path / "b")[0] == record | {f"extra/{name}": -7 for name in record}
+
+
+def scored(specs, texts, cfg=None):
+    tokenizer = tiny.tokenizer()
+    problems = [Problem(np.array([5]), "Q", {}, ["5"], "row 1")] * len(texts)
+    drawn = [Sample(tokenizer.encode(text), [], False) for text in texts]
+    return Rewards(specs, [], [], tokenizer, cfg=cfg)(problems, drawn)
+
+
+def test_a_sample_whose_grading_times_out_is_counted_and_left_out(monkeypatch):
+    monkeypatch.setattr(checking, "SECONDS", 2)
+    found = scored(["math", "format"], ["\\boxed{5}", "\\boxed{6}", "\\boxed{9^{9^{9^9}}}"])
+    assert found.total[:2].tolist() == [1, 0] and np.isnan(found.total[2])
+    assert (found.metrics["reward"], found.metrics["grading_timeouts"]) == (0.5, 1)
+
+
+def test_a_reward_model_is_given_no_cut_conversation(judge):
+    found = scored([str(judge), "format"], ["Hi", "~" * 10**4], generate.Config(model="unused"))
+    assert np.isnan(found.total).tolist() == [False, True] and found.metrics["too_long_to_score"] == 1

@@ -107,7 +107,7 @@ def test_confidence_shortens_chunks_and_samples_follow_the_seed():
 
 
 @pytest.fixture
-def flags(saved, tmp_path):
+def flags(saved, tmp_path, evaluates_training_rows):
     rows = [{"prompt": "a", "completion": "the first answer"}, {"prompt": "b", "completion": "another one"}]
     data = jsonl(tmp_path / "a.jsonl", rows)
     return dict(model=saved(sharp=1.0), data=data, eval_data=data, out=tmp_path / "out", max_steps=1, engine="ddp")

@@ -1,16 +1,14 @@
 import io
 import json
-import re
 
-import numpy as np
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from common.errors import UserError
 from data_tools import ChatData, ChatFlags
 from data_tools.reading.chat import Encoder
-from data_tools.reading.held_out import hold_out
 from helpers import tiny
+from helpers.cases import reworded
 from helpers.chats import TAGGED, messages
 from helpers.oracle import first_batch, trl_arguments
 from helpers.runs import assert_same_gradients, column, gradients, jsonl, run, run_until
@@ -49,20 +47,6 @@ def test_a_dry_run_shows_targets_and_counts_without_weights(flags, tmp_path):
     assert "assistant\n[[it<|im_end|>]]" in printed and not flags["out"].exists()
     with pytest.raises(UserError, match="no usable row among its 5"):
         run("sft", **flags | dict(data=data), max_length=5)
-
-
-def test_no_copy_of_a_held_out_row_is_trained_on():
-    keys = np.arange(300) % 100
-    train, held = hold_out(keys, 200)
-    assert len(held) == 5 and len(train) == 285 and not set(keys[train]) & set(keys[held])
-    assert len(hold_out(keys % 39, 200)[1]) == 0
-
-
-def test_evaluating_on_training_rows_is_pointed_out(flags, tmp_path):
-    (tmp_path / "set").mkdir()
-    files = [jsonl(tmp_path / "set" / name, [chat]) for name, chat in zip(("train.jsonl", "test.jsonl"), CHATS)]
-    printed = run("sft", **flags | dict(data=tmp_path / "set"), eval_data=files[1], dry_run=True)
-    assert re.search(r"named like test.*test\.jsonl", printed) and "1 of the 1 rows of --eval-data" in printed
 
 
 def test_files_mix_by_weight(flags, tmp_path):
@@ -113,13 +97,13 @@ def test_the_merged_export_equals_the_adapter(flags, saved, family, tmp_path):
     run(
         "sft",
         **flags | dict(model=saved(family)),
-        eval_data=flags["data"],
+        eval_data=reworded(flags["data"]),
         lora_r=4,
         lr=0.02,
         lora_dropout=0.1,
         merge=True,
     )
-    run("sft", **flags | dict(model=flags["out"] / "merged", out=tmp_path / "next"), eval_data=flags["data"])
+    run("sft", **flags | dict(model=flags["out"] / "merged", out=tmp_path / "next"), eval_data=reworded(flags["data"]))
     (trained,) = column(flags["out"], "loss", "final_eval")
     assert column(tmp_path / "next", "loss", "initial_eval") == pytest.approx([trained], rel=1e-5)
     assert column(flags["out"], "loss", "initial_eval") != pytest.approx([trained], rel=1e-3)

@@ -52,7 +52,7 @@ def assert_on_policy(flags):
 
 
 @pytest.mark.parametrize("kind", WEIGHTS)
-def test_every_update_reaches_the_server(flags, served, kind, tmp_path, request):
+def test_every_update_reaches_the_server(flags, served, kind, tmp_path, request, evaluates_training_rows):
     if RECORD:
         request.getfixturevalue("restart")()
         wait_for(RECORD)

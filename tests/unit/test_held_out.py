@@ -58,6 +58,12 @@ def test_no_prompt_is_on_both_sides(load, encode):
     assert len(set(held)) == 3 and not set(train) & set(held) and len(train) == 57 * 9
 
 
+def test_no_copy_of_a_held_out_row_is_trained_on(load):
+    train, held = map(numbers, load(ROWS * 3))
+    assert len(held) == 5 and len(train) == 285 and not set(train) & set(held)
+    assert load(ROWS[:39] * 3)[1] == []
+
+
 def test_chats_that_open_alike_stay_together_and_a_common_opening_is_not_held_out(load):
     rows = [messages(f"Q{max(0, n // 2 - 30)}.", "A", f"And {n}?", "B") for n in range(200)]
     train, held = map(numbers, load(rows))
