@@ -7,19 +7,19 @@ split is cut into blocks. Tokens in = tokens packed + for each split a remainder
 """
 
 import hashlib
-import math
 import os
 import shutil
 import tempfile
 from array import array
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import compress, islice
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.lib.format import write_array_header_1_0
 
 from common import cli, files
 from common.console import progress, say
@@ -34,6 +34,8 @@ BATCH = 2**20  # characters handed to the tokenizer at a time; it spreads them o
 ANCHOR = "a"
 # A chat model's EOS is often the end of a turn, but its pretraining ended a document with one of these.
 END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<｜end▁of▁sentence｜>")
+
+Blocks = tuple[int, Iterator[np.ndarray]]  # how many there are, and each
 
 
 @dataclass(kw_only=True)
@@ -149,8 +151,8 @@ def held_out_documents(keys: np.ndarray, lengths: np.ndarray, cfg: Config) -> np
     return is_held & (min(lengths[is_held].sum(), lengths[~is_held].sum()) >= cfg.seq_len)
 
 
-def split_blocks(corpus: Corpus, cfg: Config, counts: Counter[str]) -> Iterator[tuple[str, np.ndarray]]:
-    """Each block, with the name of its split."""
+def split_documents(corpus: Corpus, cfg: Config) -> tuple[np.ndarray, np.ndarray]:
+    """Read the corpus, and say which documents are trained on and which are held out."""
     corpus.add(cfg.data)
     n_train, n_tokens = len(corpus.keys), sum(corpus.lengths)
     require(
@@ -162,20 +164,21 @@ def split_blocks(corpus: Corpus, cfg: Config, counts: Counter[str]) -> Iterator[
     is_held = np.arange(len(keys)) >= n_train if eval_data else held_out_documents(keys, lengths, cfg)
     is_trained = ~np.isin(keys, keys[is_held])
     if (is_dropped := ~is_trained & ~is_held).any():
-        counts["dropped"] = int(lengths[is_dropped].sum())
         say(f"{is_dropped.sum():,} documents of --data are dropped from training, since they are held out")
     for name, is_wanted in (("--data", is_trained), *[("--eval-data", is_held)] * bool(eval_data)):
         require(lengths[is_wanted].sum() >= cfg.seq_len, f"{name} has less than one block of its own; lower --seq-len")
+    return is_trained, is_held
 
-    n_blocks = n_tokens // cfg.seq_len
-    held_blocks: set[int] = set()
-    if cfg.eval_fraction and not is_held.any() and n_blocks > 1:
-        say("too few documents to hold out whole ones: evenly spaced blocks are held out, from the trained documents")
-        count = max(1, int(n_blocks * cfg.eval_fraction + 1e-9))
-        held_blocks = {min(n_blocks, math.ceil(n / cfg.eval_fraction - 1e-9)) for n in range(1, count + 1)}
-    for number, block in enumerate(corpus.blocks(is_trained), 1):
-        yield "eval" if number in held_blocks else "train", block
-    yield from (("eval", block) for block in corpus.blocks(is_held))
+
+def split_blocks(corpus: Corpus, is_trained: np.ndarray, is_held: np.ndarray, cfg: Config) -> dict[str, Blocks]:
+    n_train, n_held = (int(np.sum(corpus.lengths, where=chosen)) // cfg.seq_len for chosen in (is_trained, is_held))
+    if n_held or n_train == 1 or not cfg.eval_fraction:
+        return {"train": (n_train, corpus.blocks(is_trained)), "eval": (n_held, corpus.blocks(is_held))}
+    say("too few documents to hold out whole ones: evenly spaced blocks of the trained documents are held out")
+    is_eval = np.diff((np.arange(n_train + 1) * cfg.eval_fraction + 1e-9).astype(int)) > 0
+    is_eval[-1] |= not is_eval.any()
+    splits = {"train": ~is_eval, "eval": is_eval}
+    return {name: (int(mask.sum()), compress(corpus.blocks(is_trained), mask)) for name, mask in splits.items()}
 
 
 def write(cfg: Config, tokenizer: Any, folder: Path) -> dict[str, Any]:
@@ -183,31 +186,36 @@ def write(cfg: Config, tokenizer: Any, folder: Path) -> dict[str, Any]:
     sizes = np.array([len(text) for text in vocab.token_bytes(tokenizer)])
     dtype = np.uint16 if len(sizes) <= 2**16 else np.uint32
     shard_blocks = max(1, cfg.shard_tokens // cfg.seq_len)
-    writers = {
-        split: packed.ShardWriter(folder, split, cfg.seq_len, dtype, shard_blocks) for split in ("train", "eval")
-    }
-    counts: Counter[str] = Counter()
+    shards: dict[str, list[dict[str, Any]]] = {"train": [], "eval": []}
+    n_bytes, tokens = dict.fromkeys(shards, 0), {}
     with tempfile.TemporaryFile(dir=folder) as scratch:
         corpus = Corpus(cfg, tokenizer, scratch, dtype)
-        for split, block in split_blocks(corpus, cfg, counts):
-            writers[split].add(block)
-            counts[f"{split}_bytes"] += int(sizes[block].sum())
-    for writer in writers.values():
-        writer.close()
+        is_trained, is_held = split_documents(corpus, cfg)
+        for split, (count, blocks) in split_blocks(corpus, is_trained, is_held, cfg).items():
+            tokens[split] = count * cfg.seq_len
+            for number, start in enumerate(range(0, count, shard_blocks)):
+                path, shape = folder / f"{split}-{number:05d}.npy", (min(shard_blocks, count - start), cfg.seq_len)
+                with path.open("wb") as file:
+                    write_array_header_1_0(file, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape})
+                    for block in islice(blocks, shape[0]):
+                        file.write(block.tobytes())
+                        n_bytes[split] += int(sizes[block].sum())
+                files.sync(path)
+                shards[split].append({"path": path.name, "blocks": shape[0]})
     if corpus.n_markers and not cfg.special_tokens:
         say(f"{corpus.n_markers:,} x {cfg.end_token} stayed plain text; --special-tokens makes it the token")
-    tokens = {split: writer.blocks * cfg.seq_len for split, writer in writers.items()}
-    tokens |= {"dropped": counts["dropped"]} if counts["dropped"] else {}
+    if dropped := int(np.sum(corpus.lengths, where=~is_trained & ~is_held)):
+        tokens["dropped"] = dropped
     return {
         "format": packed.FORMAT,
         "seq_len": cfg.seq_len,
-        "train_shards": writers["train"].entries,
-        "eval_shards": writers["eval"].entries,
+        "train_shards": shards["train"],
+        "eval_shards": shards["eval"],
         "tokenizer_name": cfg.tokenizer,
         "tokenizer_fingerprint": vocab.fingerprint(tokenizer),
         "eos_token_id": tokenizer.convert_tokens_to_ids(cfg.end_token),
         "documents": len(corpus.keys),
-        "bytes": {"read": corpus.n_bytes, "train": counts["train_bytes"], "eval": counts["eval_bytes"]},
+        "bytes": {"read": corpus.n_bytes, **n_bytes},
         "tokens": {"read": sum(corpus.lengths), **tokens, "remainder": sum(corpus.lengths) - sum(tokens.values())},
     }
 

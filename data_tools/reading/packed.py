@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import json
 import math
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -91,44 +90,6 @@ class Packed:
         require(isinstance(self.seq_len, int) and self.seq_len > 1, f"{path}: seq_len must be a whole number above 1")
         self.train = Blocks(self.folder, manifest["train_shards"], self.seq_len, vocab_size)
         self.eval = Blocks(self.folder, manifest.get("eval_shards") or [], self.seq_len, vocab_size)
-
-
-class ShardWriter:
-    """Appends blocks to `<split>-NNNNN.npy` files, and holds none of them in memory."""
-
-    def __init__(self, folder: Path, split: str, seq_len: int, dtype: type, shard_blocks: int) -> None:
-        self.folder, self.split, self.seq_len, self.shard_blocks = folder, split, seq_len, shard_blocks
-        self.dtype: np.dtype = np.dtype(dtype)
-        self.entries: list[dict[str, Any]] = []
-        self.blocks = 0
-        self._file: Any = None
-
-    def _header(self) -> None:
-        """numpy leaves room in a header for the number of rows to grow, so it can be rewritten in place."""
-        self._file.seek(0)
-        shape = (self.entries[-1]["blocks"], self.seq_len)
-        np.lib.format.write_array_header_1_0(
-            self._file, {"descr": self.dtype.str, "fortran_order": False, "shape": shape}
-        )
-
-    def add(self, block: np.ndarray) -> None:
-        if self._file is None:
-            self.entries.append({"path": f"{self.split}-{len(self.entries):05d}.npy", "blocks": 0})
-            self._file = (self.folder / self.entries[-1]["path"]).open("wb")
-            self._header()
-        self._file.write(block.astype(self.dtype).tobytes())
-        self.blocks += 1
-        self.entries[-1]["blocks"] += 1
-        if self.entries[-1]["blocks"] == self.shard_blocks:
-            self.close()
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._header()
-            self._file.flush()
-            os.fsync(self._file.fileno())
-            self._file.close()
-            self._file = None
 
 
 Address = tuple[Blocks, int, int]  # a split, a block's number in it, and the id that ends a document there

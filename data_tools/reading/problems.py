@@ -63,7 +63,7 @@ def _record(problem_of: Callable[[Row], Problem | None], row: Row) -> dict[str, 
         "ids": problem.ids.tobytes(),
         "has_answer": bool(problem.answer),
         "names": json.dumps(list(problem.columns)),
-        "stated": prompts.stated(problem),
+        "stated": json.dumps(problem.columns, default=str, sort_keys=True).encode(),
         "rest": msgpack.packb(rest, default=_tagged, unicode_errors="surrogatepass"),
     }
 
@@ -93,16 +93,10 @@ class Problems(Sequence[Problem]):
         return pyarrow.compute.binary_length(self._ids).to_numpy()[self._positions] // 4
 
     def with_answers(self) -> "Problems":
-        has_answer = self._table["has_answer"].to_numpy()[self._positions]
-        if not has_answer.all():
-            prompts.report_lacking(self[int(has_answer.argmin())], int((~has_answer).sum()), len(self))
-        return Problems(self._table, self._positions[has_answer])
+        return Problems(self._table, self._positions[self._table["has_answer"].to_numpy()[self._positions]])
 
     def fingerprint(self) -> str:
-        """As `prompts.fingerprint`, without reading each problem."""
-        is_mine = np.zeros(len(self._table), bool)
-        is_mine[self._positions] = True
-        found = hashlib.sha256()
+        is_mine, found = np.isin(np.arange(len(self._table)), self._positions), hashlib.sha256()
         for counts, ids, stated in zip(is_mine, batches.each(self._ids), batches.each(self._table["stated"])):
             if counts:
                 found.update(ids + stated)
@@ -126,12 +120,13 @@ class PromptData:
         keys = [source.records.table["key"].to_numpy() for source in sources]
         train, held = split.choose(keys, keys)
         self.train, self.held_out = Problems(table, train), HeldOut(Problems(table, np.array(held)), held.sources)
-        stamped = self.held_out[: cfg.eval_rows or None]  # stored fingerprints cover this many, of however many sources
+        stamped = Problems(table, np.array(held[: cfg.eval_rows or None], int))  # as stored fingerprints have it
         if need_answers:
-            self.train = self.train.with_answers()
-            answered = set(map(id, prompts.with_answers(self.held_out)))
-            self.held_out = self.held_out.only([n for n, one in enumerate(self.held_out) if id(one) in answered])
-            stamped = [one for one in stamped if one.answer]
+            has_answer = table["has_answer"].to_numpy()
+            prompts.report_lacking(self.train, has_answer[train])
+            prompts.report_lacking(self.held_out, has_answer[held])
+            self.train, stamped = self.train.with_answers(), stamped.with_answers()
+            self.held_out = self.held_out.only(np.flatnonzero(has_answer[held]).tolist())
         names = map(json.loads, table["names"].unique().to_pylist())
         self.columns = list(dict.fromkeys(name for some in names for name in some))
         self.sizes = [len(self.train)]
@@ -139,7 +134,7 @@ class PromptData:
         self.fingerprints = {
             "data": Fingerprint(self.train.fingerprint(), files=fingerprint_files(sources[: len(cfg.data)])),
             "eval_data": Fingerprint(
-                prompts.fingerprint(stamped), files=fingerprint_files(sources[len(cfg.data) :] or sources)
+                stamped.fingerprint(), files=fingerprint_files(sources[len(cfg.data) :] or sources)
             ),
         }
 

@@ -1,7 +1,5 @@
 """Prompts to sample from, each with its row's other columns and its right answer."""
 
-import hashlib
-import json
 from collections import Counter
 from collections.abc import Sequence
 from copy import deepcopy
@@ -98,27 +96,16 @@ def read(
     return problems
 
 
-def stated(problem: Problem) -> bytes:
-    return json.dumps(problem.columns, default=str, sort_keys=True).encode()
-
-
-def fingerprint(problems: Sequence[Problem]) -> str:
-    digest = hashlib.sha256()
-    for problem in problems:
-        digest.update(problem.ids.tobytes() + stated(problem))
-    return digest.hexdigest()[:16]
-
-
-def report_lacking(first: Problem, count: int, total: int) -> None:
+def report_lacking(problems: Sequence[Problem], has_answer: np.ndarray) -> None:
     """Public sets have the odd row whose answer is empty."""
-    found = ", ".join(first.columns) or "only a prompt"
-    require(count < total, f"{first.where}: no answer, ground_truth or reward_model.ground_truth; found {found}")
-    say(f"{count:,} dropped for having no answer, the first at {first.where}")
+    if not has_answer.all():
+        first = problems[int(has_answer.argmin())]
+        found = ", ".join(first.columns) or "only a prompt"
+        require(has_answer.any(), f"{first.where}: no answer, ground_truth or reward_model.ground_truth; found {found}")
+        say(f"{(~has_answer).sum():,} dropped for having no answer, the first at {first.where}")
 
 
 def with_answers(problems: Sequence[Problem]) -> list[Problem]:
-    """Those that can be marked."""
-    lacking = [problem for problem in problems if not problem.answer]
-    if lacking:
-        report_lacking(lacking[0], len(lacking), len(problems))
+    """Those that can be graded."""
+    report_lacking(problems, np.array([bool(problem.answer) for problem in problems], bool))
     return [problem for problem in problems if problem.answer]

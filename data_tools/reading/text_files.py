@@ -44,7 +44,8 @@ class Text:
     def _checked(self, text: str) -> str:
         if bad := _NOT_TEXT.search(text):
             line = self._line + text.count("\n", 0, bad.start())
-            raise UserError(f"{self.path}, line {line}: not {self._stream.encoding} text; save the file as UTF-8")
+            cause = "holds a NUL" if bad[0] == "\0" else f"not {self._stream.encoding} text"
+            raise UserError(f"{self.path}, line {line}: {cause}; save the file as UTF-8 text")
         self._line += text.count("\n")
         return text
 

@@ -34,12 +34,14 @@ def assert_as_released(out, name):
     for ours, theirs in zip(found, expected):
         if ours.get("kl", 0) is None:  # not measured, for which format 1 has 0
             assert not theirs.pop("kl")
+        theirs.pop("parse_rate" if "accuracy" in theirs else "", None)  # any word used to count as an answer
         timeless = {key: value for key, value in theirs.items() if not is_measured(key)}
         assert {key: ours[key] for key in timeless} == pytest.approx(timeless, rel=1e-4, abs=2e-6)
 
 
 @pytest.mark.parametrize("name", FORMAT_1)
-def test_a_new_run_gives_the_released_log(name):
+def test_a_new_run_on_the_same_split_gives_the_released_log(name, monkeypatch):
+    monkeypatch.setattr("data_tools.reading.chat.keeps_old_data_rules", lambda cfg: True)
     recipe, flags = RUNS[name]
     Path("seminat/seminat_config.json").unlink()  # a new run refuses a semi-autoregressive teacher
     run(recipe, **SHARED | flags | dict(engine="ddp"), out="new")

@@ -45,7 +45,7 @@ def save_checkpoint(out, step, engine):
 
 
 def packed(folder, model):
-    """22 blocks of 32 tokens to train on and 3 held out, from documents of many lengths."""
+    """21 blocks of 32 tokens to train on and 3 held out, from documents of many lengths."""
     start = 0
     for n in range(21):
         length = 5 + n * 37 % 130
@@ -59,14 +59,14 @@ def pairs(folder):
     return runs.jsonl(folder / "pairs.jsonl", ROWS)
 
 
-def reworded(path):
+def reworded(path, count=None):
     """Beside a JSONL file, the same rows under other prompts, to evaluate on."""
-    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    rows = [json.loads(line) for line in path.read_text().splitlines()[:count]]
     for row in rows:
         holder, name = (row["messages"][0], "content") if "messages" in row else (row, "prompt")
         name = name if name in holder else "question"
         holder[name] = "So " + holder[name]
-    return runs.jsonl(path.with_stem(f"{path.stem}-reworded"), rows)
+    return runs.jsonl(path.with_stem(f"{path.stem}-reworded{count or ''}"), rows)
 
 
 def flags_by_recipe(folder, model, teacher, packed, pairs):
@@ -79,7 +79,6 @@ def flags_by_recipe(folder, model, teacher, packed, pairs):
         | dict(max_completion_length=3),
         "grpo": dict(reward=reward, group_size=3, max_new_tokens=5, updates_per_rollout=2, beta=0.1, global_batch=5),
         "one_shot_em": dict(max_new_tokens=5, sample_temp=1.5, temperature=2),
-        "seminat_fsdp": dict(max_length=24),
         "dpo": dict(nll_coef=0.2, label_smoothing=0.1),
         "reward_model": dict(center_coef=0.01),
         "distill": dict(teacher=teacher, temperature=2),
@@ -87,7 +86,7 @@ def flags_by_recipe(folder, model, teacher, packed, pairs):
     shared = dict(
         model=model,
         data=pairs,
-        eval_data=pairs != "-" and reworded(pairs),
+        eval_data=pairs != "-" and reworded(pairs, 3),
         eval_rows=3,
         global_batch=6,
         max_steps=3,

@@ -117,6 +117,7 @@ def test_each_source_has_the_figures_that_it_has_alone(flags_of, recipe, tmp_pat
             path.write_text(puzzle)
     else:  # the first has as many rows as --eval-rows allows
         sources = [jsonl(tmp_path / "a.jsonl", cases.ROWS[:4]), jsonl(tmp_path / "b.jsonl", cases.ROWS[4:])]
+        sources = [cases.reworded(path).replace(path) for path in sources]
     lines = []
     for n, some in enumerate([sources, sources[:1], sources[1:]]):
         run(recipe, **flags_of(recipe, eval_data=some, max_steps=1), out=tmp_path / str(n))

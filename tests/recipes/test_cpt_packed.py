@@ -113,7 +113,7 @@ FAULTS = {
     "manifest says 23 blocks": lambda data: edit_manifest(data, train_shards=[{"path": SHARD, "blocks": 23}]),
     "shards must be a list": lambda data: edit_manifest(data, train_shards=[SHARD]),
     "not a table of integers": lambda data: np.save(data / SHARD, np.zeros((22, 32))),
-    "id 400, outside the model's vocabulary": lambda data: np.save(data / SHARD, np.full((22, 32), 400)),
+    "id 400, outside the model's vocabulary": lambda data: np.save(data / SHARD, np.full((21, 32), 400)),
     "longer than the context": lambda data: bare(data, np.ones((2, 513), int), seq_len=513),
     "nothing to train on": lambda data: edit_manifest(data, train_shards=[]),
 }

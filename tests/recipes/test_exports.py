@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from common import Source
 from common.errors import UserError
 from data_tools import ChatFlags, Encoder
-from helpers import tiny
+from helpers import cases, tiny
 from helpers.chats import INPUTS
 from helpers.oracle import stock_logp
 from helpers.runs import column, jsonl, run, run_until, weights
@@ -25,9 +25,8 @@ def flags(flags_of, tmp_path):
 
 
 def assert_stock_gives_the_final_loss(lm, flags):
-    """The held-out rows are the first three of the data."""
     encoder = Encoder.of(ChatFlags(model="-", data=["-"], out="-"), Source(str(flags["out"])))
-    rows = [json.loads(line) for line in flags["eval_data"].read_text().splitlines()[:3]]
+    rows = [json.loads(line) for line in flags["eval_data"].read_text().splitlines()]
     branches = [encoder.exchange(row["prompt"], row["completion"]).branches[0] for row in rows]
     assert -stock_logp(lm, branches).mean().item() == pytest.approx(column(flags["out"], "loss", "final_eval")[0], 1e-4)
 
@@ -86,7 +85,7 @@ def test_tokens_without_rows_get_them_if_the_data_has_them(flags, lora_r, tmp_pa
     flags |= dict(model=tiny.save(tmp_path / "base", tok=tokenizer), lora_r=lora_r, lr=1e-2, merge=bool(lora_r))
     run("sft", **flags | dict(out=tmp_path / "unused"))
     data = jsonl(tmp_path / "rows.jsonl", case["rows"])
-    flags |= dict(data=data, eval_data=None)
+    flags |= dict(data=data, eval_data=cases.reworded(data, 3))
     run_until(1, "sft", **flags)
     run("sft", **flags)
     unused, lm = (

@@ -20,7 +20,7 @@ def test_the_cards_command_has_no_local_path_and_makes_the_same_model(flags_of, 
     flags = flags_of("sft", lora_r=2)
     run("sft", **flags, wandb_project="it's $HOME", out=tmp_path / "first")
     assert "pytest-" not in (tmp_path / "first" / "README.md").read_text()
-    for path in {Path(flags["model"]), flags["data"]}:
+    for path in {Path(flags["model"]), flags["data"], flags["eval_data"]}:
         (tmp_path / path.name).symlink_to(path)
     monkeypatch.chdir(tmp_path)
     written = ModelCard.load(tmp_path / "first" / "README.md")

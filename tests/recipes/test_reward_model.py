@@ -7,6 +7,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from common.errors import UserError
 from helpers import tiny
+from helpers.cases import reworded
 from helpers.chats import messages
 from helpers.oracle import first_batch, trl_arguments
 from helpers.runs import assert_same_gradients, column, gradients, jsonl, log, run
@@ -73,6 +74,7 @@ def test_it_learns_and_the_stock_class_gives_the_same_scores(flags, pairs, famil
 
 
 def test_an_export_from_sharded_ranks_is_continued_with_its_head(ranks, flags, pairs, tmp_path):
+    flags["eval_data"] = reworded(pairs)
     ranks.run("reward_model", **flags | dict(max_steps=3), lr=5e-3, engine="zero3")
     ranks.run("reward_model", **flags | dict(model=flags["out"], out=tmp_path / "next"), lr=0, engine="fsdp")
     before, after = log(flags["out"], "final_eval")[0], log(tmp_path / "next", "initial_eval")[0]

@@ -43,7 +43,7 @@ def test_a_dry_run_shows_targets_and_counts_without_weights(flags, tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path / "hollow")
     data = jsonl(tmp_path / "a.jsonl", [*CHATS, messages("x" * 99, "y"), messages("alone")])
     printed = run("sft", **flags | dict(model=tmp_path / "hollow", data=data), max_length=60, dry_run=True)
-    assert "3 of 5 rows kept; 1 cut at --max-length; 1 dropped: no answer; 1 dropped: prompt longer" in printed
+    assert "3 of 5 rows kept; 1 dropped: longer than --max-length; 1 dropped: no answer; 1 without the turns" in printed
     assert "assistant\n[[it<|im_end|>]]" in printed and not flags["out"].exists()
     with pytest.raises(UserError, match="no usable row among its 5"):
         run("sft", **flags | dict(data=data), max_length=5)

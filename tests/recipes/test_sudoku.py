@@ -121,8 +121,8 @@ def test_make_and_cells(tmp_path):
     sudoku.main(["make", "--count", "200", "--empties", "1", "--out", a])
     sudoku.main(["make", "--count", "200", "--empties", "1", "--out", b, "--exclude", a])
     assert len({*puzzles.read([a, b])}) == 400
-    sudoku.main(["make", "--count", "5", "--unique", "--needs-stage", "3", "--out", a + "2"])
-    for grid, _ in puzzles.read([a + "2"]):
+    sudoku.main(["make", "--count", "5", "--unique", "--needs-stage", "3", "--out", a + "2.txt"])
+    for grid, _ in puzzles.read([a + "2.txt"]):
         assert grid.count(0) == 11 and len(list(sudoku_rules.solutions(grid))) == 1
         assert sudoku_rules.stage_sets(grid, 3) != sudoku_rules.stage_sets(grid, 2)
     (tmp_path / "one.txt").write_text(TEXT)
@@ -281,7 +281,7 @@ def test_a_scratchpad_run_keeps_its_earlier_stage_and_the_tool_asks_as_it_was_tr
     printed = capsys.readouterr().out
     assert "3 4 | . 2      3 4 | 1 2" in printed and "stage 2 with its scratchpad: 1 solved, 0 wrong" in printed
     sudoku.main(["evaluate", "--models", str(flags["out"]), "--data", str(flags["eval_data"])])
-    assert capsys.readouterr().out.splitlines()[-1].replace(" ", "").endswith("|2|1.0000|1.0000||1.0000|1.0000|")
+    assert capsys.readouterr().out.splitlines()[-1].replace(" ", "").endswith("|2|1|1.0000|1.0000||1.0000|1.0000|")
     for message, words in {
         "found no Sudoku run behind": ["--puzzle", TEXT],
         "either --puzzle or --data": [],

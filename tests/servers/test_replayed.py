@@ -52,7 +52,7 @@ def assert_on_policy(flags):
 
 
 @pytest.mark.parametrize("kind", WEIGHTS)
-def test_every_update_reaches_the_server(flags, served, kind, tmp_path, request, evaluates_training_rows):
+def test_every_update_reaches_the_server(flags, served, kind, tmp_path, request):
     if RECORD:
         request.getfixturevalue("restart")()
         wait_for(RECORD)
@@ -73,7 +73,7 @@ def wait_for(url):
 
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_a_server_that_has_restarted_unnoticed_gets_the_weights_again(
-    flags, served, kind, tmp_path, request, monkeypatch
+    flags, served, kind, tmp_path, request, monkeypatch, evaluates_training_rows
 ):
     if RECORD:
         restart = request.getfixturevalue("restart")

@@ -1,6 +1,8 @@
 """The cache of encoded rows: the same examples as without it, reused only when nothing has changed."""
 
 import datetime
+import hashlib
+import json
 import multiprocessing
 import os
 import shutil
@@ -324,7 +326,8 @@ def test_problems_from_the_cache_are_those_of_the_file(flags, tmp_path, capsys):
     assert [(p.ids.tolist(), *p[1:]) for p in data.train] == [(p.ids.tolist(), *p[1:]) for p in expected]
     assert [p.columns for p in data.train] == [r.original for r in rows.read(cfg.data) if r.original["answer"]]
     assert data.train[0].answers == ["4", "four"] and data.columns == list(columns)
-    assert data.fingerprints["data"] == prompts.fingerprint(expected)
+    stated = (p.ids.tobytes() + json.dumps(p.columns, default=str, sort_keys=True).encode() for p in expected)
+    assert data.fingerprints["data"] == hashlib.sha256(b"".join(stated)).hexdigest()[:16]
     assert data.train.lengths.tolist() == [len(problem.ids) for problem in expected]
 
 
