@@ -169,12 +169,13 @@ class Engine:
             return self.backend.wrapped(*args, **options)
 
     def has_diverged(self) -> bool:
-        """Whether the last micro-batch now gives NaN, or the zeros that follow an overflow. All ranks call this."""
+        """Whether the last micro-batch now gives NaN, huge values, or an overflow's zeros. All ranks call this."""
         if not self._last_call:
             return False
         with self.reading():
             output = self.forward(*self._last_call[0], **self._last_call[1])
-        is_dead = any(x.isnan().any() for x in pytree.tree_leaves(output) if isinstance(x, Tensor))
+        sizes = [x.float().abs() for x in pytree.tree_leaves(output) if isinstance(x, Tensor)]
+        is_dead = any((x.isnan() | ((x > 1e20) & (x < 1e37))).any() for x in sizes)  # a mask's fill is larger still
         if isinstance(output, Output):
             is_dead = is_dead or not (output.score.all() and all(state.any() for state in output.branch_ends))
         return self.world.any(is_dead)

@@ -321,8 +321,8 @@ class Run:
     def _require_healthy(self, engine: Engine) -> None:
         if engine.has_diverged():
             raise Failure(
-                f"the weights have diverged by step {self.step}: the model's output is NaN or constant. They are not "
-                "saved, and earlier checkpoints stay. Try a lower --lr"
+                f"the weights have diverged by step {self.step}: the model's output is NaN, huge or constant. They "
+                "are not saved, and earlier checkpoints stay. Try a lower --lr"
             )
 
     @contextmanager

@@ -65,7 +65,7 @@ def reworded(path, count=None):
     for row in rows:
         holder, name = (row["messages"][0], "content") if "messages" in row else (row, "prompt")
         name = name if name in holder else "question"
-        holder[name] = "So " + holder[name]
+        holder[name] = holder[name].lower() + "!"
     return runs.jsonl(path.with_stem(f"{path.stem}-reworded{count or ''}"), rows)
 
 
