@@ -126,7 +126,7 @@ FORMATS = {
     ),
     "DeepSeek V3": Format("<｜tool▁calls▁begin｜>", _DEEPSEEK, _named_json),
     "Llama 3": Format(  # an answer may be JSON with a name too
-        r'\A\s*(?:<\|python_tag\|>|\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"(?:parameters|arguments)")',
+        r'(?s)\A\s*(?:<\|python_tag\|>|(?=.*"name"\s*:)(?=.*"(?:parameters|arguments)"\s*:)\{)',
         r"\A\s*(?:<\|python_tag\|>)?(.*)",
         _objects,
     ),

@@ -118,4 +118,6 @@ def described(error: BaseException, seconds: float) -> str:
     """What the model is told of a call that has failed."""
     if isinstance(error, TimeIsUp):
         return f"no result in {seconds:g} s"
-    return "the tool has exited" if isinstance(error, SystemExit) else str(error) or type(error).__name__
+    with suppress(Exception):  # an error that holds 7**6000 has no text
+        return "the tool has exited" if isinstance(error, SystemExit) else str(error) or type(error).__name__
+    return type(error).__name__

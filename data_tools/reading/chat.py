@@ -1,6 +1,5 @@
 """Chats to token ids and targets, on any chat template."""
 
-import itertools
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -42,7 +41,7 @@ class Encoder:
     tools: list[dict[str, Any]] | None = None  # schemas for every prompt, in place of a row's own
     special_tokens = False  # whether markers in a message are read as those tokens
     old_rules = False  # whether it is for a stored run, which cut long answers and refused fewer rows
-    last_prompt = ""  # what the latest chat says before its first answer, by which rows are held out
+    last_prompt = ""  # the text before the latest chat's first answer, by which rows are held out
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, max_length: int | None = None, last_turn_only: bool = False
@@ -120,13 +119,13 @@ class Encoder:
 
     def accepts(self, row: Row) -> bool:
         """Whether to train on a row's example, once the recipe has read what it wants of the row."""
-        if not (self.prompt_column or self.completion_column or self.old_rules):
+        if not (self.prompt_column or self.old_rules):
             shapes.require_whole(row)
         name = shapes.unread_verdict(row)
         if not name or (name == "label" and self.completion_column and not self.old_rules) or truth(row.value[name]):
             return True
         is_ktos = row.value.keys() & {"completion", *shapes.CHAT_COLUMNS}
-        spells_label = key(row.peek("completion")).rstrip(".") in ("no", "false", "0")
+        spells_label = key(row.peek("completion")).rstrip(".") in ("no", "false", "0", "negative")
         if name == "label" and (spells_label or not is_ktos) and not self.old_rules:
             advice = "remove such rows, or train on them all by naming --completion-column"
             raise row.error(f"has a false label, which may mark a bad answer or a class; {advice}")
@@ -139,8 +138,7 @@ class Encoder:
     @contextmanager
     def _counting(self, chat: Chat) -> Iterator[Chat]:
         """A file's row collects the remarks about it. Those about a chat that a recipe made are counted here."""
-        opening = itertools.takewhile(lambda message: message["role"] != "assistant", chat.messages)
-        self.last_prompt = " ".join(word for message in opening for word in message["content"].split())
+        self.last_prompt = " ".join(word for message in shapes.opening(chat) for word in message["content"].split())
         if chat.row.notes is not None:
             yield chat
             return

@@ -25,6 +25,7 @@ from data_tools.reading.row import Row
 _SCHEMA = pyarrow.schema(
     {
         "key": pyarrow.uint64(),
+        "prompt": pyarrow.uint64(),  # a hash of its words
         "ids": pyarrow.binary(),
         "has_answer": pyarrow.bool_(),
         "names": pyarrow.string(),  # of the row's columns, as JSON
@@ -53,13 +54,14 @@ def _untagged(code: int, text: bytes) -> Any:
     return list(_TYPES.values())[code](text.decode())
 
 
-def _record(problem_of: Callable[[Row], Problem | None], row: Row) -> dict[str, Any] | None:
-    problem = problem_of(row)
+def _record(reader: prompts.Reader, row: Row) -> dict[str, Any] | None:
+    problem = reader.problem(row)
     if problem is None:
         return None
     rest = [problem.prompt, problem.columns, problem.answers, problem.where]
     return {
         "key": key_of(problem.ids.tobytes()),
+        "prompt": key_of(reader.encoder.last_prompt.encode()),
         "ids": problem.ids.tobytes(),
         "has_answer": bool(problem.answer),
         "names": json.dumps(list(problem.columns)),
@@ -117,8 +119,8 @@ class PromptData:
         reader = prompts.Reader(encoder, longest, cfg.prompt_column, cfg.system_prompt)
         sources = [_encoded(spec, reader, cfg.cache_dir) for spec in split.data + split.eval_data]
         table = pyarrow.concat_tables(source.records.table for source in sources)
-        keys = [source.records.table["key"].to_numpy() for source in sources]
-        train, held = split.choose(keys, keys)
+        hashes = ([source.records.table[name].to_numpy() for source in sources] for name in ("prompt", "key"))
+        train, held = split.choose(*hashes)
         self.train, self.held_out = Problems(table, train), HeldOut(Problems(table, np.array(held)), held.sources)
         stamped = Problems(table, np.array(held[: cfg.eval_rows or None], int))  # as stored fingerprints have it
         if need_answers:
@@ -140,7 +142,7 @@ class PromptData:
 
 
 def _encoded(spec: str, reader: prompts.Reader, cache_dir: str | None) -> Cached:
-    encoder, columns, convert = reader.encoder, shapes.columns_with(reader.column), partial(_record, reader.problem)
+    encoder, columns, convert = reader.encoder, shapes.columns_with(reader.column), partial(_record, reader)
     known = [encoder.settings(), reader.longest, reader.column, reader.system, rows.items([spec])]
     source = Cached(
         batches.Job(spec, columns, convert, _SCHEMA, encoder.notes, None if encoder.is_edited else known), cache_dir

@@ -47,6 +47,13 @@ def columns_with(*named: str | None) -> list[str]:
     return [*COLUMNS, *(key(part) for name in filter(None, named) for part in (name, *name.split(",")))]
 
 
+def opening(chat: Chat) -> list[Message]:
+    """The messages before the first answer, which follows a user's turn and is no part of the prompt."""
+    roles = [message["role"] for message in chat.messages]
+    start = max(chat.first_trained, roles.index("user") if "user" in roles else 0)
+    return chat.messages[: [*roles, "assistant"].index("assistant", min(start, len(roles)))]
+
+
 def require_whole(row: Row) -> None:
     """Refuse a row that has been read without a part of its question, or without a message's weight."""
     for remark in filter(_ESSENTIAL.fullmatch, sorted(row.remarks())):
@@ -132,6 +139,9 @@ def _history(chat: Chat) -> list[Message]:
 def _lines(row: Row, name: str) -> str:
     """A cell as text. A list, such as that of the choices, gets a line for each item."""
     cell = row.value[name]
+    if isinstance(cell, dict):  # {"A": "red"}, or ARC's {"label": ["A"], "text": ["red"]}
+        pairs = zip(cell["label"], cell["text"]) if cell.keys() == {"label", "text"} else cell.items()
+        cell = [f"{label}. {text_of(text, row)}" for label, text in pairs]
     return "\n".join(text_of(item, row) for item in (cell if isinstance(cell, list) else [cell]))
 
 

@@ -12,27 +12,37 @@ _LABEL = re.compile(
     r"""
       \b(?: answer (?:[ ]to[ ][^.\n]{1,60}?)? | (?:correct|right|best)[ ](?:option|choice) ) (?: [ ]is\b[ ]*:? | [ ]*: )
     | ^[ \t>\#-]* (?:final[ ])? answer [ ]*$    # a heading, with the answer below
-    | \#\#\#\# (?=[^\#\n]+\Z)                   # higher up, this is Markdown
+    | \#\#\#\# (?= [^\#\n]+\Z | [ ]*\$?-?[\d,.]*\d[ ]*$ )    # any other is a Markdown heading
     """,
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
 _SENTENCE_END = re.compile(r"\.(?=\s|\Z)|[!?](?= [A-Z])|\n")
 _REASON = re.compile(r"(?<=\S)(?:,? \(?(?:because|since|as|which)|(?:,| and| \() ?not|, from)\b")
-_DOUBT = r"\b(?:not|cannot|never|n?either|maybe|perhaps|possibly|might|could be)\b|n't"
-_HEDGE = re.compile(_DOUBT + r"|\?|\bthan \W?\d[^=]*$", re.IGNORECASE)
-_HEDGED_BOX = re.compile(rf"(?:{_DOUBT})(?: be)?\W*\Z", re.IGNORECASE)
-_RETRACTION = re.compile(
-    r"(?:\A|[.!?\n])\W*(?:or|maybe|perhaps|alternatively|actually|wait|no(?=[,.!]))\b"
-    r"|\b(?:could|might|may) (?:also )?be\b",
+_DOUBT = r"\b(?:maybe|perhaps|possibly|either|(?:could|might|may) (?:also )?be)\b"
+_DENIAL = r"(?:\bnot|n't|\bcannot|\bnever|\bthan|\bnegative|\bhalf of|\btwice)(?: be| equal(?: to)?)?[ $\\(\[]*"
+_HEDGE = re.compile(
+    rf"{_DOUBT}|\?|{_DENIAL}(?:[-\d\\][^=]*$|(?-i:[A-J])\b)|\b(?:is|are) (?:wrong|incorrect)", re.IGNORECASE
+)
+_BEFORE_A_HEDGE = re.compile(  # what leads up to a box or a label
+    rf"(?:{_DOUBT}\W*|{_DENIAL}|\beither [^.]*|[^\s,] or\W*|(?:\A|[.!?\n])\s*or |(?:not|n't) think )(?:the )?\Z",
+    re.IGNORECASE,
+)
+_WITHDRAWAL = re.compile(r"\A\W*(?:(?:that |this )?is (?:wrong|incorrect|not (?:right|correct))|no[,!])", re.IGNORECASE)
+_ALTERNATIVE = re.compile(
+    rf"\A\W*(?:or|alternatively|actually|wait)\b|\A\W*, \W?\d|{_DOUBT}[^.]{{0,12}}(?:\d|\b(?-i:[A-J])\b)|also correct",
     re.IGNORECASE,
 )
 _COMMAND = re.compile(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+|\b(?:and|or|pi|ln|log|sin|cos|tan)\b")
-_WORD = re.compile(r"(?<!\w)[^\W\d_]{2,}(?::|,? (?![-+=^*/<>]))")  # one that is no operand
-_TERM = r"[^\s\d\\]{0,3}[\d\\]\S*"
+_WORD = re.compile(r"(?<!\w)[^\W\d_]{2,}(?::|,? (?![-+=^*/<>]))|[\u3040-\u9fff]")  # one that is no operand
+_SCALE = re.compile(r"\$? (?:thousand|[mb]illion|trillion)\b")
+_TERM = r"[!-/:-\[^-~€£√]{0,3}[\d\\][!-~π°²³]*"
 _VALUE = re.compile(
-    rf"\$[^$\n]+\$(?!\d)|\\\(.+?\\\)|(?<!\S){_TERM}(?: ?[-+*/=x\u00d7] ?{_TERM})*(?: (?:thousand|[mb]illion|trillion))?"
+    rf"\$[^$\n]+\$(?!\d)|\\\(.+?\\\)|(?<![!-~]){_TERM}(?: ?[-+*/=x\u00d7] ?{_TERM})*(?:{_SCALE.pattern})?"
 )
 _LETTER = re.compile(r"(?<![\w'])(?:[B-HJ]|A(?! [a-z]))(?![\w'])")
+_CHOICE = re.compile(
+    r"(?:\A|\b(?:is|be|pick|choose|select|with) )(?:option |choice )?\(?((?-i:[A-HJ]))\)?\Z", re.IGNORECASE
+)
 _OPTION = re.compile(r"\(?([A-J]) ?[).:] ?+(?!and |[A-J]\b)(?!.*(?:\bor\b|\b[A-J]\)))([^-+=^,;/&].*)")  # (B) 12
 
 
@@ -61,7 +71,8 @@ def _last_boxes(text: str) -> tuple[Statement, int] | None:
             if re.search(r"[.!?]\s", gap) or ("\n" in gap and _WORD.search(_COMMAND.sub("", gap))):
                 contents = []
             content, end = _box(text, opener.end())
-            contents.append("" if _HEDGED_BOX.search(gap[-40:]) else content)
+            content += scale[0] if (scale := _SCALE.match(text, end)) else ""
+            contents.append("" if not contents and _BEFORE_A_HEDGE.search(gap[-80:]) else content)
     together = ", ".join(dict.fromkeys(contents)) * all(contents)
     return (Statement(together, together), end) if contents else None
 
@@ -69,26 +80,25 @@ def _last_boxes(text: str) -> tuple[Statement, int] | None:
 def _is_maths(text: str) -> bool:
     """Whether the text is one answer as a whole, as 2xy + 1 and 5 km are, and not words around one."""
     value = notation.split(text)[0]
-    return (
-        bool(value)
-        and not _WORD.search(_COMMAND.sub("+", value))
-        and not re.fullmatch(r"[^\W\d_]{3,}|[A-Z][a-z]", value)
-    )
+    is_words = re.fullmatch(r"[^\W\d_]{2,}|[A-Za-z ]*[a-z]{2}", value) and not re.fullmatch("[w-z]+", value)
+    return bool(value) and not is_words and not _WORD.search(_COMMAND.sub("+", value))
 
 
 def _values(sentence: str) -> list[str]:
-    """The numbers and expressions in a sentence, or else its option letters. One with a sum has the sum's result."""
+    """The numbers and expressions in a sentence. One with a sum has the sum's result."""
     values = list(_VALUE.finditer(sentence))
     results = [value for value in values if "=" in sentence[max(0, value.start() - 2) : value.end()]]
-    return [value[0].rstrip(",;!") for value in results[-1:] or values] or _LETTER.findall(sentence)
+    return [re.sub(r"(?<=\d)-[a-z]{3,}.*|[,;!]$", "", value[0]) for value in results[-1:] or values]  # an 18-mile trip
 
 
 def _statement(text: str) -> Statement | None:
     """None if it hedges."""
     text = text.strip()
-    is_bare = _is_maths(text) or _OPTION.fullmatch(notation.plain(text))
-    values = [text] if is_bare else _values(text)
-    if values and (_HEDGE.search(text) or (not is_bare and re.search(r"\bor\b", text, re.IGNORECASE))):
+    if _OPTION.fullmatch(notation.plain(text)):
+        return Statement(text, text)
+    values = [text] if _is_maths(text) else _values(text) or _CHOICE.findall(text)
+    lists_others = values != [text] and re.search(r"\bor\b", text, re.IGNORECASE)
+    if (values or _LETTER.search(text)) and (_HEDGE.search(text) or lists_others):
         return None
     return Statement(text, values[0] if len(set(values)) == 1 else "")
 
@@ -101,10 +111,25 @@ def _after_label(text: str) -> tuple[Statement | None, str]:
     return _statement(_REASON.split(text[:end])[0]), text[end:]
 
 
-def _last_sentence(text: str) -> Statement | None:
+def _at_the_end(text: str) -> tuple[Statement | None, str]:
+    """What the last sentence with a value states, and any closing remarks after it."""
     text = text.rstrip(". \n")
-    displays = [found[0] for found in DISPLAY.finditer(text) if found.end() == len(text)]
-    return _statement(displays[0] if displays else re.split(r", so\b", _SENTENCE_END.split(text)[-1])[-1])
+    blocks = [found[0] for found in DISPLAY.finditer(text) if found.end() == len(text)]
+    blocks += [line for line in text.splitlines()[-1:] if re.fullmatch(r"[A-J]\. [^.]+", line)]
+    sentences = blocks[:1] or list(filter(str.strip, _SENTENCE_END.split(text))) or [""]
+    has_value = [n for n, one in enumerate(sentences) if re.search(r"\d", one) or _LETTER.search(one) or _is_maths(one)]
+    last = has_value[-1] if has_value and has_value[-1] >= len(sentences) - 3 else len(sentences) - 1
+    return _statement(re.split(r", so\b", sentences[last])[-1]), "\n".join(sentences[last + 1 :])
+
+
+def _takes_back(statement: Statement, rest: str) -> bool:
+    """Whether what follows a statement withdraws it, or offers another value beside it."""
+    own = set(map(notation.plain, readings(statement.value)))
+    for sentence in _SENTENCE_END.split(rest):
+        others = [notation.plain(readings(value)[-1]) for value in _values(sentence) or _LETTER.findall(sentence)]
+        if _WITHDRAWAL.search(sentence) or (_ALTERNATIVE.search(sentence) and not own.issuperset(others)):
+            return True
+    return False
 
 
 def stated(reply: str) -> Statement | None:
@@ -113,15 +138,17 @@ def stated(reply: str) -> Statement | None:
     rest = reply[end:][-TAIL:]
     if labels := list(_LABEL.finditer(rest)):
         labelled, below = _after_label(rest[labels[-1].end() :])
-        if labelled is None:
+        if labelled is None or _BEFORE_A_HEDGE.search(rest[: labels[-1].start()][-80:]):
             return None
         is_sentence = labelled.value != labelled.text and (below[:1] == "." or labelled.text.endswith(":"))
-        heads_working = (is_sentence and re.search(r"\n.*\d", below)) or ("=" in labelled.text and "=" in below)
-        if not heads_working and (labelled.value or not statement):
+        may_head_working = is_sentence or ("=" in labelled.text and "=" in below)
+        if may_head_working and re.search(r"\n.*\d", below) and (last := _at_the_end(below))[0] and last[0].value:
+            statement, rest = last
+        elif labelled.value or not statement:
             statement, rest = labelled, below
     if statement is None:
-        return _last_sentence(rest)
-    return None if _RETRACTION.search(rest) else statement
+        statement, rest = _at_the_end(rest)
+    return statement if statement and not _takes_back(statement, rest) else None
 
 
 def expected(answer: str) -> str:

@@ -47,6 +47,8 @@ def misbehave(how: str) -> str:
         with suppress(BaseException if how == "stubborn" else Exception):
             sum(range(10**5))
             hashlib.pbkdf2_hmac("sha256", b"a", b"b", 10**7 if how == "stubborn" else 1)
+    if how == "raise digits":
+        raise ValueError(7**6000)
     if how == "digits":
         return 7**6000
     if how == "alarm":

@@ -142,6 +142,21 @@ def test_each_kind_of_answer_in_each_frame(answer, equal, wrong):
         ("So\n\\[\nx = 3 + 4 = 7\n\\]", "7", "4"),
         ("Final Answer: The final answer is $x = 1$ or $x = -2$. I hope it is correct.", "1, -2", "1"),
         ("Answer: cannot be determined", "cannot be determined", "0"),
+        ("So she makes $18 per day.\n\nI hope this helps!", "18", "1"),
+        ("9 * 2\n#### 18\n\nLet me know if you need help with 3 more!", "18", "3"),
+        ("\\boxed{18}\n\nLet me know if anything could be clearer!", "18", "1"),
+        ("The answer is \\boxed{18}.\n\nWait, let me check: 9*2=18. Yes, that's right.", "18", "9"),
+        ("\\boxed{18}\n\nAlternatively, 9 * 2 = 18 gives the same result.", "18", "9"),
+        ("**Answer:** Janet makes $18 per day.\n\nThis matches 9 eggs at $2.", "18", "2"),
+        ("Answer: B\n\nOption A might be tempting, but it is wrong.", "B", "A"),
+        ("Therefore, 18 students did not pass.", "18", "1"),
+        ("Thus, the number of students who play neither sport is 18.", "18", "1"),
+        ("B. Paris", "B", "A"),
+        ("B. 12", "B", "A"),
+        ("The answer is (B) Cannot be determined", "B", "C"),
+        ("Answer: B) More than 50%", "B", "C"),
+        ("So it is an 18-mile trip.", "18", "1"),
+        ("答案是18。", "18", "8"),
         ("Paris.", "Paris", "Pairs"),
         ("The town has $4.5 million.", "4500000", "4.5"),
         ("So we get $0^\\circ \\text{ and } 360^\\circ$ in all.", "0^\\circ \\text{ and } 360^\\circ", "0"),
@@ -184,6 +199,19 @@ def test_worked_solutions(completion, answer, wrong):
         "Answer: B/C",
         "The answer is B or maybe C.",
         "Answer: 12 thousand",
+        "\\boxed{12} million",
+        "The answer is either 11 or \\boxed{12}.",
+        "A, C, D or \\boxed{B}",
+        "\\boxed{12}, 13, 14",
+        "The answer is 11. Or the answer is 12.",
+        "The answer is B. C is also correct.",
+        "\\boxed{12}. That is wrong.",
+        "\\boxed{12} is wrong. The correct value is 20.",
+        "I don't think the answer is 12.",
+        "The answer is negative 12.",
+        "B is incorrect.",
+        "We can eliminate B.",
+        "All except B.",
     ],
 )
 def test_hedging_is_wrong(completion):
@@ -199,7 +227,8 @@ def test_a_long_reference_is_not_read_as_prose():
 
 
 @pytest.mark.parametrize(
-    "completion", ["", "Answer:", "\\boxed{}", "It is \\boxed{0", "I do not know", "The.", "It", "Answer: The"]
+    "completion",
+    ["", "Answer:", "\\boxed{}", "It is \\boxed{0", "I do not know", "The.", "It", "I am.", "ok", "Answer: The"],
 )
 def test_no_answer_is_wrong_and_not_parsable(completion):
     assert not is_right(completion, "0")

@@ -78,7 +78,10 @@ def test_a_stray_file_is_skipped_and_named(stray, pattern, tmp_path, capsys):
         (["data/train-00000-of-00001.jsonl"], ["data/validation-00000-of-00001.jsonl"], ["data/test-00000.jsonl"]),
         (["train/a.txt", "train/b.txt"], ["test/a.txt"], ["notes.txt"]),
         (["wiki.train.txt"], ["wiki.valid.txt"], []),
-        (["a test of time.txt", "night_train.txt"], [], []),
+        (["a test of time.txt", "b.txt", "c.txt", "d.txt", "night_train.txt"], [], []),
+        (["TinyStories-train.txt"], ["TinyStories-valid.txt"], []),
+        (["data.jsonl"], ["held_out.jsonl"], []),
+        (["train/unit_tests.jsonl"], [], []),
     ],
 )
 def test_the_splits_of_a_folder(train, test, others, tmp_path):
@@ -86,6 +89,12 @@ def test_the_splits_of_a_folder(train, test, others, tmp_path):
     assert listed(tmp_path) == train
     assert rows.items(rows.test_splits([str(tmp_path)])) == [tmp_path / name for name in test]
     assert len(rows.resolve(f"{tmp_path}:all")) == len(train + test + others)
+
+
+def test_many_texts_beside_a_table_are_not_taken_for_notes(tmp_path):
+    make(tmp_path, "extra.jsonl", *(f"book{n}.txt" for n in range(9)))
+    with pytest.raises(UserError, match=":all to read both"):
+        listed(tmp_path)
 
 
 def test_files_that_are_asked_for_need_no_warning(tmp_path, capsys):

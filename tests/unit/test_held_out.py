@@ -100,6 +100,17 @@ def test_held_out_prompts_are_dropped_from_training_and_a_sample_of_them_is_eval
         load(ROWS, None, [ROWS], reader)
 
 
+@pytest.mark.parametrize(("reader", "encode"), [(ChatData, None), (ChatData, dpo.example_of), (PromptData, None)])
+def test_a_prompt_reaches_past_a_greeting_and_past_examples_and_ignores_white_space(load, reader, encode):
+    def rows(count, end, answer):
+        start = [{"role": "assistant", "content": "Hello!"}, *messages("1 + 1", "2")]
+        asked = ([*start, *messages(f"Q{n}.{end}")] for n in range(count))
+        return [{"prompt": prompt, "chosen": answer, "rejected": "No"} for prompt in asked]
+
+    train, held = load(rows(20, "", "A"), encode, [rows(5, "\n", "B")], reader)
+    assert numbers(map(str, train)) == [*range(5, 20)] and len(held) == 5
+
+
 def test_rows_with_one_prompt_for_all_are_told_apart_by_their_answers(load):
     poems = [{"prompt": "A poem.", "completion": f"Q{n}"} for n in range(5)]
     assert list(map(numbers, load(poems, None, [poems[3:]]))) == [[0, 1, 2], [3, 4]]
@@ -142,6 +153,13 @@ def test_a_row_with_a_part_of_its_question_left_over_is_refused_until_the_column
         load(rows, reader=reader)
     assert "blue" not in load(rows, reader=reader, prompt_column="question")[0][0]
     assert "Which?\n\nred\nblue" in load(rows, reader=reader, prompt_column=f"question,{name}")[0][0]
+
+
+def test_labelled_choices_are_joined_with_their_labels(load):
+    rows = [{"question": "Which?", "choices": {"text": ["x", "y"], "label": ["A", "B"]}, "answerKey": "B"}]
+    with pytest.raises(UserError, match="unused column 'choices'"):
+        load(rows, completion_column="answerKey")
+    assert "Which?\n\nA. x\nB. y" in load(rows, completion_column="answerKey", prompt_column="question,choices")[0][0]
 
 
 def test_a_weight_between_0_and_1_is_refused_until_the_column_is_named(load):

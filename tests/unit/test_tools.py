@@ -128,8 +128,9 @@ def test_a_template_that_drops_old_reasoning_gives_each_turn_a_branch():
         (call("misbehave", how="hang"), "no result in 0.5 s", 0),
         (call("misbehave", how="digits"), "Exceeds the limit", 0),
         (call("misbehave", how="crash"), "has crashed", 0),
+        (call("misbehave", how="raise digits"), "ValueError", 0),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_call_is_a_result_that_the_model_sees_and_is_counted(text, seen, malformed):
     episode, agent = play([text, call("add", a=1, b=1), "2"], tool_timeout=0.5)
