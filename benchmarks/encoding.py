@@ -49,7 +49,7 @@ def write_rows(path: Path, data: str, count: int) -> Path:
 def write_long_rows(path: Path) -> Path:
     with gzip.open(path, "wt") as file:
         for n in range(300):
-            print(json.dumps({"question": f"Count to {n}.", "answer": "one two three " * 500_000}), file=file)
+            print(json.dumps({"text": f"Count to {n}. " + "one two three " * 500_000}), file=file)
     return path
 
 
