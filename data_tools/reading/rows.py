@@ -15,7 +15,7 @@ from data_tools.reading.text_files import Text, extension, open_text
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]*){0,2}(\[[\d%:-]*\])?")
 _SPLIT = re.compile(r"(.*?)(?::(train|test|all))?", re.DOTALL)
 _USUAL = ("messages", "conversations", "instruction", "prompt", "question", "text", "completion", "output", "answer")
-_JSON_LINES = re.compile(r'(\s*[\[\s]*\{\s*"[^"\n]+":.*[}\]],?\s*(\n|\Z)){2}|\s*\[\s*\{\s*"[^"\n]+":')
+_JSON_LINES = re.compile(r'([\[\s]*\{\s*"[^"\n]+":.*[}\]],?\s*(\n|\Z)){2}|\s*\[\s*\{\s*"[^"\n]+":')
 _HEADER = re.compile(rf"[,;\t|]?({'|'.join(_USUAL)})([,;\t|]\w+)+\n", re.IGNORECASE)
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from data_tools.reading.answers import final, reply
+from data_tools.reading.answers import TAIL, final, reply
 from data_tools.rewards import notation, results
 
 SECONDS = 5  # for one completion; math-verify can keep time on the main thread only
@@ -71,8 +71,9 @@ def _spelling(text: str) -> str:
 
 def is_exact(completion: str, answer: str) -> bool:
     """The same text, but for white space and italics."""
-    is_hedged = final(completion) != reply(completion) and results.stated(reply(completion)) is None
-    return final(completion).split() in (answer.split(), f"*{answer}*".split()) and not is_hedged
+    given = final(completion)
+    is_same = given.split() in (answer.split(), f"*{answer}*".split())
+    return is_same and not (given and results.takes_back(given, reply(completion).rpartition(given)[2][:TAIL]))
 
 
 def is_right(completion: str, answer: str) -> bool:

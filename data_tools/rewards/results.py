@@ -19,9 +19,11 @@ _LABEL = re.compile(
 _SENTENCE_END = re.compile(r"\.(?=\s|\Z)|[!?](?= [A-Z])|\n")
 _REASON = re.compile(r"(?<=\S)(?:,? \(?(?:because|since|as|which)|(?:,| and| \() ?not|, from)\b")
 _DOUBT = r"\b(?:maybe|perhaps|possibly|either|(?:could|might|may) (?:also )?be)\b"
-_DENIAL = r"(?:\bnot|n't|\bcannot|\bnever|\bthan|\bnegative|\bhalf of|\btwice)(?: be| equal(?: to)?)?[ $\\(\[]*"
+_DENIAL = r"(?:\bnot|n't|\bcannot|\bnever|\bthan|\bnegative|\bminus|\bhalf of|\btwice)(?: be| equal(?: to)?)?[ $\\(\[]*"
 _HEDGE = re.compile(
-    rf"{_DOUBT}|\?|{_DENIAL}(?:[-\d\\][^=]*$|(?-i:[A-J])\b)|\b(?:is|are) (?:wrong|incorrect)", re.IGNORECASE
+    rf"{_DOUBT}|\?|{_DENIAL}(?:[-\d\\][^=]*$|(?-i:[A-J])\b)"
+    r"|\b(?:is|are) (?:wrong|incorrect)|\d (?:squared|cubed|factorial)$",
+    re.IGNORECASE,
 )
 _BEFORE_A_HEDGE = re.compile(  # what leads up to a box or a label
     rf"(?:{_DOUBT}\W*|{_DENIAL}|\beither [^.]*|[^\s,] or\W*|(?:\A|[.!?\n])\s*or |(?:not|n't) think )(?:the )?\Z",
@@ -29,7 +31,8 @@ _BEFORE_A_HEDGE = re.compile(  # what leads up to a box or a label
 )
 _WITHDRAWAL = re.compile(r"\A\W*(?:(?:that |this )?is (?:wrong|incorrect|not (?:right|correct))|no[,!])", re.IGNORECASE)
 _ALTERNATIVE = re.compile(
-    rf"\A\W*(?:or|alternatively|actually|wait)\b|\A\W*, \W?\d|{_DOUBT}[^.]{{0,12}}(?:\d|\b(?-i:[A-J])\b)|also correct",
+    rf"\A\W*(?:or|alternatively|actually|wait|correction)\b|\A\W*, \W?\d|also correct"
+    rf"|{_DOUBT}[^.]{{0,12}}(?:\d|\b(?-i:[A-J])\b)",
     re.IGNORECASE,
 )
 _COMMAND = re.compile(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+|\b(?:and|or|pi|ln|log|sin|cos|tan)\b")
@@ -122,11 +125,11 @@ def _at_the_end(text: str) -> tuple[Statement | None, str]:
     return _statement(re.split(r", so\b", sentences[last])[-1]), "\n".join(sentences[last + 1 :])
 
 
-def _takes_back(statement: Statement, rest: str) -> bool:
-    """Whether what follows a statement withdraws it, or offers another value beside it."""
-    own = set(map(notation.plain, readings(statement.value)))
+def takes_back(value: str, rest: str) -> bool:
+    """Whether what follows a stated value withdraws it, or offers another beside it."""
+    own = set(map(notation.plain, readings(value)))
     for sentence in _SENTENCE_END.split(rest):
-        others = [notation.plain(readings(value)[-1]) for value in _values(sentence) or _LETTER.findall(sentence)]
+        others = [notation.plain(readings(one)[-1]) for one in _values(sentence) or _LETTER.findall(sentence)]
         if _WITHDRAWAL.search(sentence) or (_ALTERNATIVE.search(sentence) and not own.issuperset(others)):
             return True
     return False
@@ -148,7 +151,7 @@ def stated(reply: str) -> Statement | None:
             statement, rest = labelled, below
     if statement is None:
         statement, rest = _at_the_end(rest)
-    return statement if statement and not _takes_back(statement, rest) else None
+    return statement if statement and not takes_back(statement.value, rest) else None
 
 
 def expected(answer: str) -> str:

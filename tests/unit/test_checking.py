@@ -157,6 +157,7 @@ def test_each_kind_of_answer_in_each_frame(answer, equal, wrong):
         ("Answer: B) More than 50%", "B", "C"),
         ("So it is an 18-mile trip.", "18", "1"),
         ("答案是18。", "18", "8"),
+        ("Answer: more than 5", "more than 5", "5"),
         ("Paris.", "Paris", "Pairs"),
         ("The town has $4.5 million.", "4500000", "4.5"),
         ("So we get $0^\\circ \\text{ and } 360^\\circ$ in all.", "0^\\circ \\text{ and } 360^\\circ", "0"),
@@ -212,6 +213,9 @@ def test_worked_solutions(completion, answer, wrong):
         "B is incorrect.",
         "We can eliminate B.",
         "All except B.",
+        "The answer is minus 12.",
+        "The answer is 12 squared.",
+        "The answer is 12. Correction: 20.",
     ],
 )
 def test_hedging_is_wrong(completion):
