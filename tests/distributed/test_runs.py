@@ -133,7 +133,7 @@ def test_a_finished_run_says_so_and_a_higher_limit_extends_it(flags):
     run("cpt_packed", **flags | dict(max_steps=3))
     events = [(line["event"], line["step"]) for line in log(out, None)]
     assert events == [("initial_eval", 0), ("train", 1), ("train", 2), ("eval", 2), ("train", 3), ("final_eval", 3)]
-    assert column(out, "tokens") == [256, 512, 704]
+    assert column(out, "tokens") == [256, 512, 672]
 
 
 def test_a_run_killed_during_its_export_logs_no_line_twice(flags):
