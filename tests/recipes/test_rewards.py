@@ -170,7 +170,7 @@ def test_the_samples_say_where_they_are_from_and_evaluation_has_its_own(flags, t
     files = [jsonl(tmp_path / "a.jsonl", rows), jsonl(tmp_path / "b.jsonl", rows[:1])]
     run("grpo", **flags | dict(data=reworded(files[0])), eval_data=files, reward=f"{REWARDS}:varied", eval_samples=5)
     for record in samples(flags["out"]):
-        assert record["row"].endswith(f"line {int(record['answer']) + 1}") and record["prompt"][-2] == record["answer"]
+        assert record["row"].endswith(f"line {int(record['answer']) + 1}") and record["prompt"][4] == record["answer"]
         assert record["version"] == 0 and isinstance(record["cut_off"], bool)
     (line,) = log(flags["out"])
     assert line["kl"] is None and line["cut_off"] == np.mean([one["cut_off"] for one in samples(flags["out"])])
