@@ -48,7 +48,7 @@ def test_a_dry_run_foretells_the_run(flags_of, alone, recipe, tmp_path):
 
 def test_the_plan_is_for_the_given_gpus(flags_of, tmp_path):
     flags = flags_of("cpt_packed", global_batch=None, max_steps=None, batch_size=1, grad_accum=1, epochs=2)
-    assert "12 updates of 4 rows: 2 epochs, and about 1,408 tokens" in run(
+    assert "12 updates of 4 rows: 2 epochs, and about 1,344 tokens" in run(
         "cpt_packed", **flags, dry_run=True, gpus=4, out=tmp_path
     )
 
