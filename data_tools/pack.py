@@ -29,6 +29,7 @@ from common.models import vocab
 from common.models.source import Source
 from data_tools.reading import documents, folders, packed, rows
 from data_tools.reading.documents import Piece
+from data_tools.reading.held_out import first_groups
 
 BATCH = 2**20  # characters handed to the tokenizer at a time; it spreads them over all cores
 ANCHOR = "a"
@@ -145,9 +146,7 @@ def held_out_documents(keys: np.ndarray, lengths: np.ndarray, cfg: Config) -> np
     wanted = max(cfg.seq_len, cfg.eval_fraction * lengths.sum()) if cfg.eval_fraction else 0
     hashes, groups = np.unique(keys, return_inverse=True)
     sizes = np.bincount(groups, lengths)
-    is_small = sizes <= max(wanted, lengths.sum() / 10)
-    hashes, sizes = hashes[is_small], sizes[is_small]
-    is_held = np.isin(keys, hashes[sizes.cumsum() - sizes < wanted])
+    is_held = np.isin(keys, first_groups(hashes, sizes, wanted, largest=max(wanted, lengths.sum() / 10)))
     return is_held & (min(lengths[is_held].sum(), lengths[~is_held].sum()) >= cfg.seq_len)
 
 

@@ -51,6 +51,12 @@ def key_of(tokens: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(tokens, digest_size=8).digest(), "little")
 
 
+def first_groups(hashes: np.ndarray, sizes: np.ndarray, wanted: float, largest: float) -> np.ndarray:
+    """The hashes of the first groups whose sizes reach `wanted`, passing over any above `largest`."""
+    hashes, sizes = hashes[sizes <= largest], sizes[sizes <= largest]
+    return hashes[sizes.cumsum() - sizes < wanted]
+
+
 class Split:
     """The sources to train and to evaluate on. With `old_rules`, as a stored run that began under those had them."""
 
@@ -91,9 +97,7 @@ class Split:
         distinct = np.sort(np.unique(keys, return_index=True)[1])
         wanted = min(self._most, len(distinct) // 20) if len(distinct) >= 40 else 0
         hashes, sizes = np.unique(groups[distinct], return_counts=True)
-        is_small = sizes <= len(distinct) // 10
-        hashes, sizes = hashes[is_small], sizes[is_small]
-        is_held = np.isin(groups, hashes[sizes.cumsum() - sizes < wanted])
+        is_held = np.isin(groups, first_groups(hashes, sizes, wanted, largest=len(distinct) // 10))
         train, held = np.flatnonzero(~is_held), distinct[is_held[distinct]][: self._most]
         if len(held):
             say(f"no --eval-data: {len(held):,} rows of --data are held out, and {len(train):,} are trained on")

@@ -85,12 +85,13 @@ class _Stream:
 
     def _decode(self, offset: int) -> tuple[Any, int]:
         """The value that starts so far ahead, and where it ends. A .json file that is one value may be long."""
-        where, is_bounded = f"{self._text.path}, line {self._line}", extension(self._text.path) != ".json"
+        where = f"{self._text.path}, line {self._line}"
         while True:
             try:
                 return decode(self._buffer, _GAP.match(self._buffer, self._at + offset).end())  # type: ignore[union-attr]
             except json.JSONDecodeError as error:
                 is_cut_short = error.msg.startswith("Unterminated") or error.pos > len(error.doc) - 16
+                is_bounded = extension(self._text.path) != ".json"
                 is_too_long = is_cut_short and is_bounded and len(self._buffer) - self._at > MAX_ROW
                 require(not is_too_long, f"{where}: the row is longer than {MAX_ROW:,} characters")
                 fault = self._line + self._buffer.count("\n", self._at, error.pos)
