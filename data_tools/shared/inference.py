@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
 from common import Engine, Model, Source
-from common.console import progress
+from common.console import progress, say
 from common.errors import require
 from common.flags import EngineFlags, ModelFlags, SamplerFlags, flag
 from common.sampling.local import jobs_of
@@ -113,6 +113,8 @@ class Sampler:
         """Those whose prompts leave room for an answer."""
         found = [problem for problem in problems if len(problem.ids) < (self.context or math.inf)]
         require(found, f"every prompt fills the context of {self.source.name}")
+        if len(found) < len(problems):
+            say(f"{len(problems) - len(found):,} prompts fill the context of {self.source.name}, and are not asked")
         return found
 
     def sample(self, ids: Sequence[Any], count: int = 1, key: int = 0, first: int = 0, **changes: Any) -> list[Sample]:
