@@ -25,12 +25,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from benchmarks.tiny_configs import tiny_model
 from common import Batch, Example, Model, Source, cli
 from common.console import say
-from common.errors import UserError, first_line, require
-from common.example import Branch, branch
 from common.flags import ModelFlags
-from common.models.source import auto_class_of
-from common.sampling.local import sample
-from common.sampling.options import Options
+from onepan.errors import UserError, first_line, require
+from onepan.sampling.options import Options
+from onepan.sampling.scheduler import sample
+from onepan.tree.example import Branch, branch
+from onepan.weights.source import auto_class_of
 
 TOLERANCE = 1e-3
 PAGE = """# Models
@@ -103,7 +103,7 @@ def _sampling_difference(model: Model, lm: PreTrainedModel) -> Tensor:
 
 def _notes(model: Model) -> list[str]:
     notes = []
-    for name, why in model.obstacles().items():
+    for name, why in model.unsupported().items():
         is_a_gap = why.startswith("its logits would differ")
         if name == "tree":
             notes.append("a tree would change its logits" if is_a_gap else why)

@@ -16,10 +16,11 @@ from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, Generat
 
 from common import Model, Source, cli
 from common.flags import ModelFlags
-from common.sampling.local import Scheduler, sample
-from common.sampling.options import Options, Request
 from common.world import join
-from data_tools.reading import chat, prompts
+from data_tools.chat.encoder import Encoder
+from data_tools.sets import prompts
+from onepan.sampling.options import Options, Request
+from onepan.sampling.scheduler import Scheduler, sample
 
 Side = Callable[[], list[int]]  # samples, and gives the lengths
 
@@ -87,7 +88,7 @@ def cache_peak(model: Model, rows: list[list[int]], options: Options) -> int:
 
 def main(cfg: Config) -> None:
     source = Source(cfg.model)
-    encoder = chat.Encoder(source.tokenizer)
+    encoder = Encoder(source.tokenizer)
     model = Model.frozen(source, ModelFlags(dtype=cfg.dtype)).to(join().device)
     like = next(model.parameters())
     read = [problem.ids.tolist() for problem in prompts.read(cfg.data, encoder, None, limit=100 * cfg.prompts)]

@@ -24,11 +24,12 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from common import cli, files
-from common.models.loading import DTYPES
+from common import cli
 from common.run import log
 from common.stored_run import LOG
 from data_tools.shared.table import table
+from onepan import files
+from onepan.weights.loading import DTYPES
 
 ROOT = Path(__file__).parents[1]
 HIGHER = (3, 10, 30)  # times the default rate

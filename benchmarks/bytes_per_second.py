@@ -10,10 +10,10 @@ from typing import Literal
 
 from common import cli
 from common.console import say
-from common.models import vocab
-from data_tools.reading import documents
+from data_tools.rows import documents
 from data_tools.shared.inference import Sampler, SamplingFlags
 from data_tools.shared.table import table
+from onepan.weights import vocab
 
 PROMPT_WORDS = 12
 

@@ -24,12 +24,13 @@ import torch
 
 from benchmarks import gpu_cases, stock
 from benchmarks.gpu_cases import Case
-from common import Example, Model, Plan, Run, Source, cli, files, join
+from common import Example, Model, Plan, Run, Source, cli, join
 from common.console import say
-from common.errors import first_line, is_out_of_memory
-from common.models import loading
 from common.run.pace import peak_flops
 from data_tools.shared.table import table
+from onepan import files
+from onepan.errors import first_line, is_out_of_memory
+from onepan.weights import loading
 
 LATE = "left out for time"
 WARM_UP = 1  # updates that are not timed
@@ -106,7 +107,7 @@ def time_onepan(recipe: Any, cfg: Any) -> Timing:
 
     recipe.reference_table = timed_reference
     with (
-        patch.object(loading, "unread_weights", random_weights),
+        patch.object(loading, "lazy_model", random_weights),
         patch("common.engine.engine.changed_base_weights", lambda *_: set()),  # random weights have no files
         patch.object(Model, "load", loaded),
         patch.multiple(Run, log=logged, remaining_steps=timed_steps),

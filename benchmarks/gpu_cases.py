@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreT
 
 from benchmarks import in_memory, reward
 from common import Example
-from common.example import branch
-from data_tools.reading.prompts import Problem
+from data_tools.sets.prompts import Problem
+from onepan.tree.example import branch
 
 GROUP, END = 8, 0
 _QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 40960}

@@ -16,9 +16,9 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from common import Model, cli
-from common.example import Example, branch
-from common.models.patches import Features
-from common.tree.batch import Batch
+from onepan.model.patches import Features
+from onepan.tree.batch import Batch
+from onepan.tree.example import Example, branch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

@@ -12,10 +12,10 @@ import numpy as np
 
 import data_tools
 from common import Example
-from data_tools.reading import prompts, puzzles
-from data_tools.reading.chat import Encoder
-from data_tools.reading.held_out import HeldOut
-from data_tools.reading.row import Row
+from data_tools.chat.encoder import Encoder
+from data_tools.rows.row import Row
+from data_tools.sets import prompts, puzzles
+from data_tools.sets.held_out import HeldOut
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 

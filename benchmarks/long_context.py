@@ -16,10 +16,10 @@ from benchmarks.shapes import KINDS
 from benchmarks.training import start
 from common import Example, Flags, Source, cli, join
 from common.console import say
-from common.example import branch
-from common.tree.layout import as_tree
-from common.tree.sdpa import Rules
 from data_tools.shared.table import table
+from onepan.tree.example import branch
+from onepan.tree.layout import as_tree
+from onepan.tree.sdpa import Rules
 
 HEADS, KEY_HEADS, WIDTH = 8, 2, 64
 BRANCHES = "two branches on a long prefix"

@@ -16,10 +16,10 @@ from benchmarks import gpu_cases
 from benchmarks.peak import Peak
 from benchmarks.training import start
 from common import Example, Flags, Sampler, Source, cli, join, say
-from common.models import head
-from common.models.loading import DTYPES
-from common.run.memory import Setup, Sizes, need
 from data_tools.shared.table import table
+from onepan.model import head
+from onepan.model.memory import Setup, Sizes, need
+from onepan.weights.loading import DTYPES
 
 ENGINES = ("ddp", "fsdp", "zero1", "zero2", "zero3")
 PROMPT, NEW_TOKENS = 8, 248  # of a sample

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common import cli
-from common.models.source import Source
 from data_tools import pack
+from onepan.weights.source import Source
 
 
 @dataclass

@@ -17,10 +17,10 @@ import torch
 
 from benchmarks import shapes, sides, workloads
 from common import Source, cli
-from common.errors import Failure, require
 from common.flags import Bounded, flag
-from common.models.loading import compute_dtype
 from common.world import join
+from onepan.errors import Failure, require
+from onepan.weights.loading import compute_dtype
 
 Record = dict[str, Any]
 Setting = list[str] | Record  # onepan's flags, or the arguments of TRL's config

@@ -15,14 +15,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from common import Engine, Example, Model, Source, cli
-from common.example import branch
 from common.flags import Flags
-from common.models import head
-from common.sampling.local import Sample, jobs_of
-from common.sampling.options import Options
 from common.sampling.sampler import work_on_ranks
 from common.world import join
-from data_tools.reading import chat, prompts
+from data_tools.chat.encoder import Encoder
+from data_tools.sets import prompts
+from onepan.model import head
+from onepan.sampling.options import Options, Sample
+from onepan.sampling.scheduler import jobs_of
+from onepan.tree.example import branch
 
 
 @dataclass(kw_only=True)
@@ -53,7 +54,7 @@ def compare(name: str, ours: Callable[[], Any], theirs: Callable[[], Any], round
 def main(cfg: Config) -> None:
     world, source = join(), Source(cfg.model)
     flags = Flags(model=cfg.model, data=cfg.data, out="-", dtype=cfg.dtype)
-    prompt = prompts.read(cfg.data, chat.Encoder(source.tokenizer), None, limit=1)[0].ids.tolist()
+    prompt = prompts.read(cfg.data, Encoder(source.tokenizer), None, limit=1)[0].ids.tolist()
     engine = Engine(Model.load(source, flags), flags, lambda named: torch.optim.AdamW(named.values(), 2e-5, fused=True))
     stock = AutoModelForCausalLM.from_pretrained(cfg.model, dtype=torch.float32).to(world.device)
     optimizer = torch.optim.AdamW(stock.parameters(), 2e-5)

@@ -19,7 +19,8 @@ import torch
 from transformers import AutoConfig
 
 from benchmarks import gpu_cases, in_memory
-from common import Run, Source, cli, join, say, tensor_files
+from common import Run, Source, cli, join, say
+from onepan.weights import tensor_files
 from recipes import cpt_packed
 
 

@@ -22,10 +22,10 @@ from benchmarks.training import start
 from common import Batch, Example, Source, cli
 from common.console import say
 from common.schedule import Plan
-from common.tree.batch import pack
 from common.world import join
 from data_tools import ChatData, ChatFlags, Encoder
 from data_tools.shared.table import table
+from onepan.tree.batch import pack
 
 
 @dataclass(kw_only=True)

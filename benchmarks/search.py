@@ -13,10 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.race import SETTINGS, Race, RaceFlags, Record, Setting, matmul_rate
-from common import cli, files
+from common import cli
 from common.console import say
-from common.errors import Failure, require
 from common.flags import flag
+from onepan import files
+from onepan.errors import Failure, require
 
 MICRO_TOKENS = (512, 1024, 2048)
 BEHIND = 1.1  # a setting is given up once it is so many times slower than the best

@@ -13,13 +13,14 @@ from typing import Any, Literal, NamedTuple
 
 from common import Model, Source, cli
 from common.console import say
-from common.sampling.local import sample
-from common.sampling.options import Options
 from common.world import join
 from data_tools import ChunkWriter
-from data_tools.reading import rows, shapes
+from data_tools.chat import shapes
+from data_tools.rows import rows
 from data_tools.shared import toy_tasks
 from data_tools.shared.table import table
+from onepan.sampling.options import Options
+from onepan.sampling.scheduler import sample
 from recipes import seminat_fsdp
 
 TWIN = "autoregressive"

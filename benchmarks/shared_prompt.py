@@ -14,8 +14,8 @@ from benchmarks.sides import now
 from benchmarks.training import start
 from common import Example, Flags, Source, cli
 from common.console import say
-from common.errors import require
 from data_tools.shared.table import table
+from onepan.errors import require
 
 ANSWERS = 16
 

@@ -16,8 +16,8 @@ import torch
 from benchmarks import workloads
 from benchmarks.reward import reward
 from common import Example, Source
-from common.models.loading import compute_dtype
 from common.world import keep_freed_memory
+from onepan.weights.loading import compute_dtype
 
 Load = Callable[[str, bool], Any]  # a model by its name, and whether it is frozen
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.reward import reward
-from common.example import Branch, Example, branch
+from onepan.tree.example import Branch, Example, branch
 
 
 def _padded(rows: Sequence[Any], device: torch.device, side: str = "right") -> Tensor:

@@ -17,11 +17,12 @@ import numpy as np
 
 from benchmarks import workloads
 from benchmarks.race import SETTINGS, Race, RaceFlags, Record, matmul_rate
-from common import cli, files
+from common import cli
 from common.console import say
-from common.errors import require
 from common.flags import flag
 from data_tools.shared.table import table
+from onepan import files
+from onepan.errors import require
 
 OURS, BEST, USUAL, BESIDE = "onepan", "TRL best", "TRL usual", "other checkout"
 RESAMPLES = 10_000

@@ -12,11 +12,12 @@ import numpy as np
 
 from benchmarks import reward
 from common import Example, Source, cli
-from common.example import Branch, branch
 from common.schedule import Plan
-from common.tree.layout import as_tree
 from data_tools import ChatData, PackedData, PromptData, PuzzleData, pack
-from data_tools.reading import chat, puzzles
+from data_tools.chat.encoder import Encoder
+from data_tools.sets import puzzles
+from onepan.tree.example import Branch, branch
+from onepan.tree.layout import as_tree
 
 LORA_R, GROUP, NEW_TOKENS, SHOTS = 16, 8, 64, 4
 
@@ -71,7 +72,7 @@ def flags_of(case: Case, data: str, model: str, teacher: str, batch: int, folder
         data = str(folder / "puzzles.txt")
         Path(data).write_text("\n".join("".join(map(str, grid)) for grid in grids if grid.count(0) == empties))
     elif case.recipe == "grpo":  # no sample may stop early, so that both sides have the same number of tokens
-        words += ["--suppress-tokens", *map(str, chat.Encoder(Source(model).tokenizer).stop_ids())]
+        words += ["--suppress-tokens", *map(str, Encoder(Source(model).tokenizer).stop_ids())]
         words += ["--reward", f"{reward.__file__}:reward"]
         words += ["--group-size", str(GROUP), "--max-new-tokens", str(NEW_TOKENS)]
     elif case.recipe == "distill":  # TRL has no cross-entropy term
@@ -85,7 +86,7 @@ def flags_of(case: Case, data: str, model: str, teacher: str, batch: int, folder
 
 def updates_of(case: Case, cfg: Any) -> list[list[Example]]:
     """The examples that the recipe will train on, for TRL to train on too. GRPO's samples are stand-ins."""
-    recipe, encoder = importlib.import_module(f"recipes.{case.recipe}"), chat.Encoder.of(cfg)
+    recipe, encoder = importlib.import_module(f"recipes.{case.recipe}"), Encoder.of(cfg)
     source = encoder.source
 
     def in_order(sizes: list[int]) -> list[list[int]]:

@@ -15,11 +15,12 @@ from typing import Any, NoReturn, TypeVar, get_origin
 
 import tyro
 
-from common import credentials, errors
+from common import credentials
 from common.console import printable, say
-from common.errors import UserError, require
 from common.flags import Flags, RunFlags, as_words, spelled
 from common.stored_run import inherited
+from onepan import errors
+from onepan.errors import UserError, require
 
 C = TypeVar("C")
 ADAPTER_RATE = 10  # times a recipe's default learning rate

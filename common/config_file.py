@@ -11,9 +11,9 @@ from typing import Any, get_origin
 import yaml
 
 from common.credentials import HIDDEN
-from common.errors import UserError, first_line, require
 from common.flags import as_words, spelled
 from common.stored_run import flags_of
+from onepan.errors import UserError, first_line, require
 
 
 def _value(node: yaml.Node) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import MISSING, dataclass, field, fields
 from operator import ge, gt, le
 from typing import Any, Literal, TypeVar, cast
 
-from common.errors import require
+from onepan.errors import require
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from common.errors import require
 from common.flags import PlanFlags
+from onepan.errors import require
 
 
 def due(step: int, interval: int) -> bool:

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from common import credentials
-from common.errors import UserError, require
 from common.flags import RunFlags, defaults_of, spelled
+from onepan.errors import UserError, require
 
 Record = dict[str, Any]  # what CONFIG holds
 

@@ -18,14 +18,14 @@ import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike
 
-from common.errors import Failure, first_line, keep_traceback, require
+from onepan.errors import Failure, first_line, keep_traceback, require
 
 T = TypeVar("T")
 
 PATIENCE = timedelta(hours=2)  # with a rank that is alive, but still downloading, encoding or sampling
 
 TICKS = 20  # silent ones that make the timeout. They are counted, so a job that was suspended does not time out.
-_LEFT = 2**40  # added to the pulse of a rank that has finished
+_LEFT = 2**40  # added to the heartbeat of a rank that has finished
 
 
 def to_device(values: ArrayLike, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -111,7 +111,7 @@ class World:
             dist.broadcast_object_list(outcome, 0, self.group)
         return _result(outcome[0])
 
-    def aside(self) -> "World":
+    def cpu_group(self) -> "World":
         """The same ranks on the host, for a thread whose collectives must not mix with those of training."""
         group = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
         return replace(self, device=torch.device("cpu"), group=group)
@@ -228,7 +228,7 @@ class Heartbeat:
     def __init__(self, store: dist.Store, rank: int, size: int, minutes: float) -> None:
         self._rank = rank
         self._store = store.clone()  # type: ignore[attr-defined]  # a connection on which nothing else waits
-        self._pulses = dict.fromkeys([0] if rank else range(1, size), 0)
+        self._heartbeats = dict.fromkeys([0] if rank else range(1, size), 0)
         self._minutes, self._tick = minutes, 60 * minutes / TICKS
         self._ended = threading.Event()
         self._beating = threading.Thread(target=self._beat, daemon=True)
@@ -238,18 +238,18 @@ class Heartbeat:
     def _beat(self) -> None:
         with suppress(RuntimeError):  # the store has gone, and so all will seem silent
             while True:
-                self._store.add(f"onepan/pulse/{self._rank}", 1)
-                self._pulses = {rank: self._store.add(f"onepan/pulse/{rank}", 0) for rank in self._pulses}
+                self._store.add(f"onepan/heartbeat/{self._rank}", 1)
+                self._heartbeats = {rank: self._store.add(f"onepan/heartbeat/{rank}", 0) for rank in self._heartbeats}
                 if self._ended.wait(self._tick):
-                    self._store.add(f"onepan/pulse/{self._rank}", _LEFT)
+                    self._store.add(f"onepan/heartbeat/{self._rank}", _LEFT)
                     return
 
     def _watch(self) -> None:
-        last, silent = dict(self._pulses), dict.fromkeys(self._pulses, 0)
+        last, silent = dict(self._heartbeats), dict.fromkeys(self._heartbeats, 0)
         while not self._ended.wait(self._tick):
-            for rank, pulse in self._pulses.items():
-                silent[rank] = silent[rank] + 1 if last[rank] == pulse < _LEFT else 0
-                last[rank] = pulse
+            for rank, heartbeat in self._heartbeats.items():
+                silent[rank] = silent[rank] + 1 if last[rank] == heartbeat < _LEFT else 0
+                last[rank] = heartbeat
                 if silent[rank] >= TICKS:
                     self._give_up(rank)
 

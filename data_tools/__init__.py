@@ -5,23 +5,23 @@ docs/api.md explains each name.
 
 from typing import TYPE_CHECKING
 
-from common.lazy import public_names
+from onepan.lazy_imports import public_names
 
 if TYPE_CHECKING:
     from data_tools.agent.agent import Agent as Agent
     from data_tools.agent.flags import AgentFlags as AgentFlags
-    from data_tools.reading.chat import Encoder as Encoder
-    from data_tools.reading.chunks import Chunker as Chunker
-    from data_tools.reading.chunks import Shape as Shape
-    from data_tools.reading.examples import ChatData as ChatData
-    from data_tools.reading.flags import ChatFlags as ChatFlags
-    from data_tools.reading.flags import PromptFlags as PromptFlags
-    from data_tools.reading.packed import PackedData as PackedData
-    from data_tools.reading.problems import PromptData as PromptData
-    from data_tools.reading.puzzles import PuzzleData as PuzzleData
-    from data_tools.reading.row import Row as Row
+    from data_tools.chat.encoder import Encoder as Encoder
+    from data_tools.chat.flags import ChatFlags as ChatFlags
+    from data_tools.chat.flags import PromptFlags as PromptFlags
     from data_tools.rewards.functions import Rewards as Rewards
     from data_tools.rewards.sudoku import score_cell as score_cell
+    from data_tools.rows.row import Row as Row
+    from data_tools.sets.chunks import Chunker as Chunker
+    from data_tools.sets.chunks import Shape as Shape
+    from data_tools.sets.examples import ChatData as ChatData
+    from data_tools.sets.packed import PackedData as PackedData
+    from data_tools.sets.problems import PromptData as PromptData
+    from data_tools.sets.puzzles import PuzzleData as PuzzleData
     from data_tools.shared.candidates import Candidates as Candidates
     from data_tools.shared.chunk_writer import ChunkWriter as ChunkWriter
     from data_tools.shared.chunk_writer import ChunkWriterFlags as ChunkWriterFlags

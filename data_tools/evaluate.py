@@ -15,18 +15,19 @@ from typing import Any, Literal
 
 import numpy as np
 
-from common import cli, files
+from common import cli
 from common.console import say
-from common.errors import require
 from common.flags import flag
 from common.run.log import plain
 from data_tools.agent.flags import AgentFlags
-from data_tools.reading import prompts
-from data_tools.reading.rows import for_evaluation
 from data_tools.rewards import checking
 from data_tools.rewards.functions import Rewards
+from data_tools.rows.rows import for_evaluation
+from data_tools.sets import prompts
 from data_tools.shared.inference import Sampler, SamplingFlags
 from data_tools.shared.table import table
+from onepan import files
+from onepan.errors import require
 
 ALIASES = {"model": "models"}
 

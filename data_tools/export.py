@@ -13,17 +13,20 @@ import torch
 from transformers import AutoConfig
 from tyro.conf import Positional
 
-from common import Source, cli, files
+from common import Source, cli
+from common.checkpoint import contents, store
+from common.checkpoint.export import save_extras
 from common.console import say
-from common.errors import UserError, require
-from common.models import kept_base, parts, unread
-from common.models.loading import DTYPES, unread_weights, with_towers
-from common.models.merging import merged
-from common.models.source import ADAPTER_CONFIG, EXTRAS
-from common.run import best, checkpoint, model_files, store
-from common.run.export import save_extras
+from common.models import kept_base
+from common.run import best
 from common.stored_run import CONFIG, STATE, checkpoints, read
 from data_tools.shared import format_1
+from onepan import files, parts
+from onepan.errors import UserError, require
+from onepan.weights import lazy, model_files
+from onepan.weights.loading import DTYPES, lazy_model, with_towers
+from onepan.weights.merging import merged
+from onepan.weights.source import ADAPTER_CONFIG, EXTRAS
 
 
 @dataclass(kw_only=True)
@@ -59,7 +62,7 @@ def find(path: Path) -> tuple[Path, dict[str, Any]]:
 
 def classifier_config(source: Source) -> Any:
     """The config of a reward model, or None."""
-    for name in (checkpoint.STORED_CLASS, store.TRAINING):  # older checkpoints have it in the second
+    for name in (contents.STORED_CLASS, store.TRAINING):  # older checkpoints have it in the second
         if Path(source.name, name, "config.json").is_file():
             return AutoConfig.from_pretrained(Path(source.name, name))
     if parts.is_classifier(source.config):
@@ -99,7 +102,7 @@ def main(cfg: Config) -> None:
     else:
         source.on_base = cfg.model if source.is_adapter else None
         classifier = classifier_config(source)
-        lm = source.with_adapter(unread_weights(source, needs_head=not classifier), trainable=False)
+        lm = source.with_adapter(lazy_model(source, needs_head=not classifier), trainable=False)
     require(cfg.merge or not classifier, "a reward model is always merged")
     lm = merged(lm) if cfg.merge else lm
     if classifier:
@@ -108,9 +111,9 @@ def main(cfg: Config) -> None:
         lm = with_towers(lm, source)
     carried = source.adapter_keys() if parts.is_adapted(lm) else set()
     dtype = cfg.dtype if cfg.dtype != "auto" else "bf16" if was_bf16(path, source) else "fp32"
-    unread.cast(lm, DTYPES[dtype])
+    lazy.cast(lm, DTYPES[dtype])
     stock = {parts.base_key(name): tensor for name, tensor in parts.stored_tensors(parts.base_of(lm)).items()}
-    base_weights = {key: unread.whole(stock[key]) for key in carried.intersection(stock)}
+    base_weights = {key: lazy.whole(stock[key]) for key in carried.intersection(stock)}
     if parts.is_adapted(lm) and kept_base.is_from_a_run(Path(source.base)):  # so that the export needs no run
         lm.peft_config["default"].base_model_name_or_path = str(out.resolve() / kept_base.FOLDER)
         kept_base.keep(Path(source.base), out)

@@ -12,16 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from common import cli, files
+from common import cli
 from common.console import printable, say
-from common.errors import UserError, require
 from common.flags import flag
 from common.run.log import plain
 from data_tools.agent.flags import AgentFlags
-from data_tools.reading import prompts, rows, shapes, thoughts
-from data_tools.reading.row import Row, counted
-from data_tools.reading.shapes import Chat, Message
+from data_tools.chat import reasoning, shapes
+from data_tools.chat.messages import Message
+from data_tools.chat.shapes import Chat
+from data_tools.rows import rows
+from data_tools.rows.row import Row, counted
+from data_tools.sets import prompts
 from data_tools.shared.inference import Sampler, SamplingFlags
+from onepan import files
+from onepan.errors import UserError, require
 
 
 @dataclass(kw_only=True)
@@ -66,13 +70,13 @@ def answer(sampler: Sampler, chats: Sequence[Chat], cfg: Config, key: int = 0) -
     tokenizer, asked = sampler.tokenizer, [prompt_ids(sampler, chat, cfg) for chat in chats]
     if cfg.thinking_budget is None:
         return [sample.text(tokenizer) for sample in sampler.sample(asked, key=key)]
-    opener = tokenizer.encode(thoughts.THINK.opener, add_special_tokens=False)
-    opened = [thoughts.opening(tokenizer, ids) for ids in asked]
+    opener = tokenizer.encode(reasoning.THINK.opener, add_special_tokens=False)
+    opened = [reasoning.opening(tokenizer, ids) for ids in asked]
     first = min(cfg.max_new_tokens, max(1, cfg.thinking_budget + len(opener) * (not all(opened))))
     starts = sampler.sample(asked, key=key, max_new_tokens=first)
     going = [n for n, start in enumerate(starts) if not start.finished and first < cfg.max_new_tokens]
     for n in going:
-        if channel := thoughts.unclosed(opened[n] + tokenizer.decode(starts[n].ids)):
+        if channel := reasoning.unclosed(opened[n] + tokenizer.decode(starts[n].ids)):
             starts[n].ids.extend(tokenizer.encode(channel.closer, add_special_tokens=False))
     going = [n for n in going if len(asked[n] + starts[n].ids) < (sampler.source.context or sys.maxsize)]
     rest = max(1, cfg.max_new_tokens - first)
@@ -121,7 +125,7 @@ def reply_to(sampler: Sampler, asked: list[Message], cfg: Config) -> tuple[str, 
         (episode,) = sampler.play([problem], key=len(asked))
         return transcript(episode.messages), episode.messages
     (reply,) = answer(sampler, [Chat(asked)], cfg, key=len(asked))
-    content = thoughts.last_message(reply)  # gpt-oss's template refuses its own markers in a message
+    content = reasoning.last_message(reply)  # gpt-oss's template refuses its own markers in a message
     return reply, [{"role": "assistant", "content": content}]
 
 

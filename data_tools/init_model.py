@@ -9,13 +9,14 @@ from typing import Any, Literal
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from common import cli, files
+from common import cli
 from common.console import say
-from common.errors import require
 from common.flags import Bounded, flag
-from common.models.source import Source
-from common.run import model_files
-from data_tools.reading import chat
+from data_tools.chat.encoder import Encoder
+from onepan import files
+from onepan.errors import require
+from onepan.weights import model_files
+from onepan.weights.source import Source
 
 SIZES = ("layers", "width", "heads", "kv_heads", "mlp", "experts", "expert_mlp", "context")
 PRESETS = {
@@ -90,7 +91,7 @@ def main(cfg: Config) -> None:
     out, tokenizer = files.new_folder(cfg.out), Source(cfg.tokenizer, flag="--tokenizer").tokenizer
     torch.manual_seed(cfg.seed)
     lm = AutoModelForCausalLM.from_config(model_config(cfg, tokenizer))
-    lm.generation_config.eos_token_id = chat.Encoder(tokenizer).stop_ids()
+    lm.generation_config.eos_token_id = Encoder(tokenizer).stop_ids()
     model_files.save_pretrained(lm, tokenizer, out)
     say(f"{type(lm).__name__} with {lm.num_parameters():,} fresh weights, in {out}")
 

@@ -21,15 +21,17 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib.format import write_array_header_1_0
 
-from common import cli, files
+from common import cli
 from common.console import progress, say
-from common.errors import require
 from common.flags import Bounded, flag
-from common.models import vocab
-from common.models.source import Source
-from data_tools.reading import documents, folders, packed, rows
-from data_tools.reading.documents import Piece
-from data_tools.reading.held_out import first_groups
+from data_tools.rows import documents, folders, rows
+from data_tools.rows.documents import Shard
+from data_tools.sets import packed
+from data_tools.sets.held_out import first_groups
+from onepan import files
+from onepan.errors import require
+from onepan.weights import vocab
+from onepan.weights.source import Source
 
 BATCH = 2**20  # characters handed to the tokenizer at a time; it spreads them over all cores
 ANCHOR = "a"
@@ -61,7 +63,7 @@ class Config(Bounded):
     trust_remote_code: bool = False
 
 
-def batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
+def batches(pieces: Iterator[Shard]) -> Iterator[list[Shard]]:
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
@@ -83,7 +85,7 @@ def end_token(tokenizer: Any, named: str | None) -> str:
     return str(token)
 
 
-def encode(batch: list[Piece], tokenizer: Any, cfg: Config) -> Iterator[list[int]]:
+def encode(batch: list[Shard], tokenizer: Any, cfg: Config) -> Iterator[list[int]]:
     """The ids of each piece."""
 
     def ids_of(texts: list[str]) -> list[list[int]]:

@@ -12,11 +12,11 @@ from tyro.conf import Positional
 
 from common import cli
 from common.console import say
-from common.errors import require
 from common.run import curves, log
 from common.run.best import Best, comparable
 from common.stored_run import LOG
 from data_tools.shared.table import table
+from onepan.errors import require
 
 
 @dataclass(kw_only=True)

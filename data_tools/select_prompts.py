@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from common import cli, files
+from common import cli
 from common.console import say
-from common.errors import require
 from common.flags import flag
-from data_tools.reading import prompts
 from data_tools.rewards import checking
+from data_tools.sets import prompts
 from data_tools.shared.inference import Sampler, SamplingFlags
+from onepan import files
+from onepan.errors import require
 
 
 @dataclass(kw_only=True)

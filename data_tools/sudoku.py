@@ -14,13 +14,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from common import cli, files
+from common import cli
 from common.console import progress, say
-from common.errors import require
 from common.flags import Bounded, flag
-from data_tools.reading.puzzles import Puzzle, cells, read
-from data_tools.reading.sudoku_rules import check_depth, generate, stage_sets
 from data_tools.rewards.sudoku import reward as reward  # for --reward data_tools/sudoku.py:reward
+from data_tools.sets.puzzles import Puzzle, cells, read
+from data_tools.sets.sudoku_rules import check_depth, generate, stage_sets
+from onepan import files
+from onepan.errors import require
 
 
 @dataclass(kw_only=True)

@@ -15,15 +15,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from common import cli, files
+from common import cli
 from common.console import progress, say
-from common.errors import require
 from common.flags import Bounded, flag
-from common.models import loading, parts, vocab
-from common.models.loading import DTYPES
-from common.models.merging import merged
-from common.models.source import Source
-from common.run import model_files
+from onepan import files, parts
+from onepan.errors import require
+from onepan.weights import loading, model_files, vocab
+from onepan.weights.loading import DTYPES
+from onepan.weights.merging import merged
+from onepan.weights.source import Source
 
 ROLES = ("eos", "bos", "unk", "pad")
 
@@ -146,7 +146,7 @@ def renumber_settings(lm: PreTrainedModel, new_id: dict[int, int], eos: int) -> 
 def merged_weights(source: Source) -> PreTrainedModel:
     """The stock model in fp32, with any adapter folded in."""
     source.require_language_model()
-    lm = source.with_adapter(loading.unread_weights(source), trainable=False)
+    lm = source.with_adapter(loading.lazy_model(source), trainable=False)
     return loading.with_towers(merged(lm), source)
 
 

@@ -15,9 +15,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from common import cli, files
+from common import cli
 from common.console import say
 from data_tools.shared.toy_tasks import sentences, word_problems
+from onepan import files
 
 Rows = list[dict[str, Any]]
 Pair = tuple[int, int]

@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from common import cli, files
+from common import cli
 from common.console import say
-from common.errors import require
 from common.flags import Bounded, flag
-from common.models.source import Source
-from common.run import model_files
-from data_tools.reading import documents, rows
-from data_tools.reading.templates import template_of
+from data_tools.chat.templates import template_of
+from data_tools.rows import documents, rows
 from data_tools.shared import extending
+from onepan import files
+from onepan.errors import require
+from onepan.weights import model_files
+from onepan.weights.source import Source
 
 SPECIAL = ["<|endoftext|>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|end|>"]
 TAGS = ["<think>", "</think>", "<answer>", "</answer>"]  # one token each, but not special: rewards must see them

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from common import cli, files
-from common.errors import require
+from common import cli
+from onepan import files
+from onepan.errors import require
 
 
 @dataclass(kw_only=True)

@@ -6,10 +6,12 @@ python launch/split_rows.py --data instructions.json --train 935 --test 110 --ou
 import json
 from dataclasses import dataclass
 
-from common import cli, files
-from common.errors import require
+from common import cli
 from common.flags import flag
-from data_tools.reading import rows, shapes
+from data_tools.chat import shapes
+from data_tools.rows import rows
+from onepan import files
+from onepan.errors import require
 
 
 @dataclass(kw_only=True)

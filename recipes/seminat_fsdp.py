@@ -41,9 +41,9 @@ from common import (
     log_prob,
     require,
 )
-from common.rounding import rounded
-from common.tree.layout import Layout
 from data_tools import ChatData, Chunker, ChunkWriter, ChunkWriterFlags, Encoder, Shape
+from onepan.tree.layout import Layout
+from onepan.weights.rounding import rounded
 
 ALIASES = {"model_path": "model", "data_path": "data", "save_path": "out", "run_name": "wandb_run_name"}
 BACKBONES = ("olmo2", "llama", "qwen2", "qwen3")

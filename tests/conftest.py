@@ -82,4 +82,4 @@ def alone(flags_of, tmp_path_factory):
 @pytest.fixture
 def evaluates_training_rows(monkeypatch):
     """For tests of what a model has memorised: the rows of --eval-data are trained on too, in this process."""
-    monkeypatch.setattr("data_tools.reading.held_out._unseen", lambda prompts, keys, count: np.arange(count))
+    monkeypatch.setattr("data_tools.sets.held_out._unseen", lambda prompts, keys, count: np.arange(count))

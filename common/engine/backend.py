@@ -13,12 +13,12 @@ from torch.distributed.tensor import DTensor
 
 from common.engine.optimizers import Optimizers, State
 from common.flags import EngineFlags
-from common.models.parts import kept_in_fp32
-from common.models.unread import Unread, whole
 from common.world import World, join
+from onepan.parts import kept_in_fp32
+from onepan.weights.lazy import LazyParameter, whole
 
 
-class Piece(NamedTuple):
+class Shard(NamedTuple):
     """What one rank holds of a tensor: its elements from `start` on, counted row by row."""
 
     shape: torch.Size  # of the whole
@@ -30,14 +30,14 @@ class Piece(NamedTuple):
         return slice(self.start, self.start + len(self.values))
 
     @staticmethod
-    def whole(tensor: Tensor) -> "Piece":
-        return Piece(tensor.shape, 0, tensor.detach().flatten())
+    def whole(tensor: Tensor) -> "Shard":
+        return Shard(tensor.shape, 0, tensor.detach().flatten())
 
 
 def receive(module: nn.Module, world: World, parameters: Sequence[nn.Parameter]) -> None:
     """Move these parameters and the module's buffers to the device, and give them the first rank's values."""
     for tensor in [*parameters, *module.buffers()]:
-        if world.is_main or not isinstance(tensor, Unread):
+        if world.is_main or not isinstance(tensor, LazyParameter):
             tensor.data = tensor.data.to(world.device).contiguous()
         else:
             tensor.data = torch.empty(tensor.shape, dtype=tensor.dtype, device=world.device)
@@ -47,7 +47,7 @@ def receive(module: nn.Module, world: World, parameters: Sequence[nn.Parameter])
 
 def readable_everywhere(model: nn.Module, world: World) -> set[nn.Parameter]:
     """Those of which each rank can read its own shard: all see their file, and none has changed them."""
-    mine = [isinstance(parameter, Unread) and parameter.read is not None for parameter in model.parameters()]
+    mine = [isinstance(parameter, LazyParameter) and parameter.read is not None for parameter in model.parameters()]
     return {parameter for parameter, *votes in zip(model.parameters(), *world.gather(mine)) if all(votes)}
 
 
@@ -92,7 +92,7 @@ class Backend(ABC):
         self._versions: list[int] | None = None  # of the masters, when they were last rounded
         self.wrapped = self._wrap(model, make_optimizers)
         self._masters = list(model.parameters())
-        optimized = self.optimizers.homes.keys() - set(self.extras)
+        optimized = self.optimizers.param_groups.keys() - set(self.extras)
         self.trained = [parameter for parameter in self._masters if parameter in optimized]
 
     @abstractmethod
@@ -166,27 +166,27 @@ class Backend(ABC):
         """If `value` is unread, a backend reads only what this rank holds."""
         tensor.copy_(whole(value))
 
-    def piece(self, tensor: Tensor) -> Piece:
+    def shard(self, tensor: Tensor) -> Shard:
         """This rank's part of a master weight."""
-        return Piece.whole(tensor)
+        return Shard.whole(tensor)
 
-    def state_pieces(self, parameter: Tensor) -> State:
-        """As `read_state`, with this rank's Piece in place of each tensor of the parameter's shape."""
+    def state_shards(self, parameter: Tensor) -> State:
+        """As `read_state`, with this rank's Shard in place of each tensor of the parameter's shape."""
         state = self.read_state(parameter)
-        return state | {key: Piece.whole(value) for key, value in state.items() if is_like(value, parameter.shape)}
+        return state | {key: Shard.whole(value) for key, value in state.items() if is_like(value, parameter.shape)}
 
     def read_state(self, parameter: Tensor) -> State:
         """The optimizer's state for one parameter, as it would be in one process."""
-        optimizer, _ = self.optimizers.homes[parameter]
+        optimizer, _ = self.optimizers.param_groups[parameter]
         return dict(optimizer.state.get(parameter, {}))
 
     def write_state(self, parameter: Tensor, state: State) -> None:
-        optimizer, _ = self.optimizers.homes[parameter]
+        optimizer, _ = self.optimizers.param_groups[parameter]
         optimizer.state[parameter] = self._placed(parameter, state, local(parameter).device)
 
     def _placed(self, parameter: Tensor, state: State, device: torch.device) -> State:
         """torch keeps a step count on the host, unless the update is one kernel."""
-        _, group = self.optimizers.homes[parameter]
+        _, group = self.optimizers.param_groups[parameter]
         on_host = () if group.get("fused") or group.get("capturable") else ("step",)
         tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
         return state | {key: whole(value).to("cpu" if key in on_host else device) for key, value in tensors.items()}

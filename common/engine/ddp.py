@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from common.engine.backend import Backend, receive
 from common.engine.optimizers import Optimizers
-from common.rounding import rounded
+from onepan.weights.rounding import rounded
 
 
 class _Rounded(torch.autograd.Function):
@@ -34,7 +34,9 @@ class DDP(Backend):
         self._names = {p: name for name, p in model.named_parameters() if p.dtype == torch.float32 and p not in exact}
         self._slots = [(m, name, p) for m in model.modules() for name, p in m._parameters.items() if p in self._names]
         self._rounded: dict[Tensor | None, Any] = {}
-        if self.world.size == 1 or not any(parameter in self.optimizers.homes for parameter in model.parameters()):
+        if self.world.size == 1 or not any(
+            parameter in self.optimizers.param_groups for parameter in model.parameters()
+        ):
             return model
         # Looking for unused parameters allows idle experts. It also stops DDP from regrouping its buckets after
         # the first update, which would change the order of sums between a resumed run and an unbroken one.

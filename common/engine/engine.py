@@ -16,22 +16,23 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
-from common import tensor_files
 from common.console import say
-from common.engine.backend import Backend, Piece, receive
+from common.engine.backend import Backend, Shard, receive
 from common.engine.ddp import DDP
 from common.engine.optimizers import Optimizers
-from common.errors import Failure, require
-from common.example import Example
 from common.flags import EngineFlags
-from common.models import parts, patches, unread
-from common.models.cost import Cost
-from common.models.head import Score
-from common.models.loading import changed_base_weights, compute_dtype
-from common.models.model import Output, find_model
-from common.rounding import LOST_BITS, rounded
-from common.tree.batch import Batch, pack
 from common.world import all_cores, join, keep_freed_memory
+from onepan import parts
+from onepan.errors import Failure, require
+from onepan.model import patches
+from onepan.model.cost import Cost
+from onepan.model.head import Score
+from onepan.model.model import Output, find_model
+from onepan.tree.batch import Batch, pack
+from onepan.tree.example import Example
+from onepan.weights import lazy, tensor_files
+from onepan.weights.loading import changed_base_weights, compute_dtype
+from onepan.weights.rounding import LOST_BITS, rounded
 
 MakeOptimizer = Callable[[dict[str, Tensor]], Optimizer | Sequence[Optimizer]]
 
@@ -68,7 +69,7 @@ class Engine:
         self._in_update = False  # inside `accumulate`
         self._has_accumulated = False  # since the last step
         self.loss_scale = FIRST_SCALE if self.dtype == torch.float16 else 1.0
-        self.companions = {name: extra for name, extra in (extras or {}).items() if isinstance(extra, Engine)}
+        self.extra_engines = {name: extra for name, extra in (extras or {}).items() if isinstance(extra, Engine)}
         self.extras = _container({name: x for name, x in (extras or {}).items() if not isinstance(x, Engine)})
         if self.inner:
             self.inner.check(self.extras)
@@ -76,9 +77,9 @@ class Engine:
         self._name_tensors()
         self._prepare(trains=make_optimizer is not None)
         # The modules as they are before a backend changes them, without weights: the frame of every whole copy.
-        self._frame = self._copy(model, {id(p): nn.Parameter(torch.empty(0), False) for p in model.parameters()})
+        self._skeleton = self._copy(model, {id(p): nn.Parameter(torch.empty(0), False) for p in model.parameters()})
         if cfg.compile:
-            from common.models.compiling import compile_blocks
+            from onepan.model.compiling import compile_blocks
 
             compile_blocks(model)
         patches.without_input_casts(model)
@@ -91,7 +92,7 @@ class Engine:
         prefix = next((f"{path}." for path, module in self.model.named_modules() if module is stock), "?")
         in_model, in_extras = parts.stored_tensors(self.model), parts.stored_tensors(self.extras)
         self.paths = {path.removeprefix(prefix): path for path in in_model}
-        self.stock_names = [name for name, path in self.paths.items() if path.startswith(prefix)]
+        self.hf_names = [name for name, path in self.paths.items() if path.startswith(prefix)]
         tensors = {name: in_model[path] for name, path in self.paths.items()} | in_extras
         require(
             len(set(tensors.values())) == len(in_model) + len(in_extras),
@@ -99,7 +100,7 @@ class Engine:
         )
         self.shapes = {name: tensor.shape for name, tensor in tensors.items()}
         self.trained = [name for name, tensor in tensors.items() if tensor.requires_grad]
-        self.reshaped = self.inner is not None and self.inner.stock_shapes() != self.inner.loaded_shapes
+        self.reshaped = self.inner is not None and self.inner.hf_shapes() != self.inner.loaded_shapes
 
     def _prepare(self, trains: bool) -> None:
         for parameter in [*self.model.parameters(), *self.extras.parameters()]:
@@ -205,9 +206,9 @@ class Engine:
         if self.inner:
             self.inner.notice_edits()
         if self.cfg.context_parallel > 1:
-            from common.tree.split import deal
+            from onepan.tree.context_parallel import partition
 
-            mine = deal(examples, self.cfg.context_parallel, self.micro_tokens)
+            mine = partition(examples, self.cfg.context_parallel, self.micro_tokens)
         else:
             tokens = 1 if self.inner and self.inner.sees_padding else self.micro_tokens  # each example then runs alone
             mine = pack(examples, self.world.size, tokens, self.tree)[self.world.rank]
@@ -285,15 +286,15 @@ class Engine:
         """A whole weight, in fp32 if it is trained; it may be the live one. All ranks must call this together."""
         return self.backend.read(self._tensor(name))
 
-    def piece(self, name: str) -> Piece:
+    def shard(self, name: str) -> Shard:
         """This rank's part of what `read` would give."""
-        return self.backend.piece(self._tensor(name))
+        return self.backend.shard(self._tensor(name))
 
     def write(self, name: str, value: Tensor) -> None:
         """The reverse of `read`. All ranks pass the same value."""
         tensor = self._tensor(name)
         if not tensor.requires_grad and tensor.dtype in LOST_BITS and value.dtype == torch.float32:
-            value = rounded(unread.whole(value).expand(self.shapes[name]), tensor.dtype, name)
+            value = rounded(lazy.whole(value).expand(self.shapes[name]), tensor.dtype, name)
         self.backend.write(tensor, value)
         self.backend.masters_changed()
         self.writes += 1
@@ -312,7 +313,7 @@ class Engine:
                     parameter.data = rounded(value, value.dtype if is_kept else dtype, name).to(device)
         return model.to(device).eval()
 
-    def unread_copy(self) -> nn.Module:
+    def lazy_copy(self) -> nn.Module:
         """A plain copy on the CPU, in fp32, whose weights are gathered when they are used. All ranks must use each."""
 
         def read(name: str, span: slice) -> Tensor:
@@ -320,14 +321,14 @@ class Engine:
 
         def weight(path: str, _: nn.Parameter) -> nn.Parameter:
             name = names[path]
-            return unread.Unread(tensor_files.like(self.shapes[name], torch.float32), partial(read, name))
+            return lazy.LazyParameter(tensor_files.like(self.shapes[name], torch.float32), partial(read, name))
 
         names, model = {path: name for name, path in self.paths.items()}, self._empty_copy()
-        unread.replace(model, weight)
+        lazy.replace(model, weight)
         return model.eval()
 
     def _empty_copy(self) -> nn.Module:
-        model = self._copy(self._frame, {})
+        model = self._copy(self._skeleton, {})
         for ours, live in zip(model.buffers(), self.model.buffers()):  # the frame's are uninitialised on most ranks
             ours.copy_(live)
         return model

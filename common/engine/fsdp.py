@@ -11,13 +11,13 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from common.engine.backend import Backend, Piece, is_like, local, readable_everywhere, receive
+from common.engine.backend import Backend, Shard, is_like, local, readable_everywhere, receive
 from common.engine.optimizers import Optimizers, State
 from common.engine.trial import kind, step_alone
-from common.errors import require
-from common.models.parts import blocks
-from common.models.unread import part
-from common.rounding import round_into
+from onepan.errors import require
+from onepan.parts import blocks
+from onepan.weights.lazy import part
+from onepan.weights.rounding import round_into
 
 
 class FSDP(Backend):
@@ -97,7 +97,7 @@ class FSDP(Backend):
             if gathered.dtype != self.dtype:
                 gathered = torch.zeros_like(gathered, dtype=self.dtype, pin_memory=shard.pin_memory)
                 shard._sharded_param_data = gathered
-            master = self.piece(shard.sharded_param)
+            master = self.shard(shard.sharded_param)
             round_into(gathered[: len(master.values)], master.values, names[shard.sharded_param], master.start)
 
     @contextmanager
@@ -151,16 +151,16 @@ class FSDP(Backend):
             value = value.expand(tensor.shape)
         local(tensor).copy_(part(value, self._span(tensor.shape)).view(local(tensor).shape))
 
-    def piece(self, tensor: Tensor) -> Piece:
+    def shard(self, tensor: Tensor) -> Shard:
         if not isinstance(tensor, DTensor):
-            return super().piece(tensor)
-        return Piece(tensor.shape, self._span(tensor.shape).start, local(tensor.detach()).flatten())
+            return super().shard(tensor)
+        return Shard(tensor.shape, self._span(tensor.shape).start, local(tensor.detach()).flatten())
 
-    def state_pieces(self, parameter: Tensor) -> State:
+    def state_shards(self, parameter: Tensor) -> State:
         state = super().read_state(parameter)
         for key, value in state.items():
             if isinstance(value, Tensor):
-                state[key] = self.piece(value) if is_like(value, parameter.shape) else self.read(value)
+                state[key] = self.shard(value) if is_like(value, parameter.shape) else self.read(value)
         return state
 
     def read_state(self, parameter: Tensor) -> State:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from common.console import say
 from common.engine.trial import Group, Needs, kind, needs_of, rebuilt, scalars
-from common.errors import require
+from onepan.errors import require
 
 State = dict[str, Any]
 
@@ -74,7 +74,9 @@ class Optimizers:
     def _index(self) -> None:
         """Engines may go on to change a group's parameters, so remember now whose group it is."""
         groups = [(optimizer, group) for optimizer in self.all for group in optimizer.param_groups]
-        self.homes = {parameter: (optimizer, group) for optimizer, group in groups for parameter in group["params"]}
+        self.param_groups = {
+            parameter: (optimizer, group) for optimizer, group in groups for parameter in group["params"]
+        }
         self._initial = [(group, dict(group)) for _, group in groups]
         self._initial_scalars = {optimizer: scalars(optimizer) for optimizer in self.all}
 
@@ -85,7 +87,7 @@ class Optimizers:
 
     def group_state(self, parameter: Tensor) -> State:
         """Some optimizers keep counters in their groups: whatever has changed there, or may have."""
-        group = self.homes[parameter][1]
+        group = self.param_groups[parameter][1]
         initial = next(initial for same, initial in self._initial if same is group)
         return {key: value for key, value in _changed(group, initial).items() if key not in ("params", "lr")}
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from common.errors import require
+from onepan.errors import require
 
 Group = dict[str, Any]
 Needs = Literal["elements", "tensors", "everything"]

@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
-from common.engine.backend import Backend, Piece, is_like, readable_everywhere, receive, squared_norm
+from common.engine.backend import Backend, Shard, is_like, readable_everywhere, receive, squared_norm
 from common.engine.optimizers import Optimizers, State
 from common.engine.trial import kind
-from common.errors import require
-from common.models.parts import blocks
-from common.models.unread import Unread, part, whole
-from common.rounding import round_into, rounded
+from onepan.errors import require
+from onepan.parts import blocks
+from onepan.weights.lazy import LazyParameter, part, whole
+from onepan.weights.rounding import round_into, rounded
 
 
 def _prepare_process() -> None:
@@ -109,12 +109,14 @@ class ZeRO(Backend):
         deepspeed.init_distributed()
         self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self._shapes = {parameter: parameter.shape for parameter in self._names if parameter not in self._extra_set}
-        self._set_aside: list[tuple[Tensor, Tensor]] = []  # masters and their values, while they hold rounded ones
+        self._stashed_masters: list[
+            tuple[Tensor, Tensor]
+        ] = []  # masters and their values, while they hold rounded ones
         whole_values = {p: p.data for p in self._names if p in self._extra_set}
         readable = readable_everywhere(model, self.world) if self.sharded else set()
         is_rounded = self.dtype != torch.float32  # DeepSpeed makes its masters from the rounded weights
         later = [p for p in self._shapes if p in readable or (is_rounded and (p.requires_grad or p in self.in_fp32))]
-        exact = {p: copy.deepcopy(p) if isinstance(p, Unread) else p.data for p in later}
+        exact = {p: copy.deepcopy(p) if isinstance(p, LazyParameter) else p.data for p in later}
         receive(model, self.world, [])
         buffers = [(m, name, b.clone()) for m in model.modules() for name, b in m.named_buffers(recurse=False)]
         for module in [*blocks(model), model] if self.sharded else [model]:
@@ -179,7 +181,7 @@ class ZeRO(Backend):
         for parameter in members:
             exact = self._within(master, parameter)
             round_into(self._within(flat, parameter).values, exact.values, self._names[parameter], exact.start)
-        self._set_aside.append((master, master.data))
+        self._stashed_masters.append((master, master.data))
         master.data = flat
 
     @torch.no_grad()
@@ -187,8 +189,8 @@ class ZeRO(Backend):
         extra = self._extra_gradients()
         self._extra_norm = math.sqrt(squared_norm(extra)) / loss_scale
         self.wrapped.step()
-        while self._set_aside:
-            master, values = self._set_aside.pop()
+        while self._stashed_masters:
+            master, values = self._stashed_masters.pop()
             master.data = values
         norm = self._norm() if self.wrapped.was_step_applied() else math.inf
         if extra and math.isfinite(norm):
@@ -212,30 +214,30 @@ class ZeRO(Backend):
         if self.sharded:
             index = self.zero.grad_position[self.zero.get_param_id(parameter)][0]
             return self.zero.fp32_partitioned_groups_flat[index]
-        _, group = self.optimizers.homes[parameter]
+        _, group = self.optimizers.param_groups[parameter]
         return group["params"][0]
 
-    def _shard(self, parameter: Any, values: Tensor) -> Piece:
+    def _shard(self, parameter: Any, values: Tensor) -> Shard:
         """At stage 3 each rank has an equal part of every parameter, and the last ones have padding."""
         shape = self._shapes[parameter]
         start = min(parameter.ds_tensor.numel() * self.world.rank, shape.numel())
-        return Piece(shape, start, values.detach()[: min(parameter.ds_tensor.numel(), shape.numel() - start)])
+        return Shard(shape, start, values.detach()[: min(parameter.ds_tensor.numel(), shape.numel() - start)])
 
-    def _within(self, flat: Tensor, parameter: Any) -> Piece:
+    def _within(self, flat: Tensor, parameter: Any) -> Shard:
         """The parameter's part of its master, or of the optimizer's state for that."""
         if self.sharded:
             return self._shard(parameter, flat[self.zero.grad_position[self.zero.get_param_id(parameter)][1] :])
         if parameter._hp_mapping is None:  # all of it is on other ranks
-            return Piece(self._shapes[parameter], 0, flat.detach()[:0])
+            return Shard(self._shapes[parameter], 0, flat.detach()[:0])
         ours, masters = parameter._hp_mapping.lp_fragment_address, parameter._hp_mapping.hp_fragment_address
-        return Piece(self._shapes[parameter], ours.start, flat.detach().narrow(0, masters.start, masters.numel))
+        return Shard(self._shapes[parameter], ours.start, flat.detach().narrow(0, masters.start, masters.numel))
 
-    def piece(self, tensor: Any) -> Piece:
+    def shard(self, tensor: Any) -> Shard:
         if tensor in self._shapes and tensor.requires_grad:
             return self._within(self._master(tensor), tensor)
         if tensor in self._shapes and self.sharded:
             return self._shard(tensor, tensor.ds_tensor)
-        return super().piece(tensor)
+        return super().shard(tensor)
 
     @torch.no_grad()
     def write(self, tensor: Any, value: Tensor) -> None:
@@ -243,7 +245,7 @@ class ZeRO(Backend):
             return super().write(tensor, value)
         if value.shape != self._shapes[tensor]:
             value = value.expand(self._shapes[tensor])
-        piece, name = self.piece(tensor), self._names[tensor]
+        piece, name = self.shard(tensor), self._names[tensor]
         mine = part(value, piece.span).float()
         round_into(piece.values, mine, name, piece.start)
         if self.sharded:
@@ -251,9 +253,9 @@ class ZeRO(Backend):
         if tensor.numel():  # whole on this rank, as small ones stay even at stage 3
             round_into(tensor.data, whole(value).float(), name)
 
-    def state_pieces(self, parameter: Tensor) -> State:
+    def state_shards(self, parameter: Tensor) -> State:
         if parameter in self._extra_set:
-            return super().state_pieces(parameter)
+            return super().state_shards(parameter)
         state = dict(self.zero.optimizer.state[self._master(parameter)])
         flat = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.ndim}
         return state | {key: self._within(value, parameter) for key, value in flat.items()}

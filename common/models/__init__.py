@@ -1,1 +1,1 @@
-"""Loading a Hugging Face causal LM, and running it on a batch."""
+"""A model as the flags name it."""

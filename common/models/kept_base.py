@@ -3,9 +3,9 @@
 import shutil
 from pathlib import Path
 
-from common import files
-from common.errors import require
 from common.stored_run import CONFIG, STATE
+from onepan import files
+from onepan.errors import require
 
 FOLDER = "base"
 _MARK = ".kept"  # says that the folder is ours, and holds the --model that it stands for

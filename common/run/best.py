@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from common.errors import require
+from onepan.errors import require
 
 LINK = "best"
 EVENTS = ("initial_eval", "eval", "final_eval")

@@ -1,8 +1,8 @@
 """Flags that do not go together, for a run and for a dry run alike."""
 
-from common.errors import require
 from common.flags import Flags, RunFlags, spelled
-from common.models.source import Source
+from onepan.errors import require
+from onepan.weights.source import Source
 
 
 def check_flags(cfg: RunFlags) -> None:

@@ -5,16 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import files
+from common.checkpoint import card, store
 from common.console import say
 from common.credentials import hidden
-from common.errors import UserError, require
 from common.models import kept_base
-from common.run import best, card, changes, log, store
+from common.run import best, changes, log
 from common.run.changes import Change
 from common.run.record import SOURCE
 from common.stored_run import CONFIG, DONE, LOG, Record, checkpoints, read, record_in
 from common.world import join
+from onepan import files
+from onepan.errors import UserError, require
 
 MERGED = "merged"
 _OUTPUTS = ("*.safetensors", "*config.json", "tokenizer.json", "checkpoint-*", "step-*", MERGED, "extras")

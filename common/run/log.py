@@ -7,12 +7,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from common import files
 from common.console import say
 from common.credentials import redacted
-from common.errors import UserError, first_line, require
 from common.flags import RunFlags
 from common.stored_run import LOG
+from onepan import files
+from onepan.errors import UserError, first_line, require
 
 SAMPLES, EVAL_SAMPLES = "samples.jsonl", "eval_samples.jsonl"
 

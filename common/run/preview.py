@@ -10,16 +10,16 @@ import torch
 from numpy.typing import ArrayLike
 
 from common.console import say
-from common.errors import require
 from common.flags import Flags, ModelFlags, spelled
-from common.models import parts
-from common.models.adapters import add_lora, follows_todays_rules, token_ids
-from common.models.loading import as_trained
-from common.models.source import Source
 from common.run.flag_check import check_flags
-from common.run.memory import Setup, Sizes, need
 from common.schedule import Plan
 from common.world import join
+from onepan import parts
+from onepan.errors import require
+from onepan.model.memory import Setup, Sizes, need
+from onepan.weights.adapters import add_lora, follows_todays_rules, token_ids
+from onepan.weights.loading import as_trained
+from onepan.weights.source import Source
 
 USABLE = 0.8  # of a GPU's memory; the rest is for its context, NCCL's buffers and fragmentation
 GIB = 2**30

@@ -10,14 +10,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from common import cli, files
+from common import cli
 from common.credentials import hidden
-from common.errors import author_of
 from common.fingerprint import Fingerprint, digest
 from common.flags import RunFlags
 from common.schedule import Plan
 from common.stored_run import FORMAT, Record, keeps_old_data_rules, start_date
 from common.world import join
+from onepan import files
+from onepan.errors import author_of
 
 SOURCE = "source"
 _COMMON = Path(__file__).parents[1]

@@ -14,25 +14,27 @@ import torch
 from numpy.typing import ArrayLike
 from tqdm import tqdm
 
-from common import files
+from common.checkpoint import contents, store
+from common.checkpoint.export import Convert, check_exportable, export, is_bf16
+from common.checkpoint.saving import Save
 from common.console import progress, say
 from common.credentials import hidden
 from common.engine.engine import Engine
-from common.errors import Failure, Outage, require
 from common.fingerprint import digest
 from common.flags import Flags, RunFlags, defaults_of
-from common.models import edits, kept_base, parts
-from common.models.loading import DTYPES
-from common.models.source import Source
-from common.run import best, checkpoint, curves, folder, record, stopping, store
-from common.run.export import Convert, check_exportable, export, is_bf16
+from common.models import kept_base
+from common.run import best, curves, folder, record, stopping
 from common.run.flag_check import check_flags
 from common.run.log import RunLog, plain, read
 from common.run.pace import Pace
-from common.run.saving import Save
 from common.schedule import Plan, due
 from common.stored_run import CONFIG, DONE, LOG, STATE
 from common.world import join
+from onepan import files, parts
+from onepan.errors import ExternalFailure, Failure, require
+from onepan.model import edits
+from onepan.weights.loading import DTYPES
+from onepan.weights.source import Source
 
 T = TypeVar("T")
 
@@ -164,10 +166,10 @@ class Run:
         require(not self.finished, f"{self.out} is finished; a recipe returns when `run.finished` is true")
         check_exportable(engine)
         if saved := self._claim.saved:
-            from common.run.restore import restore
+            from common.checkpoint.restore import restore
 
             self.step, self.tokens = saved["step"], saved["tokens"]
-            self.state = checkpoint.state_from_json(saved["recipe"])
+            self.state = contents.state_from_json(saved["recipe"])
             self._ended = saved["stopped"] and saved["planned"] >= self.plan.steps
             restore(self.out, saved, engine, weights_only=self._is_over)
             self._saved_step = self._logged_step = self.step
@@ -315,7 +317,7 @@ class Run:
 
         state: dict[str, Any] = {"tokens": self.tokens, "elapsed_sec": self.elapsed, "planned": self.plan.steps}
         state |= {"stopped": self._ended, "recipe": self.state}
-        self._saving = checkpoint.save(self.out, self.step, engine, state, commit, self.attached)
+        self._saving = contents.save(self.out, self.step, engine, state, commit, self.attached)
         self._saved_step, self._saved_at = self.step, time.monotonic()
 
     def _require_healthy(self, engine: Engine) -> None:
@@ -330,7 +332,7 @@ class Run:
         """If a server or the user's reward fails inside, the last update is saved before the error ends the run."""
         try:
             yield
-        except Outage as outage:
+        except ExternalFailure as outage:
             self.step = self._logged_step
             if self.step > self._saved_step:
                 self.save(engine)
@@ -376,7 +378,7 @@ class Run:
             export(engine, self.out / folder.MERGED, dtype, merge=True)
 
     def _go_back_to_best(self) -> None:
-        from common.run.restore import restore
+        from common.checkpoint.restore import restore
 
         assert self._engine
         state = store.verified(self.out / f"checkpoint-{self._best.step}", self.world, model_only=True)

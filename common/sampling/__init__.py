@@ -1,1 +1,1 @@
-"""Drawing completions from a model, the same on any rank and in any batch."""
+"""Sampling from an engine: on its ranks, or on a server."""

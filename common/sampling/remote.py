@@ -13,21 +13,21 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import torch
 
+from common.checkpoint.export import export_weights, file_keys
 from common.console import say
 from common.engine.engine import Engine
-from common.errors import Outage, UserError, require
-from common.example import Example
 from common.flags import RunFlags, SamplerFlags
-from common.models import parts
-from common.models.head import log_prob
-from common.models.source import Source
-from common.rounding import LOST_BITS
-from common.run.export import export_weights, file_keys
-from common.sampling import background
-from common.sampling.options import Job, Options, Request
-from common.sampling.served_files import for_served_class, has_masters, is_base, write_rounded_base
-from common.sampling.servers import OURS, Servers, Weights, retried
 from common.world import join
+from onepan import parts
+from onepan.errors import ExternalFailure, UserError, require
+from onepan.model.head import log_prob
+from onepan.sampling import background
+from onepan.sampling.options import Job, Options, Request
+from onepan.sampling.served_files import for_served_class, has_masters, is_base, write_rounded_base
+from onepan.sampling.servers import OURS, Servers, Weights, retried
+from onepan.tree.example import Example
+from onepan.weights.rounding import LOST_BITS
+from onepan.weights.source import Source
 
 T = TypeVar("T")
 
@@ -169,7 +169,7 @@ class Remote:
         to_ours = gaps()
         with engine.inner.adapter_off():
             to_base = gaps() if self._sends_adapter else to_ours
-        error = UserError if self._count == 1 else Outage  # which lets the run save
+        error = UserError if self._count == 1 else ExternalFailure  # which lets the run save
         for url, gap, gap_to_base in zip(servers.cfg.sampler_url, to_ours, to_base):
             if gap > 3 * gap_to_base + LEAST_GAP:
                 raise error(f"--sampler-url {url} ignores the adapter: its samples are those of {self.source.base}")

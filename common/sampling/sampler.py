@@ -9,13 +9,13 @@ import numpy as np
 from torch import Tensor
 
 from common.engine.engine import Engine
-from common.example import branch
 from common.flags import SamplerFlags
-from common.models.edits import OWN_FORWARD
-from common.models.model import Model
-from common.sampling.local import jobs_of, work
-from common.sampling.options import Job, Options, Sample
-from common.tree.layout import as_rows, as_tree
+from onepan.model.edits import OWN_FORWARD
+from onepan.model.model import Model
+from onepan.sampling.options import Job, Options, Sample
+from onepan.sampling.scheduler import jobs_of, work
+from onepan.tree.example import branch
+from onepan.tree.layout import as_rows, as_tree
 
 T = TypeVar("T")
 Ids = Sequence[int] | np.ndarray

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from common.errors import UserCodeError, UserError
 from common.run.run import Run
-from common.sampling.options import Job, Request
 from common.sampling.sampler import Sampler
 from common.world import join
 from data_tools.agent.calls import Parser, Reply, with_calls
 from data_tools.agent.toolbox import Session, Toolbox, error_result
-from data_tools.reading.chat import Encoder
-from data_tools.reading.held_out import HeldOut
-from data_tools.reading.messages import Message
-from data_tools.reading.prompts import Problem, chat_of
-from data_tools.reading.shapes import Chat
+from data_tools.chat.encoder import Encoder
+from data_tools.chat.messages import Message
+from data_tools.chat.shapes import Chat
 from data_tools.rewards.episode import Episode, Turn
 from data_tools.rewards.functions import Rewards
+from data_tools.sets.held_out import HeldOut
+from data_tools.sets.prompts import Problem, chat_of
+from onepan.errors import UserCodeError, UserError
+from onepan.sampling.options import Job, Request
 
 Key = tuple[int, ...]  # an episode's randomness follows from this alone
 Tasks = Sequence[tuple[Problem, Key]]

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from common.errors import UserError, first_line, require
-from common.sampling.options import Sample
-from data_tools.reading import thoughts
-from data_tools.reading.chat import Encoder
-from data_tools.reading.messages import Message
-from data_tools.reading.shapes import Chat
+from data_tools.chat import reasoning
+from data_tools.chat.encoder import Encoder
+from data_tools.chat.messages import Message
+from data_tools.chat.shapes import Chat
+from onepan.errors import UserError, first_line, require
+from onepan.sampling.options import Sample
 
 Call = tuple[str, dict[str, Any]]  # a tool's name, and its arguments
 
@@ -240,15 +240,15 @@ class Parser:
 
     def _message(self, text: str) -> Message:
         """A template that knows nothing of reasoning gets it back as it was written."""
-        thought, rest = thoughts.split(text)
+        thought, rest = reasoning.split(text)
         if not self._encoder.renderer.has_channel:
             return {"role": "assistant", "content": text}
-        message = {"role": "assistant", "content": thoughts.after(rest).lstrip()}
+        message = {"role": "assistant", "content": reasoning.after(rest).lstrip()}
         return message | {"reasoning_content": thought.strip()} if thought.strip() else message
 
     def _by_format(self, text: str, form: Format) -> Reply:
         """A call in the reasoning is only a thought."""
-        said = thoughts.split(text)[1]
+        said = reasoning.split(text)[1]
         start = re.search(form.start, said)
         if not start:
             return Reply(self._message(text), [])
@@ -260,7 +260,7 @@ class Parser:
         return Reply(message, _calls_in(said[start.start() :], form, self._tools))
 
     def read(self, prompt: list[int], sample: Sample) -> Reply:
-        text = thoughts.opening(self._tokenizer, prompt) + sample.text(self._tokenizer)
+        text = reasoning.opening(self._tokenizer, prompt) + sample.text(self._tokenizer)
         if not sample.finished:
             return Reply(self._message(text), [])
         try:

@@ -12,8 +12,6 @@ from typing import Any
 from transformers.utils.chat_template_utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from common.console import say
-from common.errors import UserCodeError, UserError, first_line, require
-from common.sampling.options import Job
 from data_tools.agent.calculator import calculator
 from data_tools.agent.flags import AgentFlags
 from data_tools.agent.guess import Guess
@@ -22,6 +20,8 @@ from data_tools.agent.worker import Unstoppable, Worker, described
 from data_tools.rewards import user_code
 from data_tools.rewards.episode import Episode
 from data_tools.rewards.user_code import TimeIsUp
+from onepan.errors import UserCodeError, UserError, first_line, require
+from onepan.sampling.options import Job
 
 TOOLS = {"calculator": calculator}
 ENVIRONMENTS = {"guess": Guess}

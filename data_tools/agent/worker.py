@@ -15,8 +15,8 @@ from typing import Any
 
 import psutil
 
-from common.sampling import background
 from data_tools.rewards.user_code import LOOP, TimeIsUp
+from onepan.sampling import background
 
 GRACE = 5.0  # seconds past its limit for which a call may hold the interpreter, before the process is ended
 _deadlines: dict[Future[Any], float] = {}

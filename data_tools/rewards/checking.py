@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from data_tools.reading.answers import TAIL, final, reply
 from data_tools.rewards import notation, results
+from data_tools.sets.answers import TAIL, final, reply
 
 SECONDS = 5  # for one completion; math-verify can keep time on the main thread only
 

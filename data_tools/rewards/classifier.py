@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from common.engine.engine import Engine
-from common.errors import require
-from common.example import Example
 from common.flags import EngineFlags, ModelFlags
-from common.models.model import Model
-from common.models.source import Source
-from data_tools.reading.chat import Encoder
-from data_tools.reading.shapes import Chat
+from data_tools.chat.encoder import Encoder
+from data_tools.chat.shapes import Chat
+from onepan.errors import require
+from onepan.model.model import Model
+from onepan.tree.example import Example
+from onepan.weights.source import Source
 
 
 class Classifier:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from common.sampling.options import Sample
-from data_tools.reading.messages import Message
+from data_tools.chat.messages import Message
+from onepan.sampling.options import Sample
 
 
 class Turn(NamedTuple):

@@ -14,16 +14,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from transformers import PreTrainedTokenizerBase, TrainerState
 
-from common.errors import UserCodeError, require
-from common.sampling.options import Sample
 from common.world import join
-from data_tools.reading import thoughts
-from data_tools.reading.prompts import Problem, chat_of
-from data_tools.reading.shapes import Chat
+from data_tools.chat import reasoning
+from data_tools.chat.shapes import Chat
 from data_tools.rewards import checking, user_code
 from data_tools.rewards.classifier import Classifier
 from data_tools.rewards.episode import Episode, Turn
 from data_tools.rewards.user_code import Caller, TimeIsUp, checked
+from data_tools.sets.prompts import Problem, chat_of
+from onepan.errors import UserCodeError, require
+from onepan.sampling.options import Sample
 
 _FORMAT = re.compile(r"<think>(?:(?!</think>).)*</think>\s*<answer>(?:(?!</?answer>).)*</answer>", re.DOTALL)
 BUILT_IN: dict[str, Callable[[str, Any], bool]] = {
@@ -122,7 +122,7 @@ class Rewards:
         return text if isinstance(problem.prompt, str) else [{"role": "assistant", "content": text}]
 
     def _whole_answer(self, episode: Episode) -> str:
-        return thoughts.opening(self.tokenizer, episode.turns[-1].prompt) + episode.text(self.tokenizer)
+        return reasoning.opening(self.tokenizer, episode.turns[-1].prompt) + episode.text(self.tokenizer)
 
     def _arguments(
         self, problems: Sequence[Problem], episodes: Sequence[Episode], marks: Sequence[Marks], step: int

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from data_tools.reading.answers import DISPLAY, TAIL
 from data_tools.rewards import notation
+from data_tools.sets.answers import DISPLAY, TAIL
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")

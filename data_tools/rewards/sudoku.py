@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from data_tools.reading.puzzles import serialise
+from data_tools.sets.puzzles import serialise
 
 
 def parse(text: str, size: int) -> list[int] | None:
@@ -20,14 +20,14 @@ def parse(text: str, size: int) -> list[int] | None:
     return None
 
 
-def without_empty_thought(text: str) -> str:
+def without_empty_reasoning(text: str) -> str:
     """Qwen3's template puts one before every answer."""
     return re.sub(r"^<think>\s*</think>\s*", "", text)
 
 
 def score_cell(text: str, cell: dict[str, Any]) -> dict[str, float]:
     """One prediction's part in each logged mean, and its reward."""
-    text = without_empty_thought(text)
+    text = without_empty_reasoning(text)
     values, target = parse(text, cell["size"]), set(cell["values"])
     predicted = set(values or ())
     good, bad = len(predicted & target), len(predicted - target)

@@ -17,8 +17,8 @@ from types import ModuleType
 from typing import Any
 
 from common.console import say
-from common.errors import UserCodeError, first_line, require
-from common.sampling import background
+from onepan.errors import UserCodeError, first_line, require
+from onepan.sampling import background
 
 LOOP = "user code"  # async rewards and tools share one event loop, and so can share a client
 _PLUMBING = (str(Path(__file__).parent.parent), str(Path(asyncio.__file__).parent), "<frozen importlib")

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from common.console import say
-from data_tools.reading.puzzles import Cell, Sets, prompts
-from data_tools.reading.sudoku_rules import Grid, clash, side
-from data_tools.rewards.sudoku import parse, score_cell, without_empty_thought
+from data_tools.rewards.sudoku import parse, score_cell, without_empty_reasoning
+from data_tools.sets.puzzles import Cell, Sets, prompts
+from data_tools.sets.sudoku_rules import Grid, clash, side
 
 
 @dataclass
@@ -24,7 +24,7 @@ class Candidates:
         """An answer that does not parse counts as the empty set."""
         pads = self._scratchpads(grids, stage)
         asked = [prompts(grid, stage, self.empties_hint, pad) for grid, pad in zip(grids, pads)]
-        texts = map(without_empty_thought, self.complete([prompt for one in asked for prompt in one.values()]))
+        texts = map(without_empty_reasoning, self.complete([prompt for one in asked for prompt in one.values()]))
         return [{cell: sorted(parse(next(texts), side(grid)) or ()) for cell in one} for grid, one in zip(grids, asked)]
 
     def _scratchpads(self, grids: Sequence[Grid], stage: int) -> list[Sets]:

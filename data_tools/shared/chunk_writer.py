@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from common.console import say
-from common.errors import require
-from common.example import Example
 from common.flags import flag
-from common.models.head import log_prob
-from common.models.model import Model
-from common.sampling.cache import PagedCache
-from common.sampling.options import Options
-from common.tree.layout import Layout
-from data_tools.reading.chat import Encoder
-from data_tools.reading.chunks import Chunk, Chunker
-from data_tools.reading.flags import ChatFlags
-from data_tools.reading.row import Row
+from data_tools.chat.encoder import Encoder
+from data_tools.chat.flags import ChatFlags
+from data_tools.rows.row import Row
+from data_tools.sets.chunks import Chunk, Chunker
+from onepan.errors import require
+from onepan.model.head import log_prob
+from onepan.model.model import Model
+from onepan.sampling.cache import PagedCache
+from onepan.sampling.options import Options
+from onepan.tree.example import Example
+from onepan.tree.layout import Layout
 
 
 @dataclass(kw_only=True)
@@ -145,7 +145,7 @@ class ChunkWriter:
 
     def print_answers(self, encoder: Encoder, cfg: ChunkWriterFlags) -> None:
         """To each --prompt as text, or to the rows of --data as JSON lines."""
-        from data_tools.reading.problems import PromptData  # its libraries are not among those of gpu_check.sh
+        from data_tools.sets.problems import PromptData  # its libraries are not among those of gpu_check.sh
 
         longest = encoder.max_length - 1
         problems = [] if cfg.prompt else PromptData.read(cfg.data, encoder, longest, cfg.prompt_column)

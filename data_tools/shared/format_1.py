@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from common import Source, tensor_files
-from common.errors import require
+from common import Source
 from common.flags import ModelFlags
-from common.models import loading, parts, unread
 from common.stored_run import CONFIG
-from data_tools.reading.chat import Encoder
-from data_tools.reading.chunks import SHAPE_FILE
-from data_tools.reading.templates import set_template
+from data_tools.chat.encoder import Encoder
+from data_tools.chat.templates import set_template
+from data_tools.sets.chunks import SHAPE_FILE
+from onepan import parts
+from onepan.errors import require
+from onepan.weights import lazy, loading, tensor_files
 
 _SEMINAT_SHAPE = {"format": 1, "chunk_size_limit": 4, "chunking": "words", "decoder_layers": 2}
 
@@ -54,7 +55,7 @@ def restore(
     lora = {name: value for name, value in settings.items() if name in ModelFlags.rules() and name.startswith("lora_")}
     lm = loading.trainable(source, ModelFlags(dtype="fp32", **lora), head=True)
     stored = {
-        key.removeprefix("weight/"): unread.Unread(other, partial(tensor_files.read, path / file, key))
+        key.removeprefix("weight/"): lazy.LazyParameter(other, partial(tensor_files.read, path / file, key))
         for file in state["files"]
         for key, other in tensor_files.contents(path / file).items()
         if key.startswith("weight/")
@@ -66,10 +67,10 @@ def restore(
         require(found.shape == loaded.shape, f"{path} holds {name} in another shape than its model has")
         return found
 
-    unread.replace(lm, trained)
+    lazy.replace(lm, trained)
     for tower in parts.towers(parts.base_of(lm)):  # text gave an adapter there no gradient
         stored = {name: tensor for name, tensor in stored.items() if f".{tower}." not in name}
     unplaced = [name for name in stored if name.startswith(prefix) or ".lm." in name]
     require(not unplaced, f"{path} holds weights that its model has no place for, such as {unplaced[:2]}")
     attached = {SHAPE_FILE: _seminat_shape(source, settings)} if record["recipe"] == "seminat_fsdp" else {}
-    return source, lm, {name: unread.whole(tensor) for name, tensor in stored.items()}, attached
+    return source, lm, {name: lazy.whole(tensor) for name, tensor in stored.items()}, attached

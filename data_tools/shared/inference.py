@@ -8,18 +8,20 @@ from typing import Any, Literal, TypeVar
 
 from common import Engine, Model, Source
 from common.console import progress, say
-from common.errors import require
 from common.flags import EngineFlags, ModelFlags, SamplerFlags, flag
-from common.sampling.local import jobs_of
-from common.sampling.options import Job, Options, Sample
 from common.sampling.sampler import start_on_ranks
 from common.world import join
 from data_tools.agent.agent import Agent
 from data_tools.agent.flags import AgentFlags
-from data_tools.reading import chat, prompts, thoughts
-from data_tools.reading.flags import TemplateFlags
+from data_tools.chat import reasoning
+from data_tools.chat.encoder import Encoder
+from data_tools.chat.flags import TemplateFlags
 from data_tools.rewards import checking
 from data_tools.rewards.functions import Rewards
+from data_tools.sets import prompts
+from onepan.errors import require
+from onepan.sampling.options import Job, Options, Sample
+from onepan.sampling.scheduler import jobs_of
 
 T = TypeVar("T")
 
@@ -62,7 +64,7 @@ class Sampler:
         self.cfg, self.world = cfg, join()
         self.source = Source(name, cfg.trust_remote_code)
         self.tokenizer = self.source.tokenizer
-        self.encoder = chat.Encoder(self.tokenizer, self.source.context)
+        self.encoder = Encoder(self.tokenizer, self.source.context)
         self.encoder.follow(cfg)
         self.agent = Agent(cfg, self.encoder) if isinstance(cfg, AgentFlags) else None
         if self.agent:
@@ -134,7 +136,7 @@ class Sampler:
 
     def _graded(self, problem: prompts.Problem, sample: Any, check: Callable[[str, str], bool]) -> dict[str, Any]:
         text = sample.text(self.tokenizer)
-        whole = thoughts.opening(self.tokenizer, sample.turns[-1].prompt if self.has_tools else problem.ids) + text
+        whole = reasoning.opening(self.tokenizer, sample.turns[-1].prompt if self.has_tools else problem.ids) + text
         record = {"prompt": problem.prompt, "completion": text, "answer": problem.answer}
         record |= {"messages": sample.messages} if self.has_tools else {}
         right = checking.grade(check, whole, problem.answers)

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from common.console import say
-from common.errors import require
 from common.flags import flag
-from data_tools.reading import puzzles
-from data_tools.reading.row import Row
-from data_tools.reading.rows import for_evaluation
-from data_tools.reading.sudoku_rules import Grid, clash, drawn
+from data_tools.rows.row import Row
+from data_tools.rows.rows import for_evaluation
+from data_tools.sets import puzzles
+from data_tools.sets.sudoku_rules import Grid, clash, drawn
 from data_tools.shared.candidates import Candidates
 from data_tools.shared.inference import Sampler, SamplingFlags
 from data_tools.shared.table import table
+from onepan.errors import require
 
 COLUMNS = {
     "exact_set_match_rate": "exact",

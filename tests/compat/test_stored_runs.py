@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from common.errors import UserError
 from compat.stored_runs import FORMAT_1, FORMAT_2, SHARED
-from data_tools.reading import messages
+from data_tools.chat import messages
 from helpers.runs import is_measured, log, run, run_until, weights
+from onepan.errors import UserError
 
 HERE = Path(__file__).parent
 RUNS = FORMAT_1 | FORMAT_2
@@ -41,7 +41,7 @@ def assert_as_released(out, name):
 
 @pytest.mark.parametrize("name", FORMAT_1)
 def test_a_new_run_on_the_same_split_gives_the_released_log(name, monkeypatch):
-    monkeypatch.setattr("data_tools.reading.chat.keeps_old_data_rules", lambda cfg: True)
+    monkeypatch.setattr("data_tools.chat.encoder.keeps_old_data_rules", lambda cfg: True)
     recipe, flags = RUNS[name]
     Path("seminat/seminat_config.json").unlink()  # a new run refuses a semi-autoregressive teacher
     run(recipe, **SHARED | flags | dict(engine="ddp"), out="new")

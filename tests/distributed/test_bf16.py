@@ -8,12 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from common import Example, Model, Source, rounding
+from common import Example, Model, Source
 from common.flags import ModelFlags
-from common.models import unread
 from helpers import tiny
 from helpers.cases import ENGINES, start
 from helpers.runs import assert_identical, column, run, run_until, weights
+from onepan.weights import lazy, rounding
 from recipes import seminat_fsdp
 
 BF16 = torch.bfloat16
@@ -193,7 +193,7 @@ def test_the_export_of_a_bf16_model_is_bf16_and_holds_the_update(flags_of, publi
     moved = shutil.copytree(tmp_path / "run" / "checkpoint-3", tmp_path / "moved")
     run("data_tools.export", moved, out=tmp_path / "again")
     frozen = Model.frozen(Source(str(moved)), ModelFlags(dtype="bf16")).base
-    for found in (weights(tmp_path / "again"), {name: unread.whole(x) for name, x in frozen.named_parameters()}):
+    for found in (weights(tmp_path / "again"), {name: lazy.whole(x) for name, x in frozen.named_parameters()}):
         torch.testing.assert_close(found, exported, rtol=0, atol=0)
     run("sft", **flags | dict(model=moved, dtype="fp32", out=tmp_path / "next"))
     assert json.loads((tmp_path / "next" / "config.json").read_text())["dtype"] == "bfloat16"

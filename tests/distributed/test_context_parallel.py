@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from common import Engine, Example, Flags, Model, Source, join
-from common.errors import UserError
 from helpers import cases, tiny
 from helpers.cases import ENGINES
 from helpers.oracle import random_examples, stock_logp
 from helpers.ranks import Job
 from helpers.runs import assert_same_gradients, assert_same_log, samples, words
+from onepan.errors import UserError
 
 LONG_ROPE = dict(rope_type="longrope", rope_theta=1e4, original_max_position_embeddings=64, factor=1.0)
 LONG_ROPE |= dict(short_factor=[1.0] * 4, long_factor=[5.0] * 4)

@@ -13,11 +13,11 @@ from transformers.integrations.neftune import neftune_post_forward_hook
 from transformers.models.llama import modeling_llama
 
 from common import Engine, Example, Flags, Model, Sampler, Source
-from common.errors import author_of
 from helpers import tiny
 from helpers.cases import adamw
 from helpers.oracle import stock_logp
 from helpers.runs import assert_same_gradients
+from onepan.errors import author_of
 
 EXAMPLES = [Example.of([*range(10, 16), *range(20 * n, 20 * n + 3 + 2 * n)], first_target=4) for n in range(1, 5)]
 SLOW = ["tree", "head", "fused", "decoder"]

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from common.errors import Failure
-from common.example import Example, branch
-from common.run.export import export
+from common.checkpoint.export import export
 from common.world import join
 from helpers import tiny
 from helpers.cases import ENGINES, start
 from helpers.runs import ROOT, assert_identical, assert_same_log, column, log, run, weights, words
+from onepan.errors import Failure
+from onepan.tree.example import Example, branch
 
 OFFLOADS = [dict(engine=name, offload=True) for name in ENGINES[1:]] + [dict(engine="zero3", offload_params=True)]
 

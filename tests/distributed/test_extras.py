@@ -8,12 +8,12 @@ from safetensors.torch import load_file
 from torch import nn
 
 from common import Engine, Example, Flags, Model, Source, log_prob
-from common.errors import UserError
-from common.models import head
-from common.run import store
-from common.run.export import check_exportable, export
-from common.run.restore import restore
+from common.checkpoint import store
+from common.checkpoint.export import check_exportable, export
+from common.checkpoint.restore import restore
 from helpers.cases import ENGINES, adamw, save_checkpoint, start
+from onepan.errors import UserError
+from onepan.model import head
 
 EXAMPLES = [Example.of(np.arange(n, 2 * n + 9)) for n in (3, 8, 20)]
 

@@ -127,7 +127,7 @@ WITHOUT = """
 import sys
 sys.modules.update(deepspeed=None, wandb=None)
 from common import cli
-from common.errors import UserError
+from onepan.errors import UserError
 from recipes import sft
 for more in (["--engine", "zero2"], ["--use-wandb"], ["--engine", "fsdp"]):
     try:

@@ -8,13 +8,13 @@ import torch
 from torch.optim import Optimizer
 
 from common import Example, decay_groups
-from common.errors import UserError
-from common.run import store
-from common.run.restore import restore
+from common.checkpoint import store
+from common.checkpoint.restore import restore
 from helpers import tiny
 from helpers.cases import save_checkpoint, start
 from helpers.oracle import stock_logp
 from helpers.runs import assert_identical, assert_same_log, column, run, run_until, weights
+from onepan.errors import UserError
 
 EXAMPLES = [Example.of(np.arange(n, 2 * n + 9)) for n in (3, 8, 20)]
 LR = 1e-3

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from common.errors import Failure, UserError
-from common.run import checkpoint, store
+from common.checkpoint import contents, store
 from helpers.ranks import kill_at_step, torchrun, wait_for_step, workers
 from helpers.runs import assert_identical, column, log, run, run_until, words
+from onepan.errors import Failure, UserError
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(ranks, flags):
 
 
 def test_a_checkpoint_in_many_files(flags, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint, "FILE_BYTES", 100_000)
+    monkeypatch.setattr(contents, "FILE_BYTES", 100_000)
     run_until(2, "cpt_packed", **flags)
     assert len(list(flags["out"].glob("checkpoint-2/model-*"))) > 1
     assert len(list(flags["out"].glob("checkpoint-2/training/*"))) > 2

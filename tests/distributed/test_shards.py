@@ -15,14 +15,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from common import Engine, Example, Flags, Model, Run, Sampler, Source, join, tensor_files
-from common.errors import Failure
-from common.models import unread
-from common.run import saving, store
-from common.run.export import export
+from common import Engine, Example, Flags, Model, Run, Sampler, Source, join
+from common.checkpoint import saving, store
+from common.checkpoint.export import export
 from helpers.cases import ENGINES, adamw, start
 from helpers.ranks import Job
 from helpers.runs import assert_identical, assert_same_log, log, run, run_until, weights, words
+from onepan.errors import Failure
+from onepan.weights import lazy, tensor_files
 
 pytestmark = pytest.mark.slow
 SHARDED = ["fsdp", "zero3"]
@@ -37,7 +37,7 @@ def shares_read(flags):
         counts["checkpoint" if "checkpoint-" in str(path) else "model"] += len(values)
         return values
 
-    with patch.object(tensor_files, "read", counted), patch.object(Model, "obstacles", lambda *_: {}):
+    with patch.object(tensor_files, "read", counted), patch.object(Model, "unsupported", lambda *_: {}):
         run("cpt_packed", **flags)
     return counts
 
@@ -158,7 +158,7 @@ def tensors_left(model, name, lora_r, folder):
     """How many weights of whole copies are still alive, with only reference counts to free them."""
     engine = start(model, engine=name, lora_r=lora_r, gradient_checkpointing=True)
     alive, read = weakref.WeakSet(), []
-    whole_copy, part = Engine.whole_copy, unread.part
+    whole_copy, part = Engine.whole_copy, lazy.part
 
     def copied(*args):
         copy = whole_copy(*args)
@@ -172,7 +172,7 @@ def tensors_left(model, name, lora_r, folder):
 
     gc.disable()
     try:
-        with patch.object(Engine, "whole_copy", copied), patch.object(unread, "part", gathered):
+        with patch.object(Engine, "whole_copy", copied), patch.object(lazy, "part", gathered):
             for _ in range(2):
                 Sampler(engine, max_new_tokens=2).sample([[1, 2], [3]])
             export(engine, folder / "plain", torch.bfloat16)

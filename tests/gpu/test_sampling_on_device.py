@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM
 
 from common import Model, Source, join
 from common.flags import ModelFlags
-from common.sampling.local import work
-from common.sampling.options import Options, Request
+from onepan.sampling.options import Options, Request
+from onepan.sampling.scheduler import work
 
 pytestmark = pytest.mark.slow
 FAMILIES = ["llama", "qwen3", "gemma2", "mixtral", "qwen3_5_text", "granitemoehybrid", "lfm2", "gpt_oss", "alibi"]

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from common import Engine, Flags, Model, Source, decay_groups
-from common.run import checkpoint, store
+from common.checkpoint import contents, store
 from helpers import runs, tiny
 
 ENGINES = ["ddp", "fsdp", "zero1", "zero2", "zero3"]
@@ -41,7 +41,7 @@ def start(model, make_optimizer=adamw, extras=None, **changes):
 
 
 def save_checkpoint(out, step, engine):
-    checkpoint.save(out, step, engine, {}, lambda state: store.commit(out, state, keep=1), {}).wait()
+    contents.save(out, step, engine, {}, lambda state: store.commit(out, state, keep=1), {}).wait()
 
 
 def packed(folder, model):

@@ -8,12 +8,12 @@ import pytest
 from transformers.utils import get_json_schema
 
 from common import Sampler
-from common.sampling.options import Sample
 from data_tools import Agent
 from data_tools.agent.guess import Guess
-from data_tools.reading.templates import TEMPLATES
+from data_tools.chat.templates import TEMPLATES
 from helpers import tiny
 from helpers.runs import jsonl, run
+from onepan.sampling.options import Sample
 
 # It names the tools and no more, which keeps prompts short.
 KEEPS_THOUGHTS = TEMPLATES["chatml"].replace("(tools | tojson)", "(tools | map(attribute='function.name') | join)")

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from common import Example, Model
-from common.example import Branch
-from common.models.patches import Features
 from helpers import tiny
+from onepan.model.patches import Features
+from onepan.tree.example import Branch
 
 CPU = torch.device("cpu")
 
@@ -40,7 +40,7 @@ def stock_logp(lm, branches):
 def checked(lm):
     """A copy under onepan, with the features that the start-up check allows."""
     model = Model(copy.deepcopy(lm))
-    model.use(Features.without(model.obstacles()))
+    model.use(Features.without(model.unsupported()))
     return model
 
 

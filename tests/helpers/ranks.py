@@ -22,8 +22,8 @@ import pytest
 import torch
 
 from common import Run, cli, join
-from common.errors import Failure
 from helpers import runs
+from onepan.errors import Failure
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
 PATIENCE = 400  # seconds; DeepSpeed compiles an op the first time

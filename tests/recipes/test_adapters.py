@@ -10,13 +10,13 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from common import Batch, Model, Source
-from common.errors import UserError
 from common.flags import ModelFlags
-from common.models import unread
-from common.models.patches import Features
 from helpers import tiny
 from helpers.oracle import CPU, random_examples, stock_logp
 from helpers.runs import assert_identical, assert_same_gradients, assert_same_log, column, run, run_until, weights
+from onepan.errors import UserError
+from onepan.model.patches import Features
+from onepan.weights import lazy
 
 BATCH = Batch(random_examples(0), range(8), CPU)
 TOKENS = ("<|im_end|>", "e")
@@ -90,7 +90,7 @@ def test_an_adapter_is_continued_only_as_it_is(saved, flags_of, alone, tmp_path)
 
 def test_dora_leaves_the_base_weights_unread(saved):
     model = Model.load(Source(saved()), ModelFlags(lora_r=2, dora=True))
-    assert all(isinstance(p, unread.Unread) for p in model.parameters() if not p.requires_grad)
+    assert all(isinstance(p, lazy.LazyParameter) for p in model.parameters() if not p.requires_grad)
 
 
 @pytest.mark.parametrize(("family", "whole"), [("llama", ()), ("tied", ()), ("tied", ("lm_head",))])

@@ -7,9 +7,9 @@ import pytest
 
 from benchmarks import search, versus_trl
 from benchmarks.race import ROOT, Race, RaceFlags
-from common.errors import Failure
 from helpers import cases
 from helpers.runs import jsonl, run
+from onepan.errors import Failure
 
 
 def test_a_speed_up_compares_the_same_updates_and_leaves_out_the_first():

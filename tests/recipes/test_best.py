@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from benchmarks import in_memory
-from common.errors import UserError
 from common.run import run as run_module
 from common.run.best import Best
 from helpers import cases
 from helpers.runs import assert_identical, column, jsonl, log, run, run_until
+from onepan.errors import UserError
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from common.errors import Failure, UserError
 from compat.stored_runs import FORMAT_1, SHARED
 from helpers import tiny
 from helpers.cases import RECIPES
 from helpers.runs import ROOT, column, log, run, run_until, weights
+from onepan.errors import Failure, UserError
 
 IDS = torch.arange(10, 30)[None]
 

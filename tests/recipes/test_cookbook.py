@@ -10,7 +10,6 @@ from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from common.errors import UserError
 from helpers import plain, tiny
 from helpers.cases import reworded
 from helpers.chats import TIGHT, messages
@@ -18,6 +17,7 @@ from helpers.cookbook import DIFFS, changed_lines, copy_with
 from helpers.oracle import first_batch, trl_arguments
 from helpers.ranks import TORCHRUN, kill_at_step
 from helpers.runs import assert_same_gradients, column, gradients, jsonl, run, run_until, weights, words
+from onepan.errors import UserError
 
 STEPS = 8
 WORDS = tiny.TEXT.split()

@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from common.errors import UserError
 from helpers import tiny
 from helpers.runs import assert_same_gradients, column, gradients, log, run, run_until, weights
+from onepan.errors import UserError
 
 
 @pytest.fixture

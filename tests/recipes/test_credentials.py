@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from common import credentials
-from common.errors import UserError
 from helpers.runs import ROOT, run, run_until, words
+from onepan.errors import UserError
 
 KEY, PASSWORD = "key-0123456789", "p%40ssword77"
 OWN_FLAGS = '    judge_api_key: str = ""\n    judge_url: str = ""\n    answer_key: str = "answer"\n'

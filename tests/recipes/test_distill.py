@@ -5,11 +5,12 @@ import torch
 import torch.nn.functional as F
 
 from common import Engine, Flags, Model, Source
-from common.errors import UserError
-from data_tools.reading import chat, shapes
-from data_tools.reading.row import Row
+from data_tools.chat import shapes
+from data_tools.chat.encoder import Encoder
+from data_tools.rows.row import Row
 from helpers import tiny
 from helpers.runs import assert_same_gradients, column, gradients, jsonl, run
+from onepan.errors import UserError
 
 
 @pytest.fixture
@@ -23,9 +24,7 @@ def test_loss_and_gradients_equal_those_of_full_logits_with_padded_heads(flags, 
     run("distill", **flags, temperature=2, reverse_kl=reverse, micro_tokens=100)
     student, teacher, parts = tiny.model(vocab_size=408), tiny.model(family, vocab_size=416), []
     for line in flags["data"].read_text().splitlines():
-        ((ids, is_target),) = (
-            chat.Encoder(tiny.tokenizer()).example(shapes.conversation(Row("", json.loads(line)))).branches
-        )
+        ((ids, is_target),) = Encoder(tiny.tokenizer()).example(shapes.conversation(Row("", json.loads(line)))).branches
         ids, at = torch.tensor(ids), torch.tensor(is_target[1:])
         parts.append(
             (student(ids[None]).logits[0, :-1][at], teacher(ids[None]).logits[0, :-1][at].detach(), ids[1:][at])

@@ -3,15 +3,15 @@ import math
 
 import pytest
 
-from common.tree.batch import Batch
-from data_tools.reading import chat
-from data_tools.reading.pairs import sides_of
-from data_tools.reading.row import Row
+from data_tools.chat.encoder import Encoder
+from data_tools.chat.pairs import sides_of
+from data_tools.rows.row import Row
 from helpers import tiny
 from helpers.cases import reworded
 from helpers.chats import FORGETFUL, TIGHT, messages
 from helpers.oracle import checked, first_batch, stock_logp, trl_arguments
 from helpers.runs import assert_same_gradients, column, gradients, jsonl, log, run, run_until
+from onepan.tree.batch import Batch
 from recipes import dpo
 
 
@@ -32,7 +32,7 @@ def test_loss_and_gradients_equal_trls(pairs, smoothing, tmp_path):
     ]
     tokenizer, policy, reference = tiny.tokenizer(template=TIGHT), tiny.model(), tiny.model(seed=1)
     cfg = dpo.Config(model="m", data=["d"], out="o", label_smoothing=smoothing, beta=0.02)
-    examples = [dpo.example_of(Row("", row), chat.Encoder(tokenizer)) for row in rows]
+    examples = [dpo.example_of(Row("", row), Encoder(tokenizer)) for row in rows]
     batch = Batch(examples, range(7), torch.device("cpu"))
     model = checked(policy)
     start = dpo.by_side(batch, checked(reference)(batch).score).detach().numpy()
@@ -62,7 +62,7 @@ def test_a_real_update_with_the_nll_term_and_sides_of_several_branches(flags, tm
     flags |= dict(data=jsonl(tmp_path / "a.jsonl", [*rows, {"prompt": "q", "chosen": "a", "rejected": "a"}]))
     printed = run("dpo", **flags, nll_coef=0.2, max_grad_norm=0, chat_template=tmp_path / "t.jinja")
     assert "2 of 3 rows kept; 1 dropped: equal sides" in printed
-    lm, encoder, loss = tiny.model(), chat.Encoder(tiny.tokenizer(template=FORGETFUL)), 0
+    lm, encoder, loss = tiny.model(), Encoder(tiny.tokenizer(template=FORGETFUL)), 0
     for row in rows:
         chosen, rejected = (stock_logp(lm, encoder.example(side).branches) for side in sides_of(Row("", row)))
         h = chosen.sum() - rejected.sum()

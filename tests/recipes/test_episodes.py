@@ -5,8 +5,6 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from common.errors import Outage
-from common.example import Example
 from helpers.cases import reworded
 from helpers.episodes import DROPS_THOUGHTS, KEEPS_THOUGHTS, recorded_episodes
 from helpers.runs import (
@@ -20,6 +18,8 @@ from helpers.runs import (
     samples,
     weights,
 )
+from onepan.errors import ExternalFailure
+from onepan.tree.example import Example
 
 TOOLS = Path(__file__).parents[1] / "helpers" / "example_tools.py"
 
@@ -110,5 +110,5 @@ def test_generate_shows_the_calls_of_one_prompt_and_of_a_chat(player, monkeypatc
 
 def test_a_prompt_that_an_environment_makes_too_long_is_named(flags, tmp_path):
     rows = jsonl(tmp_path / "rows.jsonl", [{"prompt": "Go.", "start": 10**600}])
-    with pytest.raises(Outage, match=r"rows.jsonl.*line 1: the prompt fills the sampler's context of 512"):
+    with pytest.raises(ExternalFailure, match=r"rows.jsonl.*line 1: the prompt fills the sampler's context of 512"):
         run("grpo", **flags | dict(data=rows, environment=f"{TOOLS}:Ledger"))

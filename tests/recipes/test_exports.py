@@ -11,12 +11,12 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from common import Source
-from common.errors import UserError
 from data_tools import ChatFlags, Encoder
 from helpers import cases, tiny
 from helpers.chats import INPUTS
 from helpers.oracle import stock_logp
 from helpers.runs import column, jsonl, run, run_until, weights
+from onepan.errors import UserError
 
 
 @pytest.fixture

@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 import torch
 
-from common.errors import UserError
-from common.example import Example, branch
-from common.models import head
-from common.tree.batch import Batch
 from helpers import tiny
 from helpers.cases import REWARDS, reworded
 from helpers.episodes import recorded_episodes
 from helpers.oracle import checked, trl_arguments
 from helpers.runs import assert_identical, assert_same_gradients, column, gradients, jsonl, log, run, run_until, samples
+from onepan.errors import UserError
+from onepan.model import head
+from onepan.tree.batch import Batch
+from onepan.tree.example import Example, branch
 from recipes import grpo
 
 VARIANTS = list(itertools.product(["token", "sequence"], ["sequence", "token", "constant"], [0.0, 0.3]))

@@ -10,10 +10,10 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 from common import Run, cli
-from common.errors import Failure, UserError
 from common.run import run as run_module
 from helpers import cases, tiny
 from helpers.runs import ROOT, assert_identical, at_step, column, jsonl, log, run, run_until, weights, words
+from onepan.errors import Failure, UserError
 from recipes import grpo, sft
 
 

@@ -3,11 +3,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from common import Sampler
-from common.errors import UserError
-from common.models import head
 from helpers import tiny
 from helpers.cases import start
 from helpers.runs import assert_same_gradients, assert_same_log, column, gradients, jsonl, log, run, weights
+from onepan.errors import UserError
+from onepan.model import head
 from recipes import one_shot_em
 
 

@@ -9,11 +9,12 @@ from huggingface_hub import ModelCard
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from common.errors import UserError
-from common.run import card, curves
+from common.checkpoint import card
+from common.run import curves
 from helpers import tiny
 from helpers.cases import RECIPES
 from helpers.runs import assert_identical, column, run, run_until, weights
+from onepan.errors import UserError
 
 
 def test_the_cards_command_has_no_local_path_and_makes_the_same_model(flags_of, tmp_path, monkeypatch):

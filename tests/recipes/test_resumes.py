@@ -11,12 +11,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from common import Run, stored_run
-from common.errors import UserError
-from common.rounding import rounded
-from common.run import model_files
 from helpers import cases, templates, tiny
 from helpers.chats import INPUTS
 from helpers.runs import ROOT, assert_identical, column, jsonl, log, run, run_until, weights
+from onepan.errors import UserError
+from onepan.weights import model_files
+from onepan.weights.rounding import rounded
 
 
 @pytest.fixture

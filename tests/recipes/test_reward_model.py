@@ -5,12 +5,12 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from common.errors import UserError
 from helpers import tiny
 from helpers.cases import reworded
 from helpers.chats import messages
 from helpers.oracle import first_batch, trl_arguments
 from helpers.runs import assert_same_gradients, column, gradients, jsonl, log, run
+from onepan.errors import UserError
 
 ENDS_IN_PAD = tiny.CHATML.replace("<|im_end|>\n", "<|endoftext|>")
 

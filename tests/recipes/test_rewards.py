@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from common.errors import UserError
-from common.sampling.options import Sample
 from data_tools import Rewards, generate
-from data_tools.reading.prompts import Problem
 from data_tools.rewards import checking, user_code
+from data_tools.sets.prompts import Problem
 from helpers import tiny
 from helpers.cases import REWARDS, reworded
 from helpers.chats import messages
 from helpers.runs import assert_identical, column, jsonl, log, run, samples
+from onepan.errors import UserError
+from onepan.sampling.options import Sample
 
 
 @pytest.fixture

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 import torch
 
-from common.errors import UserError
-from common.example import Branch, Example, branch
-from common.sampling.options import Options
-from common.tree.batch import Batch
-from common.tree.layout import as_tree
 from data_tools import ChunkWriter
 from data_tools.shared import toy_tasks
 from helpers import tiny
 from helpers.oracle import checked, stock_logp
 from helpers.runs import assert_same_gradients, column, jsonl, log, run
+from onepan.errors import UserError
+from onepan.sampling.options import Options
+from onepan.tree.batch import Batch
+from onepan.tree.example import Branch, Example, branch
+from onepan.tree.layout import as_tree
 from recipes.seminat_fsdp import Chunker, Config, Copy, SemiNAT, Shape, cut_at_random, unit
 
 CPU = torch.device("cpu")

@@ -4,14 +4,14 @@ import json
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from common.errors import UserError
 from data_tools import ChatData, ChatFlags
-from data_tools.reading.chat import Encoder
+from data_tools.chat.encoder import Encoder
 from helpers import tiny
 from helpers.cases import reworded
 from helpers.chats import TAGGED, messages
 from helpers.oracle import first_batch, trl_arguments
 from helpers.runs import assert_same_gradients, column, gradients, jsonl, run, run_until
+from onepan.errors import UserError
 
 CHATS = [messages("Say it", "it"), messages("Say it", "no", "Why?", tiny.TEXT[:90]), messages("a", "b c d")]
 

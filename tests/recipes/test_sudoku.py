@@ -6,12 +6,12 @@ from functools import partial
 import pytest
 
 from common import cli
-from common.errors import UserError
 from data_tools import Candidates, sudoku
-from data_tools.reading import puzzles, sudoku_rules
 from data_tools.rewards.sudoku import score_cell
+from data_tools.sets import puzzles, sudoku_rules
 from data_tools.shared import sudoku_runs
 from helpers.runs import column, jsonl, log, run, weights
+from onepan.errors import UserError
 from recipes import sft_lora_sudoku as recipe
 
 TEXT = "0000301220030300"

@@ -12,13 +12,13 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from common import Batch, Example, Model, Source
-from common.errors import UserError
-from common.example import branch
 from common.flags import ModelFlags
-from common.models.patches import Features
 from helpers import tiny
 from helpers.oracle import CPU, random_examples, stock_logp
 from helpers.runs import assert_same_gradients, assert_same_log, column, run, weights
+from onepan.errors import UserError
+from onepan.model.patches import Features
+from onepan.tree.example import branch
 
 FAMILIES = ["qwen3_5", "gemma3", "gemma4", "mistral3"]
 BATCH = Batch(random_examples(0), range(8), CPU)

@@ -6,10 +6,10 @@ import os
 import pytest
 
 from common import Run
-from common.errors import UserError
 from helpers import serving, tiny
 from helpers.episodes import train_player
 from helpers.runs import at_step, column, jsonl, log, run, run_until, samples
+from onepan.errors import UserError
 
 URLS = os.environ.get("ONEPAN_VLLM", "").split()
 pytestmark = [pytest.mark.skipif(not URLS, reason="ONEPAN_VLLM is not set"), pytest.mark.slow]

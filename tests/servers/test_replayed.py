@@ -17,13 +17,13 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from common import Run, Source
-from common.errors import Outage, UserError
-from common.rounding import rounded
-from common.sampling import servers
 from common.sampling.remote import Remote
-from common.sampling.served_files import for_served_class
 from helpers import serving, tiny
 from helpers.runs import at_step, column, run, samples, weights
+from onepan.errors import ExternalFailure, UserError
+from onepan.sampling import servers
+from onepan.sampling.served_files import for_served_class
+from onepan.weights.rounding import rounded
 
 RECORD = os.environ.get("ONEPAN_VLLM_RECORD")
 WEIGHTS = {"all": {}, "lora": {"lora_r": 4, "lr": 1e-2}}
@@ -121,7 +121,7 @@ def answer_looks_again(proxy):
 def test_a_dead_server_ends_the_run_with_a_checkpoint(flags, served, tmp_path, monkeypatch):
     with server("all", tmp_path, served) as proxy:
         monkeypatch.setattr(Run, "save_due", at_step(2, lambda: setattr(proxy, "trouble", lambda path: 0)))
-        with pytest.raises(Outage, match=r"has been unavailable for --sampler-timeout, 2 s.*Step 2 is saved"):
+        with pytest.raises(ExternalFailure, match=r"has been unavailable for --sampler-timeout, 2 s.*Step 2 is saved"):
             run("grpo", **flags | dict(sampler_timeout=2), sampler_url=proxy.url, sample_batch=1, save_steps=0)
     run("grpo", **flags, sampler_url=[])
     assert column(flags["out"], "step") == [1, 2, 3]
@@ -133,7 +133,7 @@ def test_a_server_that_aborts_every_sample_counts_as_dead(flags, served, tmp_pat
         answer, aborted = proxy.answer, (200, json.dumps({"choices": [{"finish_reason": "abort"}]}))
         loaded = {"/v1/completions": aborted, "/v1/load_lora_adapter": (200, "")}
         proxy.answer = lambda path, body: loaded.get(path) or answer(path, body)
-        with pytest.raises(Outage, match=r"has been unavailable.*'abort'"):
+        with pytest.raises(ExternalFailure, match=r"has been unavailable.*'abort'"):
             run("grpo", **flags | WEIGHTS["lora"] | dict(sampler_timeout=2), sampler_url=proxy.url)
 
 
@@ -157,7 +157,7 @@ def test_a_server_that_ignores_the_adapter_is_noticed_once_the_weights_have_move
             return first.setdefault(asked, answer(path, body)) if asked else answer(path, body)
 
         proxy.answer = as_the_zero_adapter
-        with pytest.raises(Outage, match=r"ignores the adapter.*Step 1 is saved"):
+        with pytest.raises(ExternalFailure, match=r"ignores the adapter.*Step 1 is saved"):
             run("grpo", **flags | WEIGHTS["lora"], sampler_url=proxy.url, sample_batch=1)
 
 

@@ -6,13 +6,13 @@ from decimal import Decimal
 
 import pytest
 
-from common.errors import UserError
 from data_tools import evaluate
-from data_tools.reading import references
-from data_tools.reading.row import row_of
 from data_tools.rewards import checking
 from data_tools.rewards.functions import BUILT_IN
+from data_tools.rows.row import row_of
+from data_tools.sets import references
 from helpers.runs import jsonl, run
+from onepan.errors import UserError
 
 
 @pytest.mark.parametrize(

@@ -9,19 +9,19 @@ import torch
 
 from benchmarks import architectures
 from common import Batch, Example, Model, Source
-from common.errors import UserError
-from common.example import branch
 from common.flags import ModelFlags
-from common.models import mixers, running
-from common.models.patches import Features
-from common.sampling.local import sample
-from common.sampling.options import Options
-from common.tree import recurrence
-from common.tree.layout import as_tree
 from helpers import tiny
 from helpers.cases import ARCHITECTURES
 from helpers.oracle import CPU, checked, random_examples, stock_logp
 from helpers.runs import ROOT, assert_same_gradients, column, run
+from onepan.errors import UserError
+from onepan.model import mixers, running
+from onepan.model.patches import Features
+from onepan.sampling.options import Options
+from onepan.sampling.scheduler import sample
+from onepan.tree import recurrence
+from onepan.tree.example import branch
+from onepan.tree.layout import as_tree
 
 ALL_ON = Features(True, True, True, True)
 KINDS = ["qwen3_5_text", "granitemoehybrid", "lfm2"]
@@ -48,7 +48,7 @@ def one_prompt(answers=4):
 def test_log_probabilities_and_gradients(family, monkeypatch):
     lm = tiny.model(family)
     model = checked(lm)
-    assert model.features == ALL_ON, model.obstacles()
+    assert model.features == ALL_ON, model.unsupported()
     compare(model, lm, one_prompt())
     monkeypatch.setattr(recurrence, "SHORTEST", 3)  # so that short examples fork often
     compare(model, lm, random_examples(1))
@@ -168,7 +168,7 @@ def test_a_model_of_each_kind_is_listed_as_it_runs(model_type, kind, note):
 
 def test_the_list_notices_a_wrong_result(monkeypatch):
     monkeypatch.setattr(recurrence, "last_tokens", lambda path, count: np.resize(path[-1], count))
-    monkeypatch.setattr(Model, "obstacles", lambda _: {})
+    monkeypatch.setattr(Model, "unsupported", lambda _: {})
     with pytest.raises(UserError, match="lfm2: its log-probabilities and gradients"):
         architectures.main(architectures.Config(types=["lfm2"]))
 

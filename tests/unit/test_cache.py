@@ -22,13 +22,15 @@ import pyarrow.parquet
 import pytest
 
 from common import Example
-from common.errors import UserError
 from data_tools import ChatData, ChatFlags, Encoder, PromptData, PromptFlags
-from data_tools.reading import batches, prompts, rows, shapes
-from data_tools.reading.rendering import Renderer
-from data_tools.reading.words import Words, ids_of
+from data_tools.chat import shapes
+from data_tools.chat.rendering import Renderer
+from data_tools.chat.words import Words, ids_of
+from data_tools.rows import rows
+from data_tools.sets import batches, prompts
 from helpers import tiny
 from helpers.runs import ROOT, jsonl, run, words
+from onepan.errors import UserError
 
 WORDS = tiny.TEXT.split()
 ROWS = [{"question": f"Say {n}", "answer": " ".join(WORDS[n : n + n % 9]), "id": n % 2 or None} for n in range(90)]

@@ -5,13 +5,14 @@ import re
 
 import pytest
 
-from common.errors import UserError
-from common.models.source import Source
-from data_tools.reading import chat, shapes, templates
-from data_tools.reading.pairs import sides_of
-from data_tools.reading.row import Row, key
+from data_tools.chat import shapes, templates
+from data_tools.chat.encoder import Encoder
+from data_tools.chat.pairs import sides_of
+from data_tools.rows.row import Row, key
 from helpers import tiny
 from helpers.chats import FORGETFUL, GEMMA, LLAMA3, TAGGED, messages
+from onepan.errors import UserError
+from onepan.weights.source import Source
 
 
 def row(value):
@@ -19,7 +20,7 @@ def row(value):
 
 
 def encode(value, template=tiny.CHATML, bos=False, **options):
-    encoder = chat.Encoder(tiny.tokenizer(template=template, bos=bos), **options)
+    encoder = Encoder(tiny.tokenizer(template=template, bos=bos), **options)
     return encoder, encoder.example(shapes.conversation(row(value)))
 
 
@@ -196,7 +197,7 @@ def test_every_pair_shape(value):
 
 def test_transcripts_split_at_the_last_shared_turn_not_the_last_shared_word():
     start = "\n\nHuman: a\n\nAssistant: b\n\nHuman: c\n\nAssistant: It is "
-    encoder = chat.Encoder(tiny.tokenizer())
+    encoder = Encoder(tiny.tokenizer())
     sides = [
         encoder.show(encoder.example(side)) for side in sides_of(row({"chosen": start + "A", "rejected": start + "B"}))
     ]

@@ -7,9 +7,9 @@ from torch.distributed.run import get_args_parser
 
 from common import Flags, cli, flag
 from common.console import printable, say
-from common.errors import UserError
 from common.flags import spelled
 from helpers.runs import ROOT
+from onepan.errors import UserError
 from recipes.cpt_packed import Config
 
 PROGRAMS = [

@@ -6,10 +6,10 @@ import json
 import pytest
 
 from common import cli
-from common.errors import UserError
 from data_tools import generate
 from helpers.cases import RECIPES
 from helpers.runs import assert_identical, run
+from onepan.errors import UserError
 from recipes import sft, sft_lora_sudoku
 
 YAML = """\

@@ -5,9 +5,9 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from common.errors import UserError
 from helpers import tiny
 from helpers.runs import run
+from onepan.errors import UserError
 
 WORDS = ["привет", "мир", "пакет", "пакеты", "система", "системы", "файл", "日本語", "12", "the", "<|endoftext|>"]
 

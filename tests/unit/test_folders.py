@@ -7,9 +7,9 @@ import shutil
 import datasets
 import pytest
 
-from common.errors import UserError
-from data_tools.reading import rows
+from data_tools.rows import rows
 from helpers.runs import log, run, run_until
+from onepan.errors import UserError
 
 
 def make(folder, *names):

@@ -14,10 +14,10 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from common.errors import UserError
-from data_tools.reading import documents, rows
+from data_tools.rows import documents, rows
 from helpers.chats import INPUTS
 from helpers.runs import run
+from onepan.errors import UserError
 
 ROWS = [{"prompt": "café, a; b", "completion": 'two\nlines "x"'}, {"prompt": "0012", "completion": "ü"}]
 FRAME = pandas.DataFrame(ROWS)

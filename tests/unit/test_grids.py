@@ -6,8 +6,8 @@ import numpy as np
 import pandas
 import pytest
 
-from common.errors import UserError
-from data_tools.reading import puzzles
+from data_tools.sets import puzzles
+from onepan.errors import UserError
 
 SOLVED = [[(3 * row + row // 3 + column) % 9 + 1 for column in range(9)] for row in range(9)]
 NESTED = [[digit * (row > 0 and column != row) for column, digit in enumerate(SOLVED[row])] for row in range(9)]

@@ -7,13 +7,13 @@ from functools import partial
 
 import pytest
 
-from common.errors import UserError
 from data_tools import ChatData, ChatFlags, Encoder, PromptData, PromptFlags, PuzzleData
-from data_tools.reading import targets
+from data_tools.chat import targets
 from helpers import tiny
 from helpers.chats import INPUTS, messages
 from helpers.episodes import DROPS_THOUGHTS
 from helpers.runs import column, jsonl, run
+from onepan.errors import UserError
 from recipes import dpo, reward_model
 
 ROWS = [{"prompt": f"Q{n}.", "completion": f"A{n}"} for n in range(100)]

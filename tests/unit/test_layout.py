@@ -95,11 +95,11 @@ print(*sys.modules)
 """
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     unwanted = ("common.sampling", "common.engine.zero", "common.engine.fsdp", "data_tools.rewards")
-    unwanted += ("common.tree.recurrence", "common.tree.split", "bitsandbytes")
-    unwanted += ("common.models.mixers", "common.models.nf4")
-    unwanted += ("common.models.adapters", "common.models.merging", "common.models.compiling")
-    unwanted += ("common.run.preview", "common.run.memory")
-    unwanted += ("common.run.restore", "wandb", "common.config_file", "common.tree.varlen")
+    unwanted += ("onepan.tree.recurrence", "onepan.tree.context_parallel", "bitsandbytes")
+    unwanted += ("onepan.model.mixers", "onepan.weights.nf4")
+    unwanted += ("onepan.weights.adapters", "onepan.weights.merging", "onepan.model.compiling")
+    unwanted += ("common.run.preview", "onepan.model.memory")
+    unwanted += ("common.checkpoint.restore", "wandb", "common.config_file", "onepan.tree.varlen")
     assert "common.run.run" in loaded and [name for name in loaded if name.startswith(unwanted)] == []
 
 

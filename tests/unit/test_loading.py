@@ -15,24 +15,24 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from common import Model, Source, tensor_files
-from common.errors import UserError
+from common import Model, Source
 from common.flags import ModelFlags
-from common.models import fused, probe, unread
-from common.models.loading import unread_weights
-from common.models.source import quieten_libraries
-from common.models.unread import Unread
-from common.rounding import rounded
-from common.run import model_files
 from helpers import tiny
 from helpers.runs import run, weights
+from onepan.errors import UserError
+from onepan.model import check, fused
+from onepan.weights import lazy, model_files, tensor_files
+from onepan.weights.lazy import LazyParameter
+from onepan.weights.loading import lazy_model
+from onepan.weights.rounding import rounded
+from onepan.weights.source import quieten_libraries
 
 
 def assert_as_stock(folder, dtype=torch.float32):
-    ours = unread_weights(Source(str(folder)).as_class(with_towers=False))
-    unread.cast(ours, dtype)
+    ours = lazy_model(Source(str(folder)).as_class(with_towers=False))
+    lazy.cast(ours, dtype)
     stock = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    n_unread = sum(isinstance(parameter, Unread) for parameter in ours.parameters())
+    n_unread = sum(isinstance(parameter, LazyParameter) for parameter in ours.parameters())
     assert [p.requires_grad for p in ours.parameters()] == [p.requires_grad for p in stock.parameters()]
     for kind in ("named_parameters", "named_buffers"):
         found, expected = ({name: x.detach() for name, x in getattr(lm, kind)()} for lm in (ours, stock))
@@ -83,10 +83,10 @@ def test_other_formats_load_whole_and_faulty_files_are_refused(tmp_path):
     lm.save_pretrained(tmp_path)
     rewritten(tmp_path, lambda old: {key: x for key, x in old.items() if key != "model.norm.weight"})
     with pytest.raises(UserError, match="lacks 1 weights"):
-        unread_weights(Source(str(tmp_path)))
+        lazy_model(Source(str(tmp_path)))
     (tmp_path / "model.safetensors").write_bytes((tmp_path / "model.safetensors").read_bytes()[:-9])
     with pytest.raises(UserError, match="cannot load its weights"):
-        unread_weights(Source(str(tmp_path)))
+        lazy_model(Source(str(tmp_path)))
 
 
 @pytest.mark.parametrize(
@@ -104,8 +104,8 @@ def test_other_formats_load_whole_and_faulty_files_are_refused(tmp_path):
 )
 def test_an_unread_weight_behaves_like_any_other(use):
     values = torch.arange(6.0).view(2, 3)
-    ours = Unread(values, lambda span: values.flatten()[span].clone(), requires_grad=True)
-    assert (ours.shape, ours.ndim, len(ours), ours.numel(), type(ours)) == ((2, 3), 2, 2, 6, Unread)
+    ours = LazyParameter(values, lambda span: values.flatten()[span].clone(), requires_grad=True)
+    assert (ours.shape, ours.ndim, len(ours), ours.numel(), type(ours)) == ((2, 3), 2, 2, 6, LazyParameter)
     plain = torch.nn.Parameter(values.clone())
     torch.testing.assert_close([use(ours), ours.detach()], [use(plain), plain.detach()])
 
@@ -126,10 +126,10 @@ def test_tensor_files_agree_with_the_library(tmp_path):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_streamed_export_has_the_keys_and_values_of_save_pretrained(saved, family, tmp_path):
-    lm = unread_weights(Source(saved(family)))
+    lm = lazy_model(Source(saved(family)))
     model_files.save_pretrained(lm, tiny.tokenizer(), tmp_path)
     torch.testing.assert_close(weights(tmp_path), weights(saved(family)), rtol=0, atol=0)
-    assert all(isinstance(parameter, Unread) for parameter in lm.parameters())
+    assert all(isinstance(parameter, LazyParameter) for parameter in lm.parameters())
 
 
 @pytest.fixture
@@ -150,7 +150,7 @@ def test_the_check_reads_as_much_of_a_large_model_as_of_a_small_one(tmp_path, el
     for layers, vocabulary in ((2, 600), (12, 6000)):
         folder = tiny.save(tmp_path / str(layers), num_hidden_layers=layers, vocab_size=vocabulary, pad_token_id=599)
         model = Model.frozen(Source(folder), ModelFlags())
-        assert all(model.features) and all(isinstance(parameter, Unread) for parameter in model.parameters())
+        assert all(model.features) and all(isinstance(parameter, LazyParameter) for parameter in model.parameters())
         totals.append(elements_read.total())
         elements_read.clear()
     assert totals[0] == totals[1] > 0
@@ -169,12 +169,12 @@ def test_running_out_of_memory_is_no_reason_for_the_slow_path(error, monkeypatch
 
     monkeypatch.setattr(fused, "linear_forward", fail)
     with pytest.raises(type(error)):
-        Model(tiny.model()).obstacles()
+        Model(tiny.model()).unsupported()
 
 
 def test_casting_reads_nothing_until_it_must(saved, elements_read):
-    lm = unread_weights(Source(saved("tied")))
-    unread.cast(lm, torch.bfloat16)
+    lm = lazy_model(Source(saved("tied")))
+    lazy.cast(lm, torch.bfloat16)
     assert not elements_read and lm.lm_head.weight is lm.model.embed_tokens.weight
     name = "model.embed_tokens.weight"
     assert lm.lm_head.weight.equal(rounded(weights(saved("tied"))[name], torch.bfloat16, name))
@@ -230,7 +230,7 @@ def test_a_model_whose_layers_have_heads_of_several_widths(flags_of, tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path / "model")
     flags = flags_of("sft", model=tmp_path / "model", max_steps=1, out=tmp_path / "out")
     assert "that fits" in run("sft", **flags, dry_run=True) and "done" in run("sft", **flags)
-    assert "CPU" in probe.varlen_obstacle(config, torch.device("cpu"), torch.bfloat16)
+    assert "CPU" in check.varlen_unsupported(config, torch.device("cpu"), torch.bfloat16)
 
 
 OWN_CODE = """

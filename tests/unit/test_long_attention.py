@@ -6,11 +6,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from common.example import branch
-from common.tree import sdpa
-from common.tree.layout import as_tree
-from common.tree.sdpa import Rules
 from helpers.oracle import random_examples
+from onepan.tree import sdpa
+from onepan.tree.example import branch
+from onepan.tree.layout import as_tree
+from onepan.tree.sdpa import Rules
 
 HEADS, KEY_HEADS, WIDTH = 4, 2, 8
 CASES = {

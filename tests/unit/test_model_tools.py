@@ -6,12 +6,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from common.errors import UserError
-from common.models import vocab
 from data_tools import init_model, swap_tokenizer, toy_data
 from helpers import tiny
 from helpers.chats import messages
 from helpers.runs import jsonl, run
+from onepan.errors import UserError
+from onepan.weights import vocab
 
 
 @pytest.fixture(scope="module")

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import data_tools.pack
-from common.errors import UserError
-from common.models import vocab
-from data_tools.reading import documents
+from data_tools.rows import documents
 from helpers import tiny
 from helpers.chats import INPUTS
 from helpers.runs import jsonl, run
+from onepan.errors import UserError
+from onepan.weights import vocab
 
 
 def pack(tmp_path, data, tokenizer, name="out", **flags):

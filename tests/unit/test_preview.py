@@ -13,12 +13,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import LlamaConfig
 
 from common import Example, Source
-from common.models import head
-from common.models.cost import Cost
-from common.run import memory, pace
+from common.run import pace
 from helpers import tiny
 from helpers.cases import RECIPES, start
 from helpers.runs import column, log, run
+from onepan.model import head, memory
+from onepan.model.cost import Cost
 
 LLAMA_70B = dict(hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, vocab_size=128256)
 LLAMA_70B |= dict(num_attention_heads=64, num_key_value_heads=8)

@@ -11,12 +11,12 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config, Mxfp4Config
 
 from common import Batch, Model, Source
-from common.errors import UserError
 from common.flags import ModelFlags
-from common.models import loading, unread
 from helpers import cases, tiny
 from helpers.oracle import CPU, random_examples, stock_logp
 from helpers.runs import assert_identical, assert_same_gradients, assert_same_log, column, run, weights
+from onepan.errors import UserError
+from onepan.weights import lazy, loading
 
 BATCH = Batch(random_examples(0), range(8), CPU)
 
@@ -50,10 +50,13 @@ def test_weights_are_quantised_as_they_are_read_in_any_part(dtype, tmp_path):
     tiny.model().to(loading.DTYPES[dtype]).save_pretrained(tmp_path)
     model = Model.frozen(Source(str(tmp_path)), ModelFlags(quantize="nf4", dtype=dtype))
     layer = model.base.model.layers[1].mlp.up_proj
-    assert isinstance(layer.packed, unread.Unread) and layer.packed.numel() * layer.packed.itemsize == 32 * 48 * 4.5 / 8
-    whole = unread.whole(layer.packed).flatten()
+    assert (
+        isinstance(layer.packed, lazy.LazyParameter)
+        and layer.packed.numel() * layer.packed.itemsize == 32 * 48 * 4.5 / 8
+    )
+    whole = lazy.whole(layer.packed).flatten()
     for span in (slice(0, 0), slice(4, 5), slice(7, 100), slice(200, None)):
-        assert unread.part(layer.packed, span).view(torch.uint8).equal(whole[span].view(torch.uint8))
+        assert lazy.part(layer.packed, span).view(torch.uint8).equal(whole[span].view(torch.uint8))
     theirs = stock_nf4(tmp_path, loading.DTYPES[dtype]).model.layers[1].mlp.up_proj.weight
     assert whole.view(torch.uint8).view(-1, 36)[:, :32].flatten().equal(theirs.data.flatten())
 
@@ -212,8 +215,8 @@ def test_quantized_files_load_as_transformers_dequantises_them_and_export_plain(
 def test_scales_by_block_tensor_and_row(saved, block, suffix, settings, tmp_path):
     expected = {}
     folder = rewritten(saved(), tmp_path / "model", settings, in_fp8(block, suffix, expected))
-    lm = loading.unread_weights(Source(folder))
-    assert len(expected) == 14 and all(unread.whole(lm.get_parameter(key)).equal(x) for key, x in expected.items())
+    lm = loading.lazy_model(Source(folder))
+    assert len(expected) == 14 and all(lazy.whole(lm.get_parameter(key)).equal(x) for key, x in expected.items())
 
 
 @pytest.mark.parametrize(("method", "message"), [("fp8", "has no scale"), ("gptq", "quantized with gptq")])
@@ -230,5 +233,5 @@ def test_scales_that_are_powers_of_two_in_e8m0(saved, suffix, tmp_path):
     stored = {f"{name}.weight": codes, name + suffix: scales.to(torch.float8_e8m0fnu)}
     settings = dict(quant_method="fp8", weight_block_size=[16, 16])
     folder = rewritten(saved(), tmp_path / "model", settings, lambda key, x: stored if key in stored else {key: x})
-    found = unread.whole(loading.unread_weights(Source(folder)).get_parameter(f"{name}.weight"))
+    found = lazy.whole(loading.lazy_model(Source(folder)).get_parameter(f"{name}.weight"))
     assert found.equal(codes.float() * torch.kron(scales, torch.ones(16, 16)))

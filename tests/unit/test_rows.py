@@ -9,9 +9,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from common.errors import UserError
-from data_tools.reading import rows
-from data_tools.reading.text_files import MAX_ROW
+from data_tools.rows import rows
+from data_tools.rows.text_files import MAX_ROW
+from onepan.errors import UserError
 
 ROWS = [{"prompt": "café; a, b", "completion": 'two\nlines "x"'}, {"prompt": "0012", "completion": "ü"}]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
-from common.errors import UserError
 from common.flags import Flags
 from common.schedule import Plan
+from onepan.errors import UserError
 
 
 def plan(sizes=(10,), ranks=1, weights=(), fill=False, reuse=1, **flags):

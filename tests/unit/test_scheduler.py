@@ -8,11 +8,11 @@ import torch
 
 from common import Model, Source
 from common.flags import ModelFlags
-from common.sampling import background
-from common.sampling.local import Scheduler, sample, work
-from common.sampling.options import Options, Request
 from helpers import tiny
 from helpers.oracle import checked
+from onepan.sampling import background
+from onepan.sampling.options import Options, Request
+from onepan.sampling.scheduler import Scheduler, sample, work
 
 STOP = list(range(0, 400, 23))
 FAMILIES = ["llama", "gemma2", "hybrid", "qwen3_5_text", "gpt_oss", "alibi"]

@@ -10,13 +10,14 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from common.errors import UserError
-from data_tools.reading import rows, shapes, templates
-from data_tools.reading.chat import Encoder
-from data_tools.reading.pairs import sides_of
-from data_tools.reading.row import row_of
+from data_tools.chat import shapes, templates
+from data_tools.chat.encoder import Encoder
+from data_tools.chat.pairs import sides_of
+from data_tools.rows import rows
+from data_tools.rows.row import row_of
 from helpers import tiny
 from helpers.chats import INPUTS, given, messages
+from onepan.errors import UserError
 
 TIDE = given("non-ascii-tool-arguments")["tools"]
 

@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM
 
 from common import Engine, Example, Model, Sampler, Source
 from common.flags import ModelFlags
-from common.tree.batch import Batch
 from helpers import tiny
 from helpers.cases import RECIPES, start
 from helpers.oracle import CPU, checked, random_examples, stock_logp
 from helpers.runs import assert_same_gradients, run
+from onepan.tree.batch import Batch
 
 WAITS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__float__", "__int__", "__index__"}
 
@@ -84,7 +84,7 @@ def test_the_fused_layers_outlast_a_change_of_mode(saved):
     model = Model.frozen(Source(saved()), ModelFlags())
     model.check()
     norm = model.train().eval().train().base.model.norm
-    assert norm.forward.__module__ == "common.models.fused"
+    assert norm.forward.__module__ == "onepan.model.fused"
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,12 @@ import re
 import numpy as np
 import pytest
 
-from common.errors import UserError
-from data_tools.reading.chat import Encoder
-from data_tools.reading.row import row_of
-from data_tools.reading.targets import Targets
+from data_tools.chat.encoder import Encoder
+from data_tools.chat.targets import Targets
+from data_tools.rows.row import row_of
 from helpers import templates, tiny
 from helpers.chats import given, messages
+from onepan.errors import UserError
 
 models_own = pytest.mark.parametrize("name", [name for name in templates.NAMES if not name.endswith("_training")])
 TURNS = messages("Name a fruit.", "A cherry.", "And a fish?", "A pike.", "A bird?", "A wren.", "A tree?", "An elm.")

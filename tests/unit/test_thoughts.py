@@ -7,14 +7,14 @@ import shutil
 import pytest
 
 from common import Source
-from common.sampling.local import Sample
-from data_tools.reading import thoughts
+from data_tools.chat import reasoning
 from data_tools.rewards.checking import is_exact, is_parsable, is_right
 from helpers import tiny
 from helpers.cases import reworded
 from helpers.chats import INPUTS
 from helpers.episodes import finish
 from helpers.runs import column, jsonl, run, samples
+from onepan.sampling.options import Sample
 
 # What opens a thought, and what stands between it and the answer.
 MARKERS = {
@@ -63,7 +63,7 @@ def test_which_prompts_leave_a_thought_open(opener, closer):
     turn = "<|im_end|>\n<|im_start|>assistant\n"
 
     def opens(text):
-        return bool(thoughts.opening(tokenizer, tokenizer.encode("<|im_start|>user\n" + text)))
+        return bool(reasoning.opening(tokenizer, tokenizer.encode("<|im_start|>user\n" + text)))
 
     assert opens(f"Q{turn}{opener}\n")
     assert opens(f"Q{turn}{opener}Let me see, since this is a long start")
@@ -139,7 +139,7 @@ def test_a_reward_of_ones_own_gets_special_tokens_and_the_cells_as_they_are(scri
 def test_a_thinking_budget_closes_the_thought_in_its_own_channel(scripted, opener, closer):
     model = scripted(opener, ["Hm"])["model"]
     printed = run("data_tools.generate", model=model, prompt="Q", thinking_budget=2)
-    assert printed.strip() == f"Hm{thoughts.unclosed(opener).closer}Hm"
+    assert printed.strip() == f"Hm{reasoning.unclosed(opener).closer}Hm"
 
 
 def test_a_chat_keeps_only_the_final_message_of_gpt_oss(scripted, monkeypatch):

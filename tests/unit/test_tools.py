@@ -13,20 +13,20 @@ from pathlib import Path
 import psutil
 import pytest
 
-from common.errors import UserError
-from common.example import Example
-from common.sampling.options import Sample
 from data_tools import Agent, Encoder, generate
 from data_tools.agent.calculator import calculator
 from data_tools.agent.calls import Parser, with_calls
 from data_tools.agent.worker import Worker
-from data_tools.reading import prompts
-from data_tools.reading.row import row_of
-from data_tools.reading.shapes import Chat
-from data_tools.reading.templates import TEMPLATES
+from data_tools.chat.shapes import Chat
+from data_tools.chat.templates import TEMPLATES
+from data_tools.rows.row import row_of
+from data_tools.sets import prompts
 from helpers import templates, tiny
 from helpers.chats import INPUTS
 from helpers.episodes import DROPS_THOUGHTS, Script
+from onepan.errors import UserError
+from onepan.sampling.options import Sample
+from onepan.tree.example import Example
 
 TOOLS = Path(__file__).parents[1] / "helpers" / "example_tools.py"
 KINDS = {"text": "string", "digits": "string", "count": "integer", "share": "number", "on": "boolean", "all": "array"}

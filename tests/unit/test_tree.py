@@ -5,15 +5,15 @@ import pytest
 import torch
 
 from common import Model, Source
-from common.example import Example, branch
 from common.flags import ModelFlags
-from common.models import head
-from common.models.patches import Features
-from common.tree.batch import Batch, pack
-from common.tree.layout import as_tree
 from helpers import tiny
 from helpers.oracle import CPU, checked, random_examples, stock_logp
 from helpers.runs import assert_same_gradients
+from onepan.model import head
+from onepan.model.patches import Features
+from onepan.tree.batch import Batch, pack
+from onepan.tree.example import Example, branch
+from onepan.tree.layout import as_tree
 
 EXACT = ["llama", "tied", "qwen2", "qwen3", "olmo2", "mistral", "gemma2", "granite", "cohere", "phi", "gpt2"]
 EXACT += ["mixtral", "moe"]
@@ -46,7 +46,7 @@ def small_chunks(monkeypatch):
 def test_loss_and_gradients_equal_the_stock_models(family):
     lm = tiny.model(family)
     model = checked(lm)
-    assert model.tree == (family in EXACT), model.obstacles()
+    assert model.tree == (family in EXACT), model.unsupported()
     for seed in range(2):
         compare(lm, model, random_examples(seed), summed=bool(seed))
 
@@ -110,7 +110,7 @@ def test_the_check_catches_a_head_it_does_not_know():
             return output
 
     lm.__class__ = Scaled
-    (feature, reason), *others = Model(lm).obstacles().items()
+    (feature, reason), *others = Model(lm).unsupported().items()
     assert feature == "head" and "differ" in reason and not others
     model = checked(lm)
     assert model.features == Features(tree=True, head=False, fused=True, decoder=True)
@@ -119,12 +119,12 @@ def test_the_check_catches_a_head_it_does_not_know():
 
 
 def test_the_check_catches_a_window_that_the_model_ignores():
-    assert "differ" in Model(tiny.model(sliding_window=100)).obstacles()["tree"]
+    assert "differ" in Model(tiny.model(sliding_window=100)).unsupported()["tree"]
 
 
 def test_the_check_runs_in_fp32_and_leaves_bf16_weights_as_they_were():
     model = Model(tiny.model().bfloat16())
-    assert model.obstacles() == {}
+    assert model.unsupported() == {}
     assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
 
 

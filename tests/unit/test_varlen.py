@@ -8,14 +8,14 @@ import torch
 from torch.nn.attention.varlen import varlen_attn
 
 from common import Batch, Example, Model
-from common.example import branch
-from common.models import probe
-from common.models.patches import Features
-from common.tree import varlen
-from common.tree.layout import as_tree
-from common.tree.sdpa import Rules
 from helpers import tiny
 from helpers import varlen as plain
+from onepan.model import check
+from onepan.model.patches import Features
+from onepan.tree import varlen
+from onepan.tree.example import branch
+from onepan.tree.layout import as_tree
+from onepan.tree.sdpa import Rules
 
 CPU = torch.device("cpu")
 
@@ -88,7 +88,7 @@ def wrong_gradient(query, *args, **options):
 )
 def test_the_check_passes_only_a_right_kernel(kernel, reason, monkeypatch):
     use(monkeypatch, kernel)
-    found = probe.varlen_obstacle(tiny.model("mistral").config, CPU, torch.bfloat16)
+    found = check.varlen_unsupported(tiny.model("mistral").config, CPU, torch.bfloat16)
     assert reason in found if reason else found is None
 
 
@@ -110,4 +110,4 @@ def test_a_model_makes_one_call_a_layer_once_the_check_has_passed(monkeypatch, c
 
 def test_a_model_without_attention_asks_nothing_of_the_kernel(monkeypatch):
     use(monkeypatch, lambda *args, **options: pytest.fail("the kernel got no heads"))
-    assert probe.varlen_obstacle(tiny.model("mamba2").config, CPU, torch.bfloat16) is None
+    assert check.varlen_unsupported(tiny.model("mamba2").config, CPU, torch.bfloat16) is None

@@ -1,0 +1,1 @@
+"""Saving an engine, restoring it, and exporting its model."""

@@ -1,0 +1,145 @@
+"""Checkpoint folders on disk: each appears whole or not at all, is verified before use, and is pruned with care."""
+
+import itertools
+import json
+import shutil
+import zlib
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from common.console import say
+from common.stored_run import STATE, checkpoints
+from common.world import ALONE, World
+from onepan import files
+from onepan.errors import Failure, first_line, require
+
+FORMAT = 2
+PARTIAL = ".checkpoint.partial"
+TRAINING = "training"  # the folder for what only a resume needs
+# What is ours in a folder whose STATE cannot be read.
+_TENSOR_FILES = ("tensors-[0-9]*.safetensors", "model-[0-9]*.safetensors", "training/tensors-[0-9]*.safetensors")
+
+
+def crc(path: Path) -> int:
+    value = 0
+    with path.open("rb") as stream:
+        while chunk := stream.read(2**24):
+            value = zlib.crc32(chunk, value)
+    return value
+
+
+def _names(folder: Path) -> list[str]:
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def remove(folder: Path) -> None:
+    """Whatever else someone has put in the folder stays. STATE goes last, so that a kill leaves the list behind."""
+    ours = {str(path.relative_to(folder)) for pattern in _TENSOR_FILES for path in folder.glob(pattern)}
+    with suppress(FileNotFoundError, ValueError, KeyError):
+        state = json.loads((folder / STATE).read_bytes())
+        ours |= {*state["files"], *state.get("configs", ())}
+    for name in _names(folder):
+        if name in ours:
+            (folder / name).unlink()
+    for path in {(folder / name).parent for name in ours} - {folder}:
+        with suppress(OSError):  # not empty
+            path.rmdir()
+    (folder / STATE).unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def begin(out: Path, sign: Path) -> None:
+    """`sign` is a new name in the scratch folder, by which a rank can tell whether it sees that folder."""
+    discard(out)
+    (out / PARTIAL).mkdir()
+    sign.touch()
+
+
+def discard(out: Path) -> None:
+    shutil.rmtree(out / PARTIAL, ignore_errors=True)
+
+
+def commit(out: Path, state: dict[str, Any], keep: int | None, spared: int | None = None) -> None:
+    """Give the scratch folder its name, and only then prune all but the newest `keep` and that of step `spared`."""
+    scratch, final = out / PARTIAL, out / f"checkpoint-{state['step']}"
+    names = sorted({*_names(scratch), *state["files"]})  # a shared disk may be slow to list what others wrote
+    configs = [name for name in names if name not in state["files"]]
+    for name in configs:
+        files.sync(scratch / name)
+    files.write_json(scratch / STATE, {"format": FORMAT, **state, "configs": configs})
+    remove(final)
+    if final.exists():  # with someone's own files
+        for name in [*names, STATE]:
+            (final / name).parent.mkdir(exist_ok=True)
+            (scratch / name).replace(final / name)
+        discard(out)
+    else:
+        scratch.replace(final)
+    files.sync(out)
+    earlier = [(step, path) for step, path in checkpoints(out) if step <= state["step"] and (path / STATE).exists()]
+    for step, folder in earlier[keep:] if keep else ():
+        if step != spared:
+            remove(folder)
+
+
+def holds(folder: Path, state: dict[str, Any]) -> bool:
+    """Whether this rank sees the checkpoint that the first rank has read `state` from."""
+    with suppress(OSError, ValueError, KeyError):
+        return json.loads((folder / STATE).read_bytes())["files"] == state["files"]
+    return False
+
+
+class _Damaged(Failure):
+    pass
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, ValueError, KeyError) as error:
+        raise _Damaged(f"the damaged {folder}: {first_line(error)}") from None
+    except OSError as error:  # it may be intact, so do not train over it
+        raise Failure(f"cannot read {folder}: {first_line(error)}") from None
+
+
+def _state(folder: Path) -> dict[str, Any]:
+    with _reading(folder):
+        state = json.loads((folder / STATE).read_bytes())
+        require(state["format"] <= FORMAT, f"{folder} was written by a newer onepan")
+        return {**state, "files": state["files"]}
+
+
+def verified(folder: Path, world: World = ALONE, model_only: bool = False) -> dict[str, Any]:
+    """Its state, if its tensor files are all there and unchanged. The ranks that see them share the reading."""
+    state = world.on_main(partial(_state, folder))
+    readers = [rank for rank, sees in enumerate(world.gather(world.is_main or holds(folder, state))) if sees]
+
+    def check() -> None:
+        with _reading(folder):
+            for (name, expected), reader in zip(state["files"].items(), itertools.cycle(readers)):
+                is_needed = not (model_only and name.startswith(f"{TRAINING}/"))
+                if is_needed and reader == world.rank and crc(folder / name) != expected:
+                    raise ValueError(f"{name} is truncated or changed")
+
+    world.each(check)
+    return state
+
+
+def newest(out: Path, world: World = ALONE, model_only: Container[int] = ()) -> dict[str, Any] | None:
+    """The state of the newest intact checkpoint after step 0. At the steps `model_only`, TRAINING may be missing."""
+    for step, folder in world.on_main(lambda: checkpoints(out)):
+        try:
+            return {**verified(folder, world, step in model_only), "step": step} if step else None
+        except _Damaged as damage:
+            say(f"skipping {damage}")
+    return None
+
+
+def has_weights(out: Path) -> bool:
+    """Whether any checkpoint after step 0, intact or not, holds some."""
+    return any(step and any(folder.glob("*.safetensors")) for step, folder in checkpoints(out))

@@ -1,1 +1,0 @@
-"""From files to rows, from rows to chats, pairs, prompts and blocks, and from those to tokens."""

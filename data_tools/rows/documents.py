@@ -1,0 +1,76 @@
+"""Reading a corpus as documents: a text file is one, and so is each row of a table."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from common.console import say
+from data_tools.rows import folders, rows
+from data_tools.rows.row import Row, counted, is_blank, key
+from data_tools.rows.text_files import extension, open_text
+
+COLUMNS = ("text", "content", "document", "body")
+PIECE = 2**14  # characters
+_CUTS = [re.compile(pattern, re.DOTALL) for pattern in (r".*\w(?= \w)", r".*\S(?=\n\S)", r".*\S(?=\s)")]
+
+
+class Shard(NamedTuple):
+    text: str
+    first: bool  # of its document
+    last: bool
+
+
+def _pieces(chunks: Iterator[str]) -> Iterator[Shard]:
+    """Cut a document between words, where no tokenizer's merges cross, so that a huge one takes little memory."""
+    text, first = "", True
+    for chunk in chunks:
+        text += chunk
+        while len(text) > PIECE:
+            cut = next((match.end() for cut in _CUTS if (match := cut.match(text, 0, PIECE))), PIECE)
+            yield Shard(text[:cut], first, False)
+            text, first = text[cut:], False
+    if text.strip() or not first:
+        yield Shard(text, first, True)
+
+
+def _text(row: Row, columns: Sequence[str]) -> str:
+    value = row.value
+    if isinstance(value, dict):
+        names = [name for name in columns if name in value]
+        if not names:
+            raise row.error(f"no column {' or '.join(columns)}; found {', '.join(value)}. Name one with --text-column")
+        value = next((value[name] for name in names if not is_blank(value[name])), "")
+    if not isinstance(value, str):
+        raise row.error(f"expected text, found {type(value).__name__}")
+    return row.check_text(value)
+
+
+def _read_source(spec: str, columns: Sequence[str]) -> Iterator[Shard]:
+    n_rows = 0
+    remarks: Counter[str] = Counter()
+    for item in rows.items([spec]):
+        if isinstance(item, Path) and extension(item) in folders.TEXT:
+            with open_text(item) as file:
+                rows.require_prose(item, start := file.read(PIECE))
+                yield from _pieces(itertools.chain([start], iter(lambda: file.read(PIECE), "")))
+            n_rows += 1
+            remarks.update(file.notes)
+            continue
+        for row in rows.read_one(item, columns):
+            text = _text(row, columns)
+            if not text.strip():
+                row.note("skipped for having no text")
+            n_rows += 1
+            remarks.update(row.remarks())
+            yield from _pieces(text[at : at + PIECE] for at in range(0, len(text), PIECE))
+    if remarks:
+        say(f"{spec}: {n_rows:,} rows{counted(remarks)}")
+
+
+def read(specs: Sequence[str], column: str | None = None) -> Iterator[Shard]:
+    rows.items(specs)  # a wrong name fails before any reading
+    for spec in specs:
+        yield from _read_source(spec, (key(column),) if column else COLUMNS)

@@ -1,0 +1,1 @@
+"""The sets that recipes train on: encoded, cached, and split for evaluation."""

@@ -1,0 +1,129 @@
+"""A source's rows, encoded once on all cores into a file that every rank maps."""
+
+import fcntl
+import itertools
+import os
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+import pyarrow
+
+from common.console import say
+from common.fingerprint import digest
+from common.world import join
+from data_tools.rows import rows
+from data_tools.sets import batches
+from data_tools.sets.batches import Job, Records
+from onepan import files
+from onepan.errors import PACKAGES, author_of, require
+
+_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"  # tells backup tools, and --data, to skip the folder
+KEPT_DAYS = 30  # for an entry that is not used
+
+
+def _code() -> list[str]:
+    """The source of onepan and of the user's loaded modules, and the versions of the libraries that encode."""
+    loaded = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
+    paths = {Path(file) for file in loaded if isinstance(file, str) and author_of(file) == "user"}
+    paths |= {path for part in PACKAGES for path in (Path(__file__).parents[2] / part).rglob("*.py")}
+    sources = sorted(rows.file_digest(path).hex() for path in paths if path.is_file())
+    return [*sources, sys.version, *map(metadata.version, ("transformers", "tokenizers", "jinja2", "pyarrow", "numpy"))]
+
+
+def _mapped(path: Path) -> Records | None:
+    """None if the file is missing or cut short."""
+    with suppress(OSError, pyarrow.ArrowInvalid):
+        return batches.read(pyarrow.memory_map(str(path)))
+    return None
+
+
+def _in_memory(job: Job, encoded: Iterable[Records]) -> pyarrow.Buffer:
+    sink = pyarrow.BufferOutputStream()
+    batches.write(sink, job.schema, encoded)
+    return sink.getvalue()
+
+
+class Cached:
+    """`records` are those of the job's source, and `content` is a digest of its files. All ranks call this."""
+
+    records: Records
+
+    def __init__(self, job: Job, cache_dir: str | None) -> None:
+        self._job, self._folder = job, files.cache_folder(cache_dir) / "encoded"
+        world = join()
+        job.notes.clear()
+        self.content = world.on_main(lambda: rows.content_digest(job.spec))
+        found = world.on_main(self._on_first_rank)
+        if isinstance(found, str):
+            world.each(lambda: None if world.is_main else self._open(found, job.on_all_cores(job.batches())))
+        else:
+            self.records = batches.read(found)
+        job.notes.update(self.records.notes)
+
+    def _on_first_rank(self) -> str | pyarrow.Buffer:
+        """The name of the file, or the records themselves if they may be different another time."""
+        job, rest = self._job, self._job.batches()
+        if job.inputs is None:
+            return _in_memory(job, map(job.encode, rest))
+        first = list(map(job.encode, itertools.islice(rest, 1)))
+        # The first records stand for whatever the digest of the code cannot see, such as a patch to a library.
+        sample = [(str(records.table.to_pydict()), records.notes) for records in first]
+        name = digest([self.content, repr(job.inputs), sorted(job.columns), _code(), sample])
+        self._open(name, itertools.chain(first, job.on_all_cores(rest)))
+        return name
+
+    def _open(self, name: str, encoded: Iterable[Records]) -> None:
+        """`encoded` is used only if the file is not there: the first time, and on a node with a disk of its own."""
+        path = self._folder / f"{name}.arrow"
+        if found := _mapped(path):
+            say(f"{self._job.spec} is read from the cache in {self._folder}")
+        self.records = found or self._filled(path, encoded)
+        with suppress(OSError):  # a cache may be read-only, and another run may evict at the same time
+            self._folder.chmod(0o700)
+            os.utime(path)
+            for entry in self._folder.glob("[0-9a-f]*.*"):
+                if entry.stat().st_mtime < time.time() - KEPT_DAYS * 86400:
+                    entry.unlink()
+
+    def _filled(self, path: Path, encoded: Iterable[Records]) -> Records:
+        """A second writer waits for the first, and finds the work done. After a kill, the next starts afresh."""
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            (self._folder / "CACHEDIR.TAG").write_text(_TAG)
+            lock = path.with_suffix(".lock").open("a")
+        except OSError as error:
+            say(
+                f"warning: {self._job.spec} is kept in memory, since {self._folder} cannot be written: {error.strerror}"
+            )
+            return batches.read(_in_memory(self._job, encoded))
+        with lock:
+            partial = path.with_suffix(".partial")
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            except OSError:  # some cluster file systems have no locks
+                partial = path.with_suffix(f".{os.urandom(8).hex()}.partial")
+            return _mapped(path) or self._written(partial, path, encoded)
+
+    def _written(self, partial: Path, path: Path, encoded: Iterable[Records]) -> Records:
+        job = self._job
+        try:
+            with partial.open("wb") as sink:
+                batches.write(sink, job.schema, encoded)
+            is_same = rows.content_digest(job.spec) == self.content
+            require(is_same, f"{job.spec} has changed while it was read, or differs between nodes")
+            files.sync(partial)
+            partial.replace(path)
+        except OSError as error:
+            error.add_note(f"while filling {self._folder}; ONEPAN_CACHE names another place")
+            raise
+        finally:
+            partial.unlink(missing_ok=True)
+        return batches.read(pyarrow.memory_map(str(path)))
+
+
+def fingerprint_files(sources: Iterable[Cached]) -> str:
+    return digest([source.content for source in sources])

@@ -1,0 +1,1 @@
+"""The forward pass on a batch, and the check that keeps it exact."""

@@ -1,0 +1,243 @@
+"""The start-up check: with which of onepan's features does this model still give its own logits?
+
+It runs on a copy that is cut to one layer of each kind and the first rows of the vocabulary, so depth costs nothing.
+An edit may depend on the layer or the token. So an edited model runs whole, but its layers of a kind share weights.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from common.world import all_cores
+from onepan.errors import first_line, is_out_of_memory
+from onepan.model.head import Head
+from onepan.model.patches import Features, lends_weights, window_of
+from onepan.parts import attention_sizes, mixers, text_blocks, token_tables, towers
+from onepan.tree.batch import Batch
+from onepan.tree.example import Example, branch
+from onepan.tree.layout import as_tree
+from onepan.tree.sdpa import Rules
+from onepan.weights import lazy
+
+TOLERANCE = 1e-3  # of the logits' spread; fp32 rounding stays about a hundred times below
+CHECKED = ("tree", "head", "fused")
+KNOWN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "linear_attention", "conv", "hybrid"}
+KNOWN_LAYERS |= {"attention", "mamba", "mlp", "moe"}
+VOCABULARY = 512  # rows of the embeddings and the head that are kept
+_SWITCH = bool | str | float | None
+NOT_CAUSAL = "its logits depend on the tokens that follow"
+
+M = TypeVar("M", bound=nn.Module)
+Logits = Callable[[Features, Batch], Tensor]
+
+VARLEN_TOLERANCE = 0.03  # of a result's norm; bf16's rounding stays some five times below
+VARLEN_WINDOW = 3  # so short that a key more or less shows
+
+
+def _kind(block: nn.Module) -> tuple:
+    """Equal for two layers with the same modules, shapes and switches."""
+    described = []
+    for name, module in block.named_modules():
+        switches = tuple((key, value) for key, value in vars(module).items() if isinstance(value, _SWITCH))
+        shapes = tuple(parameter.shape for parameter in module.parameters(recurse=False))
+        described.append((name, type(module), switches, shapes))
+    return tuple(described)
+
+
+def _repeats(lm: PreTrainedModel) -> dict[nn.Module, nn.Module]:
+    """For each layer that is not the first of its kind, the one that is."""
+    stated = getattr(lm.config.get_text_config(), "layer_types", None) or [None]
+    firsts: dict[tuple, nn.Module] = {}
+    layers = enumerate(text_blocks(lm))
+    first_of = {block: firsts.setdefault((_kind(block), stated[n % len(stated)]), block) for n, block in layers}
+    return {block: first for block, first in first_of.items() if first is not block}
+
+
+def _skip(outputs: list[Any], *args: Any, **options: Any) -> Any:
+    """Hands the hidden states on, in the form that a layer of this kind last returned."""
+    hidden = args[0] if args else options["hidden_states"]
+    return hidden if isinstance(outputs[-1], Tensor) else (hidden, *outputs[-1][1:])
+
+
+def _in_fp32(parameter: Tensor, rows: int | None = None) -> nn.Parameter:
+    """A copy of its first rows. Half precision would drown a small fault in noise."""
+    shape = parameter.shape if rows is None else torch.Size([min(rows, len(parameter)), *parameter.shape[1:]])
+    values = lazy.part(parameter, slice(shape.numel())).view(shape)
+    return nn.Parameter(values.float() if values.is_floating_point() else values, requires_grad=False)
+
+
+def _copy(model: M, lm: PreTrainedModel, copies: dict[int, Any]) -> M:
+    """`copies` has what stands in for some of its parts, by their ids."""
+    in_towers = {parameter for name in towers(lm) for parameter in lm.get_submodule(name).parameters()}
+    for parameter in model.parameters():
+        if id(parameter) not in copies:
+            copies[id(parameter)] = nn.Parameter(torch.empty(0)) if parameter in in_towers else _in_fp32(parameter)
+    return copy.deepcopy(model, copies).cpu().eval()
+
+
+def cut(model: M, lm: PreTrainedModel, shared: object) -> M:
+    """A copy of `model`, in which `lm` is cut down and in fp32."""
+    repeats = _repeats(lm)
+    skipped = {parameter for block in repeats for parameter in block.parameters()}
+    skipped -= {parameter for block in repeats.values() for parameter in block.parameters()}
+    copies: dict[int, Any] = {id(shared): shared} | {id(p): nn.Parameter(torch.empty(0)) for p in skipped}
+    ends = list(token_tables(lm).values())
+    if all(isinstance(end, nn.Embedding | Head) for end in ends):
+        copies |= {id(p): _in_fp32(p, VOCABULARY) for end in ends for p in end.parameters()}
+    small = _copy(model, lm, copies)
+    for end in map(copies.get, map(id, ends)):
+        if isinstance(end, nn.Embedding):
+            end.padding_idx = None
+    outputs: dict[nn.Module, list[Any]] = {first: [] for first in repeats.values()}
+    for first, seen in outputs.items():
+        copies[id(first)].register_forward_hook(lambda _, __, output, seen=seen: seen.append(output))
+    for block, first in repeats.items():
+        copies[id(block)].forward = partial(_skip, outputs[first])
+    return small
+
+
+def uncut(model: M, lm: PreTrainedModel, shared: object) -> M:
+    """A copy in which every layer runs. One whose weights are still in their files has those of its kind's first."""
+    copies: dict[int, Any] = {id(shared): shared}
+    for block, first in _repeats(lm).items():
+        for own, lent in zip(block.parameters(), first.parameters()):
+            if id(lent) not in copies:
+                copies[id(lent)] = _in_fp32(lent)
+            if isinstance(own, lazy.LazyParameter):
+                copies[id(own)] = copies[id(lent)]
+    return _copy(model, lm, copies)
+
+
+@contextmanager
+def without_zeros(*modules: nn.Module) -> Iterator[None]:
+    """A part that starts at zero would hide what it does once it has learned."""
+    zeros = [p.data for module in modules for p in module.parameters() if p.is_floating_point() and not p.any()]
+    try:
+        for values in zeros:
+            values.copy_(0.1 * torch.randn(values.shape, generator=torch.Generator().manual_seed(0)))
+        yield
+    finally:
+        for values in zeros:
+            values.zero_()
+
+
+def _of(rows: list[np.ndarray]) -> Batch:
+    return Batch([Example.of(*rows)], [0], torch.device("cpu"))
+
+
+def _batch(vocab_size: int, is_recurrent: bool) -> Batch:
+    """Branches that fork, nest and stand apart. The fourth is the start of the first."""
+    a, b, c = np.random.RandomState(0).randint(0, vocab_size, (3, 10))
+    rows = [a, np.concatenate([a[:7], b[:3]]), np.concatenate([a[:2], b[2:]]), a[:5], c]
+    if is_recurrent:  # its state is forked only after a long prefix
+        rows += [np.concatenate([*[b] * 4, end[:3]]) for end in (a, c)]
+    return _of(rows)
+
+
+def _reason(error: Exception) -> str:
+    if is_out_of_memory(error):  # that says nothing about the model
+        raise error
+    return first_line(error)
+
+
+def _gap(ours: Tensor, stock: Tensor) -> float:
+    return float(((ours - stock).std(-1) / stock.std(-1).clamp(min=1e-6)).max())
+
+
+def _compare(names: list[str], batch: Batch, logits: Logits, is_training: bool) -> dict[str, str]:
+    """Try all features at once. If that fails, add one at a time, and keep those that do no harm."""
+    try:
+        stock = logits(Features(), batch).log_softmax(-1)
+        start = logits(Features(), _of([batch.branches[3].ids])).log_softmax(-1)
+    except Exception as error:  # such as kernels that need a GPU
+        return dict.fromkeys(names, _reason(error))
+    before = sum(len(one.ids) - 1 for one in batch.branches[:3])
+    followed, padded = stock[: len(start)], stock[before : before + len(start)]
+    found: dict[str, str] = {}
+    if not is_training and max(_gap(start, followed), _gap(start, padded)) > TOLERANCE:  # training may add noise
+        found["tree"] = NOT_CAUSAL
+        names = [name for name in names if name != "tree"]
+
+    def problem(on: list[str]) -> str | None:
+        try:
+            ours = logits(Features(**dict.fromkeys(on, True)), batch).log_softmax(-1)
+        except Exception as error:  # unknown model code can fail in any way, and its own forward still works
+            return _reason(error)
+        gap = _gap(ours, stock)
+        return None if gap <= TOLERANCE else f"its logits would differ from its own by {gap:.1e}"
+
+    working: list[str] = []
+    for name in names if problem(names) else ():
+        if reason := problem([*working, name]):
+            found[name] = reason
+        else:
+            working.append(name)
+    return found
+
+
+def unsupported(lm: PreTrainedModel, logits: Logits, known: Mapping[str, str]) -> dict[str, str]:
+    """The features that would not be exact, and why: those `known` already, and any others. `lm` is a copy."""
+    config = lm.config.get_text_config()
+    found = dict(known)
+
+    def seeded(features: Features, batch: Batch) -> Tensor:
+        with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(lm.training):
+            torch.default_generator.manual_seed(0)
+            return logits(features, batch).detach()
+
+    kinds = set(getattr(config, "layer_types", None) or ()) - KNOWN_LAYERS
+    if kinds:
+        found["tree"] = f"it has {', '.join(sorted(kinds))} layers"
+    if not lends_weights(lm.get_output_embeddings()):
+        found["head"] = "its head is not a plain linear layer"
+    for holder in (config, *lm.modules()):  # the probe is too short to reach a real window
+        for name in ("attention_chunk_size", "floor_scale", *(["sliding_window"] if holder is config else [])):
+            if getattr(holder, name, None):
+                setattr(holder, name, 4)
+    batch = _batch(min(config.vocab_size, VOCABULARY), any(map(mixers, text_blocks(lm))))
+    remaining = [name for name in CHECKED if name not in found]
+    with all_cores() if torch.cuda.is_available() else nullcontext():
+        return found | _compare(remaining, batch, seeded, lm.training)
+
+
+def _attention_results(
+    sizes: tuple[int, int, int], device: torch.device, dtype: torch.dtype, rules: Rules
+) -> list[Tensor]:
+    """The output, and the gradients of q, k and v, for branches that fork, nest, stand apart and span several tiles."""
+    heads, key_heads, width = sizes
+    a, b, c = np.random.RandomState(0).randint(0, 1000, (3, 300))
+    rows = [a, np.concatenate([a[:170], b[:3]]), np.concatenate([a[:2], b[2:20]]), a[:5], c[:9], b[:1]]
+    layout = as_tree([branch(row) for row in rows])
+    assert layout.attention
+    random = torch.Generator().manual_seed(0)
+    drawn = [torch.randn(1, n, layout.ids.size, width, generator=random) for n in (heads, key_heads, key_heads, heads)]
+    *inputs, upstream = (x.to(device, dtype).requires_grad_() for x in drawn)
+    output = layout.attention(inputs[0], inputs[1], inputs[2], rules)
+    return [x.float() for x in (output.detach(), *torch.autograd.grad(output, inputs, upstream.transpose(1, 2)))]
+
+
+@torch.enable_grad()
+def varlen_unsupported(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why varlen attention would not give what SDPA gives, forward and backward, for these heads on this device."""
+    cases = {
+        (sizes, window_of(config, n) and VARLEN_WINDOW) for n, sizes in enumerate(attention_sizes(config)) if sizes[0]
+    }
+    for sizes, window in cases:
+        expected = _attention_results(sizes, device, torch.float32, Rules(0, None, 0.0, window, None))
+        try:
+            found = _attention_results(sizes, device, dtype, Rules(0, None, 0.0, window, None, varlen=True))
+        except Exception as error:  # an old GPU, or a torch without the kernel
+            if is_out_of_memory(error):
+                raise
+            return first_line(error)
+        gaps = torch.stack([(ours - theirs).norm() / theirs.norm() for ours, theirs in zip(found, expected)])
+        if not (gap := float(gaps.max())) <= VARLEN_TOLERANCE:
+            return f"it would differ from SDPA by {gap:.1e}"
+    return None

@@ -1,0 +1,67 @@
+"""--compile: one compiled layer serves all layers of its kind, and all shapes of tree.
+
+Attention stays outside the compiler, since its calls follow the tree. In training it therefore cuts a layer's graph.
+Without gradients it is an opaque operator, so a layer is one graph. That is what a decoding step gains from.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from onepan import parts
+from onepan.model import patches, running
+from onepan.tree.sdpa import Rules
+
+# Training, checkpointing, evaluation, prefill and decoding each need graphs, and a first layer its own. At torch's
+# limit of 8, later ones would run uncompiled.
+MOST_GRAPHS = 64
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask_key: Tensor,
+    sinks: Tensor | None,
+    scale: float | None,
+    softcap: float | None,
+    varlen: bool,
+) -> Tensor:
+    window, chunk = (size or None for size in mask_key.tolist())
+    rules = Rules(None, scale, 0.0, window, softcap, varlen, chunk, sinks)
+    return running.layer.onepan(q, k, v, rules).contiguous()  # an operator takes only tensors and numbers
+
+
+def _empty_result(q: Tensor, k: Tensor, v: Tensor, *others: object) -> Tensor:
+    return v.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
+
+
+torch.library.define("onepan::attention", torch.library.infer_schema(_attention, mutates_args=()))
+torch.library.impl("onepan::attention", "default", _attention)
+torch.library.register_fake("onepan::attention", _empty_result)
+
+
+def _attend_in_graph(mask_key: Tensor, q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> Tensor:
+    """`mask_key` is the layer's window and chunk. As numbers, they would be compiled in."""
+    options = given.get("s_aux"), given.get("scaling"), given.get("softcap"), given.get("varlen", False)
+    return torch.ops.onepan.attention(q.to(v.dtype), k.to(v.dtype), v, mask_key, *options)
+
+
+def _is_plain(module: Any) -> bool:
+    """Whether its config says all that its attention needs to know."""
+    has_layer = hasattr(module, "config") and getattr(module, "layer_idx", None) is not None
+    return has_layer and not patches.is_tuned_by_position(module)
+
+
+def compile_blocks(model: nn.Module) -> None:
+    torch._dynamo.config.recompile_limit = max(MOST_GRAPHS, torch._dynamo.config.recompile_limit)
+    torch._dynamo.config.skip_nnmodule_hook_guards = False  # or a layer with a hook could get another's graph
+    for block in parts.blocks(model):
+        layers: list[Any] = [module for module in block.modules() if hasattr(module, "is_causal") and _is_plain(module)]
+        for layer in layers:
+            sizes = (size_of(layer.config, layer.layer_idx) for size_of in (patches.window_of, patches.chunk_of))
+            layer.attend_in_graph = partial(_attend_in_graph, torch.tensor([size or 0 for size in sizes]))
+        running.follow(block)
+        block.compile(dynamic=True)

@@ -1,0 +1,48 @@
+"""The floating-point operations that training takes, for the log's MFU. Recomputation does not count."""
+
+import itertools
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+from torch import nn
+from transformers import PreTrainedModel
+
+from onepan.model import experts
+from onepan.model.patches import window_of
+from onepan.parts import attention_sizes, text_blocks
+
+
+def _per_row(module: nn.Module, top_k: int = 0) -> float:
+    """A weight takes 2 in the forward pass, 2 in the backward pass, and 2 more if it is trained."""
+    flops = 0.0
+    for name, weight in module.named_parameters():
+        used = top_k / len(weight) if top_k and weight.ndim == 3 and "experts" in name else 1
+        if name.endswith(".packed"):  # in 4 bits, with 64 weights a row
+            used = 64 / weight.shape[1]
+        flops += (6 if weight.requires_grad else 4) * weight.numel() * used * (weight.ndim > 1)
+    return flops
+
+
+class Cost(NamedTuple):
+    per_token: float
+    per_target: float
+    per_key: dict[int | None, int]  # for one token to attend to one other, over all layers that have this window
+
+    @staticmethod
+    def of(lm: PreTrainedModel) -> "Cost":
+        config = lm.config.get_text_config()
+        per_key: dict[int | None, int] = Counter()
+        kinds = getattr(config, "layer_types", None) or itertools.repeat("full_attention")
+        for layer, (kind, (heads, _, width)) in enumerate(zip(kinds, attention_sizes(config))):
+            if kind in ("full_attention", "sliding_attention", "chunked_attention", "hybrid"):
+                per_key[window_of(config, layer)] += 12 * heads * width
+        in_layers = sum(_per_row(block, experts.top_k(config)) for block in text_blocks(lm))
+        return Cost(in_layers, _per_row(lm.get_output_embeddings()), per_key)
+
+    def flops(self, positions: np.ndarray, targets: int) -> float:
+        """For tokens at these positions, each of which attends to itself and those before it."""
+        attention = sum(
+            each * np.minimum(positions + 1, window or np.inf).sum() for window, each in self.per_key.items()
+        )
+        return float(self.per_token * positions.size + self.per_target * targets + attention)

@@ -1,0 +1,76 @@
+"""RMSNorm, the gated MLP and LoRA with fewer passes over memory and fewer saved tensors.
+
+These are `forward` methods for stock modules. patches.py decides which modules get them. The compiler gets the stock
+norm and MLP, which it fuses itself: torch 2.11 compiles a Function whose result is made in place to a gradient of zero.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = (length.square() / x.shape[-1] + eps).rsqrt()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight).to(torch.promote_types(x.dtype, weight.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, scale = ctx.saved_tensors
+        unit, weight = x * scale, weight.float()
+        product = upstream * unit
+        d_weight = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        along = product.mul_(weight).mean(-1, keepdim=True)
+        return (upstream * weight).addcmul_(unit, along, value=-1).mul_(scale), d_weight, None
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(upstream * up, gate), F.silu(gate).mul_(upstream)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """With the few rows of a decoding step, a CPU's BLAS is up to twice as fast if the weight comes first."""
+    if torch.is_grad_enabled() or bias is not None or not (x.is_cpu and 4 < x.shape[:-1].numel() <= 32):
+        return F.linear(x, weight, bias)
+    return (weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
+
+
+def linear_forward(self: Any, x: Tensor, onto: Tensor | None = None) -> Tensor:
+    """`onto` is a matrix that the product is added to in place, which spares a tensor of its size and a pass."""
+    if onto is None:
+        return linear(x, self.weight, self.bias)
+    return onto.addmm_(x.to(onto.dtype), self.weight.T.to(onto.dtype))
+
+
+def norm_forward(self: Any, x: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return self.hf_class.forward(self, x)
+    return _Norm.apply(x, self.weight, self.variance_epsilon)
+
+
+def mlp_forward(self: Any, x: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return self.hf_class.forward(self, x)
+    return self.down_proj(_Gate.apply(self.gate_proj(x), self.up_proj(x)))
+
+
+def lora_forward(self: Any, x: Tensor, **options: Any) -> Tensor:
+    """PEFT scales the wide output, and then adds it. We scale the narrow middle, and add within the product."""
+    if options or self.disable_adapters or self.merged or self.active_adapters != ["default"]:
+        return self.hf_class.forward(self, x, **options)
+    a, b, rows = self.lora_A["default"], self.lora_B["default"], x.flatten(0, -2)
+    inputs = self.lora_dropout["default"](self._cast_input_dtype(rows, a.weight.dtype))
+    return b(a(inputs) * self.scaling["default"], onto=self.base_layer(rows)).unflatten(0, x.shape[:-1])

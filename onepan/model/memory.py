@@ -1,0 +1,156 @@
+"""The memory that one rank needs, from a model's shapes alone. docs/scaling.md explains each term."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from transformers import PreTrainedModel
+
+from onepan.model import experts, head
+from onepan.parts import attention_sizes, quantizable, text_blocks
+
+NF4_BYTES = 36 / 64  # of a weight, with its share of a scale
+
+
+class Sizes(NamedTuple):
+    """Counts of weights, and widths."""
+
+    trained: int
+    frozen: int
+    gathered: int  # the embeddings, the head and the largest layer
+    largest: int  # tensor
+    trained_head: int
+    layers: int
+    width: int
+    queries: int
+    keys: int
+    mlp: int  # that one token goes through
+    vocabulary: int
+    quantized: int = 0  # of the frozen
+
+    def frozen_bytes(self, b: int) -> float:
+        return b * (self.frozen - self.quantized) + NF4_BYTES * self.quantized
+
+    @staticmethod
+    def of(lm: PreTrainedModel, is_quantized: bool = False) -> "Sizes":
+        config, output = lm.config.get_text_config(), lm.get_output_embeddings().weight
+        total = sum(p.numel() for p in lm.parameters())
+        trained = sum(p.numel() for p in lm.parameters() if p.requires_grad)
+        layers = [sum(p.numel() for p in block.parameters()) for block in text_blocks(lm)]
+        heads, key_heads, head_width = max(attention_sizes(config))
+        first = config.per_layer_config[0] if config.is_heterogeneous else config
+        mlp = getattr(first, "intermediate_size", None) or 4 * config.hidden_size
+        if top_k := experts.top_k(config):
+            mlp = top_k * (getattr(config, "moe_intermediate_size", None) or mlp)
+        return Sizes(
+            trained=trained,
+            frozen=total - trained,
+            gathered=total - sum(layers) + max(layers),
+            largest=max(p.numel() for p in lm.parameters()),
+            trained_head=output.numel() * output.requires_grad,
+            layers=len(layers),
+            width=config.hidden_size,
+            queries=heads * head_width,
+            keys=key_heads * head_width,
+            mlp=max(mlp) if isinstance(mlp, list) else mlp,
+            vocabulary=len(output),
+            quantized=is_quantized * sum(layer.weight.numel() for layer in quantizable(lm).values()),
+        )
+
+
+class Setup(NamedTuple):
+    """The flags that matter, and what follows from the data."""
+
+    engine: str
+    gpus: int
+    b: int  # bytes of a number in the compute dtype
+    micro_tokens: int
+    gradient_checkpointing: bool = False
+    longest: int = 0  # example, which is never cut
+    offload: bool = False
+    offload_params: bool = False
+    shard_within_node: bool = False
+    context_parallel: int = 1
+    samples: int = 0  # of an update, over all ranks
+    sample_batch: int = 128
+    sample_sharded: bool = False
+    cache_gib: float = 16.0
+    sampler_url: Sequence[str] = ()
+    sample_length: int = 0  # with its prompt
+    chunk: int = head.GPU_CHUNK
+
+    @property
+    def shards(self) -> int:
+        """Of the weights."""
+        if self.engine not in ("fsdp", "zero3"):
+            return 1
+        return min(self.gpus, GPUS_PER_NODE) if self.shard_within_node else self.gpus
+
+
+GPUS_PER_NODE = 8
+
+
+def _trained(model: Sizes, setup: Setup) -> float:
+    """Their weights, gradients and AdamW's state."""
+    p, b, n = model.trained, setup.b, setup.gpus
+    buckets = 4 * min(2e8, 4 * model.largest)
+    on_gpu = not (setup.offload or setup.offload_params)
+    match setup.engine:
+        case "ddp":
+            return (18 if b == 2 else 16) * p
+        case "fsdp":
+            return on_gpu * (18 if b == 2 else 16) * p / setup.shards + 4 * model.gathered * p / (p + model.frozen)
+        case "zero1":
+            return 2 * b * p + on_gpu * 16 * p / n + buckets
+        case "zero2":
+            return b * p + on_gpu * 20 * p / n + buckets
+    return (b * (not setup.offload_params) + on_gpu * 24) * p / n + buckets
+
+
+def _read_only(model: Sizes, size: float, setup: Setup, engine: str) -> float:
+    """Frozen weights of this `size`, and the copies that a sharding engine gathers."""
+    is_offloaded = setup.offload_params or (setup.offload and setup.engine == "fsdp")
+    gathered = {"fsdp": 2, "zero3": 1}.get(engine, 0) * model.gathered
+    return size / setup.shards * (not is_offloaded) + setup.b * gathered
+
+
+def _activations(model: Sizes, setup: Setup) -> float:
+    per_layer = setup.b * (4 * model.width + 3 * model.queries + 2 * model.keys + 3 * model.mlp)
+    per_token = model.layers * per_layer
+    if setup.gradient_checkpointing:
+        per_token = model.layers * setup.b * model.width + 2 * per_layer
+    return max(setup.micro_tokens, setup.longest / setup.context_parallel) * per_token
+
+
+def head_bytes(model: Sizes, setup: Setup) -> float:
+    """A chunk's logits in their several forms, and the head's gradient in fp32 with the product that is added to it."""
+    logits = max(setup.micro_tokens, setup.longest) * model.vocabulary
+    chunk = min(logits, max(setup.chunk, head.MIN_ROWS * model.vocabulary))
+    waiting = min(logits - chunk, head.KEPT_CHUNKS * chunk)
+    return 10 * chunk + setup.b * waiting + (6 if setup.b == 2 else 4) * model.trained_head
+
+
+def _all_bytes(model: Sizes, setup: Setup) -> float:
+    return setup.b * model.trained + model.frozen_bytes(setup.b)
+
+
+def _sampling(model: Sizes, setup: Setup) -> dict[str, float]:
+    rows = 0 if setup.sampler_url else min(setup.sample_batch, -(-setup.samples // setup.gpus))
+    row = setup.sample_length * 2 * setup.b * model.layers * model.keys  # at most
+    is_copied = rows and setup.engine in ("fsdp", "zero3") and not setup.sample_sharded
+    return {
+        "the sampler's copy": is_copied * _all_bytes(model, setup),
+        "its cache": min(rows * row, max(row, setup.cache_gib * 2**30)) + rows * 16 * model.vocabulary,
+    }
+
+
+def need(model: Sizes, setup: Setup, others: Sequence[Sizes] = ()) -> dict[str, float]:
+    """The bytes at the peak, by what they hold. `others` are models that are only read, such as a teacher."""
+    own = _trained(model, setup) + _read_only(model, model.frozen_bytes(setup.b), setup, setup.engine)
+    engine = "fsdp" if setup.engine == "zero3" else setup.engine
+    held = {
+        "weights and optimizer": own,
+        "other models": sum(_read_only(other, _all_bytes(other, setup), setup, engine) for other in others),
+    }
+    training = {"activations": _activations(model, setup), "the head": head_bytes(model, setup)}
+    busiest = max(training, _sampling(model, setup), key=lambda terms: sum(terms.values()))  # they take turns
+    return {name: size for name, size in (held | busiest).items() if size}

@@ -1,0 +1,239 @@
+"""Every change that onepan makes to a stock model. None touches a stock class, a weight or a name.
+
+A module is patched by giving it a subclass of its class, so copies keep the patch and no reference cycle arises.
+"""
+
+import copy
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+
+from common.world import to_device
+from onepan.errors import is_out_of_memory
+from onepan.model import fused
+from onepan.model.head import Head
+from onepan.tree.sdpa import Rules
+
+TREE_ATTENTION, VARLEN_ATTENTION = "onepan_tree", "onepan_varlen"
+_MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+
+
+class Features(NamedTuple):
+    """What runs in place of the model's own code. Each can be on without the others."""
+
+    tree: bool = False  # a micro-batch is one prefix tree, not padded rows
+    head: bool = False  # logits exist only at targets, a chunk at a time
+    fused: bool = False  # the layers of fused.py
+    decoder: bool = False  # sampling has onepan's KV cache, and mixes prompts in a batch
+
+    @classmethod
+    def without(cls, unsupported: Collection[str], disabled: Collection[str] = ()) -> "Features":
+        """All the others. The decoder attends as the tree does, so an obstacle to that is one to both."""
+        off = {*unsupported, *disabled, *(["decoder"] if "tree" in unsupported else [])}
+        return cls(*(name not in off for name in cls._fields))
+
+
+def window_of(config: PreTrainedConfig, layer: int) -> int | None:
+    """Read from the config, because some models apply their window only through the mask that we replace."""
+    kinds = getattr(config, "layer_types", None)
+    if kinds and kinds[layer] != "sliding_attention":
+        return None
+    return getattr(config, "sliding_window", None) or None
+
+
+def chunk_of(config: PreTrainedConfig, layer: int) -> int | None:
+    kinds = getattr(config, "layer_types", None)
+    return config.attention_chunk_size if kinds and kinds[layer] == "chunked_attention" else None
+
+
+def is_tuned_by_position(module: Any) -> bool:
+    return getattr(module, "attn_temperature_tuning", False) and not module.use_rope
+
+
+def _tuned_by_position(module: Any, q: Tensor, positions: Tensor) -> Tensor:
+    """Llama 4 has scaled each query by its index in the row, which on a tree is not its position."""
+
+    def scale(at: Tensor) -> Tensor:
+        return torch.log1p(torch.floor((at.float() + 1) / module.floor_scale)) * module.attn_scale + 1
+
+    return q * (scale(positions) / scale(torch.arange(q.shape[2], device=q.device)))[:, None, :, None]
+
+
+def attention_forward(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *, onepan: Any = None, **given: Any
+) -> tuple[Tensor, None]:
+    """transformers calls this in every layer, with the `onepan=` object that the model was called with."""
+    if hasattr(module, "attend_in_graph") and torch.compiler.is_compiling() and not torch.is_grad_enabled():
+        return module.attend_in_graph(q, k, v, given), None  # see compiling.py
+    return _attend(module, q, k, v, mask, onepan, given), None
+
+
+@torch.compiler.disable
+def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, onepan: Any, given: dict[str, Any]) -> Tensor:
+    if onepan is None:
+        raise NotImplementedError("it does not hand its arguments down to attention")
+    if any(x is not None for x in (mask, given.get("attention_mask"), given.get("position_bias"))):
+        raise NotImplementedError("its attention has a bias or a mask of its own")
+    if is_tuned_by_position(module):
+        q = _tuned_by_position(module, q, to_device(onepan.depth, q.device).view(len(q), -1))
+    window, chunk = given.get("sliding_window"), None
+    if hasattr(module, "config") and module.layer_idx is not None:  # Zamba's layers share one attention
+        window, chunk = window_of(module.config, module.layer_idx), chunk_of(module.config, module.layer_idx)
+    scale, dropout, varlen = given.get("scaling"), given.get("dropout", 0.0), given.get("varlen", False)
+    rules = Rules(module, scale, dropout, window, given.get("softcap"), varlen, chunk, given.get("s_aux"))
+    return onepan(q.to(v.dtype), k.to(v.dtype), v, rules)
+
+
+def register_attention() -> None:
+    AttentionInterface.register(TREE_ATTENTION, attention_forward)
+    AttentionInterface.register(VARLEN_ATTENTION, partial(attention_forward, varlen=True))
+
+
+def takes_attention(lm: PreTrainedModel) -> bool:
+    """Whether the language model uses transformers' attention interface. One that does not silently keeps its own."""
+    text = lm.config.get_text_config()
+    models = [module for module in lm.modules() if isinstance(module, PreTrainedModel) and module.config is text]
+    return all(model._can_set_attn_implementation() for model in models)
+
+
+def _token_rows_forward(self: Any, x: Tensor, work: Callable[..., Any] | None = None) -> Any:
+    """For PEFT's wrapper of a head with some trained rows."""
+    layer = self.token_adapter
+    if work is None:
+        return layer(x)
+    return work(x, layer.base_layer.weight if layer.disable_adapters else self.weight, layer.base_layer.bias)
+
+
+def lend_head(lm: PreTrainedModel) -> None:
+    """Also through the wrappers in which PEFT trains a copy of the head, or some of its rows."""
+    head = lm.get_output_embeddings()
+    if type(head).__name__ == "TrainableTokensWrapper" and type(head).forward is not _token_rows_forward:
+        head.__class__ = type(type(head).__name__, (type(head),), {"forward": _token_rows_forward})
+    for module in head.modules() if type(head).__name__ == "ModulesToSaveWrapper" else [head]:
+        if type(module) is nn.Linear:
+            module.__class__ = Head
+
+
+def lends_weights(head: nn.Module) -> bool:
+    return isinstance(getattr(head, "original_module", head), Head) or type(head).forward is _token_rows_forward
+
+
+def _behaves_like(module: nn.Module, forward: Callable[..., Tensor], width: int, **parts: nn.Module | Tensor) -> bool:
+    """Does the module's own forward give the values and gradients of ours? `parts` stand in for its weights."""
+    twin = copy.copy(module)
+    twin._modules, twin._parameters, twin.training = dict(module._modules), dict(module._parameters), True
+    for name, part in parts.items():
+        setattr(twin, name, part)
+    x = torch.randn(3, width) * torch.tensor([[1e-3], [1.0], [1e3]])  # small shows an epsilon, and large a clamp
+    upstream = torch.randn(3, width)
+
+    def results(function: Callable[..., Tensor]) -> Tensor:
+        inputs = x.clone().requires_grad_()
+        outputs = function(twin, inputs[None])[0]
+        return torch.stack([outputs.detach(), torch.autograd.grad(outputs, inputs, upstream)[0]])
+
+    def half_dtype(function: Callable[..., Tensor]) -> torch.dtype:
+        return function(twin, x[None].bfloat16()).dtype
+
+    own = type(module).forward
+    try:
+        ours, theirs = results(forward), results(own)
+        same_dtype = "weight" not in parts or half_dtype(forward) == half_dtype(own)
+    except Exception as error:  # unknown model code can fail in any way
+        if is_out_of_memory(error):
+            raise
+        return False
+    is_close = bool(((ours - theirs).norm(dim=-1) <= 1e-5 * theirs.norm(dim=-1)).all())
+    return is_close and same_dtype and len(inspect.signature(own).parameters) == 2
+
+
+def _fused_forward(module: Any) -> Callable[..., Tensor] | None:
+    if type(module) is nn.Linear:
+        return fused.linear_forward
+    if (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear"):
+        is_plain = list(module.lora_A) == ["default"] and not (module.lora_variant or module.lora_bias["default"])
+        return fused.lora_forward if is_plain else None
+    if hasattr(module, "variance_epsilon") and [(n, p.ndim) for n, p in module.named_parameters()] == [("weight", 1)]:
+        weight = nn.Parameter(torch.randn(len(module.weight)))
+        return fused.norm_forward if _behaves_like(module, fused.norm_forward, len(weight), weight=weight) else None
+    if {name for name, _ in module.named_children()} == {*_MLP_PROJECTIONS, "act_fn"}:
+        projections = {name: nn.Linear(16, 16) for name in _MLP_PROJECTIONS}
+        return fused.mlp_forward if _behaves_like(module, fused.mlp_forward, 16, **projections) else None
+    return None
+
+
+@cache
+def _subclass(stock: type, forward: Callable[..., Tensor]) -> type:
+    return type(stock.__name__, (stock,), {"forward": forward, "hf_class": stock})
+
+
+@torch.enable_grad()
+def fuse(model: nn.Module, on: bool) -> None:
+    """A norm or MLP is fused only if it computes what the fused one does, which a small trial of each decides."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # every rank must reach the same verdicts
+        for module in model.modules():
+            stock = getattr(type(module), "hf_class", None)
+            if stock and not on:
+                module.__class__ = stock
+            elif on and not stock and (forward := _fused_forward(module)):
+                module.__class__ = _subclass(type(module), forward)  # type: ignore[arg-type]
+
+
+def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Each module and attribute that holds a rate above 0."""
+    found = []
+    for module in model.modules():
+        for name, value in vars(module).items():
+            is_rate = "dropout" in name or "jitter" in name or (name == "p" and isinstance(module, nn.Dropout))
+            if is_rate and isinstance(value, float) and value > 0:
+                found.append((module, name))
+    return found
+
+
+def without_dropout(model: nn.Module) -> None:
+    """Unlike `eval()`, this leaves gradient checkpointing on."""
+    for module, name in dropout_rates(model):
+        setattr(module, name, 0.0)
+
+
+def without_input_casts(model: nn.Module) -> None:
+    """Autocast would only undo LoRA's cast of its input."""
+    for module in model.modules():
+        if hasattr(module, "cast_input_dtype_enabled"):
+            module.cast_input_dtype_enabled = False  # type: ignore[assignment]
+
+
+@cache
+def _in_own_dtype(stock: Any) -> type:
+    def forward(self: nn.Module, *args: Any, **options: Any) -> Any:
+        with torch.autocast(next(self.parameters()).device.type, enabled=False):
+            return stock.forward(self, *args, **options)
+
+    return type(stock.__name__, (stock,), {"forward": forward})
+
+
+def without_autocast(model: nn.Module, in_fp32: set[nn.Parameter]) -> None:
+    """Autocast would round a router's fp32 weights after all."""
+    for module in model.modules():
+        if any(p.ndim > 1 for p in module.parameters(recurse=False)) and in_fp32.issuperset(module.parameters()):
+            module.__class__ = _in_own_dtype(type(module))  # type: ignore[arg-type]
+
+
+@contextmanager
+def adapter_off(model: nn.Module) -> Iterator[None]:
+    """The base model alone. PEFT's own switch also flips requires_grad, which the engines do not expect."""
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "_disable_adapters")]
+    try:
+        for layer in layers:
+            layer._disable_adapters = True
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False

@@ -1,0 +1,91 @@
+"""Following a call's `onepan=` argument through a model. A call without one gets the plain Hugging Face model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from onepan.parts import blocks
+
+
+class _Layer:
+    """The argument of the layer that is running, for code that the model does not hand it down to."""
+
+    onepan: Any = None
+    has_convolved = False  # for mixers.py
+
+
+layer = _Layer()
+
+
+@torch.compiler.disable
+def _enter(block: nn.Module, args: object, given: dict[str, Any]) -> None:
+    layer.onepan, layer.has_convolved = given.get("onepan"), False
+
+
+@torch.compiler.disable
+def _leave(*hook_arguments: object) -> None:
+    layer.onepan = None  # it may hold a sampler's cache
+
+
+def follow(block: nn.Module) -> None:
+    if _enter not in block._forward_pre_hooks.values():
+        block.register_forward_pre_hook(_enter, with_kwargs=True)
+        block.register_forward_hook(_leave, always_call=True)
+
+
+@contextmanager
+def _attending_with(configs: Sequence[PreTrainedConfig], names: Sequence[str]) -> Iterator[None]:
+    before = [config._attn_implementation for config in configs]
+    try:
+        for config, name in zip(configs, names):
+            config._attn_implementation_internal = name
+        yield
+    finally:
+        for config, name in zip(configs, before):
+            config._attn_implementation_internal = name
+
+
+class AttentionSwitch:
+    """Hooks that give a model the attention `name` for as long as a call with `onepan=` lasts."""
+
+    def __init__(self, lm: PreTrainedModel, name: str) -> None:
+        self.name = name
+        models = [module for module in lm.modules() if isinstance(module, PreTrainedModel)]
+        self._configs = list({id(model.config): model.config for model in models}.values())
+        self._calls: list[ExitStack] = []
+        for model in models:
+            model.register_forward_pre_hook(self._enter, with_kwargs=True)
+            model.register_forward_hook(self._leave, always_call=True)
+
+    def _enter(self, model: nn.Module, args: object, given: dict[str, Any]) -> None:
+        self._calls.append(ExitStack())
+        if given.get("onepan") is None:
+            return
+        self._calls[-1].enter_context(_attending_with(self._configs, [self.name] * len(self._configs)))
+        for module in [model, *blocks(model)] if torch.is_grad_enabled() else ():
+            checkpoint = vars(module).get("_gradient_checkpointing_func")
+            if checkpoint and getattr(checkpoint, "func", None) != self._checkpoint:
+                vars(module)["_gradient_checkpointing_func"] = partial(self._checkpoint, checkpoint)
+
+    def _leave(self, *hook_arguments: object) -> None:
+        self._calls.pop().close()
+
+    @torch.compiler.disable
+    def _checkpoint(self, checkpoint: Callable[..., Any], forward: Callable[..., Any], *args: Any, **given: Any) -> Any:
+        """Gradient checkpointing repeats a layer's forward without its hooks, perhaps after other batches have run."""
+        onepan, names = layer.onepan, [config._attn_implementation for config in self._configs]
+
+        def as_in_this_call(*args: Any) -> Any:
+            before, layer.onepan = layer.onepan, onepan
+            try:
+                with _attending_with(self._configs, names):
+                    return forward(*args)
+            finally:
+                layer.onepan = before
+
+        return checkpoint(as_in_this_call, *args, **given)

@@ -1,0 +1,209 @@
+"""Sampling in this process, with continuous batching: a new row starts when one ends.
+
+A sample's randomness follows from its key alone, so the order in which rows run changes no sample.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.world import to_device
+from onepan.errors import Failure, require
+from onepan.model import head
+from onepan.model.model import Model
+from onepan.sampling.cache import HFCache, PagedCache
+from onepan.sampling.options import EndedByString, Job, Options, Request, Sample, ask_once
+
+T = TypeVar("T")
+
+PASS_TOKENS = 4096  # no further row joins a pass that has this many tokens to compute
+
+
+@dataclass(eq=False)
+class Draw:
+    """A sample that is under way."""
+
+    job: int
+    prompt: list[int]
+    limit: int
+    random: np.random.Generator
+    ids: list[int] = field(default_factory=list)
+    logp: list[float] = field(default_factory=list)
+    entropy: float = 0.0
+    seen: Tensor | None = None  # [vocabulary] for the repetition penalty
+
+
+class Scheduler:
+    """Decides which rows run. One that is short of memory loses its cache, and later computes it again."""
+
+    def __init__(self, model: Model, options: Options, forward: Callable[..., Any], device: torch.device) -> None:
+        self.model, self.options = model, options
+        run = partial(forward, device=device, method="next_logits")
+        self.cache: Any = HFCache(run, device)
+        if model.features.decoder:
+            self.cache = PagedCache(lambda layout: run(layout)[0], device, options.cache_gib * 2**30)
+            self.cache.measure()
+        self.waiting: deque[Draw] = deque()
+        self.running: list[Draw] = []
+        self.rows: dict[int, Any] = {}  # by job; also of those that are between two turns
+
+    def submit(self, job: int, request: Request) -> None:
+        context = getattr(self.model.config, "max_position_embeddings", None) or math.inf
+        limit = self.options.limit(request, context)
+        draw = Draw(job, request.prompt, limit, np.random.default_rng(list(request.key)))
+        if job in self.rows:  # first, so that its cache is soon free for others
+            self.waiting.appendleft(draw)
+        else:
+            self.waiting.append(draw)
+
+    def forget(self, job: int) -> None:
+        if job in self.rows:
+            self.cache.drop(self.rows.pop(job))
+
+    def _make_room(self, spare_rows: int = 0) -> bool:
+        """Drop the caches of jobs that are not running, until the rest fits."""
+        if not self.cache.has_room(spare_rows):
+            for job in sorted(self.rows.keys() - {draw.job for draw in self.running}, reverse=True):
+                self.forget(job)
+                if self.cache.has_room(spare_rows):
+                    break
+        return bool(self.cache.has_room(spare_rows))
+
+    def _evict_newest(self) -> None:
+        self.waiting.appendleft(self.running.pop())
+        self.forget(self.waiting[0].job)
+
+    def _admit(self) -> None:
+        """A row that is alone runs, whatever the budget."""
+        while not self._make_room() and len(self.running) > 1:
+            self._evict_newest()
+        tokens = 0
+        while self.waiting and len(self.running) < self.options.sample_batch and tokens < PASS_TOKENS:
+            if not self.cache.takes(self.waiting[0].prompt):
+                break
+            draw = self.waiting.popleft()
+            if not (draw.job in self.rows and self.cache.go_on(self.rows[draw.job], draw.prompt)):
+                self.forget(draw.job)
+                self.rows[draw.job] = self.cache.add(draw.prompt, draw.ids)
+            self.running.append(draw)
+            if not self._make_room(spare_rows=len(self.running)) and len(self.running) > 1:
+                self._evict_newest()
+                break
+            tokens += self.cache.to_compute(self.rows[draw.job])
+
+    def _penalised(self, logits: Tensor) -> Tensor:
+        for draw in self.running:
+            if draw.seen is None:
+                draw.seen = torch.zeros_like(logits[0], dtype=torch.bool)
+                draw.seen[to_device(draw.prompt, logits.device)] = True
+            else:
+                draw.seen[draw.ids[-1]] = True
+        seen = torch.stack([draw.seen for draw in self.running if draw.seen is not None])
+        penalty = self.options.repetition_penalty
+        return torch.where(seen, torch.where(logits > 0, logits / penalty, logits * penalty), logits)
+
+    def _has_stop_string(self, ids: list[int]) -> bool:
+        assert self.model.source
+        longest = max(len(text.encode()) for text in self.options.stop_strings)  # a token has a byte or more
+        tail = self.model.source.tokenizer.decode(ids[-longest - 1 :])
+        return any(text in tail for text in self.options.stop_strings)
+
+    def _ending(self, draw: Draw) -> Sample | None:
+        has_stopped = draw.ids[-1] in self.options.stop
+        if not has_stopped and self.options.stop_strings and self._has_stop_string(draw.ids):
+            return EndedByString(draw.ids, draw.logp, True, draw.entropy)
+        if has_stopped or len(draw.ids) == draw.limit:
+            return Sample(draw.ids, draw.logp, has_stopped, draw.entropy)
+        return None
+
+    def step(self) -> dict[int, Sample]:
+        """One token for each running row. Returns the samples that it ends, by job."""
+        self._admit()
+        options = self.options
+        policy = options.shaped(self.cache.advance([self.rows[draw.job] for draw in self.running]))
+        guided = policy if options.repetition_penalty == 1 else self._penalised(policy)
+        tokens = options.draw(guided, [draw.random for draw in self.running])
+        chosen = head.log_prob(policy, tokens)
+        spread = head.entropy(policy) if options.with_entropy else torch.zeros_like(chosen)
+        ended = {}
+        # The one point in a step where the host waits: it has to know which rows have finished.
+        for draw, (token, logp, nats) in zip(self.running, torch.stack([tokens.double(), chosen, spread], 1).tolist()):
+            if math.isnan(logp):
+                raise Failure("the model's logits are NaN, so nothing can be sampled")
+            draw.ids.append(int(token))
+            draw.logp.append(logp)
+            draw.entropy += nats
+            if found := self._ending(draw):
+                ended[draw.job] = found
+            else:
+                self.cache.append(self.rows[draw.job], int(token))
+        self.running = [draw for draw in self.running if draw.job not in ended]
+        for job in () if self.model.features.decoder else ended:  # a stock cache cannot serve a next turn
+            self.forget(job)
+        return ended
+
+
+@torch.no_grad()
+def work(
+    model: Model,
+    jobs: Sequence[Job[T]],
+    options: Options,
+    forward: Callable[..., Any] | None = None,
+    device: torch.device | None = None,
+) -> list[T]:
+    """Run the jobs to their ends. One that waits for a future holds up no other."""
+    require(model.source or not options.stop_strings, "stop strings need a model with its tokenizer")
+    scheduler = Scheduler(model, options, forward or model, device or next(model.parameters()).device)
+    results: dict[int, T] = {}
+    futures: dict[int, Future[Any]] = {}
+
+    def resume(job: int, answer: object) -> None:
+        try:
+            asked = jobs[job].send(answer)
+        except StopIteration as end:
+            results[job] = end.value
+            scheduler.forget(job)
+            return
+        if isinstance(asked, Request):
+            scheduler.submit(job, asked)
+        else:
+            futures[job] = asked
+
+    for job in range(len(jobs)):
+        resume(job, None)
+    scheduler.waiting = deque(sorted(scheduler.waiting, key=lambda draw: draw.prompt))  # like prompts run together
+    while len(results) < len(jobs):
+        if scheduler.running or scheduler.waiting:
+            for job, found in scheduler.step().items():
+                resume(job, found)
+        else:
+            wait(futures.values(), return_when=FIRST_COMPLETED)
+        for job in [job for job, future in futures.items() if future.done()]:
+            resume(job, futures.pop(job))
+    return [results[job] for job in range(len(jobs))]
+
+
+def jobs_of(prompts: Sequence[Any], keys: Sequence[Sequence[int]] | None = None) -> list[Job[Sample]]:
+    """One turn for each prompt. Without keys, a prompt's number is its key."""
+    keys = keys or [(n,) for n in range(len(prompts))]
+    return [ask_once(Request(np.asarray(prompt).tolist(), key)) for prompt, key in zip(prompts, keys, strict=True)]
+
+
+def sample(
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    options: Options,
+    keys: Sequence[Sequence[int]] | None = None,
+    forward: Callable[..., Any] | None = None,
+    device: torch.device | None = None,
+) -> list[Sample]:
+    """One completion for each prompt, in this process. Repeat a prompt, with another key, for several."""
+    return work(model, jobs_of(prompts, keys), options, forward, device)

@@ -1,0 +1,134 @@
+"""Attention over a prefix tree, as a few batched SDPA calls on CPU and GPU alike.
+
+The tree lies in depth-first order, so a stretch of it can only see itself and the ancestors of its first token.
+Each stretch becomes one attention row, and rows of like size run together. The cost follows the examples'
+lengths and never the square of the micro-batch.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.world import to_device
+from onepan.tree.sdpa import Rules, attend, attend_in_blocks, block_size
+
+if TYPE_CHECKING:
+    from onepan.tree.recurrence import TreeRecurrence
+    from onepan.tree.varlen import VarlenAttention
+
+ALL = slice(None)
+ALIKE = 1.25  # rows run together, padded, if their lengths are within this factor
+
+
+def _size_class(tokens: np.ndarray) -> int:
+    return int(math.log(len(tokens), ALIKE))
+
+
+def _stack(rows: Sequence[np.ndarray]) -> np.ndarray:
+    """Pad each row by repeating its last token."""
+    width = max(map(len, rows))
+    return np.stack([row[np.minimum(np.arange(width), len(row) - 1)] for row in rows])
+
+
+class TreeAttention:
+    """`segments`: for each branch in order, its tokens' indices and how many of them are new. `depth`: per token."""
+
+    def __init__(self, segments: Sequence[tuple[np.ndarray, int]], depth: np.ndarray) -> None:
+        self.segments, self.depth = segments, depth
+        self.subtree_end = np.zeros(len(depth), np.int64)
+        rows: list[tuple[bool, np.ndarray, int]] = []  # causal?, its keys, how many of the last keys it answers for
+        for path, new in segments:
+            self.subtree_end[path] = path[-1] + 1
+            if 2 * new >= len(path):  # a short prefix is cheaper to attend again than to mask
+                rows.append((True, path, new))
+            elif rows and not rows[-1][0] and rows[-1][2] + new <= len(rows[-1][1]) - rows[-1][2]:
+                _, keys, count = rows.pop()  # short segments share one copy of their long prefix
+                rows.append((False, np.concatenate([keys, path[-new:]]), count + new))
+            else:
+                rows.append((False, path, new))
+
+        alike = defaultdict(list)
+        for causal, keys, count in rows:
+            queries = keys if causal else keys[-count:]
+            alike[causal, _size_class(queries), _size_class(keys)].append((queries, keys, count))
+        self.groups = []
+        self.answers = np.zeros(len(depth), np.int64)  # where each token's result lands among the groups' outputs
+        offset = 0
+        for (causal, _, _), members in alike.items():
+            all_queries, all_keys = _stack([m[0] for m in members]), _stack([m[1] for m in members])
+            for queries, _, count in members:
+                self.answers[queries[-count:]] = offset + np.arange(len(queries) - count, len(queries))
+                offset += all_queries.shape[1]
+            self.groups.append((causal, all_queries, all_keys, np.array([len(m[1]) for m in members])))
+        self._indices: list[Tensor] = []
+        self._masks: dict[Hashable, Tensor] = {}  # those that are small enough to keep for the next layers
+
+    @cached_property
+    def recurrence(self) -> "TreeRecurrence":
+        """The same tree for recurrent layers."""
+        from onepan.tree.recurrence import TreeRecurrence
+
+        return TreeRecurrence(self.segments)
+
+    @cached_property
+    def _varlen(self) -> "VarlenAttention":
+        from onepan.tree.varlen import VarlenAttention
+
+        return VarlenAttention(self.segments)
+
+    def _mask(self, group: int, rules: Rules, device: torch.device, at: slice = ALL, seen: slice = ALL) -> Tensor:
+        """Which of a group's keys `seen` its queries `at` may see."""
+        causal, queries, keys, n_keys = self.groups[group]
+        columns = torch.arange(keys.shape[1], device=device)
+        if causal:
+            q, k = columns[at, None], columns[seen]
+            return (k <= q) & (k >= rules.first_seen(q))
+        arrays = queries[:, at, None], keys[:, None, seen], self.subtree_end, self.depth, n_keys[:, None, None]
+        q, k, end, depth, count = (to_device(x, device) for x in arrays)
+        is_ancestor = (k <= q) & (q < end[k]) & (columns[seen] < count)
+        return (is_ancestor & (depth[k] >= rules.first_seen(depth[q])))[:, None]
+
+    def _attend(self, group: int, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
+        causal = self.groups[group][0]
+        is_masked = not causal or rules.first_seen(k.shape[2] - 1) > 0
+        size = block_size(q, k, v, is_masked, rules)
+
+        def keys_of(at: slice) -> slice:
+            return slice(max(0, rules.first_seen(at.start)), at.stop) if causal else ALL
+
+        if size < q.shape[2]:
+            return attend_in_blocks(q, k, v, rules, size, keys_of, partial(self._mask, group, rules, q.device))
+        if is_masked and (group, rules.mask_key) not in self._masks:
+            self._masks[group, rules.mask_key] = self._mask(group, rules, q.device)
+        return attend(q, k, v, self._masks.get((group, rules.mask_key)), rules)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
+        """[1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
+        if rules.varlen and self._varlen.suits(q, v, rules):
+            return self._varlen(q, k, v, rules.scale, rules.window)
+        if not self._indices:
+            flat = [np.concatenate([np.ravel(group[side]) for group in self.groups]) for side in (1, 2)]
+            self._indices = [to_device(x, q.device) for x in (*flat, self.answers)]
+        query_indices, key_indices, answers = self._indices
+
+        def grouped(x: Tensor, indices: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+            parts = x[0].transpose(0, 1).index_select(0, indices).split([rows * width for rows, width in shapes])
+            return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes)]
+
+        query_shapes, key_shapes = [g[1].shape for g in self.groups], [g[2].shape for g in self.groups]
+        parts = (
+            grouped(q, query_indices, query_shapes),
+            grouped(k, key_indices, key_shapes),
+            grouped(v, key_indices, key_shapes),
+        )
+        outputs = [
+            self._attend(group, queries, keys, values, rules).transpose(1, 2).flatten(0, 1)
+            for group, (queries, keys, values) in enumerate(zip(*parts))
+        ]
+        return torch.cat(outputs).index_select(0, answers)[None]

@@ -1,0 +1,120 @@
+"""Micro-batches: dealing an update's examples into them, and their targets and values as tensors on the device."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.world import to_device
+from onepan.tree.example import Example, branch
+from onepan.tree.layout import Layout, as_rows, as_tree, shared_length, sort_key
+
+
+class Batch:
+    """One forward pass. Per-target tensors run through the examples, their branches and their targets in order.
+
+    A batch may have no examples, and only keep its rank in step. `like` then tells it what values there are.
+    """
+
+    def __init__(
+        self, examples: Sequence[Example], indices: Sequence[int], device: torch.device, like: Sequence[Example] = ()
+    ) -> None:
+        self.examples = list(examples)
+        self.indices = list(indices)  # where each example stands in the update's list
+        self.branches = [b for example in examples for b in example.branches]
+        targets = [b.ids[1:][b.is_target[1:]] for b in self.branches]
+        lengths = np.array([len(t) for t in targets], np.int64)
+        self.target_ids = np.concatenate([np.empty(0, np.int64), *targets])  # on the host
+        self.targets = to_device(self.target_ids, device)
+        self.lengths = to_device(lengths, device)  # [branches] how many targets each has
+        self.owner = to_device(np.arange(len(lengths)).repeat(lengths), device)  # [targets] the branch of each
+        self._device, self._samples = device, self.examples or like[:1]
+
+    @cached_property
+    def example_of(self) -> Tensor:
+        """[targets] the example of each."""
+        counts = np.array([example.n_targets for example in self.examples], np.int64)
+        return to_device(np.arange(len(counts)).repeat(counts), self._device)
+
+    def values(self, name: str) -> Tensor:
+        """[examples, ...] what `Example.with_values` gave each."""
+        return self._joined([_value(example.values, name)[None] for example in self._samples])
+
+    def __getitem__(self, name: str) -> Tensor:
+        """[targets, ...] what `with_target_values` gave each target, or `with_values` gave its example."""
+        if not any(name in example.target_values for example in self._samples):
+            return self.values(name)[self.example_of]
+        return self._joined([_value(example.target_values, name) for example in self._samples])
+
+    def _joined(self, arrays: Sequence[np.ndarray]) -> Tensor:
+        joined = np.concatenate(arrays) if arrays else np.empty(0)
+        dtype = {"b": torch.bool, "f": torch.float32}.get(joined.dtype.kind, torch.long)
+        return to_device(joined if self.examples else joined[:0], self._device, dtype)
+
+    def per_branch(self, values: Tensor) -> Tensor:
+        """[targets, ...] -> [branches, ...], summed."""
+        return values.new_zeros(len(self.branches), *values.shape[1:]).index_add(0, self.owner, values)
+
+    def per_example(self, values: Tensor) -> Tensor:
+        """[targets, ...] -> [examples, ...], summed."""
+        return values.new_zeros(len(self.examples), *values.shape[1:]).index_add(0, self.example_of, values)
+
+    def layout(self, tree: bool, whole: bool = True) -> Layout:
+        branches = self.branches or [branch([0, 0], first_target=2)]  # a model cannot run on no tokens
+        return as_tree(branches, whole) if tree else as_rows(branches)
+
+
+def _value(values: Mapping[str, np.ndarray], name: str) -> np.ndarray:
+    if name not in values:
+        raise KeyError(f"an example has no value {name!r}; it has {list(values) or 'none'}")
+    return np.asarray(values[name])
+
+
+def _tree_size(example: Example) -> int:
+    rows = sorted((b.ids for b in example.branches), key=sort_key)
+    return example.n_tokens - sum(map(shared_length, rows, rows[1:]))
+
+
+def pack(examples: Sequence[Example], ranks: int, micro_tokens: int, tree: bool = True) -> list[list[list[int]]]:
+    """Deal examples into `[rank][micro-batch]` lists of indices. Every rank gets as many lists; some may be empty.
+
+    Sorting puts examples with a common prefix side by side. That order is cut into the fewest rounds that fit
+    `micro_tokens`, and then as evenly as it can be, so that one prompt with many samples still uses every rank.
+    """
+    if tree:
+        order = sorted(range(len(examples)), key=lambda i: sort_key(examples[i].branches[0].ids))
+        firsts = [examples[i].branches[0].ids for i in order]
+        alone = [_tree_size(examples[i]) for i in order]
+        saved = [0, *map(shared_length, firsts, firsts[1:])]
+    else:
+        widths = [max(len(b.ids) for b in example.branches) for example in examples]
+        order = sorted(range(len(examples)), key=lambda i: -widths[i])
+        alone = [widths[i] * len(examples[i].branches) for i in order]
+
+    def cut(limit: int) -> list[tuple[int, list[int]]]:
+        sizes: list[int] = []
+        pieces: list[list[int]] = []
+        for position, index in enumerate(order):
+            if pieces:
+                more = (
+                    alone[position] - saved[position] if tree else widths[pieces[-1][0]] * len(examples[index].branches)
+                )
+                if sizes[-1] + more <= limit:
+                    sizes[-1] += more
+                    pieces[-1].append(index)
+                    continue
+            sizes.append(alone[position])
+            pieces.append([index])
+        return list(zip(sizes, pieces))
+
+    rounds = max(1, -(-len(cut(micro_tokens)) // ranks))
+    low, high = 0, micro_tokens
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if len(cut(middle)) <= rounds * ranks else (middle + 1, high)
+    # Sharded ranks wait for each other in every round, so a round gets pieces of like size.
+    pieces = [sorted(piece) for _, piece in sorted(cut(high), reverse=True)]
+    pieces += [[] for _ in range(rounds * ranks - len(pieces))]
+    return [[pieces[n * ranks + (~rank % ranks if n % 2 else rank)] for n in range(rounds)] for rank in range(ranks)]

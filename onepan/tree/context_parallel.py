@@ -1,0 +1,158 @@
+"""Context parallelism: a group of ranks runs one tree together, each on an equal run of its tokens.
+
+Around attention and the recurrent kernels they trade tokens for heads (DeepSpeed-Ulysses, arXiv 2309.14509), so each
+sees the whole tree, for some of the heads. Every example still belongs to one rank, which gets its last hidden states
+and computes its loss. A recipe therefore sees no difference.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from common.world import PATIENCE, World, join, to_device
+from onepan.tree.batch import pack
+from onepan.tree.example import Example, branch
+from onepan.tree.layout import Attention, Layout, as_tree
+from onepan.tree.sdpa import Rules
+
+
+@cache
+def group_of(size: int) -> World:
+    """This rank and its neighbours. All ranks call this together."""
+    world = join()
+    group, _ = dist.new_subgroups(size, timeout=PATIENCE)
+    return replace(world, rank=world.rank % size, size=size, group=group)
+
+
+def partition(examples: Sequence[Example], size: int, micro_tokens: int) -> list[list[int]]:
+    """This rank's examples in each micro-batch of its group. The group shares their targets out evenly."""
+    world, mine = join(), []
+    for together in pack(examples, world.size // size, micro_tokens * size)[world.rank // size]:
+        shares: list[list[int]] = [[] for _ in range(size)]
+        targets = np.zeros(size)
+        for index in sorted(together, key=lambda n: -examples[n].n_targets):
+            shares[targets.argmin()].append(index)
+            targets[targets.argmin()] += examples[index].n_targets
+        mine.append(sorted(shares[world.rank % size]))
+    return mine
+
+
+class _AllToAll(torch.autograd.Function):
+    """Each rank in turn is sent so many rows, and so many come from each."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sent: list[int], received: list[int], size: int) -> Tensor:
+        ctx.back = received, sent, size
+        output = x.new_empty(sum(received), *x.shape[1:])
+        dist.all_to_all_single(output, x.contiguous(), received, sent, group_of(size).group)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return _AllToAll.apply(upstream, *ctx.back), None, None, None
+
+
+@dataclass(frozen=True)
+class UlyssesExchange:
+    """Between [1, this rank's tokens and a spare one, heads, ...] and [1, all tokens, this rank's heads, ...]."""
+
+    group: World
+    tokens: int  # of the tree, without the padding that makes the ranks' runs equal
+    heads: int
+
+    def _heads_of_ranks(self, count: int) -> np.ndarray:
+        """[ranks, heads each] of a tensor with `count` heads, which the others share as they share key heads."""
+        each, sharing = -(-self.heads // self.group.size), self.heads // count
+        heads = np.arange(self.group.size * each).reshape(-1, each).clip(max=self.heads - 1)
+        return heads[:, :: math.gcd(each, sharing)] // sharing
+
+    def _exchange(self, x: Tensor) -> Tensor:
+        ones = [1] * self.group.size
+        return _AllToAll.apply(x, ones, ones, self.group.size)
+
+    def own(self, weight: Tensor) -> Tensor:
+        """This rank's part of a [heads, ...] tensor."""
+        return weight.index_select(0, to_device(self._heads_of_ranks(len(weight))[self.group.rank], weight.device))
+
+    def for_heads(self, x: Tensor) -> Tensor:
+        heads = self._heads_of_ranks(x.shape[2])
+        chosen = x[0, :-1].index_select(1, to_device(heads.ravel(), x.device))
+        by_rank = chosen.unflatten(1, heads.shape).transpose(0, 1)
+        return self._exchange(by_rank).flatten(0, 1)[None, : self.tokens]
+
+    def for_tokens(self, x: Tensor) -> Tensor:
+        padding = x.new_zeros(-self.tokens % self.group.size, *x.shape[2:])
+        by_rank = torch.cat([x[0], padding]).unflatten(0, (self.group.size, -1))
+        own = self._exchange(by_rank).transpose(0, 1).flatten(1, 2)[:, : self.heads]
+        return torch.cat([own, own.new_zeros(1, *own.shape[1:])])[None]
+
+
+@dataclass(frozen=True)
+class _Split:
+    """Stands in for attention and the recurrent kernels on one rank's tokens, with those of the whole tree."""
+
+    whole: Attention
+    group: World
+    depth: np.ndarray
+
+    def _exchange_for(self, heads: int) -> UlyssesExchange:
+        return UlyssesExchange(self.group, len(self.whole.depth), heads)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
+        exchange = self._exchange_for(q.shape[1])
+        q, k, v = (exchange.for_heads(x.transpose(1, 2)).transpose(1, 2) for x in (q, k, v))
+        if rules.sinks is not None:
+            rules = replace(rules, sinks=exchange.own(rules.sinks))
+        return exchange.for_tokens(self.whole(q, k, v, rules))
+
+    @property
+    def recurrence(self) -> "_Split":
+        return self
+
+    def convolve(self, convolution: Any, x: Tensor) -> Tensor:
+        exchange = self._exchange_for(x.shape[2])
+        convolution = convolution._replace(weights=[exchange.own(weight) for weight in convolution.weights])
+        return exchange.for_tokens(self.whole.recurrence.convolve(convolution, exchange.for_heads(x)))
+
+    def scan(self, scan: Any, inputs: Sequence[Tensor]) -> Tensor:
+        exchange = self._exchange_for(max(x.shape[2] for x in inputs))
+        scan = scan._replace(weights=[exchange.own(weight) for weight in scan.weights])
+        return exchange.for_tokens(self.whole.recurrence.scan(scan, [exchange.for_heads(x) for x in inputs]))
+
+
+class SharedTree:
+    """One tree of the layouts of a group's ranks, which make it together. `part` is what this rank feeds its model."""
+
+    def __init__(self, layout: Layout, size: int) -> None:
+        self.group = group_of(size)
+        rows_of_ranks = self.group.gather([layout.ids[0, path] for path in layout.paths])
+        whole = as_tree([branch(row) for rows in rows_of_ranks for row in rows])
+        assert whole.attention
+        each = -(-whole.ids.size // size)
+        first = self.group.rank * each
+        ids, depth = (np.pad(x, (0, size))[first : first + each] for x in (whole.ids[0], whole.depths))
+        # Some kinds of RoPE rescale by the furthest position, so each rank has a spare token there.
+        ids, depth = np.append(ids, 0), np.append(depth, whole.depths.max())
+        self.part = Layout(ids[None], depth[None], _Split(whole.attention, self.group, depth), [], np.empty(0, int))
+        # Both trees are sorted alike, so a rank's own tokens lie in the whole one in the order of its layout.
+        paths = iter(whole.paths)
+        wanted = [np.unique(np.concatenate([next(paths) for _ in rows])) for rows in rows_of_ranks]
+        self._sent = [tokens[tokens // each == self.group.rank] - first for tokens in wanted]
+        self._received = np.bincount(wanted[self.group.rank] // each, minlength=size).tolist()
+
+    def to_owners(self, results: Sequence[Tensor]) -> list[Tensor]:
+        """From [..., width] for each token of `part`, to [tokens, width] for those of this rank's own layout.
+
+        They travel as one tensor, so that the backward pass is the same on all ranks, whichever of them each has used.
+        """
+        joined = torch.cat([x.flatten(0, -2) for x in results], dim=1)
+        outgoing = joined.index_select(0, to_device(np.concatenate(self._sent), joined.device))
+        arrived = _AllToAll.apply(outgoing, list(map(len, self._sent)), self._received, self.group.size)
+        return [part.to(x.dtype) for part, x in zip(arrived.split([x.shape[-1] for x in results], dim=1), results)]

@@ -1,0 +1,106 @@
+"""Branches as a model's input: one row that holds their prefix tree, or one padded row each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from onepan.tree.attention import TreeAttention
+from onepan.tree.example import Branch
+from onepan.tree.sdpa import Rules
+
+
+class Attention(Protocol):
+    """Stands in for each layer's attention. Its `recurrence` does so for the kernels of recurrent layers."""
+
+    @property
+    def depth(self) -> np.ndarray:
+        """The position of each token that the model is fed."""
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor: ...
+
+    @property
+    def recurrence(self) -> Any: ...
+
+
+@dataclass
+class Layout:
+    """What the model is fed. Indices count through `ids` flattened."""
+
+    ids: np.ndarray  # [rows, length]
+    positions: np.ndarray | None  # [rows, length]; None for padded rows
+    attention: Attention | None  # None likewise
+    paths: list[np.ndarray]  # the indices of each branch's tokens
+    sources: np.ndarray  # [targets] the index of the token that predicts each target
+
+    @property
+    def depths(self) -> np.ndarray:
+        """The position of each token, without padding."""
+        if self.positions is not None:
+            return self.positions.ravel()
+        return np.concatenate([np.arange(len(path)) for path in self.paths])
+
+    def latest(self, count: int) -> np.ndarray:
+        """[targets, count] each source and the tokens before it, oldest first, with -1 for those that are not here."""
+        parents = np.full(self.ids.size + 1, -1)  # the last entry is the parent of -1
+        for path in self.paths:
+            parents[path[1:]] = path[:-1]
+        columns = [self.sources]
+        for _ in range(count - 1):
+            columns.append(parents[columns[-1]])
+        return np.stack(columns[::-1], axis=1)
+
+
+def shared_length(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    differs = np.flatnonzero(a[:length] != b[:length])
+    return int(differs[0]) if len(differs) else length
+
+
+def sort_key(ids: np.ndarray) -> bytes:
+    return ids.astype(">u4").tobytes()
+
+
+def _sources(branches: Sequence[Branch], paths: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([path[np.flatnonzero(b.is_target[1:])] for b, path in zip(branches, paths)])
+
+
+def _before_last_target(b: Branch) -> np.ndarray:
+    """The ids that some target is predicted from, and at least one."""
+    return b.ids[: np.flatnonzero(b.is_target).max(initial=1)]
+
+
+def as_tree(branches: Sequence[Branch], whole: bool = True) -> Layout:
+    """One row in depth-first order. Once sorted, a branch shares the most with the branch just before it.
+
+    Unless `whole`, a branch stops short of its last target, whose state predicts nothing.
+    """
+    rows = [b.ids if whole else _before_last_target(b) for b in branches]
+    paths = [np.empty(0, np.int64)] * len(branches)
+    last_ids, last_path, size = np.empty(0, np.int64), np.empty(0, np.int64), 0
+    ids, positions, segments = [], [], []
+    for index in sorted(range(len(branches)), key=lambda i: sort_key(rows[i])):
+        tokens = rows[index]
+        shared = shared_length(last_ids, tokens)
+        new = len(tokens) - shared
+        paths[index] = np.concatenate([last_path[:shared], np.arange(size, size + new)])
+        if new:
+            ids.append(tokens[shared:])
+            positions.append(np.arange(shared, len(tokens)))
+            segments.append((paths[index], new))
+        last_ids, last_path, size = tokens, paths[index], size + new
+    depth = np.concatenate(positions)
+    return Layout(
+        np.concatenate(ids)[None], depth[None], TreeAttention(segments, depth), paths, _sources(branches, paths)
+    )
+
+
+def as_rows(branches: Sequence[Branch]) -> Layout:
+    """One row a branch. Padding goes on the right, where a causal model cannot see it."""
+    ids = np.zeros((len(branches), max(len(b.ids) for b in branches)), np.int64)
+    for row, b in zip(ids, branches):
+        row[: len(b.ids)] = b.ids
+    paths = [row * ids.shape[1] + np.arange(len(b.ids)) for row, b in enumerate(branches)]
+    return Layout(ids, None, None, paths, _sources(branches, paths))

@@ -1,0 +1,1 @@
+"""Reading and writing a model's files, a tensor at a time."""

@@ -1,0 +1,47 @@
+"""A PEFT adapter as it is stored: what its files hold, and putting them on a model."""
+
+import re
+import warnings
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from onepan import parts
+from onepan.weights import lazy, tensor_files
+
+CONFIG, WEIGHTS, OLD_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+_BY_TOKEN = re.compile(r"\.(embed_tokens|embed_in|embed_out|word_embeddings|wte|lm_head)(\.base_layer)?\.weight$")
+
+
+def tensors(folder: Path) -> dict[str, Tensor]:
+    """Without their values."""
+    if (folder / OLD_WEIGHTS).is_file() and not (folder / WEIGHTS).is_file():
+        return torch.load(folder / OLD_WEIGHTS, map_location="meta", weights_only=True)
+    return tensor_files.contents(folder / WEIGHTS)
+
+
+def rows_needed(config: Mapping[str, Any], held: Mapping[str, Tensor]) -> int:
+    """Of the embeddings: for the single rows that it trains, or to equal a whole matrix that it holds."""
+    tokens = config.get("trainable_token_indices") or []
+    if isinstance(tokens, dict):
+        tokens = [token for ids in tokens.values() for token in ids]
+    whole = [len(tensor) for key, tensor in held.items() if _BY_TOKEN.search(key)]
+    return max([max(tokens, default=-1) + 1, *whole])
+
+
+def put_on(lm: PreTrainedModel, folder: Path, keys: Collection[str], trainable: bool) -> PreTrainedModel:
+    """PEFT only warns if the file's weights find no place, and would run the base model as it is."""
+    from peft import PeftModel
+
+    with lazy.only_looking(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        lm = PeftModel.from_pretrained(lm, str(folder), is_trainable=trainable, torch_device="cpu")
+    if any("missing adapter keys" in str(warning.message) for warning in caught):
+        wanted = parts.adapter_keys(lm, list(parts.stored_tensors(parts.base_of(lm)))).values()
+        if not any("lora_" in key and key in keys for key in wanted):
+            raise ValueError("its weights are for layers that the base model lacks")
+    return lm

@@ -1,0 +1,119 @@
+"""Weights that take no memory until their values are used, so that a rank can read its shard and nothing else."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from onepan.parts import kept_in_fp32
+from onepan.weights.rounding import rounded
+from onepan.weights.tensor_files import like
+
+Read = Callable[[slice], Tensor]  # the elements of a span, flat
+
+ALL = slice(None)
+_WITHOUT_VALUES = {"__get__", "__set__", "__len__", "__hash__", "size", "dim", "numel", "element_size"}
+_WITHOUT_VALUES |= {"is_floating_point", "is_complex", "requires_grad_"}
+_VIEWS = [getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real")]  # attributes that have values
+
+
+class LazyParameter(nn.Parameter):
+    """It has a shape and a dtype. Any other use reads it whole, and it is then an ordinary parameter.
+
+    On the meta device, a recipe's change to a weight would silently be lost. `read` is None on a rank that cannot see
+    the files; the engine gives that rank the first one's values.
+    """
+
+    read: Read | None
+    stays = False  # inside `only_looking`
+
+    def __new__(cls, other: Tensor, read: Read | None, requires_grad: bool = False) -> Self:
+        nothing = torch.zeros((), dtype=other.dtype).expand(other.shape)
+        self = Tensor._make_subclass(cls, nothing, requires_grad)
+        self.read = read
+        return self
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "LazyParameter":
+        return LazyParameter(self, self.read, self.requires_grad)
+
+    @property
+    def data(self) -> Tensor:
+        if LazyParameter.stays:
+            return whole(self)
+        self.data = whole(self)
+        return self.data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        self.__class__ = nn.Parameter  # type: ignore[assignment]
+        del self.read
+        self.data = values.data
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") not in _WITHOUT_VALUES or func in _VIEWS:
+            if LazyParameter.stays and func is not Tensor.copy_:
+                args, kwargs = pytree.tree_map_only(LazyParameter, whole, (args, kwargs))
+            for tensor in pytree.tree_leaves((args, kwargs)):
+                if isinstance(tensor, LazyParameter):
+                    tensor.data = whole(tensor)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def only_looking() -> Iterator[None]:
+    """Each use reads a copy, so the model never piles up in memory. Only `copy_` and `.data =` change a weight."""
+    LazyParameter.stays = True
+    try:
+        yield
+    finally:
+        LazyParameter.stays = False
+
+
+def part(tensor: Tensor, span: slice) -> Tensor:
+    """Some of any tensor's elements, flat. One that is unread stays so."""
+    if not isinstance(tensor, LazyParameter):
+        return tensor.detach().flatten()[span]
+    if tensor.read is None:
+        return torch.empty(len(range(tensor.numel())[span]), dtype=tensor.dtype)
+    return tensor.read(span).to(tensor.dtype)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return part(tensor, ALL).view(tensor.shape) if isinstance(tensor, LazyParameter) else tensor.detach()
+
+
+def replace(module: nn.Module, new: Callable[[str, nn.Parameter], nn.Parameter]) -> None:
+    """Put `new(name, parameter)` in each parameter's place. Those that are tied stay tied."""
+    made = {parameter: new(name, parameter) for name, parameter in module.named_parameters()}
+    for owner in module.modules():
+        for name, parameter in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(owner, name, made[parameter])
+
+
+def _read_rounded(read: Read, weight: Tensor, name: str, span: slice) -> Tensor:
+    values = read(span)
+    if values.dtype == weight.dtype:
+        return values
+    return rounded(values.float(), weight.dtype, name, span.indices(weight.numel())[0])
+
+
+def cast(module: nn.Module, dtype: torch.dtype, keep: Collection[nn.Parameter] = ()) -> None:
+    """Round the parameters but those in `keep` to this dtype, without bias. One that is unread stays so."""
+    kept = {*keep, *kept_in_fp32(module, dtype)}
+
+    def new(name: str, old: nn.Parameter) -> nn.Parameter:
+        if old in kept or old.dtype == dtype or not old.is_floating_point():
+            return old
+        if isinstance(old, LazyParameter):
+            weight = like(old.shape, dtype)
+            return LazyParameter(weight, old.read and partial(_read_rounded, old.read, weight, name), old.requires_grad)
+        old.data = rounded(old.data, dtype, name)
+        return old
+
+    replace(module, new)

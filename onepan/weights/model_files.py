@@ -1,0 +1,201 @@
+"""A model's folder, such that stock transformers and PEFT load it, and older readers get the same model."""
+
+import copy
+import itertools
+import json
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
+
+from common.checkpoint import card
+from onepan import files, parts
+from onepan.errors import UserError
+from onepan.weights import lazy, tensor_files
+from onepan.weights.source import ADAPTER_WEIGHTS, INDEX, WEIGHTS, quieten_libraries
+
+Named = Iterable[tuple[str, Tensor]]
+
+SHARD_BYTES = 50 * 10**9  # as transformers cuts them
+_WEIGHT_FILES = (WEIGHTS, "model-?????-of-?????.safetensors", INDEX)
+
+
+def add_old_spellings(folder: Path) -> None:
+    """Readers from before transformers 5 ignore `rope_parameters`, and would silently use a RoPE base of 10000."""
+    if (path := folder / "config.json").exists():
+        config = json.loads(path.read_bytes())
+        rope = dict(config.get("rope_parameters") or {})
+        if "sliding_attention" in rope:  # one set for each kind of layer
+            config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = dict(rope.get("full_attention", rope))
+        if "rope_theta" in rope:
+            config["rope_theta"] = rope.pop("rope_theta")
+            if rope.get("rope_type", "default") != "default":
+                config["rope_scaling"] = rope
+        files.write_json(path, {**config, "torch_dtype": config.get("dtype")})
+    if (path := folder / "tokenizer_config.json").exists():
+        config = json.loads(path.read_bytes())
+        if config.get("tokenizer_class") == "TokenizersBackend":
+            config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if isinstance(config.get("extra_special_tokens"), list):
+            config["additional_special_tokens"] = config.pop("extra_special_tokens")
+        files.write_json(path, config)
+
+
+def _new_stop_id(lm: PreTrainedModel | None) -> int | None:
+    """The token that now ends the model's turn, if its config does not name it as an end yet."""
+    if lm is None or not lm.can_generate():
+        return None
+    stops, declared = lm.generation_config.eos_token_id, getattr(lm.config.get_text_config(), "eos_token_id", None)
+    is_new = (
+        isinstance(stops, list) and stops and stops[0] not in (declared if isinstance(declared, list) else [declared])
+    )
+    return stops[0] if is_new else None
+
+
+def _name_in_config(path: Path, stop: int) -> None:
+    config = json.loads(path.read_bytes())
+    for part in (config, config.get("text_config", {})):
+        if "eos_token_id" in part:
+            part["eos_token_id"] = stop
+    files.write_json(path, config)
+
+
+def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, lm: PreTrainedModel | None) -> None:
+    """With what transformers 4 and llama.cpp need. Readers look for the stop token in three files, so all name it."""
+    tokenizer.save_pretrained(folder)
+    config = json.loads((folder / "tokenizer_config.json").read_bytes())
+    config["model_input_names"] = tokenizer.model_input_names  # transformers 4 would add token_type_ids
+    original = Path(tokenizer.init_kwargs.get("vocab_file") or "")
+    if original.suffix == ".model" and original.is_file():  # SentencePiece's own file, which lacks added tokens
+        shutil.copyfile(original, folder / original.name)
+        config["added_tokens_decoder"] = {
+            n: token.__getstate__() for n, token in tokenizer.added_tokens_decoder.items()
+        }
+    if (stop := _new_stop_id(lm)) is not None:
+        if (folder / "config.json").exists():
+            _name_in_config(folder / "config.json", stop)
+        if "eos_token" not in str(tokenizer.chat_template):  # or the template would write other text
+            config["eos_token"] = tokenizer.convert_ids_to_tokens(stop)
+    files.write_json(folder / "tokenizer_config.json", config)
+
+
+def save_configs(lm: PreTrainedModel, folder: Path, config: PreTrainedConfig | None = None) -> None:
+    """All that `from_pretrained` needs beside the weights. `config` stands in for that of a model without adapter."""
+    base = parts.base_of(lm)
+    if parts.is_adapted(lm):
+        config = copy.copy(lm.peft_config["default"])
+        config.inference_mode = True
+    else:
+        architectures = config.architectures if config else [type(base).__name__]
+        config = copy.deepcopy(config or base.config)
+        config.architectures, config.dtype = architectures, base.dtype
+        config.get_text_config().use_cache = True
+        for name, content in getattr(base, "processor_files", {}).items():
+            (folder / name).write_bytes(content)
+        if base._auto_class:  # it brings its own code
+            custom_object_save(base, folder, config=config)
+    config.save_pretrained(folder)
+    if base.can_generate():  # save_pretrained refuses sampling settings without do_sample, which many models ship
+        base.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def save_index(folder: Path, file_of: Mapping[str, str], total_bytes: int) -> None:
+    files.write_json(folder / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": dict(file_of)})
+
+
+def values_of(lm: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor in turn. Those that are unread stay so, and only one is in memory at a time."""
+    for name, tensor in parts.stored_tensors(lm).items():
+        yield name, lazy.whole(tensor)
+
+
+def _layer(item: tuple[str, Tensor]) -> str:
+    return re.split(r"(?<=\d)\.", item[0])[0]
+
+
+def _as_published(lm: PreTrainedModel, tensors: Named) -> Named:
+    """Under the keys that other programs know, such as one for each expert. Some keys join several of a layer."""
+    for _, layer in itertools.groupby(tensors, _layer):
+        yield from revert_weight_conversion(lm, dict(layer)).items()
+
+
+def _finite(key: str, tensor: Tensor) -> Tensor:
+    if tensor.is_floating_point() and tensor.numel() and not all(end.isfinite() for end in tensor.aminmax()):
+        advice = ": it does not fit fp16, so export in bf16 or fp32" * (tensor.dtype == torch.float16)
+        raise UserError(f"nothing is exported, since {key} would hold NaN or infinity{advice}")
+    return tensor
+
+
+def _save_weights(lm: PreTrainedModel, values: Named, folder: Path) -> None:
+    likes = [(name, tensor_files.like(x.shape, x.dtype)) for name, x in parts.stored_tensors(lm).items()]
+    shards: list[dict[str, Tensor]] = []
+    room = 0
+    unloaded = parts.unloaded(lm)
+    for key, like in [*_as_published(lm, likes), *unloaded.items()]:
+        if like.nbytes > room or not shards:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][key] = like
+        room -= like.nbytes
+    published = itertools.chain(_as_published(lm, values), ((key, lazy.whole(x)) for key, x in unloaded.items()))
+    file_of: dict[str, str] = {}
+    for n, shard in enumerate(shards, 1):
+        name = f"model-{n:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else WEIGHTS
+        file_of |= dict.fromkeys(shard, name)
+        with (folder / name).open("wb") as stream:
+            writer = tensor_files.Writer(stream, shard)
+            for key, tensor in itertools.islice(published, len(shard)):
+                writer.write(key, tensor if key in unloaded else _finite(key, tensor))
+    if len(shards) > 1:
+        save_index(folder, file_of, sum(like.nbytes for shard in shards for like in shard.values()))
+
+
+def _save_adapter(lm: PreTrainedModel, base_weights: Mapping[str, Tensor] | None, folder: Path) -> None:
+    lm.save_pretrained(folder, state_dict=lm.state_dict(keep_vars=True), save_embedding_layers=False)
+    (folder / card.NAME).unlink(missing_ok=True)  # PEFT's blank one
+    if parts.base_of(lm).can_generate():
+        parts.base_of(lm).generation_config.to_json_file(folder / "generation_config.json")
+    tensors = {**(base_weights or {}), **load_file(folder / ADAPTER_WEIGHTS)}
+    save_file({key: _finite(key, x) for key, x in tensors.items()}, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+
+
+def _remove_earlier_weights(folder: Path, written: set[str]) -> None:
+    """An earlier export may have had another number of shards, and readers prefer a single file to an index."""
+    for path in [path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)]:
+        if path.name not in written:
+            path.unlink()
+
+
+def save_pretrained(
+    lm: PreTrainedModel | None,
+    tokenizer: PreTrainedTokenizerBase,
+    folder: Path,
+    base_weights: Mapping[str, Tensor] | None = None,
+    values: Named | None = None,
+) -> None:
+    """Write a stock model, a PEFT model's adapter with any `base_weights`, or the tokenizer alone.
+
+    `values` is `values_of(lm)`, for a caller that has to finish it even if writing fails.
+    """
+    quieten_libraries()
+    with files.staged(folder) as partial:
+        if lm is not None and parts.is_adapted(lm):
+            _save_adapter(lm, base_weights, partial)
+        elif lm is not None:
+            save_configs(lm, partial)
+            _save_weights(lm, values or values_of(lm), partial)
+        if lm is not None and card.may_replace(folder):
+            card.write(partial, lm.config.name_or_path, parts.is_adapted(lm))
+        save_tokenizer(tokenizer, partial, lm and parts.base_of(lm))
+        add_old_spellings(partial)
+        written = {path.name for path in partial.iterdir()}
+    if lm is not None and not parts.is_adapted(lm):
+        _remove_earlier_weights(folder, written)
