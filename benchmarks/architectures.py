@@ -30,7 +30,7 @@ from onepan.errors import UserError, first_line, require
 from onepan.sampling.options import Options
 from onepan.sampling.scheduler import sample
 from onepan.tree.example import Branch, branch
-from onepan.weights.source import auto_class_of
+from onepan.weights.building import auto_class_of
 
 TOLERANCE = 1e-3
 PAGE = """# Models

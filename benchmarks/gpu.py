@@ -26,10 +26,10 @@ from benchmarks import gpu_cases, stock
 from benchmarks.gpu_cases import Case
 from common import Example, Model, Plan, Run, Source, cli, join
 from common.console import say
-from common.run.pace import peak_flops
 from data_tools.shared.table import table
 from onepan import files
 from onepan.errors import first_line, is_out_of_memory
+from onepan.model.cost import peak_flops
 from onepan.weights import loading
 
 LATE = "left out for time"

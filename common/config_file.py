@@ -1,7 +1,6 @@
 """--config FILE: flags from YAML, or from a run's train_config.json."""
 
 import argparse
-import dataclasses
 import itertools
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import Any, get_origin
 import yaml
 
 from common.credentials import HIDDEN
-from common.flags import as_words, spelled
+from common.flags import as_words, flag_fields, spelled
 from common.stored_run import flags_of
 from onepan.errors import UserError, first_line, require
 
@@ -68,7 +67,7 @@ def _words(
 
 def expanded(argv: Sequence[str], config: type, aliases: Mapping[str, str]) -> list[str]:
     """Each --config FILE becomes the flags in it. They go first, so that the others override them."""
-    fields = dataclasses.fields(config)
+    fields = flag_fields(config)
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     finder.add_argument("--config", action="append", type=Path, default=[])
     try:

@@ -1,18 +1,32 @@
 """How a flag is declared, and the flags that every recipe has, grouped by the part of common/ that reads them."""
 
 import json
-import math
-from dataclasses import MISSING, dataclass, field, fields
-from operator import ge, gt, le
-from typing import Any, Literal, TypeVar, cast
+import os
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, Field, asdict, dataclass, field, fields
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
-from onepan.errors import require
+from tyro.conf import Suppress
+
+from onepan.errors import require, require_within
 
 T = TypeVar("T")
+
+_LIBRARY_ARGUMENT = re.compile(
+    r"`((?:lora|sampler?|top)_\w+|trust_remote_code|gradient_checkpointing|quantize|context_parallel|yarn_factor"
+    r"|lr|max_new_tokens|temperature|repetition_penalty|stop_strings|cache_gib)`"
+)
 
 
 def spelled(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def with_flags(message: str) -> str:
+    """Spell as flags the arguments that a message from onepan/ names."""
+    return _LIBRARY_ARGUMENT.sub(lambda match: spelled(match[1]), message)
 
 
 def as_words(name: str, value: object) -> list[str]:
@@ -28,13 +42,8 @@ class Rule:
     shapes_export: bool = False
 
     def check(self, name: str, value: object) -> None:
-        if not isinstance(value, int | float):  # not given, or a word such as auto
-            return
-        bounds = [("at least", self.at_least, ge), ("above", self.above, gt), ("at most", self.at_most, le)]
-        stated = [(words, bound, holds) for words, bound, holds in bounds if bound is not None]
-        is_within = all(math.isfinite(value) and holds(value, bound) for _, bound, holds in stated)
-        wanted = " and ".join(f"{words} {bound}" for words, bound, _ in stated)
-        require(is_within, f"{spelled(name)} must be {wanted}, not {value}")
+        if isinstance(value, int | float):  # or else it is not given, or a word such as auto
+            require_within(spelled(name), value, self.at_least, self.above, self.at_most)
 
 
 def flag(
@@ -56,15 +65,51 @@ def flag(
     return field(default=default, metadata=metadata)
 
 
+def flag_fields(config: Any) -> list[Field[Any]]:
+    """List the fields of a Config, or of its class, that are flags."""
+    return [one for one in fields(config) if one.name != "command_line"]
+
+
+def settings_of(cfg: Any) -> dict[str, Any]:
+    """Give the flags' values as JSON holds them."""
+    values = asdict(cfg)
+    return dict(json.loads(json.dumps({one.name: values[one.name] for one in flag_fields(cfg)}, default=str)))
+
+
 def defaults_of(config: type) -> dict[str, Any]:
-    """As JSON holds them. A required flag has none."""
-    found = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(config)}
+    """Give the flags' defaults as JSON holds them. A required flag has none."""
+    found = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in flag_fields(config)}
     return dict(json.loads(json.dumps({name: x for name, x in found.items() if x is not MISSING}, default=str)))
+
+
+class CommandLine(NamedTuple):
+    """What a Config was parsed from, without credentials."""
+
+    words: tuple[str, ...] = ()  # the program and its arguments
+    settings: dict[str, Any] | None = None  # what they came to, before the recipe changed any
+
+    def quoted(self, shown: Callable[[str], str] = str) -> str:
+        """Write the command for a shell. `shown` may change each argument."""
+        ranks = int(os.environ.get("WORLD_SIZE", 1))
+        each = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+        nodes = ["--nnodes", str(ranks // each)] * (ranks > each)
+        launcher = ["torchrun", *nodes, "--nproc-per-node", str(each)] if ranks > 1 else ["python"]
+        return shlex.join([*launcher, *self.words[:1], *map(shown, self.words[1:])])
 
 
 @dataclass(kw_only=True)
 class Bounded:
     """Flags that check their bounds. A field that a subclass only gives another default keeps its rule."""
+
+    command_line: Suppress[CommandLine] = field(default=CommandLine(), repr=False, compare=False)
+
+    def shards_weights(self) -> bool:
+        """Say whether a rank holds only part of a model's weights."""
+        return False
+
+    def memory_advice(self) -> list[str]:
+        """List what the user can change when memory runs out."""
+        return []
 
     @classmethod
     def rules(cls) -> dict[str, Rule]:
@@ -160,6 +205,8 @@ class EngineFlags(Bounded):
     """Split each micro-batch over this many ranks, for long examples. It may then have as many times --micro-tokens."""
     max_grad_norm: float = flag(1.0, at_least=0)
     """0: no clipping."""
+    balance_coef: float = flag(0.001, at_least=0)
+    """Weight of the expert balance loss, for a mixture of experts."""
     compile: bool = flag(False, may_change=True)
     """Compile each layer with torch.compile."""
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -171,6 +218,13 @@ class EngineFlags(Bounded):
         require(not self.shard_within_node or self.engine == "fsdp", "--shard-within-node needs --engine fsdp")
         require(not self.offload or self.engine != "ddp", "--offload needs --engine fsdp, zero1, zero2 or zero3")
         require(not self.offload_params or self.engine in ("fsdp", "zero3"), "--offload-params needs fsdp or zero3")
+
+    def shards_weights(self) -> bool:
+        return self.engine in ("fsdp", "zero3")
+
+    def memory_advice(self) -> list[str]:
+        ways = ["lower --micro-tokens", "add --gradient-checkpointing", "shard with --engine fsdp or zero3"]
+        return [*super().memory_advice(), *ways, "add --offload", "use --lora-r"]
 
 
 @dataclass(kw_only=True)
@@ -194,6 +248,9 @@ class SamplerFlags(Bounded):
         super().__post_init__()
         for url in self.sampler_url:
             require(url.startswith(("http://", "https://")), f"--sampler-url {url} must start with http:// or https://")
+
+    def memory_advice(self) -> list[str]:
+        return ["lower --sample-batch or --cache-gib or --max-new-tokens", *super().memory_advice()]
 
 
 @dataclass(kw_only=True)
@@ -241,12 +298,20 @@ class Flags(RunFlags, ModelFlags, EngineFlags, PlanFlags, SourceFlags):
     """Never applied to norms and biases."""
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = flag(1e-8, at_least=0)
-    balance_coef: float = flag(0.001, at_least=0)
-    """Weight of the expert balance loss, for a mixture of experts."""
+    dry_run: bool = False
+    """Check and encode the data, say what the run would take, fetch the model, and stop."""
     gpus: int = flag(0, at_least=0, may_change=True)
     """For --dry-run: plan for this many GPUs, and download nothing. By default, for the ranks that run it."""
     gpu_memory: float = flag(0.0, at_least=0, may_change=True)
     """For --dry-run: the GiB of each. By default this machine's, or 80."""
+
+    def longest_sample(self) -> int:
+        """Give the most new tokens of a sample, for --dry-run."""
+        return 0
+
+    def source_weights(self) -> Sequence[float]:
+        """Give each --data source's share of the rows. Without any, it is in proportion to size."""
+        return ()
 
     def __post_init__(self) -> None:
         super().__post_init__()

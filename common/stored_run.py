@@ -1,7 +1,6 @@
 """The run that --out holds already, and the flags that a resume takes from it where none are typed."""
 
 import argparse
-import dataclasses
 import enum
 import json
 import re
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from common import credentials
-from common.flags import RunFlags, defaults_of, spelled
+from common.flags import RunFlags, defaults_of, flag_fields, settings_of, spelled
 from onepan.errors import UserError, require
 
 Record = dict[str, Any]  # what CONFIG holds
@@ -98,13 +97,13 @@ def inherited(config: type, words: Sequence[str], typed: Collection[str], alone:
     stored = flags_of(record)
     replaced = [old for new, old in _REPLACES.items() if new in typed and getattr(early, new) != stored.get(new)]
     wanted = {name: value for name, value in stored.items() if name not in ("out", *typed, *replaced)}
-    now = json.loads(json.dumps(vars(alone), default=str)) if alone else defaults_of(config)
+    now = settings_of(alone) if alone else defaults_of(config)
     return _differing(wanted, config, now)
 
 
 def _differing(stored: Mapping[str, Any], config: type, now: Mapping[str, Any]) -> dict[str, Any]:
     found = {}
-    for field in dataclasses.fields(config):
+    for field in flag_fields(config):
         name, value = field.name, stored.get(field.name)
         is_typable = field.init and not isinstance(value, dict) and not isinstance(field.default, enum.Enum)
         if name not in stored or not is_typable or (name in now and now[name] == value):

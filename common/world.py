@@ -1,26 +1,21 @@
-"""The process group: who we are, and the few collectives that recipes need."""
+"""Joining the ranks that a launcher has started, and noticing when one of them is gone."""
 
 import atexit
-import ctypes
 import os
 import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from numpy.typing import ArrayLike
 
-from onepan.errors import Failure, first_line, keep_traceback, require
-
-T = TypeVar("T")
+from onepan.errors import Failure, first_line, require
+from onepan.group import Group
 
 PATIENCE = timedelta(hours=2)  # with a rank that is alive, but still downloading, encoding or sampling
 
@@ -28,93 +23,11 @@ TICKS = 20  # silent ones that make the timeout. They are counted, so a job that
 _LEFT = 2**40  # added to the heartbeat of a rank that has finished
 
 
-def to_device(values: ArrayLike, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """An array or list as a tensor. A plain copy to a GPU would make the host wait for all the work queued there."""
-    tensor = torch.as_tensor(values, dtype=dtype)
-    return tensor if device.type == "cpu" else tensor.contiguous().pin_memory().to(device, non_blocking=True)
+@dataclass(frozen=True, kw_only=True)
+class World(Group):
+    """All ranks of the job, and the key-value store through which they met."""
 
-
-def _outcome(work: Callable[[], T]) -> T | Failure:
-    try:
-        return work()
-    except Failure as failure:
-        keep_traceback(failure)
-        return failure
-
-
-def _result(outcome: T | Failure) -> T:
-    if isinstance(outcome, Failure):
-        raise outcome
-    return outcome
-
-
-@dataclass(frozen=True)
-class World:
-    rank: int
-    size: int
-    device: torch.device
     store: dist.Store
-    group: dist.ProcessGroup | None = None  # None is that of training
-
-    @property
-    def is_main(self) -> bool:
-        return self.rank == 0
-
-    def tensor(self, values: ArrayLike, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """An array or list on this rank's device, without waiting for it."""
-        return to_device(values, self.device, dtype)
-
-    def sum(self, *values: float | torch.Tensor) -> list[float]:
-        """Each value summed over the ranks, in double precision."""
-        total = torch.tensor([float(value) for value in values], dtype=torch.float64, device=self.device)
-        if self.size > 1:
-            dist.all_reduce(total, group=self.group)
-        return total.tolist()
-
-    def share(self, count: int) -> slice:
-        """This rank's part of a list."""
-        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
-
-    def any(self, flag: bool) -> bool:
-        return self.sum(flag)[0] > 0
-
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self.group)
-        return values
-
-    def broadcast(self, tensor: torch.Tensor | None) -> torch.Tensor:
-        """The first rank's tensor, on every rank's device. The others pass None."""
-        shape, dtype = self.on_main(lambda: (tensor.shape, tensor.dtype))  # type: ignore[union-attr]
-        shared = torch.empty(shape, dtype=dtype, device=self.device)
-        if tensor is not None:
-            shared.copy_(tensor)
-        if self.size > 1:
-            dist.broadcast(shared, 0, self.group)
-        return shared
-
-    def in_order(self, mine: dict[int, T]) -> list[T]:
-        """Values that the ranks hold under their numbers, as one list on every rank."""
-        numbered = {number: value for part in self.gather(mine) for number, value in part.items()}
-        return [numbered[number] for number in sorted(numbered)]
-
-    def each(self, work: Callable[[], T]) -> list[T]:
-        """Run `work` on every rank and gather the results. If it fails on one rank, it fails on all."""
-        return [_result(outcome) for outcome in self.gather(_outcome(work))]
-
-    def on_main(self, work: Callable[[], T]) -> T:
-        """Run `work` on the first rank alone. Every rank gets its result, or its failure. The first waits for none."""
-        outcome: list[Any] = [_outcome(work) if self.is_main else None]
-        if self.size > 1:
-            dist.broadcast_object_list(outcome, 0, self.group)
-        return _result(outcome[0])
-
-    def cpu_group(self) -> "World":
-        """The same ranks on the host, for a thread whose collectives must not mix with those of training."""
-        group = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
-        return replace(self, device=torch.device("cpu"), group=group)
 
     def is_first_to_fail(self) -> bool:
         """Needs no collective, which the other ranks might never reach."""
@@ -133,29 +46,6 @@ class World:
 
     def close(self) -> None:
         dist.destroy_process_group()
-
-
-ALONE = World(0, 1, torch.device("cpu"), dist.HashStore())  # for work that one process does by itself
-
-
-def keep_freed_memory(up_to: int = 2**28) -> None:
-    """glibc returns large blocks to the system, and every update then pays again to fault them in."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt(trim_threshold, -1)
-        mallopt(mmap_threshold, up_to)
-
-
-@contextmanager
-def all_cores() -> Iterator[None]:
-    """This rank's share of the host's cores. torchrun leaves it one thread, which suits only work on a GPU."""
-    before = torch.get_num_threads()
-    share = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    torch.set_num_threads(max(before, share))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _fresh_store(rank: int, size: int) -> dist.Store:
@@ -195,20 +85,14 @@ def _start() -> World:
         require(index < count, f"--nproc-per-node is more than the {count} GPU(s) of this machine")
         device, backend = torch.device("cuda", index), "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(device)
-        # SDPA would prefer cuDNN on an H100, which plans anew for every shape, and trees seldom repeat one.
-        torch.backends.cuda.enable_cudnn_sdp(False)
     else:
         device, backend = torch.device("cpu"), "gloo"
-        keep_freed_memory()
-        # Threaded scatter-adds would otherwise sum in any order, and a resumed run would drift.
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     store = _fresh_store(rank, size) if size > 1 else dist.HashStore()
     _connect(backend, store, rank, size)
     # Gloo's threads need the GIL to free the last collective's tensors. If they still wait for it when Python shuts
     # down, a finished run aborts. They cannot be joined while a model holds the group, so give them their turn.
     atexit.register(time.sleep, 0.1)
-    return World(rank, size, device, store)
+    return World(rank, size, device, store=store)
 
 
 def join() -> World:
@@ -217,6 +101,20 @@ def join() -> World:
     if world.device.type == "cuda":  # torch.cuda.set_device may have chosen another GPU since
         return replace(world, device=torch.device("cuda", torch.cuda.current_device()))
     return world
+
+
+@cache
+def cpu_group() -> Group:
+    """Give the same ranks on the host, for a thread whose collectives must not mix with those of training."""
+    process_group = dist.new_group(backend="gloo", timeout=PATIENCE) if join().size > 1 else None
+    return Group.of(process_group, torch.device("cpu"))
+
+
+@cache
+def subgroup(size: int) -> Group:
+    """Give this rank and its neighbours. All ranks call this together."""
+    process_group, _ = dist.new_subgroups(size, timeout=PATIENCE)
+    return Group.of(process_group, join().device)
 
 
 class Heartbeat:

@@ -10,6 +10,7 @@ from onepan.lazy_imports import public_names
 if TYPE_CHECKING:
     from data_tools.agent.agent import Agent as Agent
     from data_tools.agent.flags import AgentFlags as AgentFlags
+    from data_tools.agent.toolbox import Toolbox as Toolbox
     from data_tools.chat.encoder import Encoder as Encoder
     from data_tools.chat.flags import ChatFlags as ChatFlags
     from data_tools.chat.flags import PromptFlags as PromptFlags

@@ -15,9 +15,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from common import cli
 from common.console import say
 from common.flags import flag
+from common.launching import launch
+from common.paths import new_file
 from common.run.log import plain
 from data_tools.agent.flags import AgentFlags
 from data_tools.rewards import checking
@@ -80,7 +81,7 @@ def summary(records: Sequence[dict[str, Any]], k: int, too_long: int = 0) -> dic
 
 
 def main(cfg: Config) -> None:
-    out = files.new_file(cfg.out) if cfg.out else None
+    out = new_file(cfg.out) if cfg.out else None
     names = sorted(cfg.models, key=lambda name: _order(name, cfg.models))
     samplers = [Sampler(name, cfg) for name in names]  # a wrong name fails now, not after an hour
     rows, lines = [], []
@@ -96,6 +97,7 @@ def main(cfg: Config) -> None:
             records = sampler.graded(asked, cfg.k, checking.is_right if cfg.check == "math" else checking.is_exact)
             rows.append({"model": name, "template": template, **summary(records, cfg.k, len(problems) - len(asked))})
             lines += [json.dumps(plain({"model": name, "template": template, **record})) + "\n" for record in records]
+        sampler.close()
     if out:
         sampler.world.on_main(lambda: files.write_text(out, "".join(lines)))
     say(table(rows))
@@ -112,4 +114,4 @@ def _order(name: str, names: Sequence[str]) -> tuple[int, int]:
 
 
 if __name__ == "__main__":
-    cli.launch(main, Config, ALIASES)
+    launch(main, Config, ALIASES)

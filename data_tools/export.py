@@ -14,23 +14,27 @@ from transformers import AutoConfig
 from tyro.conf import Positional
 
 from common import Source, cli
-from common.checkpoint import contents, store
+from common.checkpoint import card, contents, store
 from common.checkpoint.export import save_extras
 from common.console import say
+from common.flags import Bounded
+from common.launching import tool
 from common.models import kept_base
+from common.paths import new_folder
 from common.run import best
 from common.stored_run import CONFIG, STATE, checkpoints, read
 from data_tools.shared import format_1
 from onepan import files, parts
 from onepan.errors import UserError, require
 from onepan.weights import lazy, model_files
-from onepan.weights.loading import DTYPES, lazy_model, with_towers
+from onepan.weights.loading import DTYPES, lazy_model, with_adapter, with_towers
 from onepan.weights.merging import merged
-from onepan.weights.source import ADAPTER_CONFIG, EXTRAS
+from onepan.weights.source import ADAPTER_CONFIG
+from onepan.weights.source_files import EXTRAS
 
 
 @dataclass(kw_only=True)
-class Config:
+class Config(Bounded):
     path: Positional[str]
     """A run's folder, which stands for its best or else its newest checkpoint; a checkpoint; or a model or adapter."""
     out: str
@@ -92,7 +96,7 @@ def was_bf16(path: Path, source: Source) -> bool:
 
 def main(cfg: Config) -> None:
     path, state = find(Path(cfg.path))
-    out = files.new_folder(cfg.out)
+    out = new_folder(cfg.out)
     source = Source(str(path), cfg.trust_remote_code, cfg.cache_dir, flag="the folder")
     extras: dict[str, torch.Tensor] = {}
     attached = {name: (path / name).read_bytes() for name in state.get("attached") or own_files(path, state)}
@@ -102,7 +106,7 @@ def main(cfg: Config) -> None:
     else:
         source.on_base = cfg.model if source.is_adapter else None
         classifier = classifier_config(source)
-        lm = source.with_adapter(lazy_model(source, needs_head=not classifier), trainable=False)
+        lm = with_adapter(lazy_model(source, needs_head=not classifier), source)
     require(cfg.merge or not classifier, "a reward model is always merged")
     lm = merged(lm) if cfg.merge else lm
     if classifier:
@@ -118,6 +122,7 @@ def main(cfg: Config) -> None:
         lm.peft_config["default"].base_model_name_or_path = str(out.resolve() / kept_base.FOLDER)
         kept_base.keep(Path(source.base), out)
     model_files.save_pretrained(lm, source.tokenizer, out, base_weights)
+    card.write(out, lm, cfg.command_line)
     save_extras(extras, out)
     if (path / EXTRAS).is_dir():
         shutil.copytree(path / EXTRAS, out / EXTRAS)
@@ -127,4 +132,4 @@ def main(cfg: Config) -> None:
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    tool(lambda: main(cli.parse(Config)))

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from common import cli
 from common.console import printable, say
 from common.flags import flag
+from common.launching import launch
+from common.paths import new_file
 from common.run.log import plain
 from data_tools.agent.flags import AgentFlags
 from data_tools.chat import reasoning, shapes
@@ -157,7 +158,7 @@ def converse(sampler: Sampler, cfg: Config) -> None:
 
 
 def main(cfg: Config) -> None:
-    out = files.new_file(cfg.out) if cfg.out else None
+    out = new_file(cfg.out) if cfg.out else None
     found = [Row("--prompt", cfg.prompt)] if cfg.prompt is not None else rows.read(cfg.data, shapes.COLUMNS)
     chats = [shapes.prompt(row, cfg.prompt_column) for _, row in zip(range(cfg.limit or sys.maxsize), found)]
     for chat in () if cfg.prompt_column or cfg.plays else chats:
@@ -183,4 +184,4 @@ def main(cfg: Config) -> None:
 
 
 if __name__ == "__main__":
-    cli.launch(main, Config)
+    launch(main, Config)

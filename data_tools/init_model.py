@@ -10,13 +10,15 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from common import cli
+from common.checkpoint import card
 from common.console import say
 from common.flags import Bounded, flag
+from common.launching import tool
+from common.models.source import Source
+from common.paths import new_folder
 from data_tools.chat.encoder import Encoder
-from onepan import files
 from onepan.errors import require
 from onepan.weights import model_files
-from onepan.weights.source import Source
 
 SIZES = ("layers", "width", "heads", "kv_heads", "mlp", "experts", "expert_mlp", "context")
 PRESETS = {
@@ -88,13 +90,14 @@ def model_config(cfg: Any, tokenizer: Any) -> Any:
 
 
 def main(cfg: Config) -> None:
-    out, tokenizer = files.new_folder(cfg.out), Source(cfg.tokenizer, flag="--tokenizer").tokenizer
+    out, tokenizer = new_folder(cfg.out), Source(cfg.tokenizer, flag="--tokenizer").tokenizer
     torch.manual_seed(cfg.seed)
     lm = AutoModelForCausalLM.from_config(model_config(cfg, tokenizer))
     lm.generation_config.eos_token_id = Encoder(tokenizer).stop_ids()
     model_files.save_pretrained(lm, tokenizer, out)
+    card.write(out, lm, cfg.command_line)
     say(f"{type(lm).__name__} with {lm.num_parameters():,} fresh weights, in {out}")
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    tool(lambda: main(cli.parse(Config)))

@@ -24,6 +24,9 @@ from numpy.lib.format import write_array_header_1_0
 from common import cli
 from common.console import progress, say
 from common.flags import Bounded, flag
+from common.launching import tool
+from common.models.source import Source
+from common.paths import lock_folder
 from data_tools.rows import documents, folders, rows
 from data_tools.rows.documents import Shard
 from data_tools.sets import packed
@@ -31,7 +34,6 @@ from data_tools.sets.held_out import first_groups
 from onepan import files
 from onepan.errors import require
 from onepan.weights import vocab
-from onepan.weights.source import Source
 
 BATCH = 2**20  # characters handed to the tokenizer at a time; it spreads them over all cores
 ANCHOR = "a"
@@ -248,7 +250,7 @@ def main(cfg: Config) -> None:
     rows.items(cfg.data + rows.for_evaluation(cfg.eval_data))
     tokenizer = Source(cfg.tokenizer, cfg.trust_remote_code, flag="--tokenizer").tokenizer
     cfg.end_token = end_token(tokenizer, cfg.end_token)
-    lock = files.lock(out, "a pack")
+    lock = lock_folder(out, "a pack")
     try:
         manifest = _pack_into(out, cfg, tokenizer)
     finally:
@@ -263,4 +265,4 @@ def main(cfg: Config) -> None:
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    tool(lambda: main(cli.parse(Config)))

@@ -12,6 +12,7 @@ from tyro.conf import Positional
 
 from common import cli
 from common.console import say
+from common.launching import tool
 from common.run import curves, log
 from common.run.best import Best, comparable
 from common.stored_run import LOG
@@ -74,4 +75,4 @@ def main(cfg: Config) -> None:
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    tool(lambda: main(cli.parse(Config)))

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from common import cli
 from common.console import say
 from common.flags import flag
+from common.launching import launch
+from common.paths import new_file
 from data_tools.rewards import checking
 from data_tools.sets import prompts
 from data_tools.shared.inference import Sampler, SamplingFlags
@@ -36,7 +37,7 @@ class Config(SamplingFlags):
 
 
 def main(cfg: Config) -> None:
-    out, sampler = files.new_file(cfg.out), Sampler(cfg.model, cfg)
+    out, sampler = new_file(cfg.out), Sampler(cfg.model, cfg)
     problems = sampler.fitting(prompts.with_answers(sampler.read(cfg.data)))
     records = sampler.graded(problems, cfg.k, checking.is_right)
     marks = np.array([record["right"] for record in records], float).reshape(-1, cfg.k)  # NaN where it timed out
@@ -55,4 +56,4 @@ def main(cfg: Config) -> None:
 
 
 if __name__ == "__main__":
-    cli.launch(main, Config)
+    launch(main, Config)

@@ -16,14 +16,17 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from common import cli
+from common.checkpoint import card
 from common.console import progress, say
 from common.flags import Bounded, flag
-from onepan import files, parts
+from common.launching import tool
+from common.models.source import Source
+from common.paths import new_folder
+from onepan import parts
 from onepan.errors import require
 from onepan.weights import loading, model_files, vocab
 from onepan.weights.loading import DTYPES
 from onepan.weights.merging import merged
-from onepan.weights.source import Source
 
 ROLES = ("eos", "bos", "unk", "pad")
 
@@ -146,13 +149,13 @@ def renumber_settings(lm: PreTrainedModel, new_id: dict[int, int], eos: int) -> 
 def merged_weights(source: Source) -> PreTrainedModel:
     """The stock model in fp32, with any adapter folded in."""
     source.require_language_model()
-    lm = source.with_adapter(loading.lazy_model(source), trainable=False)
+    lm = loading.with_adapter(loading.lazy_model(source), source)
     return loading.with_towers(merged(lm), source)
 
 
 @torch.no_grad()
 def main(cfg: Config) -> None:
-    out = files.new_folder(cfg.out)
+    out = new_folder(cfg.out)
     source = Source(cfg.model, cfg.trust_remote_code)
     old, new = source.tokenizer, Source(cfg.tokenizer, cfg.trust_remote_code, flag="--tokenizer").tokenizer
     donor = Source(cfg.donor or cfg.tokenizer, cfg.trust_remote_code, flag="--donor")
@@ -208,8 +211,9 @@ def main(cfg: Config) -> None:
     renumber_settings(lm, {theirs: ours for ours, theirs in copied.items()}, new.eos_token_id)
     new.model_max_length = old.model_max_length
     model_files.save_pretrained(lm, new, out)
+    card.write(out, lm, cfg.command_line)
     say(f"{size:,} tokens: {len(copied):,} copied, {len(split):,} new by {cfg.method}, in {out}")
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    tool(lambda: main(cli.parse(Config)))

@@ -13,13 +13,14 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from common import cli
 from common.console import say
 from common.flags import Bounded, flag
+from common.launching import tool
+from common.models.source import Source
+from common.paths import new_folder
 from data_tools.chat.templates import template_of
 from data_tools.rows import documents, rows
 from data_tools.shared import extending
-from onepan import files
 from onepan.errors import require
 from onepan.weights import model_files
-from onepan.weights.source import Source
 
 SPECIAL = ["<|endoftext|>", "<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|end|>"]
 TAGS = ["<think>", "</think>", "<answer>", "</answer>"]  # one token each, but not special: rewards must see them
@@ -71,7 +72,7 @@ def extended(model: str, texts: Iterator[str], cfg: Config) -> PreTrainedTokeniz
 
 def main(cfg: Config) -> None:
     rows.items(cfg.data)
-    out, size = files.new_folder(cfg.out), 0
+    out, size = new_folder(cfg.out), 0
 
     def texts() -> Iterator[str]:
         nonlocal size
@@ -89,4 +90,4 @@ def main(cfg: Config) -> None:
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    tool(lambda: main(cli.parse(Config)))

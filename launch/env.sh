@@ -14,7 +14,7 @@ fi
 NPROC="${NPROC:-$((gpus > 0 ? gpus : 1))}"
 read -ra rendezvous <<< "${TORCHRUN_FLAGS:---standalone}"
 
-# The ranks are asked to stop through a file, as common/run/stopping.py explains.
+# The ranks are asked to stop through a file, as common/signals.py explains.
 stop_training() {
   if [[ -e "$launcher/training" ]]; then touch "$launcher/stop"; else kill -TERM "$job" 2> /dev/null || true; fi
   wait "$job" || true

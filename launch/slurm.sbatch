@@ -14,7 +14,7 @@ if [[ -z "${VIRTUAL_ENV:-}" && "${CONDA_DEFAULT_ENV:-base}" == base && -f .venv/
 fi
 head_node="$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)"
 export SRUN_CPUS_PER_TASK="${SLURM_CPUS_PER_TASK:-1}"  # some versions of srun do not inherit it
-ONEPAN_LAUNCHER="$(mktemp -d)"  # see common/run/stopping.py
+ONEPAN_LAUNCHER="$(mktemp -d)"  # see common/signals.py
 export ONEPAN_LAUNCHER
 trap 'rm -rf "$ONEPAN_LAUNCHER"' EXIT
 

@@ -1,16 +1,20 @@
-"""Errors that are told in one line, because they are no bug: a wrong flag, a bad file, a full disk."""
+"""Errors that are told in one line, because they are no bug: a wrong argument, a bad file, a full disk."""
 
+import logging
+import math
 import os
 import re
 import sysconfig
 import traceback
 from functools import cache
+from operator import ge, gt, le
 from pathlib import Path
 
 PACKAGES = ("onepan", "common", "data_tools")  # the shared code
 TRACEBACK_SWITCH = "ONEPAN_TRACEBACK"
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|std::bad_alloc|ALLOC_FAILED")
-_LOST_RANK = re.compile(r"Connection (closed|reset) by|Broken pipe|remote process exited|ncclRemoteError")
+
+log = logging.getLogger("onepan")  # for fallbacks and other notes
 
 
 class Failure(Exception):
@@ -20,7 +24,7 @@ class Failure(Exception):
 
 
 class UserError(Failure):
-    """A mistake in a flag or a file."""
+    """A mistake in an argument or a file. The message names an argument in backticks."""
 
     exit_code = 2
 
@@ -37,6 +41,17 @@ def require(condition: object, message: str) -> None:
     """Unless the condition holds, end the program with this message and exit code 2."""
     if not condition:
         raise UserError(message)
+
+
+def require_within(
+    name: str, value: float, at_least: float | None = None, above: float | None = None, at_most: float | None = None
+) -> None:
+    """Refuse a number that is outside the bounds that are given."""
+    bounds = [("at least", at_least, ge), ("above", above, gt), ("at most", at_most, le)]
+    stated = [(words, bound, holds) for words, bound, holds in bounds if bound is not None]
+    is_within = all(math.isfinite(value) and holds(value, bound) for _, bound, holds in stated)
+    wanted = " and ".join(f"{words} {bound}" for words, bound, _ in stated)
+    require(is_within, f"{name} must be {wanted}, not {value}")
 
 
 def first_line(error: BaseException) -> str:
@@ -72,21 +87,3 @@ def author_of(file: str) -> str:
         return "onepan"
     is_standard = file.startswith(("<frozen", sysconfig.get_path("stdlib")))
     return "library" if is_standard or any(map(_is_installed, Path(file).parents)) else "user"
-
-
-def explained(error: Exception, memory_advice: str = "") -> Exception | None:
-    """The short form of an error, or None for a bug, which needs its traceback."""
-    frames = traceback.extract_tb(error.__traceback__)[1:]  # the first caught it
-    authors = [author_of(frame.filename) for frame in reversed(frames)]
-    caller = next((author for author in authors if author != "library"), "user")
-    if isinstance(error, Failure) or (isinstance(error, OSError) and caller == "onepan"):
-        return error
-    text = str(error) if isinstance(error, RuntimeError) else ""  # torch has no classes for most of these
-    if memory_advice and is_out_of_memory(error):
-        return Failure(f"out of memory: {memory_advice}. ({first_line(error)[:120]})")
-    if _LOST_RANK.search(text) and authors[:1] != ["user"]:
-        return Failure(
-            "another rank has died or cannot be reached; the same command resumes. If it was killed by signal 9, "
-            "the machine may have run out of memory: lower --micro-tokens"
-        )
-    return None

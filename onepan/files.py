@@ -1,9 +1,9 @@
 """Writing files so that a kill leaves the old content or the new, and never half of either."""
 
-import fcntl
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,13 +11,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from onepan.errors import Failure, UserError, first_line, require
-
-
-def cache_folder(cache_dir: str | None) -> Path:
-    """For what onepan can compute again."""
-    usual = cache_dir or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get("ONEPAN_CACHE") or Path(usual, "onepan")).expanduser()
+from onepan.errors import Failure, first_line
 
 
 def sync(path: Path) -> None:
@@ -27,6 +21,14 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def crc(path: Path) -> int:
+    value = 0
+    with path.open("rb") as stream:
+        while chunk := stream.read(2**24):
+            value = zlib.crc32(chunk, value)
+    return value
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -55,40 +57,6 @@ def link(path: Path, other: Path, or_copy: bool = True) -> bool:
         if or_copy:
             shutil.copyfile(path, other)
     return other.exists()
-
-
-def new_file(name: str) -> Path:
-    """Check, before the work is done, that --out can be written and would replace nothing."""
-    path = Path(name)
-    require(not path.exists(), f"--out {name} already exists")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"--out {name} cannot be written: {error.strerror}") from None
-    return path
-
-
-def new_folder(name: str) -> Path:
-    path = Path(name)
-    empty = path.is_dir() and all(child.name.startswith(".") for child in path.iterdir())
-    return path if empty else new_file(name)
-
-
-def lock(out: Path, holder: str = "a run") -> int:
-    """A file descriptor that keeps other writers out of --out until it is closed."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(out / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
-    except OSError as error:
-        raise UserError(f"--out {out} cannot be used as a folder: {error.strerror}") from None
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        raise UserError(f"--out {out} is in use by {holder} that is still going") from None
-    except OSError:
-        pass  # some cluster file systems have no locks
-    return descriptor
 
 
 @contextmanager

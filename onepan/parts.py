@@ -11,6 +11,8 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from onepan import internals
+
 
 def is_adapted(lm: nn.Module) -> bool:
     return hasattr(lm, "get_base_model")
@@ -83,7 +85,7 @@ def unadapted(name: str) -> str:
 def kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> set[nn.Parameter]:
     """The parameters that transformers never holds in this dtype, such as a router's."""
     lm: Any = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
-    patterns = [pattern.replace("*", ".*") for pattern in lm._get_dtype_plan(dtype)] if lm else []
+    patterns = [pattern.replace("*", ".*") for pattern in internals.fp32_patterns(lm, dtype)] if lm else []
     named = lm.named_parameters() if patterns else ()
     return {weight for name, weight in named if any(re.search(pattern, unadapted(name)) for pattern in patterns)}
 
@@ -127,6 +129,13 @@ def attention_sizes(config: PreTrainedConfig) -> list[tuple[int, int, int]]:
     return sizes
 
 
+def top_k(config: PreTrainedConfig) -> int:
+    """Experts per token; 0 for a dense model."""
+    if any(getattr(config, name, None) == 0 for name in ("num_local_experts", "num_experts", "n_routed_experts")):
+        return 0
+    return getattr(config, "num_experts_per_tok", None) or getattr(config, "moe_k", None) or 0
+
+
 def rescales_rope(lm: nn.Module) -> bool:
     """Whether its RoPE depends on the input's length, in any kind of layer."""
     kinds = str([module.rope_type for module in lm.modules() if hasattr(module, "rope_type")])
@@ -140,9 +149,8 @@ def is_classifier(config: PreTrainedConfig) -> bool:
 def empty_model(config: PreTrainedConfig) -> PreTrainedModel:
     """The stock class that the config names, on the meta device."""
     with torch.device("meta"):
-        return getattr(transformers, config.architectures[0])._from_config(
-            copy.deepcopy(config), attn_implementation="eager"
-        )
+        model_class = getattr(transformers, config.architectures[0])
+        return internals.from_config(model_class, copy.deepcopy(config), attn_implementation="eager")
 
 
 def beside_body(model: PreTrainedModel) -> list[str]:

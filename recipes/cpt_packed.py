@@ -39,7 +39,7 @@ class Config(Flags):
     eval_max_batches: int = flag(0, at_least=0, may_change=True)
     """Evaluate on at most this many x --batch-size blocks, evenly spaced (0: all)."""
     eval_only: bool = False
-    """Log the held-out figures of --model, and train nothing."""
+    """Log the held-out metrics of --model, and train nothing."""
     num_workers: int = flag(2, at_least=0, may_change=True)
     """Threads that read an update's blocks (0: none)."""
     embeddings_only_steps: int = flag(0, at_least=0)
@@ -48,8 +48,6 @@ class Config(Flags):
     """Peak learning rate of that phase, which has its own schedule and goes to <out>/embeddings."""
     yarn_factor: float = flag(1.0, at_least=1)
     """Stretch the model's context this many times with YaRN (arXiv 2309.00071)."""
-    dry_run: bool = False
-    """Check the data, say what the run would take, fetch the model, and stop."""
 
 
 def examples_of(blocks: Sequence[tuple[np.ndarray, int]], engine: Engine, cfg: Config) -> list[Example]:
@@ -109,7 +107,7 @@ def train(cfg: Config, embeddings_only: bool = False) -> None:
     if cfg.dry_run:
         return Run.preview(cfg, plan, source, data.lengths)
     run = Run("cpt_packed", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
-    if run.finished:
+    if run.finished:  # Run.open would end the program, and a second phase may follow
         return
     model = Model.load(source, cfg)
     if embeddings_only:
@@ -129,19 +127,15 @@ def train(cfg: Config, embeddings_only: bool = False) -> None:
         n_targets = max(1, sum(example.n_targets for example in examples))
         for batch in engine.accumulate(examples):
             out = engine(batch, summed=True)  # the sum of the targets' log-probabilities
-            balance = out.balance / len(examples)  # 0, unless the model is a mixture of experts
-            loss = -out.logp / n_targets + cfg.balance_coef * balance
+            loss = -out.logp / n_targets + out.router_loss
             engine.backward(loss)
             metrics.add(loss=loss)
-            metrics.add_routing(balance, out.load)
         grad_norm = engine.step(plan.lr(step))
-        run.log(grad_norm=grad_norm, tokens=sum(example.n_tokens for example in examples), **metrics.pop())
+        run.log(grad_norm=grad_norm, **metrics.pop())
         if run.eval_due():
             run.log_eval("eval", held_out_metrics())
         if run.save_due():
             run.save(engine)
-        if run.interrupted():
-            run.exit()
 
     run.log_eval("final_eval", held_out_metrics())
     run.export(engine)

@@ -22,14 +22,12 @@ from common import (
     Example,
     Metrics,
     Model,
-    Plan,
     Run,
     Sampler,
     SamplerFlags,
     Source,
     decay_groups,
     flag,
-    join,
     launch,
     log_prob,
     require,
@@ -53,6 +51,9 @@ class Config(SamplerFlags, ChatFlags):
     def has_frozen_model(self) -> bool:
         return True
 
+    def longest_sample(self) -> int:
+        return self.max_new_tokens
+
 
 def prompt_of(row: Row, encoder: Encoder) -> Example | None:
     """With --student-samples, a row gives only its prompt."""
@@ -65,7 +66,7 @@ def prompt_of(row: Row, encoder: Encoder) -> Example | None:
 
 def with_answers(examples: Sequence[Example], step: int, sampler: Sampler, limit: int, cfg: Config) -> list[Example]:
     """With --student-samples, each prompt followed by what the student answers to it now."""
-    if not cfg.student_samples or not examples:
+    if not cfg.student_samples:
         return list(examples)
     prompts = [example.branches[0].ids.tolist() for example in examples]
     samples = sampler.sample(prompts, keys=[(cfg.seed, step, n) for n in range(len(prompts))])
@@ -110,8 +111,6 @@ def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Op
 def evaluate(
     engine: Engine, teacher: Engine, examples: Sequence[Example], n_tokens: int, cfg: Config
 ) -> dict[str, float]:
-    if not examples:
-        return {}
     metrics = Metrics()
     for batch in engine.evaluate(examples):
         out = engine(batch, score=against(teacher, batch, n_tokens, cfg), summed=True)
@@ -125,13 +124,9 @@ def main(cfg: Config) -> None:
     source = encoder.source
     data = ChatData(cfg, encoder, partial(prompt_of, encoder=encoder) if cfg.student_samples else None)
     n_tokens = shared_vocabulary(source, teacher_source)
-    plan = Plan(cfg, join().size, data.sizes, cfg.weights)
-    if cfg.dry_run:
-        return Run.preview(cfg, plan, source, data.lengths, int(cfg.student_samples), [teacher_source])
-    inputs = {"model": source.fingerprint(), "teacher": teacher_source.fingerprint(), **data.fingerprints}
-    run = Run("distill", cfg, plan, inputs)
-    if run.finished:
-        return
+    samples = int(cfg.student_samples)  # for the dry run's estimate
+    inputs = {"teacher": teacher_source.fingerprint()}
+    run = Run.open("distill", cfg, source, data, inputs=inputs, samples=samples, frozen=[teacher_source])
     engine = Engine(Model.load(source, cfg), cfg, partial(make_optimizer, cfg=cfg))
     teacher = Engine(Model.frozen(teacher_source, cfg), cfg)
     untaught = range(n_tokens, source.vocab_size)
@@ -146,24 +141,20 @@ def main(cfg: Config) -> None:
 
     with run.saving_on_outage(engine):
         for step in run.remaining_steps():
-            examples = answered([data[row] for row in plan.rows(step)], step)
+            examples = answered([data[row] for row in run.plan.rows(step)], step)
             n_targets = sum(example.n_targets for example in examples)
             for batch in engine.accumulate(examples):
                 out = engine(batch, score=against(teacher, batch, n_tokens, cfg), summed=True)
-                balance = out.balance / len(examples)  # 0, unless the model is a mixture of experts
-                loss = out.score / n_targets + cfg.balance_coef * balance
+                loss = out.score / n_targets + out.router_loss
                 engine.backward(loss)
                 cross_entropy, kl = out.aux / n_targets
                 metrics.add(loss=loss, cross_entropy=cross_entropy, kl=kl)
-                metrics.add_routing(balance, out.load)
-            grad_norm = engine.step(plan.lr(step))
-            run.log(grad_norm=grad_norm, tokens=sum(example.n_tokens for example in examples), **metrics.pop())
+            grad_norm = engine.step(run.plan.lr(step))
+            run.log(grad_norm=grad_norm, **metrics.pop())
             if run.eval_due():
                 run.log_eval("eval", held_out_metrics())
             if run.save_due():
                 run.save(engine)
-            if run.interrupted():
-                run.exit()
 
     run.log_eval("final_eval", held_out_metrics())
     run.export(engine)

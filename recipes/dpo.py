@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from safetensors.numpy import load, save
 from torch import Tensor
 
-from common import Batch, Engine, Example, Metrics, Model, Plan, Run, decay_groups, flag, join, launch
+from common import Batch, Engine, Example, Metrics, Model, Run, decay_groups, flag, join, launch
 from data_tools import ChatData, ChatFlags, Encoder, Row
 
 REFERENCE_FILE = "reference.logp"
@@ -99,8 +99,6 @@ def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Op
 
 
 def evaluate(engine: Engine, pairs: Sequence[Example], cfg: Config) -> dict[str, float]:
-    if not pairs:
-        return {}
     metrics = Metrics()
     for batch in engine.evaluate(pairs):
         metrics.add(**pair_terms(batch, engine(batch).logp, cfg))
@@ -110,15 +108,10 @@ def evaluate(engine: Engine, pairs: Sequence[Example], cfg: Config) -> dict[str,
 def main(cfg: Config) -> None:
     encoder = Encoder.of(cfg)
     data = ChatData(cfg, encoder, partial(example_of, encoder=encoder))
-    plan = Plan(cfg, join().size, data.sizes, cfg.weights)
-    if cfg.dry_run:
-        return Run.preview(cfg, plan, encoder.source, data.lengths)
-    starting_model = encoder.source.fingerprint()
-    run = Run("dpo", cfg, plan, {"model": starting_model, **data.fingerprints})
-    if run.finished:
-        return
+    run = Run.open("dpo", cfg, encoder.source, data)
     model = Model.load(encoder.source, cfg, dropout=False)
     engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg))
+    starting_model = encoder.source.fingerprint()
     arithmetic = [str(engine.dtype), cfg.quantize, run.code_fingerprint]  # a copy may edit the model
     identity = json.dumps([starting_model, starting_model.parts, arithmetic, data.fingerprints, cfg.eval_rows])
     reference = reference_table(engine, data, run, identity)
@@ -129,23 +122,19 @@ def main(cfg: Config) -> None:
         run.log_eval("initial_eval", held_out_metrics())
 
     for step in run.remaining_steps():
-        pairs = [data[row].with_values(reference=reference[row]) for row in plan.rows(step)]
+        pairs = [data[row].with_values(reference=reference[row]) for row in run.plan.rows(step)]
         for batch in engine.accumulate(pairs):
             out = engine(batch)
             means = {name: term.sum() / len(pairs) for name, term in pair_terms(batch, out.logp, cfg).items()}
-            balance = out.balance / len(pairs)  # 0, unless the model is a mixture of experts
-            loss = means.pop("loss") + cfg.balance_coef * balance
+            loss = means.pop("loss") + out.router_loss
             engine.backward(loss)
             metrics.add(loss=loss, **means)
-            metrics.add_routing(balance, out.load)
-        grad_norm = engine.step(plan.lr(step))
-        run.log(grad_norm=grad_norm, tokens=sum(pair.n_tokens for pair in pairs), **metrics.pop())
+        grad_norm = engine.step(run.plan.lr(step))
+        run.log(grad_norm=grad_norm, **metrics.pop())
         if run.eval_due():
             run.log_eval("eval", held_out_metrics())
         if run.save_due():
             run.save(engine)
-        if run.interrupted():
-            run.exit()
 
     run.log_eval("final_eval", held_out_metrics())
     run.export(engine)

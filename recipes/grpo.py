@@ -41,7 +41,7 @@ from common import (
     require,
     say,
 )
-from data_tools import Agent, AgentFlags, Encoder, PromptData, PromptFlags, Rewards
+from data_tools import Agent, AgentFlags, Encoder, PromptData, PromptFlags, Rewards, Toolbox
 
 
 @dataclass(kw_only=True)
@@ -80,10 +80,8 @@ class Config(AgentFlags, SamplerFlags, PromptFlags):
     eval_samples: int = flag(0, at_least=0, may_change=True)
     """Evaluate also on this many samples of each prompt, for avg@k."""
     stop_at: list[str] = flag([], may_change=True)
-    """FIGURE=VALUE: end the run once an evaluation reaches all of these."""
+    """METRIC=VALUE: end the run once an evaluation reaches all of these."""
     min_steps_before_stop: int = flag(0, may_change=True)
-    dry_run: bool = False
-    """Encode the prompts into the cache, say what the run would take, fetch the model, and stop."""
 
     lr: float = 1e-6
     schedule: Literal["cosine", "constant", "linear", "wsd"] = "constant"
@@ -247,12 +245,10 @@ def accumulate_gradient(
         start = batch["reference"] if cfg.beta else out.logp.detach()
         importance, is_cut = correction(old, batch, cfg)
         losses, clipped, kl = token_losses(out.logp, old, start, importance * batch["advantage"], batch, cfg)
-        balance = out.balance / max(1, len(examples))  # 0, unless the model is a mixture of experts
-        loss = (losses * batch["weight"]).sum() + cfg.balance_coef * balance
+        loss = (losses * batch["weight"]).sum() + out.router_loss
         engine.backward(loss)
         metrics.add(loss=loss, clip_share=clipped / n_targets, kl=kl / n_targets)
         metrics.add(sampler_gap=(old - batch["sampled"]).abs() / n_targets, cut_share=is_cut / n_targets)
-        metrics.add_routing(balance, out.load)
         old_logp.append((batch, old))
     return old_logp
 
@@ -264,19 +260,15 @@ def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Op
 def main(cfg: Config) -> None:
     encoder = Encoder.of(cfg)
     source = encoder.source
-    agent = Agent(cfg, encoder)
+    toolbox = Toolbox(cfg, encoder)  # which puts any tools into the prompts
     data = PromptData(cfg, encoder, Rewards.need_answers(cfg.reward))
     plan = Plan(cfg, join().size, data.sizes, reuse=cfg.updates_per_rollout * cfg.minibatches)
-    rewards = Rewards.of(cfg, agent, data.columns, plan.steps)
+    rewards = Rewards.of(cfg, toolbox, data.columns, plan.steps)
     require(not cfg.stop_at or (data.held_out and cfg.eval_steps), "--stop-at needs held-out prompts and --eval-steps")
     require(all(0 <= n < source.vocab_size for n in cfg.suppress_tokens), "--suppress-tokens: no such token id")
-    if cfg.dry_run:
-        references = [source] if cfg.beta and (source.is_adapter or not cfg.lora_r) else []
-        return Run.preview(cfg, plan, source, data.train.lengths, cfg.group_size, references)
-    inputs = {"model": source.fingerprint(), "reward": rewards.fingerprint(), **data.fingerprints}
-    run = Run("grpo", cfg, plan, inputs)
-    if run.finished:
-        return
+    references = [source] if cfg.beta and (source.is_adapter or not cfg.lora_r) else []  # for the dry run's estimate
+    inputs = {"reward": rewards.fingerprint()}
+    run = Run.open("grpo", cfg, source, data, plan, inputs, samples=cfg.group_size, frozen=references)
     run.stop_at(cfg.stop_at, cfg.min_steps_before_stop)
     model = Model.load(source, cfg, dropout=False)
     engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg))
@@ -284,7 +276,7 @@ def main(cfg: Config) -> None:
     of_adapter = [re.search("lora_|modules_to_save|trainable_tokens", name) for name in engine.trained]
     only_new_adapter = not source.is_adapter and all(of_adapter)
     reference = Engine(Model.frozen(source, cfg), cfg) if cfg.beta and not only_new_adapter else engine
-    sampler = agent.sampler = Sampler(
+    sampler = Sampler(
         engine,
         cfg,
         max_new_tokens=cfg.max_new_tokens,
@@ -294,6 +286,7 @@ def main(cfg: Config) -> None:
         suppress=cfg.suppress_tokens,
         with_entropy=True,
     )
+    agent = Agent(cfg, encoder, sampler, toolbox)
     held_out_metrics = partial(agent.evaluate, data.held_out, rewards, run, cfg.eval_samples)
     metrics = Metrics()
     if not run.resume(engine):
@@ -323,16 +316,13 @@ def main(cfg: Config) -> None:
                 rollout.old_logp = engine.collect(old_logp)
             run.state["rollout"] = vars(rollout) if is_reused else None
 
-            figures: dict = rollout.figures | metrics.pop() | ({} if cfg.beta else {"kl": None})
-            figures |= {"sampling_sec": sampled - started - scoring, "reward_sec": scoring}
-            tokens = sum(example.n_tokens for example in examples)
-            run.log(grad_norm=grad_norm, tokens=tokens, **figures, update_sec=time.monotonic() - sampled)
+            logged: dict = rollout.figures | metrics.pop() | ({} if cfg.beta else {"kl": None})
+            logged |= {"sampling_sec": sampled - started - scoring, "reward_sec": scoring}
+            run.log(grad_norm=grad_norm, **logged, update_sec=time.monotonic() - sampled)
             if run.eval_due():
                 run.log_eval("eval", held_out_metrics())
             if run.save_due():
                 run.save(engine)
-            if run.interrupted():
-                run.exit()
 
     run.log_eval("final_eval", held_out_metrics())
     run.export(engine)

@@ -42,14 +42,6 @@ from data_tools import Encoder, PromptData, PromptFlags, Rewards
 
 Score = Callable[[Tensor, slice], Tensor]
 
-ALIASES = {
-    "model_path": "model",
-    "train_data": "data",
-    "save_root": "out",
-    "effective_batch": "global_batch",
-    "learning_rate": "lr",
-    "wandb_name": "wandb_run_name",
-}
 HEADROOM = 0.7  # of the free memory; the rest is for fragmentation and the backward pass's own tensors
 
 
@@ -72,8 +64,6 @@ class Config(SamplerFlags, PromptFlags):
     """Full-length samples per forward pass, in place of --micro-tokens; auto measures how many fit."""
     eval_samples: int = flag(0, at_least=0, may_change=True)
     """Evaluate also on this many samples of each prompt, for avg@k and pass@k, and on its greedy answer."""
-    dry_run: bool = False
-    """Encode the prompts into the cache, say what the run would take, fetch the model, and stop."""
     batch_size: int = 0
     """With none of the three batch flags, an update has 64 samples."""
     grad_accum: int = 0
@@ -109,9 +99,9 @@ def free_bytes(device: torch.device) -> float:
     return free / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def pass_bytes(engine: Engine, prompt: int, length: int, count: int, score: Score) -> int:
+def pass_bytes(engine: Engine, prompt: int, length: int, count: int, score: Score, cfg: Config) -> int:
     """The memory of a real pass over `count` samples, whose loss weighs nothing."""
-    device = engine.world.device
+    device = join().device
     examples = [Example.of([0] * prompt + [n + 1] * length, first_target=prompt) for n in range(count)]
     saved: dict[int, int] = {}
 
@@ -124,22 +114,21 @@ def pass_bytes(engine: Engine, prompt: int, length: int, count: int, score: Scor
         torch.cuda.reset_peak_memory_stats()
     engine.model.train()
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        out = engine(Batch(examples, range(count), device), score=score, summed=True)
+        out = engine(Batch.of(examples, device), score=score, summed=True)
     engine.backward(out.score * 0)
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     # A CPU keeps no count, so add up what autograd held. Checkpointing hides the one layer being recomputed.
-    is_checkpointed = getattr(engine.cfg, "gradient_checkpointing", False)
-    return sum(saved.values()) * (3 if is_checkpointed else 1)
+    return sum(saved.values()) * (3 if cfg.gradient_checkpointing else 1)
 
 
-def samples_that_fit(engine: Engine, prompt: int, length: int, most: int, score: Score) -> int:
+def samples_that_fit(engine: Engine, prompt: int, length: int, most: int, score: Score, cfg: Config) -> int:
     """The same on every rank. Trying sizes until one fails is no option: that kills a CPU and hangs sharded ranks."""
-    world, cfg = engine.world, engine.cfg
+    world = join()
     if most == 1:
         return 1
-    two = pass_bytes(engine, prompt, length, 2, score)
-    one = pass_bytes(engine, prompt, length, 1, score)  # second, when the gradients exist already
+    two = pass_bytes(engine, prompt, length, 2, score, cfg)
+    one = pass_bytes(engine, prompt, length, 1, score, cfg)  # second, when the gradients exist already
     each = max(two - one, one * length / (prompt + length) / 2, 1)
     is_offloaded = (cfg.offload or cfg.offload_params) and world.device.type == "cuda"
     moments = 0.0  # Adam's, which the first update makes
@@ -155,8 +144,6 @@ def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Op
 
 
 def evaluate(engine: Engine, sampler: Sampler, problems: Sequence, columns: list[str], cfg: Config) -> dict[str, float]:
-    if not problems:
-        return {}
     prompts = [problem.ids.tolist() for problem in problems]
     samples = sampler.sample(prompts, keys=[(cfg.seed, 0, n) for n in range(len(prompts))])
     examples = [Example.of(prompt + s.ids, first_target=len(prompt)) for prompt, s in zip(prompts, samples)]
@@ -166,11 +153,11 @@ def evaluate(engine: Engine, sampler: Sampler, problems: Sequence, columns: list
     found = metrics.pop(per=sum(example.n_targets for example in examples)) | sampler.metrics(samples)
     if all(problem.answer for problem in problems):  # for the log only: training never sees an answer
         check = partial(Rewards(["math"], [], columns, sampler.tokenizer), problems)
-        marks = check(samples).metrics
+        scores = check(samples).metrics
         found |= {
-            "accuracy": marks["reward"],
-            "parse_rate": marks["parse_rate"],
-            "grading_timeouts": marks["grading_timeouts"],
+            "accuracy": scores["reward"],
+            "parse_rate": scores["parse_rate"],
+            "grading_timeouts": scores["grading_timeouts"],
         }
         if k := cfg.eval_samples:
             keys = [(cfg.seed, 0, n, j) for n in range(len(prompts)) for j in range(k)]
@@ -189,11 +176,7 @@ def main(cfg: Config) -> None:
     is_checkable = data.held_out and all(problem.answer for problem in data.held_out)
     require(is_checkable or not cfg.eval_samples, "--eval-samples needs held-out prompts that all have an answer")
     plan = Plan(cfg, join().size, data.sizes, fill=True)
-    if cfg.dry_run:
-        return Run.preview(cfg, plan, source, data.train.lengths, samples=1)
-    run = Run("one_shot_em", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
-    if run.finished:
-        return
+    run = Run.open("one_shot_em", cfg, source, data, plan, samples=1)
     engine = Engine(Model.load(source, cfg), cfg, partial(make_optimizer, cfg=cfg))
     sampler = Sampler(
         engine,
@@ -211,10 +194,10 @@ def main(cfg: Config) -> None:
     resumed = run.resume(engine)
 
     size = cfg.micro_batch_size
-    longest = int(data.train.lengths.max())
+    longest = int(data.lengths.max())
     if size == "auto":
         length = min(cfg.max_new_tokens, (source.context or 2**30) - longest)
-        fits = samples_that_fit(engine, longest, length, -(-plan.batch // join().size), score)
+        fits = samples_that_fit(engine, longest, length, -(-plan.batch // join().size), score, cfg)
         size = run.state["micro_batch_size"] = min(fits, run.state.get("micro_batch_size", fits))
         say(f"--micro-batch-size auto: {size} samples at a time")
     if isinstance(size, int):
@@ -234,16 +217,13 @@ def main(cfg: Config) -> None:
             n_targets = sum(example.n_targets for example in examples)
             for batch in engine.accumulate(examples):
                 out = engine(batch, score=score, summed=True)
-                balance = out.balance / len(examples)  # 0, unless the model is a mixture of experts
-                loss = out.score / n_targets + cfg.balance_coef * balance
+                loss = out.score / n_targets + out.router_loss
                 engine.backward(loss)
                 metrics.add(loss=loss)
-                metrics.add_routing(balance, out.load)
             grad_norm = engine.step(plan.lr(step))
 
             seconds = {"sampling_sec": sampled - started, "update_sec": time.monotonic() - sampled}
-            tokens = sum(example.n_tokens for example in examples)
-            run.log(grad_norm=grad_norm, tokens=tokens, **metrics.pop(), **sampler.metrics(samples), **seconds)
+            run.log(grad_norm=grad_norm, **metrics.pop(), **sampler.metrics(samples), **seconds)
             texts = [sample.text(source.tokenizer) for sample in samples]
             run.log_samples([{"prompt": problem.prompt, "completion": text} for problem, text in zip(problems, texts)])
             if run.eval_due():
@@ -253,14 +233,22 @@ def main(cfg: Config) -> None:
                 run.link(f"step_{step}", f"step-{step}")  # the published script's names, here and below
             if run.save_due():
                 run.save(engine)
-            if run.interrupted():
-                run.exit()
 
     run.log_eval("final_eval", held_out_metrics())
     run.export(engine)
     run.link("final")
     run.finish()
 
+
+# The published script's flags.
+ALIASES = {
+    "model_path": "model",
+    "train_data": "data",
+    "save_root": "out",
+    "effective_batch": "global_batch",
+    "learning_rate": "lr",
+    "wandb_name": "wandb_run_name",
+}
 
 if __name__ == "__main__":
     launch(main, Config, ALIASES)

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
-from common import Engine, Example, Metrics, Model, Plan, Run, Source, decay_groups, flag, join, launch, require
+from common import Engine, Example, Metrics, Model, Run, Source, decay_groups, flag, launch, require
 from data_tools import ChatData, ChatFlags, Encoder, Row
 
 
@@ -86,8 +86,6 @@ def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Op
 
 
 def evaluate(engine: Engine, head: nn.Linear, pairs: Sequence[Example], cfg: Config) -> dict[str, float]:
-    if not pairs:
-        return {}
     metrics = Metrics()
     for batch in engine.evaluate(pairs):
         metrics.add(**pair_terms(head(engine(batch, hidden=True).branch_ends), cfg))
@@ -100,12 +98,7 @@ def main(cfg: Config) -> None:
     if encoder.tokenizer.pad_token is None:  # the stock class needs one to score a batch
         encoder.tokenizer.pad_token = encoder.tokenizer.eos_token
     data = ChatData(cfg, encoder, partial(example_of, encoder=encoder))
-    plan = Plan(cfg, join().size, data.sizes, cfg.weights)
-    if cfg.dry_run:
-        return Run.preview(cfg, plan, source, data.lengths)
-    run = Run("reward_model", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
-    if run.finished:
-        return
+    run = Run.open("reward_model", cfg, source, data)
     model = Model.load(source, cfg, dropout=False, head=False)
     classifier = empty_classifier(model, source)
     model.stored_config = classifier.config  # checkpoints and the export are of that class, whose head is `score`
@@ -117,23 +110,19 @@ def main(cfg: Config) -> None:
         run.log_eval("initial_eval", held_out_metrics())
 
     for step in run.remaining_steps():
-        pairs = [data[row] for row in plan.rows(step)]
+        pairs = [data[row] for row in run.plan.rows(step)]
         for batch in engine.accumulate(pairs):
             out = engine(batch, hidden=True)
             means = {name: term.sum() / len(pairs) for name, term in pair_terms(head(out.branch_ends), cfg).items()}
-            balance = out.balance / len(pairs)  # 0, unless the model is a mixture of experts
-            loss = means.pop("loss") + cfg.balance_coef * balance
+            loss = means.pop("loss") + out.router_loss
             engine.backward(loss)
             metrics.add(loss=loss, **means)
-            metrics.add_routing(balance, out.load)
-        grad_norm = engine.step(plan.lr(step))
-        run.log(grad_norm=grad_norm, tokens=sum(pair.n_tokens for pair in pairs), **metrics.pop())
+        grad_norm = engine.step(run.plan.lr(step))
+        run.log(grad_norm=grad_norm, **metrics.pop())
         if run.eval_due():
             run.log_eval("eval", held_out_metrics())
         if run.save_due():
             run.save(engine)
-        if run.interrupted():
-            run.exit()
 
     run.log_eval("final_eval", held_out_metrics())
     run.export(engine, merge=True)

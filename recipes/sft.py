@@ -14,9 +14,8 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from common import Engine, Example, Metrics, Model, Plan, Run, decay_groups, join, launch
+from common import Engine, Example, Metrics, Model, Run, decay_groups, launch
 from data_tools import ChatData, ChatFlags, Encoder
 
 
@@ -25,13 +24,11 @@ class Config(ChatFlags):
     """A copy's own flags go here."""
 
 
-def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Optimizer:
+def make_optimizer(parameters: dict[str, torch.Tensor], cfg: Config) -> torch.optim.Optimizer:
     return torch.optim.AdamW(decay_groups(parameters, cfg.weight_decay), cfg.lr, cfg.betas, cfg.eps, fused=True)
 
 
 def evaluate(engine: Engine, examples: Sequence[Example]) -> dict[str, float]:
-    if not examples:
-        return {}
     metrics = Metrics()
     for batch in engine.evaluate(examples):
         metrics.add(loss=-engine(batch).logp)
@@ -41,15 +38,9 @@ def evaluate(engine: Engine, examples: Sequence[Example]) -> dict[str, float]:
 
 def main(cfg: Config) -> None:
     encoder = Encoder.of(cfg)
-    source = encoder.source
     data = ChatData(cfg, encoder)  # a copy may pass its own function from a row to an Example
-    plan = Plan(cfg, join().size, data.sizes, cfg.weights)
-    if cfg.dry_run:
-        return Run.preview(cfg, plan, source, data.lengths)
-    run = Run("sft", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
-    if run.finished:
-        return
-    model = Model.load(source, cfg)
+    run = Run.open("sft", cfg, encoder.source, data)
+    model = Model.load(encoder.source, cfg)
     engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg))
     held_out_metrics = partial(data.held_out.by_source, partial(evaluate, engine))
     metrics = Metrics()
@@ -57,23 +48,19 @@ def main(cfg: Config) -> None:
         run.log_eval("initial_eval", held_out_metrics())
 
     for step in run.remaining_steps():
-        examples = [data[row] for row in plan.rows(step)]
+        examples = [data[row] for row in run.plan.rows(step)]
         n_targets = sum(example.n_targets for example in examples)  # one denominator for all ranks and micro-batches
         for batch in engine.accumulate(examples):
             out = engine(batch, summed=True)  # the sum of the targets' log-probabilities
-            balance = out.balance / len(examples)  # 0, unless the model is a mixture of experts
-            loss = -out.logp / n_targets + cfg.balance_coef * balance
+            loss = -out.logp / n_targets + out.router_loss  # which is 0, unless the model is a mixture of experts
             engine.backward(loss)
             metrics.add(loss=loss)
-            metrics.add_routing(balance, out.load)
-        grad_norm = engine.step(plan.lr(step))
-        run.log(grad_norm=grad_norm, tokens=sum(example.n_tokens for example in examples), **metrics.pop())
+        grad_norm = engine.step(run.plan.lr(step))
+        run.log(grad_norm=grad_norm, **metrics.pop())
         if run.eval_due():
             run.log_eval("eval", held_out_metrics())
         if run.save_due():
             run.save(engine)
-        if run.interrupted():
-            run.exit()
 
     run.log_eval("final_eval", held_out_metrics())
     run.export(engine)

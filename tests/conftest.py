@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from common import process
 from helpers import cases, episodes, runs, tiny
 from helpers.ranks import Ranks
 
@@ -19,6 +20,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _session(tmp_path_factory):
     os.environ["ONEPAN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    process.configure()
     torch.set_num_threads(1)
     gc.freeze()  # otherwise every collection walks all of torch and transformers
 

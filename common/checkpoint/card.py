@@ -6,9 +6,12 @@ import textwrap
 import zlib
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-from common import cli
 from common.console import printable
+from common.flags import CommandLine
+from onepan import files
+from onepan.parts import is_adapted
 
 NAME = "README.md"
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -33,16 +36,20 @@ def _without_folders(word: str) -> str:
     return word if is_hub_name else flag + equals + _FOLDERS.sub("", value)
 
 
-def write(folder: Path, base: str, is_adapter: bool) -> None:
+def write(folder: Path, lm: Any, command_line: CommandLine) -> None:
+    """Write the card of a model or an adapter, unless someone has edited the one that is there."""
+    if not may_replace(folder):
+        return
+    base, is_adapter = lm.config.name_or_path, is_adapted(lm)
     header = {"library_name": "peft" if is_adapter else "transformers", "tags": ["onepan"]}
     if _HUB_NAME.fullmatch(base) and not Path(base).exists():  # the hub refuses a folder's path here
         header["base_model"] = base
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers", "peft"))
-    parts = [
+    sections = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
         f"# {'A LoRA adapter' if is_adapter else 'A model'} made with onepan",
         "The command:",
-        textwrap.indent(printable(cli.command(_without_folders)), "    "),
+        textwrap.indent(printable(command_line.quoted(_without_folders)), "    "),
         f"It ran on {versions}.",
     ]
-    (folder / NAME).write_bytes(_signed("\n\n".join([*parts, ""]).encode()))
+    files.write_bytes(folder / NAME, _signed("\n\n".join([*sections, ""]).encode()))

@@ -13,17 +13,19 @@ import torch
 from torch import Tensor
 
 from common.checkpoint.export import extra_place, file_keys, is_bf16, name_base
-from common.checkpoint.saving import Entry, Save
+from common.checkpoint.saving import Save
 from common.checkpoint.store import TRAINING
-from common.engine.backend import Backend, Shard
+from common.engine.backend import Backend
 from common.engine.engine import Engine
-from common.engine.trial import kind
+from common.models.model import Model
 from common.world import join
 from onepan import parts
 from onepan.errors import require
-from onepan.model.model import Model
+from onepan.optimizers.trial import kind
 from onepan.weights import lazy, model_files
-from onepan.weights.source import ADAPTER_WEIGHTS, EXTRAS
+from onepan.weights.sharded import Entry, Shard
+from onepan.weights.source import ADAPTER_WEIGHTS
+from onepan.weights.source_files import EXTRAS
 
 _TUPLE = "onepan:tuple"
 
@@ -56,8 +58,8 @@ def state_from_json(value: Any) -> Any:
 
 def _of_first_rank(tensor: Tensor) -> Shard:
     """For a tensor of which every rank has its own, such as a running mean."""
-    piece = Shard.whole(tensor)
-    return piece if join().is_main else piece._replace(values=piece.values[:0])
+    shard = Shard.whole(tensor)
+    return shard if join().is_main else shard._replace(values=shard.values[:0])
 
 
 def _encode(name: str, value: object, entries: dict[str, Entry]) -> object:
@@ -117,8 +119,8 @@ def _weights(engine: Engine, keys: Mapping[str, str]) -> dict[str, Entry]:
     first_name = parts.first_names(engine.inner.base) if engine.inner else {}
     for name, (file, key) in places.items():
         owner, own_name = tensors[first_name.get(name, name)]
-        piece = owner.shard(own_name) if own_name in owner.parameters else _of_first_rank(owner.read(own_name))
-        entries[f"weight/{name}"] = Entry(file, key, piece, must_be_finite=name in trained)
+        shard = owner.shard(own_name) if own_name in owner.parameters else _of_first_rank(owner.read(own_name))
+        entries[f"weight/{name}"] = Entry(file, key, shard, must_be_finite=name in trained)
     return entries
 
 
@@ -126,11 +128,11 @@ def _unloaded(model: Model) -> dict[str, Entry]:
     """The weights that came with the model and that its class does not load. The first rank has them."""
     held = {key: lazy.whole(tensor) for key, tensor in parts.unloaded(model.lm).items() if join().is_main}
     kinds = join().on_main(lambda: {key: (tensor.shape, tensor.dtype) for key, tensor in held.items()})
-    pieces = {
+    shards = {
         key: Shard(shape, 0, held.get(key, torch.empty(0, dtype=dtype)).flatten())
         for key, (shape, dtype) in kinds.items()
     }
-    return {key: Entry(_MODEL_FILES, key, piece, must_be_finite=False) for key, piece in pieces.items()}
+    return {key: Entry(_MODEL_FILES, key, shard, must_be_finite=False) for key, shard in shards.items()}
 
 
 def _save_configs(model: Model, folder: Path) -> None:

@@ -4,7 +4,7 @@ import copy
 import shutil
 import tempfile
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -12,14 +12,17 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from common.checkpoint import card
 from common.engine.engine import Engine
+from common.models.model import Model, find_model
+from common.models.source import Source
 from onepan import files, parts
 from onepan.errors import require
-from onepan.model.model import Model, find_model
-from onepan.weights import lazy
+from onepan.weights import lazy, tensor_files
 from onepan.weights.loading import base_under, with_towers
-from onepan.weights.model_files import save_pretrained, values_of
-from onepan.weights.source import EXTRAS, Source
+from onepan.weights.model_files import save_pretrained, save_tensors, values_of
+from onepan.weights.rounding import rounded
+from onepan.weights.source_files import EXTRAS
 
 Convert = Callable[[nn.Module, Path], PreTrainedModel]
 
@@ -105,11 +108,12 @@ def _export_adapter(engine: Engine, folder: Path, dtype: torch.dtype, tokenizer:
     stored = parts.stored_tensors(model.base)
     base_weights = {key: stored[name] for name, key in keys.items() if key == parts.base_key(name)}
     engine.world.on_main(lambda: save_pretrained(model.lm, tokenizer, folder, base_weights))
+    engine.world.on_main(lambda: card.write(folder, model.lm, engine.cfg.command_line))
 
 
 def _restore_base(model: Model, source: Source, held: Collection[str]) -> None:
     """Take the frozen weights from their files again, so that an adapter is not merged into rounded ones."""
-    base = base_under(model.base, source)
+    base = base_under(model.base, source, model.group)
     if model.is_quantized:
         from onepan.weights import nf4
 
@@ -135,7 +139,7 @@ def _export_model(
         added = {name: engine.read(name).cpu() for name in _of_other_class(model)}
         model.lm = parts.around_body(model.lm, model.stored_config, added)
     elif model.source:
-        model.lm = with_towers(model.lm, model.source)
+        model.lm = with_towers(model.lm, model.source, engine.world)
     lazy.cast(module, dtype)
     stock = set(model.lm.parameters())
     for parameter in module.parameters():
@@ -146,15 +150,36 @@ def _export_model(
         values = values_of(lm)
 
         def write() -> None:
-            try:
-                if engine.world.is_main:
-                    with files.staged(folder) as partial:
-                        shutil.copytree(scratch, partial, dirs_exist_ok=True)
-                    save_pretrained(lm, tokenizer, folder, values=values)
-            finally:
-                deque(values, maxlen=0)
+            with files.staged(folder) as partial:
+                shutil.copytree(scratch, partial, dirs_exist_ok=True)
+            save_pretrained(lm, tokenizer, folder, values=values)
+            card.write(folder, lm, engine.cfg.command_line)
 
-        engine.world.each(write)
+        _write_on_main(engine, write, values)
+
+
+def _export_module(engine: Engine, folder: Path, dtype: torch.dtype) -> None:
+    """Write a module that holds no Hugging Face model as its state dict."""
+    likes = {}
+    for name in engine.paths:
+        own_dtype = engine.shard(name).values.dtype
+        is_rounded = name in engine.parameters and own_dtype.is_floating_point
+        likes[name] = tensor_files.like(engine.shapes[name], dtype if is_rounded else own_dtype)
+    values = ((name, rounded(engine.read(name), like.dtype, name)) for name, like in likes.items())
+    _write_on_main(engine, lambda: save_tensors(likes, values, folder), values)
+
+
+def _write_on_main(engine: Engine, write: Callable[[], None], values: Iterator[object]) -> None:
+    """Write on the first rank, while all ranks go through the `values`, each of which is a collective."""
+
+    def take_part() -> None:
+        try:
+            if engine.world.is_main:
+                write()
+        finally:
+            deque(values, maxlen=0)
+
+    engine.world.each(take_part)
 
 
 def export_weights(
@@ -162,7 +187,9 @@ def export_weights(
 ) -> set[str]:
     """The model or its adapter. Returns the tensors that the folder now stands for. All ranks call this."""
     model = engine.inner
-    assert model
+    if model is None:
+        _export_module(engine, folder, dtype)
+        return {*engine.paths}
     tokenizer = model.source and model.source.tokenizer
     if parts.is_adapted(model.lm) and not (merge or convert):
         _export_adapter(engine, folder, dtype, tokenizer)

@@ -11,9 +11,9 @@ from torch import Tensor
 from common.checkpoint import store
 from common.checkpoint.contents import changing, engines_of, optimized_of, tensors_of
 from common.engine.engine import Engine
-from common.engine.trial import kind
 from onepan import parts
 from onepan.errors import require
+from onepan.optimizers.trial import kind
 from onepan.weights import lazy, tensor_files
 
 

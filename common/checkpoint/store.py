@@ -3,7 +3,6 @@
 import itertools
 import json
 import shutil
-import zlib
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -12,23 +11,15 @@ from typing import Any
 
 from common.console import say
 from common.stored_run import STATE, checkpoints
-from common.world import ALONE, World
 from onepan import files
 from onepan.errors import Failure, first_line, require
+from onepan.group import ALONE, Group
 
 FORMAT = 2
 PARTIAL = ".checkpoint.partial"
 TRAINING = "training"  # the folder for what only a resume needs
 # What is ours in a folder whose STATE cannot be read.
 _TENSOR_FILES = ("tensors-[0-9]*.safetensors", "model-[0-9]*.safetensors", "training/tensors-[0-9]*.safetensors")
-
-
-def crc(path: Path) -> int:
-    value = 0
-    with path.open("rb") as stream:
-        while chunk := stream.read(2**24):
-            value = zlib.crc32(chunk, value)
-    return value
 
 
 def _names(folder: Path) -> list[str]:
@@ -114,7 +105,7 @@ def _state(folder: Path) -> dict[str, Any]:
         return {**state, "files": state["files"]}
 
 
-def verified(folder: Path, world: World = ALONE, model_only: bool = False) -> dict[str, Any]:
+def verified(folder: Path, world: Group = ALONE, model_only: bool = False) -> dict[str, Any]:
     """Its state, if its tensor files are all there and unchanged. The ranks that see them share the reading."""
     state = world.on_main(partial(_state, folder))
     readers = [rank for rank, sees in enumerate(world.gather(world.is_main or holds(folder, state))) if sees]
@@ -123,14 +114,14 @@ def verified(folder: Path, world: World = ALONE, model_only: bool = False) -> di
         with _reading(folder):
             for (name, expected), reader in zip(state["files"].items(), itertools.cycle(readers)):
                 is_needed = not (model_only and name.startswith(f"{TRAINING}/"))
-                if is_needed and reader == world.rank and crc(folder / name) != expected:
+                if is_needed and reader == world.rank and files.crc(folder / name) != expected:
                     raise ValueError(f"{name} is truncated or changed")
 
     world.each(check)
     return state
 
 
-def newest(out: Path, world: World = ALONE, model_only: Container[int] = ()) -> dict[str, Any] | None:
+def newest(out: Path, world: Group = ALONE, model_only: Container[int] = ()) -> dict[str, Any] | None:
     """The state of the newest intact checkpoint after step 0. At the steps `model_only`, TRAINING may be missing."""
     for step, folder in world.on_main(lambda: checkpoints(out)):
         try:

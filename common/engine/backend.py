@@ -4,34 +4,18 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from common.engine.optimizers import Optimizers, State
 from common.flags import EngineFlags
 from common.world import World, join
+from onepan.optimizers.groups import Optimizers, State
 from onepan.parts import kept_in_fp32
 from onepan.weights.lazy import LazyParameter, whole
-
-
-class Shard(NamedTuple):
-    """What one rank holds of a tensor: its elements from `start` on, counted row by row."""
-
-    shape: torch.Size  # of the whole
-    start: int
-    values: Tensor  # flat, and live
-
-    @property
-    def span(self) -> slice:
-        return slice(self.start, self.start + len(self.values))
-
-    @staticmethod
-    def whole(tensor: Tensor) -> "Shard":
-        return Shard(tensor.shape, 0, tensor.detach().flatten())
+from onepan.weights.sharded import Shard
 
 
 def receive(module: nn.Module, world: World, parameters: Sequence[nn.Parameter]) -> None:

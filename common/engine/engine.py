@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,23 +17,28 @@ from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
 from common.console import say
-from common.engine.backend import Backend, Shard, receive
+from common.engine.backend import Backend, receive
 from common.engine.ddp import DDP
-from common.engine.optimizers import Optimizers
 from common.flags import EngineFlags
-from common.world import all_cores, join, keep_freed_memory
+from common.metrics import Metrics
+from common.models.model import find_model
+from common.world import join, subgroup
 from onepan import parts
 from onepan.errors import Failure, require
+from onepan.group import all_cores
 from onepan.model import patches
 from onepan.model.cost import Cost
 from onepan.model.head import Score
-from onepan.model.model import Output, find_model
+from onepan.model.model import Embed, Output
+from onepan.optimizers.groups import Optimizers
 from onepan.tree.batch import Batch, pack
 from onepan.tree.example import Example
 from onepan.weights import lazy, tensor_files
 from onepan.weights.loading import changed_base_weights, compute_dtype
 from onepan.weights.rounding import LOST_BITS, rounded
+from onepan.weights.sharded import Shard
 
+T = TypeVar("T")
 MakeOptimizer = Callable[[dict[str, Tensor]], Optimizer | Sequence[Optimizer]]
 
 MAX_SKIPS = 5  # updates in a row without a finite gradient
@@ -68,16 +73,21 @@ class Engine:
         self._last_call: tuple[tuple, dict[str, Any]] | None = None  # of a forward pass in training
         self._in_update = False  # inside `accumulate`
         self._has_accumulated = False  # since the last step
+        self.tokens = 0  # of the examples that the last step accumulated
+        self.routing: dict[str, Any] = {}  # that step's metrics of a mixture of experts
+        self._routing = Metrics()
+        self.remote: Any = None  # its samplers' connection to --sampler-url, which the run closes
         self.loss_scale = FIRST_SCALE if self.dtype == torch.float16 else 1.0
         self.extra_engines = {name: extra for name, extra in (extras or {}).items() if isinstance(extra, Engine)}
         self.extras = _container({name: x for name, x in (extras or {}).items() if not isinstance(x, Engine)})
         if self.inner:
+            self.inner.balance_coef = cfg.balance_coef
             self.inner.check(self.extras)
             require(self.inner.tree or not self.tree, f"{type(model).__name__} needs the prefix tree")
         self._name_tensors()
         self._prepare(trains=make_optimizer is not None)
         # The modules as they are before a backend changes them, without weights: the frame of every whole copy.
-        self._skeleton = self._copy(model, {id(p): nn.Parameter(torch.empty(0), False) for p in model.parameters()})
+        self._skeleton = copy.deepcopy(model, {id(p): nn.Parameter(torch.empty(0), False) for p in model.parameters()})
         if cfg.compile:
             from onepan.model.compiling import compile_blocks
 
@@ -110,11 +120,13 @@ class Engine:
         if self.inner:
             with suppress(AttributeError, TypeError):  # a config of an unknown form then only lacks its MFU
                 self.inner.cost = Cost.of(self.inner.base)  # while the weights still have their shapes
-        if self.inner and self.cfg.context_parallel > 1:
-            self.inner.split_over(self.cfg.context_parallel)
+        if self.inner and (split := self.cfg.context_parallel) > 1:
+            size = self.world.size
+            require(size % split == 0, f"--context-parallel {split} does not divide the number of ranks, {size}")
+            self.inner.split_over(subgroup(split))
         patches.without_autocast(self.model, parts.kept_in_fp32(self.model, self.dtype))
         if trains and self.inner and self.inner.source and parts.is_adapted(self.inner.lm):
-            self.written = changed_base_weights(self.inner.base, self.inner.source)
+            self.written = changed_base_weights(self.inner.base, self.inner.source, self.world)
         if not trains:
             self.model.eval()
         elif self.inner and self.inner.source and self.inner.source.stop_ids:
@@ -135,8 +147,6 @@ class Engine:
             from common.engine.zero import ZeRO as backend
         elif self.cfg.engine in ("fsdp", "zero3"):
             from common.engine.fsdp import FSDP as backend
-        if self.cfg.engine in ("fsdp", "zero3") and self.world.size > 1 and self.world.device.type == "cpu":
-            keep_freed_memory(up_to=2**17)  # gathered layers would pile up in the heap, to several times the model
         extras = [x for x in parts.stored_tensors(self.extras).values() if x.requires_grad and make_optimizer]
         return backend(self.model, self.cfg, self.dtype, extras, make_optimizers)
 
@@ -144,10 +154,6 @@ class Engine:
         by_path = dict(self.model.named_parameters())
         in_model = {name: by_path[path] for name, path in self.paths.items() if path in by_path}
         return in_model | {name: x for name, x in parts.stored_tensors(self.extras).items() if x.requires_grad}
-
-    def _copy(self, module: nn.Module, replacements: dict[int, object]) -> nn.Module:
-        source = self.inner and self.inner.source  # whose tokenizer is slow to copy
-        return copy.deepcopy(module, replacements | {id(source): source})
 
     @property
     def sharded(self) -> bool:
@@ -181,9 +187,24 @@ class Engine:
             is_dead = is_dead or not (output.score.all() and all(state.any() for state in output.branch_ends))
         return self.world.any(is_dead)
 
-    def __call__(self, batch: Batch, score: Score | None = None, summed: bool = False, hidden: bool = False) -> Output:
-        """A Model's forward. `score(logits, at)` replaces the log-probabilities, and `summed` adds them up."""
-        return self.forward(batch, score=score, summed=summed, hidden=hidden)
+    def __call__(
+        self,
+        batch: Batch,
+        score: Score | None = None,
+        summed: bool = False,
+        hidden: bool = False,
+        layers: Sequence[int] = (),
+        embed: Embed | None = None,
+    ) -> Output:
+        """Run a Model's forward pass. `score(logits, at)` replaces the log-probabilities, and `summed` adds them up."""
+        out: Output = self.forward(batch, score=score, summed=summed, hidden=hidden, layers=layers, embed=embed)
+        if self._in_update:
+            self._routing.add_routing(out.balance / max(1, batch.update_size), out.load)
+        return out
+
+    def call(self, function: Callable[..., T], *args: object) -> T:
+        """Run `function(model, *args)` as one forward pass, in which it may use any part of the Model."""
+        return self.forward(*args, method=function)
 
     def logits(self, batch: Batch) -> Callable[[slice], Tensor]:
         """A teacher's view: a function that gives the logits of the batch's targets `at`."""
@@ -202,22 +223,26 @@ class Engine:
         finally:
             self._set_mode(training=self._in_update)
 
-    def _batches(self, examples: Sequence[Example]) -> list[Batch]:
+    def _batches(self, examples: Sequence[Example], padded: bool) -> list[Batch]:
         if self.inner:
             self.inner.notice_edits()
         if self.cfg.context_parallel > 1:
             from onepan.tree.context_parallel import partition
 
-            mine = partition(examples, self.cfg.context_parallel, self.micro_tokens)
+            mine = partition(examples, self.world, self.cfg.context_parallel, self.micro_tokens)
         else:
             tokens = 1 if self.inner and self.inner.sees_padding else self.micro_tokens  # each example then runs alone
-            mine = pack(examples, self.world.size, tokens, self.tree)[self.world.rank]
+            mine = pack(examples, self.world.size, tokens, self.tree and not padded)[self.world.rank]
         return [Batch([examples[n] for n in indices], indices, self.world.device, examples) for indices in mine]
 
-    def accumulate(self, examples: Sequence[Example]) -> Iterator[Batch]:
-        """This rank's micro-batches of an update. Every rank passes all examples, and runs each batch it gets."""
-        batches = self._batches(examples)
+    def accumulate(self, examples: Sequence[Example], padded: bool = False) -> Iterator[Batch]:
+        """Give this rank's micro-batches of an update. Every rank passes all examples, and runs each batch it gets.
+
+        With `padded`, --micro-tokens counts a batch as padded rows, for a call that shares no tokens.
+        """
+        batches = self._batches(examples, padded)
         self._set_mode(training=True)
+        self.tokens = self.tokens * self._has_accumulated + sum(example.n_tokens for example in examples)
         self._in_update = self._has_accumulated = True
         try:
             for batch in batches:
@@ -226,10 +251,10 @@ class Engine:
         finally:
             self._in_update = False
 
-    def evaluate(self, examples: Sequence[Example]) -> Iterator[Batch]:
+    def evaluate(self, examples: Sequence[Example], padded: bool = False) -> Iterator[Batch]:
         """The same, without dropout or gradients."""
         with self.reading():
-            yield from self._batches(examples)
+            yield from self._batches(examples, padded)
 
     def collect(self, found: Sequence[tuple[Batch, Tensor]]) -> list[list[float]]:
         """From this rank's batches, each with a value per target, to a list per example of all ranks' batches."""
@@ -255,6 +280,7 @@ class Engine:
         self.backend.masters_changed()
         require(norm or self._has_accumulated, "an engine has no gradient: only its own accumulate gives one")
         self._has_accumulated = False
+        self.routing = self._routing.pop() if self.inner and self.inner.top_k else {}
         if math.isfinite(norm):
             self.updates, self.skips = self.updates + 1, 0
             if self.dtype == torch.float16:
@@ -328,7 +354,7 @@ class Engine:
         return model.eval()
 
     def _empty_copy(self) -> nn.Module:
-        model = self._copy(self._skeleton, {})
+        model = copy.deepcopy(self._skeleton)
         for ours, live in zip(model.buffers(), self.model.buffers()):  # the frame's are uninitialised on most ranks
             ours.copy_(live)
         return model

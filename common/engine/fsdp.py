@@ -11,13 +11,14 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from common.engine.backend import Backend, Shard, is_like, local, readable_everywhere, receive
-from common.engine.optimizers import Optimizers, State
-from common.engine.trial import kind, step_alone
+from common.engine.backend import Backend, is_like, local, readable_everywhere, receive
 from onepan.errors import require
+from onepan.optimizers.groups import Optimizers, State
+from onepan.optimizers.trial import kind, step_alone
 from onepan.parts import blocks
 from onepan.weights.lazy import part
 from onepan.weights.rounding import round_into
+from onepan.weights.sharded import Shard
 
 
 class FSDP(Backend):

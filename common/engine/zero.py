@@ -16,13 +16,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
-from common.engine.backend import Backend, Shard, is_like, readable_everywhere, receive, squared_norm
-from common.engine.optimizers import Optimizers, State
-from common.engine.trial import kind
+from common.engine.backend import Backend, is_like, readable_everywhere, receive, squared_norm
 from onepan.errors import require
+from onepan.optimizers.groups import Optimizers, State
+from onepan.optimizers.trial import kind
 from onepan.parts import blocks
 from onepan.weights.lazy import LazyParameter, part, whole
 from onepan.weights.rounding import round_into, rounded
+from onepan.weights.sharded import Shard
 
 
 def _prepare_process() -> None:
@@ -159,7 +160,7 @@ class ZeRO(Backend):
         return math.hypot(float(self.zero._global_grad_norm), self._extra_norm)
 
     def _clipped_step(self) -> None:
-        """DeepSpeed calls this for each flat piece of the weights, once it knows their gradient's norm."""
+        """DeepSpeed calls this for each flat shard of the weights, once it knows their gradient's norm."""
         norm = self._norm()
         if math.isfinite(norm):
             if self._clip_factor(norm) != 1:
@@ -245,11 +246,11 @@ class ZeRO(Backend):
             return super().write(tensor, value)
         if value.shape != self._shapes[tensor]:
             value = value.expand(self._shapes[tensor])
-        piece, name = self.shard(tensor), self._names[tensor]
-        mine = part(value, piece.span).float()
-        round_into(piece.values, mine, name, piece.start)
+        shard, name = self.shard(tensor), self._names[tensor]
+        mine = part(value, shard.span).float()
+        round_into(shard.values, mine, name, shard.start)
         if self.sharded:
-            round_into(self._shard(tensor, tensor.ds_tensor).values, mine, name, piece.start)
+            round_into(self._shard(tensor, tensor.ds_tensor).values, mine, name, shard.start)
         if tensor.numel():  # whole on this rank, as small ones stay even at stage 3
             round_into(tensor.data, whole(value).float(), name)
 
@@ -270,5 +271,5 @@ class ZeRO(Backend):
         for key, value in flat.items():
             if key not in held:
                 held[key] = torch.zeros_like(master, dtype=value.dtype)
-            piece = self._within(held[key], parameter)
-            piece.values.copy_(part(value, piece.span))
+            shard = self._within(held[key], parameter)
+            shard.values.copy_(part(value, shard.span))

@@ -1,121 +1,32 @@
-"""Whose folder --out is: free, this run's to resume, finished, or another's and refused."""
+"""The run's hold on --out: its lock and record, the files of the recipe's own, and clearing it for --overwrite."""
 
-from collections.abc import Collection
+import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
+from common import signals
 from common.checkpoint import card, store
 from common.console import say
-from common.credentials import hidden
+from common.fingerprint import digest
+from common.flags import RunFlags
 from common.models import kept_base
-from common.run import best, changes, log
-from common.run.changes import Change
+from common.models.source import Source
+from common.paths import lock_folder
+from common.run import best, curves, log, record
+from common.run.claim import MERGED, RECORDS, claim
 from common.run.record import SOURCE
-from common.stored_run import CONFIG, DONE, LOG, Record, checkpoints, read, record_in
+from common.schedule import Plan
+from common.stored_run import CONFIG, DONE, LOG, Record, checkpoints
 from common.world import join
 from onepan import files
-from onepan.errors import UserError, require
 
-MERGED = "merged"
-_OUTPUTS = ("*.safetensors", "*config.json", "tokenizer.json", "checkpoint-*", "step-*", MERGED, "extras")
 _EXPORTED = ("*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt", "modeling_*.py", "configuration_*.py")
 _LINKED = ".linked"  # marks a folder as ours
 _OURS = ["config.json", "generation_config.json", "adapter_config.json", "chat_template.jinja", _LINKED]
 _OURS += ["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "*processor_config.json", "seminat_config.json"]
 _OURS += ["model.safetensors*", "model-?????-of-?????.safetensors", "adapter_model.safetensors", "seminat.safetensors"]
 _OURS += [MERGED, f"{MERGED}-step-*/", "step[-_][0-9]*/", "final/", "extras/*.safetensors", "extras/*/", "extras/"]
-_RECORDS = ("curves.png", DONE, LOG, log.SAMPLES, log.EVAL_SAMPLES)
-
-
-class Rules(NamedTuple):
-    """What the flags say about a resume."""
-
-    defaults: Record
-    may_change: Collection[str]
-    shape_export: set[str]
-    allowed: Collection[str]
-
-
-class Claim(NamedTuple):
-    finished: bool
-    record: Record  # for CONFIG
-    saved: dict[str, Any] | None = None  # the state of the checkpoint to resume from
-    changes: tuple[Change, ...] = ()  # in spite of which it resumes
-    replaces_run: bool = False  # by --overwrite
-
-
-def _run_around(out: Path) -> Path | None:
-    """If this is a first phase, the run that has started from its export."""
-    around = out.absolute().parent
-    model = read(around / CONFIG).get("settings", {}).get("model", "") if (around / CONFIG).exists() else ""
-    return around if Path(model).name == out.absolute().name else None
-
-
-def _wants_export(out: Path, before: Record, now: Record, names: set[str]) -> bool:
-    if _run_around(out):
-        return False
-    lacks_merged = (out / "adapter_config.json").exists() and not (out / MERGED).exists()
-    if "merge" in names and now["settings"].get("merge") and lacks_merged:
-        return True
-    return any(
-        now["settings"][name] != before["settings"].get(name, now["settings"][name]) for name in names - {"merge"}
-    )
-
-
-def _earlier(out: Path) -> Record | None:
-    """The record of the run in the folder, if it has come far enough to be protected."""
-    if not (out / CONFIG).exists():
-        taken = [path.name for pattern in (*_OUTPUTS, *_RECORDS) for path in out.glob(pattern)]
-        require(not taken, f"--out {out} holds files that a run would overwrite ({', '.join(taken[:3])})")
-    before = record_in(out)
-    return before and hidden(before)  # older records hold credentials
-
-
-def _is_overwritten(out: Path, before: Record, now: Record, found: list[Change]) -> bool:
-    """A job that is queued again has --overwrite too, and must not lose what it has done."""
-    is_done = ((_run_around(out) or out) / DONE).exists()
-    is_this_command = before["settings"] == now["settings"] and not found
-    if not now["settings"].get("overwrite") or (is_this_command and not is_done):
-        return False
-    for name in now["fingerprints"].keys() & now["settings"].keys():
-        path = Path(str(now["settings"][name])).resolve()
-        is_inside = path == out.resolve() or (path.parent == out.resolve() and not (path / CONFIG).exists())
-        require(not (is_inside and path.is_dir()), f"--overwrite would delete --{name} {now['settings'][name]}")
-    return True
-
-
-def claim(out: Path, record: Record, rules: Rules) -> Claim:
-    """All ranks call this, with the same record. It changes nothing in the folder."""
-    world = join()
-    before, is_done = world.on_main(lambda: (_earlier(out), (out / DONE).exists()))
-    if not before:
-        return Claim(False, record)
-    found = changes.between(before, record, rules.defaults, rules.may_change)
-    if world.on_main(lambda: _is_overwritten(out, before, record, found)):
-        return Claim(False, record, replaces_run=True)
-    refusal = changes.refusal(found, rules.allowed)
-    require(not refusal, f"--out {out} holds another run: {refusal}")
-    only_exports = is_done and record["steps"] <= before["steps"]
-    if only_exports and not world.on_main(lambda: _wants_export(out, before, record, rules.shape_export)):
-        edits = "; ".join(change.text for change in found if change.is_edit)
-        require(not edits, f"--out {out} is finished, but {edits}. Choose another --out, or add --overwrite")
-        return Claim(True, before)
-    saved = store.newest(out, world, model_only=[world.on_main(lambda: last_step(out))] if only_exports else [])
-    reached = saved["step"] if saved else 0
-    if not saved and (is_done or world.on_main(lambda: store.has_weights(out))):
-        raise UserError(
-            f"{out} has no whole checkpoint left to {'export from' if only_exports else 'train on from'}. Pass it or "
-            "one of its checkpoints as the --model of another --out, or start afresh with --overwrite"
-        )
-    require(reached <= record["steps"], f"{out} is at step {reached}, past this --max-steps or --epochs")
-    history = before.get("changes", []) + [{"step": reached, "change": change.text} for change in found]
-    lasting = {"id": before["id"], "changes": history, "lora_rules": before.get("lora_rules", 0)}
-    return Claim(False, record | lasting, saved, tuple(found))
-
-
-def last_step(out: Path) -> int:
-    return max((line["step"] for line in log.read(out / LOG)), default=0)
 
 
 def _clear_export(folder: Path) -> None:
@@ -139,7 +50,7 @@ def clear(out: Path) -> None:
         (out / best.LINK).unlink()
     kept_base.remove(out)
     _clear_export(out)
-    for path in [*(out / name for name in _RECORDS), *out.glob(f"{SOURCE}/*-until-step-*.py")]:
+    for path in [*(out / name for name in RECORDS), *out.glob(f"{SOURCE}/*-until-step-*.py")]:
         path.unlink(missing_ok=True)
 
 
@@ -154,8 +65,71 @@ def link_export(export: Path, other: Path) -> None:
             files.link(path, partial / path.name)
 
 
-def retire_merged(out: Path, step: int) -> None:
-    """Call before training on from `step`, since the next export need not write a merged model."""
-    if (out / MERGED).is_dir() and not (out / f"{MERGED}-step-{step}").exists():
-        (out / MERGED).rename(out / f"{MERGED}-step-{step}")
-        say(f"{out / MERGED} is now {MERGED}-step-{step}, since training goes on")
+class Folder:
+    """Locks --out and claims it, or refuses it. All ranks make one, and call its methods together."""
+
+    def __init__(self, recipe: str, cfg: RunFlags, plan: Plan, inputs: Mapping[str, str]) -> None:
+        self.cfg, self.out, self.world = cfg, Path(cfg.out), join()
+        self._lock: int | None = None
+
+        def lock() -> Record:
+            self._lock = lock_folder(self.out)
+            return record.describe(recipe, cfg, plan, inputs)
+
+        described = self.world.on_main(lock)
+        self.code_fingerprint = digest([described["recipe_file"], described["modules"]])
+        self.claim = claim(cfg, described)
+        if not (self.claim.finished or self.claim.saved or self.claim.replaces_run):  # those wait for the model to load
+            self.world.on_main(lambda: files.write_json(self.out / CONFIG, self.claim.record))
+
+    def prepare(self, step: int, is_over: bool) -> None:
+        """Make the folder ready for the run to go on from this step."""
+
+        def prepare() -> None:
+            if self.claim.replaces_run:
+                clear(self.out)
+            (self.out / DONE).unlink(missing_ok=True)
+            files.write_json(self.out / CONFIG, self.claim.record)
+            record.keep_source(self.cfg, self.out, step)
+            merged, retired = self.out / MERGED, self.out / f"{MERGED}-step-{step}"
+            if not is_over and merged.is_dir() and not retired.exists():  # the next export need not write one
+                merged.rename(retired)
+                say(f"{merged} is now {retired.name}, since training goes on")
+
+        self.world.on_main(prepare)
+
+    def keep_base(self, source: Source, model_flag: str) -> None:
+        """Make the adapter one for the run's own copy of its base, if another run may change the original."""
+        base, typed = Path(source.base), source.stands_for or model_flag
+
+        def keep() -> Path | None:
+            if not base.is_dir():
+                kept_base.remove(self.out)
+                return None
+            is_unsafe = kept_base.is_from_a_run(base)
+            kept = kept_base.keep(base, self.out, typed if is_unsafe and Path(typed).resolve() == base else "")
+            return kept if is_unsafe else None
+
+        source.base = str(self.world.on_main(keep) or source.base)
+
+    def write(self, name: str, content: bytes) -> None:
+        def write() -> bool:
+            is_new = not (self.out / name).is_file() or (self.out / name).read_bytes() != content
+            files.write_bytes(self.out / name, content)
+            return is_new
+
+        if self.world.on_main(write):
+            signals.tell_launcher("progress")
+
+    def finish(self, step: int, best_step: best.Best) -> None:
+        def finish() -> None:
+            best_step.link(self.out)
+            curves.plot({"": log.read(self.out / LOG)}, self.out / "curves.png")
+            files.write_text(self.out / DONE, f"{step}\n")
+
+        self.world.on_main(finish)
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None

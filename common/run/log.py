@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,8 @@ from typing import Any
 from common.console import say
 from common.credentials import redacted
 from common.flags import RunFlags
-from common.stored_run import LOG
+from common.run.changes import Change
+from common.stored_run import LOG, Record
 from onepan import files
 from onepan.errors import UserError, first_line, require
 
@@ -18,19 +19,17 @@ SAMPLES, EVAL_SAMPLES = "samples.jsonl", "eval_samples.jsonl"
 
 
 class Dashboard:
-    """`log` is the name of the file that has every metric anyway."""
-
-    def __init__(self, cfg: RunFlags, settings: dict[str, Any], run_id: str, resumed: bool, log: str) -> None:
+    def __init__(self, cfg: RunFlags, settings: dict[str, Any], run_id: str, resumed: bool) -> None:
         require(find_spec("wandb"), "--use-wandb needs wandb: pip install wandb")
         import wandb
 
         out = Path(cfg.out)
-        self._log = log
         self._run: Any = None
         names: dict[str, Any] = {
             "project": cfg.wandb_project,
             "entity": cfg.wandb_entity,
             "name": cfg.wandb_run_name or out.name,
+            "reinit": "finish_previous",  # that of a run which has failed in this process
             "settings": wandb.Settings(x_disable_meta=True),  # which has the command line, with any credentials
         }
         try:
@@ -43,7 +42,7 @@ class Dashboard:
 
     def _give_up(self, error: Exception) -> None:
         self._run = None
-        say(f"warning: wandb has failed ({first_line(error)}); training goes on, and {self._log} has every metric")
+        say(f"warning: wandb has failed ({first_line(error)}); training goes on, and {LOG} has every metric")
 
     def _send(self, send: Callable[[Any], Any]) -> None:
         try:
@@ -106,11 +105,9 @@ def _cut_after(path: Path, step: int) -> None:
 
 
 class RunLog:
-    def __init__(self, cfg: RunFlags, settings: dict[str, Any], run_id: str, resumed: bool) -> None:
+    def __init__(self, cfg: RunFlags, record: Record, resumed: bool) -> None:
         self.out = Path(cfg.out)
-        self._dashboard = None
-        if cfg.use_wandb:
-            self._dashboard = Dashboard(cfg, settings, run_id, resumed, LOG)
+        self._dashboard = Dashboard(cfg, record["settings"], record["id"], resumed) if cfg.use_wandb else None
 
     def rewind(self, step: int, is_last: bool) -> None:
         """Forget what came after the checkpoint at `step`, because it is about to happen again.
@@ -137,6 +134,20 @@ class RunLog:
         self._append(LOG, [{"event": event, "step": step, **figures}])
         if self._dashboard:
             self._dashboard.figures("train" if event == "train" else "eval", step, plain(figures))
+
+    def evaluation(self, event: str, step: int, metrics: Mapping[str, float]) -> None:
+        self.write(event, step, dict(metrics))
+        numbers = {name: value for name, value in plain(dict(metrics)).items() if isinstance(value, int | float)}
+        shown = [f"{name} {x:.4f}" if isinstance(x, float) else f"{name} {x:,}" for name, x in numbers.items()]
+        say(f"{event} at step {step}: {', '.join(shown)}")
+
+    def changes(self, step: int, changes: Sequence[Change]) -> None:
+        """Note what has changed since the run last started."""
+        for change in changes:
+            say(f"note: since this run last started, {change.text}")
+        if allowed := [change for change in changes if change.name or not change.keeps_best]:
+            keeps_best = all(change.keeps_best for change in allowed)
+            self.write("change", step, {"allowed": [change.text for change in allowed], "keeps_best": keeps_best})
 
     def samples(self, step: int, records: Sequence[dict[str, Any]], held_out: bool = False) -> None:
         name = EVAL_SAMPLES if held_out else SAMPLES

@@ -6,24 +6,7 @@ import time
 import torch
 
 from common.engine.engine import Engine
-
-# Dense bf16 TFLOP/s, from the makers' data sheets. The first entry that occurs in a device's name counts.
-PEAK_TFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "B200": 2250,
-    "A100": 312,
-    "L40S": 362,
-    "MI300X": 1307,
-}
-
-
-def peak_flops(device: torch.device) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((1e12 * tflops for part, tflops in PEAK_TFLOPS.items() if part in name), None)
+from onepan.model.cost import peak_flops
 
 
 def peak_memory(device: torch.device) -> int:

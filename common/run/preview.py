@@ -1,8 +1,8 @@
 """--dry-run: what a run would do, and whether it would fit. It needs the model's config, and no weights."""
 
-import copy
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,30 +10,22 @@ import torch
 from numpy.typing import ArrayLike
 
 from common.console import say
-from common.flags import Flags, ModelFlags, spelled
+from common.flags import Flags, SamplerFlags, spelled
+from common.models.model import lora_of
+from common.models.source import Source
 from common.run.flag_check import check_flags
 from common.schedule import Plan
 from common.world import join
 from onepan import parts
 from onepan.errors import require
 from onepan.model.memory import Setup, Sizes, need
-from onepan.weights.adapters import add_lora, follows_todays_rules, token_ids
-from onepan.weights.loading import as_trained
-from onepan.weights.source import Source
+from onepan.weights.adapter_files import Lora
+from onepan.weights.adapters import add_lora, token_ids
+from onepan.weights.building import on_meta
+from onepan.weights.loading import towers_for
 
 USABLE = 0.8  # of a GPU's memory; the rest is for its context, NCCL's buffers and fragmentation
 GIB = 2**30
-_AS_GIVEN = (
-    "gradient_checkpointing",
-    "offload",
-    "offload_params",
-    "shard_within_node",
-    "context_parallel",
-    "sample_batch",
-    "sample_sharded",
-    "cache_gib",
-    "sampler_url",
-)
 # What spares memory and leaves the result as it is. A set of the earlier ones is preferred to any later one.
 REMEDIES: list[dict[str, Any]] = [
     {"engine": "fsdp"},
@@ -47,8 +39,8 @@ REMEDIES: list[dict[str, Any]] = [
 ]
 
 
-def _sizes(source: Source, cfg: Flags) -> Sizes:
-    lm = as_trained(source, cfg).on_meta()
+def _sizes(source: Source, lora: Lora | None, is_quantized: bool) -> Sizes:
+    lm = on_meta(source, towers_for(source, lora))
     for name in parts.towers(lm):
         lm.get_submodule(name).requires_grad_(False)
     if source.is_adapter:
@@ -58,16 +50,9 @@ def _sizes(source: Source, cfg: Flags) -> Sizes:
         config.base_model_name_or_path, config.inference_mode = None, False
         config.trainable_token_indices, config.use_dora = None, False  # which are tiny, and need the weights' values
         lm = get_peft_model(lm, config, low_cpu_mem_usage=True).get_base_model()
-    elif cfg.lora_r:
-        shaping = {name: getattr(cfg, name) for name in ("lora_r", "lora_targets", "lora_modules_to_save")}
-        lm = add_lora(lm, ModelFlags(**shaping), strict=follows_todays_rules(source)).get_base_model()
-    return Sizes.of(lm, bool(cfg.quantize))
-
-
-def _with_lora(source: Source, cfg: Flags, **changes: Any) -> Sizes:
-    other = copy.copy(cfg)
-    vars(other).update(lora_r=cfg.lora_r or 16, **changes)
-    return _sizes(source, other)
+    elif lora:
+        lm = add_lora(lm, replace(lora, dora=False)).get_base_model()
+    return Sizes.of(lm, is_quantized)
 
 
 def _remedy(setup: Setup, fits: Callable[[Setup], bool], remedies: Sequence[dict[str, Any]]) -> str | None:
@@ -115,28 +100,45 @@ def preview(
     frozen: Sequence[Source] = (),
     longest: int = 0,
 ) -> None:
-    """`lengths`: each row's tokens. `samples`: how many are drawn for a row. `frozen`: models that are only read.
+    """Print what the run would take, and fetch its models. `lengths` has each row's tokens.
 
-    `longest` is the longest example, for a recipe whose rows give several.
+    For each row, so many `samples` are drawn. The `frozen` models are only read. `longest` is the longest
+    example, for a recipe whose rows give several.
     """
     check_flags(cfg)
     world, lengths = join(), np.asarray(lengths)
     gpus = cfg.gpus or world.size
     split = cfg.context_parallel
     require(gpus % split == 0, f"--context-parallel {split} does not divide the number of ranks, {gpus}")
-    token_ids(source, cfg)  # which refuses unknown ones
+    lora, sampling = lora_of(cfg, source), cfg if isinstance(cfg, SamplerFlags) else SamplerFlags()
+    if lora:
+        token_ids(source, lora)  # which refuses unknown ones
     plan = plan.on(gpus)
-    new_tokens = getattr(cfg, "max_new_tokens", 0) if samples else 0
+    new_tokens = cfg.longest_sample() if samples else 0
     _say_size(plan, lengths, samples, new_tokens)
     longest = (longest or int(lengths.max())) + new_tokens
     share = -(-plan.batch * max(1, samples) // gpus) * (int(lengths.max()) + new_tokens)  # of an update, at most
-    setup = Setup(cfg.engine, gpus, 4 if cfg.dtype == "fp32" else 2, min(cfg.micro_tokens, share), longest=longest)
-    setup = setup._replace(samples=plan.batch * samples, sample_length=longest)
-    setup = setup._replace(**{name: getattr(cfg, name) for name in _AS_GIVEN if hasattr(cfg, name)})
+    setup = Setup(
+        engine=cfg.engine,
+        gpus=gpus,
+        b=4 if cfg.dtype == "fp32" else 2,
+        micro_tokens=min(cfg.micro_tokens, share),
+        gradient_checkpointing=cfg.gradient_checkpointing,
+        longest=longest,
+        offload=cfg.offload,
+        offload_params=cfg.offload_params,
+        shard_within_node=cfg.shard_within_node,
+        context_parallel=split,
+        samples=0 if sampling.sampler_url else plan.batch * samples,
+        sample_batch=sampling.sample_batch,
+        sample_sharded=sampling.sample_sharded,
+        cache_gib=sampling.cache_gib,
+        sample_length=longest,
+    )
     own = torch.cuda.get_device_properties(world.device).total_memory / GIB if world.device.type == "cuda" else 80
     size = cfg.gpu_memory or own
-    model = _sizes(source, cfg)
-    others = [Sizes.of(other.on_meta().requires_grad_(False), bool(cfg.quantize)) for other in frozen]
+    model = _sizes(source, lora, bool(cfg.quantize))
+    others = [Sizes.of(on_meta(other).requires_grad_(False), bool(cfg.quantize)) for other in frozen]
 
     def fits(sizes: Sizes) -> Callable[[Setup], bool]:
         return lambda setup: sum(need(sizes, setup, others).values()) <= USABLE * size * GIB
@@ -149,10 +151,10 @@ def preview(
     if fits(model)(setup):
         say(f"that fits in {verdict}")
     else:
-        lora = "" if cfg.lora_r or source.is_adapter else "--lora-r 16"
-        smaller = {lora: fits(_with_lora(source, cfg))} if lora else {}
+        add_lora_flag = "" if lora or source.is_adapter else "--lora-r 16"
+        smaller = {add_lora_flag: fits(_sizes(source, Lora(16), bool(cfg.quantize)))} if add_lora_flag else {}
         if not cfg.quantize and cfg.engine in ("ddp", "fsdp"):
-            smaller[f"{lora} --quantize nf4"] = fits(_with_lora(source, cfg, quantize="nf4"))
+            smaller[f"{add_lora_flag} --quantize nf4"] = fits(_sizes(source, lora or Lora(16), True))
         ways = _advice(setup, fits(model), smaller)
         advice = "It would with one of these:" + "".join(f"\n  {way}" for way in ways)
         say(f"that does not fit in {verdict}. {advice if ways else 'Try shorter rows, or a smaller model.'}")

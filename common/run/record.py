@@ -1,7 +1,5 @@
 """What a run records of itself: command, settings and fingerprints in train_config.json, and its code in source/."""
 
-import dataclasses
-import json
 import sys
 import uuid
 from collections.abc import Mapping
@@ -10,18 +8,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from common import cli
 from common.credentials import hidden
 from common.fingerprint import Fingerprint, digest
-from common.flags import RunFlags
+from common.flags import RunFlags, settings_of
 from common.schedule import Plan
 from common.stored_run import FORMAT, Record, keeps_old_data_rules, start_date
 from common.world import join
 from onepan import files
-from onepan.errors import author_of
+from onepan.errors import PACKAGES, author_of
 
 SOURCE = "source"
-_COMMON = Path(__file__).parents[1]
+_ROOT = Path(__file__).parents[2]
 _LIBRARIES = ("torch", "transformers", "peft", "deepspeed")
 
 
@@ -41,14 +38,14 @@ def _sources(cfg: object) -> list[Path]:
 
 
 def _is_shipped(path: Path) -> bool:
-    return path.resolve().parent == _COMMON.parent / "recipes"
+    return path.resolve().parent == _ROOT / "recipes"
 
 
 def _code_digests(cfg: object) -> dict[str, Any]:
     """`onepan` is of the shared code. If it changes along with a recipe of onepan's own, that is an upgrade."""
     paths = _sources(cfg)
     recipe, *others = [digest(path.read_bytes().hex()) for path in paths] or [""]
-    shared = digest([path.read_bytes().hex() for path in sorted(_COMMON.rglob("*.py"))])
+    shared = digest([path.read_bytes().hex() for name in PACKAGES for path in sorted((_ROOT / name).rglob("*.py"))])
     modules = {path.name: value for path, value in zip(paths[1:], others)}
     return {"recipe_file": recipe, "modules": modules, "onepan": shared if paths and _is_shipped(paths[0]) else None}
 
@@ -63,31 +60,26 @@ def keep_source(cfg: object, out: Path, step: int) -> None:
         files.write_bytes(kept, text)
 
 
-def _as_stored(values: dict[str, Any]) -> Record:
-    return dict(hidden(json.loads(json.dumps(values, default=str))))
-
-
-def _given(settings: Record) -> Record:
-    """The flags that the recipe has changed, as it got them. --config has to start from those."""
-    given = _as_stored(cli.given)
-    is_this_command = given.keys() == settings.keys()
-    return {name: value for name, value in given.items() if is_this_command and value != settings[name]}
+def _given(cfg: RunFlags, settings: Record) -> Record:
+    """Give the flags that the recipe has changed, as it got them. --config has to start from those."""
+    given = cfg.command_line.settings or {}
+    return {name: value for name, value in given.items() if value != settings.get(name, value)}
 
 
 def describe(recipe: str, cfg: RunFlags, plan: Plan, inputs: Mapping[str, str]) -> Record:
     detailed = {name: value for name, value in inputs.items() if isinstance(value, Fingerprint)}
-    settings = _as_stored(dataclasses.asdict(cfg))
+    settings = hidden(settings_of(cfg))
     return {
         "format": FORMAT,
         "lora_rules": 1,  # see adapters.py
         "data_rules": int(not keeps_old_data_rules(cfg)),
         "recipe": recipe,
         **_code_digests(cfg),
-        "command": cli.command(),
+        "command": cfg.command_line.quoted(),
         "id": uuid.uuid4().hex[:12],
         "date": start_date(Path(cfg.out)).isoformat(),
         "settings": settings,
-        "given": _given(settings),
+        "given": _given(cfg, settings),
         "fingerprints": {**inputs, "global_batch": plan.batch},
         "parts": {name: value.parts for name, value in detailed.items() if value.parts},
         "files": {name: value.files for name, value in detailed.items() if value.files},

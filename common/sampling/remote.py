@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,20 +17,22 @@ from common.checkpoint.export import export_weights, file_keys
 from common.console import say
 from common.engine.engine import Engine
 from common.flags import RunFlags, SamplerFlags
+from common.models.kept_base import is_from_a_run
+from common.models.source import Source
 from common.world import join
 from onepan import parts
 from onepan.errors import ExternalFailure, UserError, require
 from onepan.model.head import log_prob
 from onepan.sampling import background
 from onepan.sampling.options import Job, Options, Request
-from onepan.sampling.served_files import for_served_class, has_masters, is_base, write_rounded_base
+from onepan.sampling.served_files import for_served_class, is_base, is_stored_in_fp32, write_rounded_base
 from onepan.sampling.servers import OURS, Servers, Weights, retried
 from onepan.tree.example import Example
 from onepan.weights.rounding import LOST_BITS
-from onepan.weights.source import Source
 
 T = TypeVar("T")
 
+OWNER = "onepan/servers"  # in the job's store: the Remote whose weights the servers have
 PROBE = "The quick brown fox"
 PROBE_TEMPERATURE = 0.7  # not 1, so that log-probabilities from before the temperature are noticed
 # Nats a token, between a server's log-probabilities and ours. Half precision gives about 0.03, and NF4 far more.
@@ -50,33 +52,25 @@ def _is_plain_lora(keys: Sequence[str]) -> bool:
 class Remote:
     """With an `engine`, the servers get its weights as they change. Without one, they get the files of `source`."""
 
-    _latest: ClassVar["Remote | None"] = None
-
     @classmethod
     def of(cls, source: Source, cfg: SamplerFlags, engine: Engine | None = None) -> "Remote":
-        """A server holds one model at a time, so all samplers of an engine share this."""
-        if not (cls._latest and engine and cls._latest.engine is engine):
-            cls.release()
-            cls._latest = cls(source, cfg, engine)
-        return cls._latest
-
-    @classmethod
-    def release(cls) -> None:
-        """Let go of the servers, and remove the weights that were written for them."""
-        latest, cls._latest = cls._latest, None
-        if latest:
-            latest.close()
+        """Give the engine's own, which all its samplers share, since a server holds one model at a time."""
+        if engine is None:
+            return cls(source, cfg, None)
+        engine.remote = engine.remote or cls(source, cfg, engine)
+        return engine.remote
 
     def __init__(self, source: Source, cfg: SamplerFlags, engine: Engine | None) -> None:
         self.source, self.engine, self.world = source, engine, join()
-        self._servers = Servers(cfg, source.context)
+        self._servers = Servers(cfg.sampler_url, cfg.sampler_timeout, cfg.sample_batch, source.context)
         self._folder = self.world.on_main(lambda: self._make_folder(cfg))
         self._state: tuple[int, int] | None = None  # of the engine, when its weights were last written
         self._written: list[Weights] = []  # those that are still needed, the newest last
         self._count = 0
         self._running: dict[Future[Any], Weights | None] = {}
         self._adapter: Weights | None = None
-        self._is_open = True
+        self._is_open, self._name = True, uuid.uuid4().hex
+        self.world.on_main(lambda: self.world.store.set(OWNER, self._name))
         atexit.register(self.close)
         source.require_language_model()
         self.context, half = self.world.on_main(self._connect)
@@ -101,8 +95,8 @@ class Remote:
             url, root = others[0]
             raise UserError(f"--sampler-url {url} serves {root}, but the adapter is for {source.base}; serve that")
         is_changed = not all(server.has_own_weights for server in servers.all)
-        if half and self.world.on_main(lambda: has_masters(source)):
-            write_rounded_base(source, half, self._folder / "base")
+        if half and self.world.on_main(lambda: is_from_a_run(Path(source.base)) and is_stored_in_fp32(source)):
+            write_rounded_base(source, half, self._folder / "base", self.world)
             servers.wanted.full = Weights(f"{OURS}base", str(self._folder / "base"))
         elif is_changed or others:
             servers.wanted.full = Weights(f"{OURS}base", source.base)
@@ -110,7 +104,7 @@ class Remote:
     def _connect(self) -> tuple[int, torch.dtype | None]:
         """The servers' context, and their dtype if any has half precision."""
         source, servers, config = self.source, self._servers, self.source.config.get_text_config()
-        for server, shape in zip(servers.cfg.sampler_url, _submit(servers.connect()).result()):
+        for server, shape in zip(servers.urls, _submit(servers.connect()).result()):
             ours = {name: getattr(config, name, size) for name, size in shape.items()}
             require(
                 shape == ours, f"--sampler-url {server} serves another model than {source.name}: {shape}, not {ours}"
@@ -170,7 +164,7 @@ class Remote:
         with engine.inner.adapter_off():
             to_base = gaps() if self._sends_adapter else to_ours
         error = UserError if self._count == 1 else ExternalFailure  # which lets the run save
-        for url, gap, gap_to_base in zip(servers.cfg.sampler_url, to_ours, to_base):
+        for url, gap, gap_to_base in zip(servers.urls, to_ours, to_base):
             if gap > 3 * gap_to_base + LEAST_GAP:
                 raise error(f"--sampler-url {url} ignores the adapter: its samples are those of {self.source.base}")
             if not gap <= (MOST_GAP_QUANTIZED if engine.inner.is_quantized else MOST_GAP):
@@ -181,7 +175,8 @@ class Remote:
 
     def start(self, jobs: Sequence[Job[T]], options: Options) -> Callable[[], list[T]]:
         """Begin the jobs with the weights as they are now. All ranks call this, and then the function that waits."""
-        require(self._is_open, "--sampler-url can serve one model at a time, and another has taken the server")
+        has_servers = self._is_open and self.world.on_main(lambda: self.world.store.get(OWNER).decode() == self._name)
+        require(has_servers, "--sampler-url can serve one model at a time, and another has taken the server")
         if self.engine:
             self._write(self.engine)
         future: Future[list[T]] = Future()

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from common.engine.engine import Engine
 from common.flags import SamplerFlags
+from common.models.model import Model
 from onepan.model.edits import OWN_FORWARD
-from onepan.model.model import Model
 from onepan.sampling.options import Job, Options, Sample
 from onepan.sampling.scheduler import jobs_of, work
 from onepan.tree.example import branch

@@ -10,7 +10,7 @@ import numpy as np
 from common.run.run import Run
 from common.sampling.sampler import Sampler
 from common.world import join
-from data_tools.agent.calls import Parser, Reply, with_calls
+from data_tools.agent.calls import Reply, with_calls
 from data_tools.agent.toolbox import Session, Toolbox, error_result
 from data_tools.chat.encoder import Encoder
 from data_tools.chat.messages import Message
@@ -27,20 +27,16 @@ Tasks = Sequence[tuple[Problem, Key]]
 
 
 class Agent:
-    """As the AgentFlags say. Make it before the prompts are read: it gives the encoder the tools to put into them."""
+    """Plays problems with a sampler. The `toolbox` is the one that was made before their prompts were read."""
 
-    sampler: Sampler  # set this once the model has loaded
-
-    def __init__(self, cfg: Any, encoder: Encoder) -> None:
+    def __init__(self, cfg: Any, encoder: Encoder, sampler: Any = None, toolbox: Toolbox | None = None) -> None:
         self.cfg, self.encoder = cfg, encoder
-        self.toolbox = Toolbox(cfg)
-        self.gives_reward = hasattr(self.toolbox.environment, "get_reward")
+        self.sampler: Sampler = sampler
+        self.toolbox = toolbox or Toolbox(cfg, encoder)
+        self.gives_reward = self.toolbox.gives_reward
         self.has_tools = bool(cfg.tools or cfg.environment)
         self._ahead: dict[tuple[Any, ...], Callable[[], list[Episode]]] = {}  # by their keys
-        self._parser = None
         if self.toolbox.schemas:
-            encoder.tools = self.toolbox.schemas
-            self._parser = Parser(encoder, self.toolbox.schemas)
             self._role_of_complaint = self._role_after_text()
 
     def _role_after_text(self) -> str:
@@ -72,8 +68,8 @@ class Agent:
             episode.turns.append(Turn(prompt, sample))
             tokens_left -= len(sample.ids)
             reply = Reply({"role": "assistant", "content": sample.text(self.encoder.tokenizer)}, [])
-            if self._parser:
-                reply = self._parser.read(prompt, sample)
+            if self.toolbox.parser:
+                reply = self.toolbox.parser.read(prompt, sample)
             yield from self._answer_calls(reply, episode, session)
             episode.has_answer = not (reply.calls or reply.problem)
             episode.finished = episode.has_answer and sample.finished
@@ -143,7 +139,7 @@ class Agent:
             counts["tool_calls"] = [episode.calls for episode in episodes]
             counts["malformed_calls"] = [episode.malformed_calls for episode in episodes]
             counts["failed_calls"] = [episode.failed_calls for episode in episodes]
-        if getattr(self.cfg, "max_staleness", 0):
+        if self.cfg.sampler_url:
             counts["staleness"] = [self.sampler.version - episode.version for episode in episodes]
         return self.sampler.metrics(episodes) | {name: float(np.mean(values)) for name, values in counts.items()}
 

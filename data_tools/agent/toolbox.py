@@ -13,10 +13,12 @@ from transformers.utils.chat_template_utils import DocstringParsingException, Ty
 
 from common.console import say
 from data_tools.agent.calculator import calculator
+from data_tools.agent.calls import Parser
 from data_tools.agent.flags import AgentFlags
 from data_tools.agent.guess import Guess
 from data_tools.agent.host import Host
 from data_tools.agent.worker import Unstoppable, Worker, described
+from data_tools.chat.encoder import Encoder
 from data_tools.rewards import user_code
 from data_tools.rewards.episode import Episode
 from data_tools.rewards.user_code import TimeIsUp
@@ -39,8 +41,10 @@ def error_result(problem: str) -> str:
 
 
 class Toolbox:
-    def __init__(self, cfg: AgentFlags) -> None:
-        self.cfg = cfg
+    """Loads --tools and --environment, and gives the encoder their schemas for the prompts that it reads."""
+
+    def __init__(self, cfg: AgentFlags, encoder: Encoder) -> None:
+        self.cfg, self.encoder = cfg, encoder
         expected = f"{', '.join(TOOLS)} or FILE.py:FUNCTION"
         functions = [TOOLS.get(spec) or user_code.load(spec, "--tools", expected) for spec in cfg.tools]
         self.environment: Any = None
@@ -58,6 +62,11 @@ class Toolbox:
             require(self.names.count(name) == 1, f"two tools have the name {name}")
         self.specs = dict(zip(self.names, cfg.tools))
         self.has_failed: set[str] = set()
+        self.gives_reward = hasattr(self.environment, "get_reward")
+        self.parser = None
+        if self.schemas:
+            encoder.tools = self.schemas
+            self.parser = Parser(encoder, self.schemas)
         self._shared, self._alone = (Host([s for s in cfg.tools if s not in TOOLS], cfg.tool_timeout) for _ in range(2))
         self._retrying = threading.Lock()
 

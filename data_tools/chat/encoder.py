@@ -13,6 +13,7 @@ import numpy as np
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from common.flags import RunFlags, SourceFlags
+from common.models.source import Source
 from common.stored_run import keeps_old_data_rules, start_date
 from common.world import join
 from data_tools.chat import pairs, shapes, targets
@@ -29,7 +30,6 @@ from onepan.errors import require
 from onepan.model.edits import is_users
 from onepan.tree.example import Branch, Example, branch
 from onepan.weights import vocab
-from onepan.weights.source import Source
 
 _READERS = ("data_tools.rows.", "data_tools.chat.", "data_tools.sets.")
 
@@ -78,8 +78,8 @@ class Encoder:
 
     def follow(self, cfg: object) -> None:
         """Take the template's options from the flags, and its date from the run."""
-        self.renderer.options = options_of(getattr(cfg, "chat_template_kwargs", None))
-        self.special_tokens = isinstance(cfg, TemplateFlags) and cfg.special_tokens
+        if isinstance(cfg, TemplateFlags):
+            self.renderer.options, self.special_tokens = options_of(cfg.chat_template_kwargs), cfg.special_tokens
         if isinstance(cfg, RunFlags):
             self.renderer.date = start_date(Path(cfg.out))
 

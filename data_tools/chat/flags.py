@@ -30,8 +30,9 @@ class ChatFlags(TemplateFlags, Flags):
     completion_column: str | None = None
     cache_examples: bool = flag(False, may_change=True)
     """Cache what the recipe's own function makes of a row. It must depend only on the row, the code and the flags."""
-    dry_run: bool = False
-    """Encode the data into the cache, show an example and what the run would take, fetch the model, and stop."""
+
+    def source_weights(self) -> list[float]:
+        return self.weights
 
 
 @dataclass(kw_only=True)
@@ -47,3 +48,6 @@ class PromptFlags(TemplateFlags, Flags):
     max_prompt_length: int | None = flag(None, at_least=1)
     """Longer prompts are dropped. By default, those that fill the context."""
     max_new_tokens: int = flag(256, at_least=1)
+
+    def longest_sample(self) -> int:
+        return self.max_new_tokens

@@ -12,13 +12,13 @@ from typing import Any
 
 from jinja2 import Template, TemplateError
 from transformers import PreTrainedTokenizerBase
-from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from data_tools.chat import reasoning
 from data_tools.chat.messages import Message
 from data_tools.chat.reasoning import THINK
 from data_tools.chat.shapes import Chat
 from onepan.errors import first_line
+from onepan.internals import compile_chat_template
 
 _QUESTION: Message = {"role": "user", "content": "onepan asks"}
 _ANSWER: Message = {"role": "assistant", "content": "onepan answers"}
@@ -39,7 +39,7 @@ def _dated(template: str, date: datetime.date) -> str:
 
 @cache
 def _compiled(template: str) -> Template:
-    compiled: Template = _compile_jinja_template(template)
+    compiled: Template = compile_chat_template(template)
     compiled.globals = dict(compiled.globals)  # every render copies them, and a ChainMap is slow to copy
     return compiled
 

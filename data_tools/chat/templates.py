@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from common.models.source import Source
 from data_tools.rows.cells import decoded
 from data_tools.rows.text_files import open_text
 from onepan.errors import require
 from onepan.weights import vocab
-from onepan.weights.source import Source
 
 
 def template_of(header: str, ending: str, opening: str) -> str:
@@ -49,7 +49,7 @@ def set_template(source: Source, choice: str | None) -> None:
         with open_text(Path(choice)) as file:
             template = file.read(2**20)
     else:
-        lender = Source(choice, source.trust_remote_code, source.cache_dir, "--chat-template").tokenizer
+        lender = Source(choice, source.trust_remote_code, source.cache_dir, flag="--chat-template").tokenizer
         require(lender.chat_template, f"--chat-template {choice} has no chat template")
         template = lender.get_chat_template()
     tokenizer.chat_template = template

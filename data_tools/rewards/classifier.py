@@ -9,12 +9,12 @@ import torch
 
 from common.engine.engine import Engine
 from common.flags import EngineFlags, ModelFlags
+from common.models.model import Model
+from common.models.source import Source
 from data_tools.chat.encoder import Encoder
 from data_tools.chat.shapes import Chat
 from onepan.errors import require
-from onepan.model.model import Model
 from onepan.tree.example import Example
-from onepan.weights.source import Source
 
 
 class Classifier:

@@ -95,20 +95,22 @@ class Rewards:
         self.seconds = 0.0  # spent on scoring so far
 
     @classmethod
-    def of(cls, cfg: Any, agent: Any, columns: Sequence[str], steps: int = 0) -> Self:
+    def of(cls, cfg: Any, toolbox: Any, columns: Sequence[str], steps: int = 0) -> Self:
         """As the AgentFlags say. An environment's get_reward() is added with weight 1, unless --reward names it."""
         specs, weights = list(cfg.reward), list(cfg.reward_weights)
         require(len(weights) in (0, len(specs)), f"--reward-weights needs {len(specs)} numbers, one for each --reward")
-        require(agent.gives_reward or ENVIRONMENT not in specs, "--reward environment needs a class with get_reward()")
-        if agent.gives_reward and ENVIRONMENT not in specs:
+        require(
+            toolbox.gives_reward or ENVIRONMENT not in specs, "--reward environment needs a class with get_reward()"
+        )
+        if toolbox.gives_reward and ENVIRONMENT not in specs:
             specs.append(ENVIRONMENT)
             weights += [1.0] if weights else []
-        return cls(specs, weights, columns, agent.encoder.tokenizer, steps, cfg)
+        return cls(specs, weights, columns, toolbox.encoder.tokenizer, steps, cfg)
 
     def fingerprint(self) -> str:
         """For a resume to compare. A function or an environment counts by its name, so that it can be mended."""
         models = [model.source.fingerprint() for model in self._models.values()]
-        environment = getattr(self._cfg, "environment", None)
+        environment = self._cfg and self._cfg.environment
         return " ".join([*self.names, *models, *([environment.rpartition(":")[2]] if environment else [])])
 
     @staticmethod

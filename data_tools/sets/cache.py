@@ -14,6 +14,7 @@ import pyarrow
 
 from common.console import say
 from common.fingerprint import digest
+from common.paths import cache_folder
 from common.world import join
 from data_tools.rows import rows
 from data_tools.sets import batches
@@ -53,7 +54,7 @@ class Cached:
     records: Records
 
     def __init__(self, job: Job, cache_dir: str | None) -> None:
-        self._job, self._folder = job, files.cache_folder(cache_dir) / "encoded"
+        self._job, self._folder = job, cache_folder(cache_dir) / "encoded"
         world = join()
         job.notes.clear()
         self.content = world.on_main(lambda: rows.content_digest(job.spec))

@@ -105,7 +105,7 @@ class ChatData:
         convert = partial(_record, encoder, encode or (lambda row: encoder.example(encoder.conversation(row))))
         inputs: object = None if encode or encoder.is_edited else encoder.settings()
         if cfg.cache_examples:
-            of_training = {field.name for field in fields(Flags)} - {"seed", "data", "eval_data"} | {"dry_run"}
+            of_training = {field.name for field in fields(Flags)} - {"seed", "data", "eval_data"}
             inputs = encoder.settings(), {name: x for name, x in vars(cfg).items() if name not in of_training}
         split = Split(cfg.data, cfg.eval_data, cfg.eval_rows, encoder.old_rules)
         jobs = [

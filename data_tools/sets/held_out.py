@@ -36,7 +36,7 @@ class HeldOut(list[T]):
         """The metrics of all items, with their number `n`. With several sources, also `source/metric`, run first."""
 
         def counted(items: Sequence[T]) -> dict[str, float]:
-            metrics = evaluate(items)
+            metrics = evaluate(items) if items else {}
             return {**metrics, "n": len(items)} if metrics else {}
 
         names = dict.fromkeys(self.sources)

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from common.console import say
+from common.models.source import Source
 from common.world import join
 from data_tools.rows.folders import MANIFEST
 from data_tools.sets.held_out import HeldOut
 from onepan.errors import UserError, first_line, require
 from onepan.weights import vocab
-from onepan.weights.source import Source
 
 FORMAT = 1
 SCAN_BYTES = 2**33  # start-up reads all of a split up to this size, and an even sample of a larger one

@@ -142,6 +142,11 @@ class PromptData:
             ),
         }
 
+    @property
+    def lengths(self) -> np.ndarray:
+        """The tokens of each training prompt."""
+        return self.train.lengths
+
 
 def _encoded(spec: str, reader: prompts.Reader, cache_dir: str | None) -> Cached:
     encoder, columns, convert = reader.encoder, shapes.columns_with(reader.column), partial(_record, reader)

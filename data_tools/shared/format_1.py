@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from common import Source
 from common.flags import ModelFlags
+from common.models.model import lora_of
 from common.stored_run import CONFIG
 from data_tools.chat.encoder import Encoder
 from data_tools.chat.templates import set_template
@@ -53,7 +54,7 @@ def restore(
     record = json.loads(described.read_bytes())
     settings, source = record["settings"], _started_from(record, like, model)
     lora = {name: value for name, value in settings.items() if name in ModelFlags.rules() and name.startswith("lora_")}
-    lm = loading.trainable(source, ModelFlags(dtype="fp32", **lora), head=True)
+    lm = loading.trainable(source, torch.float32, lora_of(ModelFlags(**lora), source))
     stored = {
         key.removeprefix("weight/"): lazy.LazyParameter(other, partial(tensor_files.read, path / file, key))
         for file in state["files"]

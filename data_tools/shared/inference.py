@@ -51,6 +51,12 @@ class SamplingFlags(SamplerFlags, TemplateFlags):
         super().__post_init__()
         self.options(())
 
+    def shards_weights(self) -> bool:
+        return self.sample_sharded
+
+    def memory_advice(self) -> list[str]:
+        return [*super().memory_advice(), "spread the model over several GPUs with torchrun and --sample-sharded"]
+
     def options(self, stop: Sequence[int]) -> Options:
         names: tuple[str, ...] = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty")
         names += ("sample_batch", "stop_strings", "cache_gib")
@@ -66,9 +72,8 @@ class Sampler:
         self.tokenizer = self.source.tokenizer
         self.encoder = Encoder(self.tokenizer, self.source.context)
         self.encoder.follow(cfg)
-        self.agent = Agent(cfg, self.encoder) if isinstance(cfg, AgentFlags) else None
-        if self.agent:
-            self.agent.sampler = self  # type: ignore[assignment]
+        self.agent = Agent(cfg, self.encoder, self) if isinstance(cfg, AgentFlags) else None
+        self._remote: Any = None
         self.version, self.context = 0, self.source.context
 
     @property
@@ -89,9 +94,9 @@ class Sampler:
         if cfg.sampler_url:
             from common.sampling.remote import Remote
 
-            remote = Remote.of(self.source, cfg)
-            self.context = remote.context
-            return remote.start
+            self._remote = Remote.of(self.source, cfg)
+            self.context = self._remote.context
+            return self._remote.start
         model = Model.frozen(self.source, ModelFlags(dtype=cfg.dtype, quantize=cfg.quantize))
         engine = Engine(model, EngineFlags(engine="fsdp" if cfg.sample_sharded else "ddp", dtype=cfg.dtype))
         return partial(start_on_ranks, engine, sharded=cfg.sample_sharded)
@@ -100,6 +105,11 @@ class Sampler:
         """As a recipe's Sampler has it."""
         changes |= {"temperature": 0} if greedy else {}
         return self._start(jobs, replace(self.options, **changes))
+
+    def close(self) -> None:
+        """Let go of any servers, for the next model."""
+        if self._remote:
+            self._remote.close()
 
     def rewards(self, problems: Sequence[prompts.Problem]) -> Rewards | None:
         """Those of --reward and of the environment, if there are any."""

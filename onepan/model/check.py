@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from common.world import all_cores
 from onepan.errors import first_line, is_out_of_memory
+from onepan.group import all_cores
 from onepan.model.head import Head
 from onepan.model.patches import Features, lends_weights, window_of
 from onepan.parts import attention_sizes, mixers, text_blocks, token_tables, towers
@@ -82,12 +82,12 @@ def _copy(model: M, lm: PreTrainedModel, copies: dict[int, Any]) -> M:
     return copy.deepcopy(model, copies).cpu().eval()
 
 
-def cut(model: M, lm: PreTrainedModel, shared: object) -> M:
+def cut(model: M, lm: PreTrainedModel) -> M:
     """A copy of `model`, in which `lm` is cut down and in fp32."""
     repeats = _repeats(lm)
     skipped = {parameter for block in repeats for parameter in block.parameters()}
     skipped -= {parameter for block in repeats.values() for parameter in block.parameters()}
-    copies: dict[int, Any] = {id(shared): shared} | {id(p): nn.Parameter(torch.empty(0)) for p in skipped}
+    copies: dict[int, Any] = {id(p): nn.Parameter(torch.empty(0)) for p in skipped}
     ends = list(token_tables(lm).values())
     if all(isinstance(end, nn.Embedding | Head) for end in ends):
         copies |= {id(p): _in_fp32(p, VOCABULARY) for end in ends for p in end.parameters()}
@@ -103,9 +103,9 @@ def cut(model: M, lm: PreTrainedModel, shared: object) -> M:
     return small
 
 
-def uncut(model: M, lm: PreTrainedModel, shared: object) -> M:
+def uncut(model: M, lm: PreTrainedModel) -> M:
     """A copy in which every layer runs. One whose weights are still in their files has those of its kind's first."""
-    copies: dict[int, Any] = {id(shared): shared}
+    copies: dict[int, Any] = {}
     for block, first in _repeats(lm).items():
         for own, lent in zip(block.parameters(), first.parameters()):
             if id(lent) not in copies:
@@ -129,7 +129,7 @@ def without_zeros(*modules: nn.Module) -> Iterator[None]:
 
 
 def _of(rows: list[np.ndarray]) -> Batch:
-    return Batch([Example.of(*rows)], [0], torch.device("cpu"))
+    return Batch.of([Example.of(*rows)])
 
 
 def _batch(vocab_size: int, is_recurrent: bool) -> Batch:

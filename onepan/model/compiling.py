@@ -1,4 +1,4 @@
-"""--compile: one compiled layer serves all layers of its kind, and all shapes of tree.
+"""Compiling a model: one compiled layer serves all layers of its kind, and all shapes of tree.
 
 Attention stays outside the compiler, since its calls follow the tree. In training it therefore cuts a layer's graph.
 Without gradients it is an opaque operator, so a layer is one graph. That is what a decoding step gains from.
@@ -31,7 +31,9 @@ def _attention(
 ) -> Tensor:
     window, chunk = (size or None for size in mask_key.tolist())
     rules = Rules(None, scale, 0.0, window, softcap, varlen, chunk, sinks)
-    return running.layer.onepan(q, k, v, rules).contiguous()  # an operator takes only tensors and numbers
+    call = running.current.get()
+    assert call
+    return call.onepan(q, k, v, rules).contiguous()  # an operator takes only tensors and numbers
 
 
 def _empty_result(q: Tensor, k: Tensor, v: Tensor, *others: object) -> Tensor:

@@ -1,16 +1,35 @@
-"""The floating-point operations that training takes, for the log's MFU. Recomputation does not count."""
+"""The floating-point operations that training takes, without recomputation, and that a GPU can do."""
 
 import itertools
 from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from onepan.model import experts
+from onepan import parts
 from onepan.model.patches import window_of
 from onepan.parts import attention_sizes, text_blocks
+
+# Dense bf16 TFLOP/s, from the makers' data sheets. The first entry that occurs in a device's name counts.
+PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "MI300X": 1307,
+}
+
+
+def peak_flops(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((1e12 * tflops for part, tflops in PEAK_TFLOPS.items() if part in name), None)
 
 
 def _per_row(module: nn.Module, top_k: int = 0) -> float:
@@ -37,7 +56,7 @@ class Cost(NamedTuple):
         for layer, (kind, (heads, _, width)) in enumerate(zip(kinds, attention_sizes(config))):
             if kind in ("full_attention", "sliding_attention", "chunked_attention", "hybrid"):
                 per_key[window_of(config, layer)] += 12 * heads * width
-        in_layers = sum(_per_row(block, experts.top_k(config)) for block in text_blocks(lm))
+        in_layers = sum(_per_row(block, parts.top_k(config)) for block in text_blocks(lm))
         return Cost(in_layers, _per_row(lm.get_output_embeddings()), per_key)
 
     def flops(self, positions: np.ndarray, targets: int) -> float:

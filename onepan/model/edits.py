@@ -17,7 +17,6 @@ CODE = (HOOK, BACKWARD_HOOK, OWN_FORWARD, PATCHED, PATCHED_FORWARD)  # what no t
 # Whose hooks leave a model's results as they are.
 _HARMLESS = (
     "onepan.",
-    "common.",
     "deepspeed.",
     "torch.distributed.",
     "transformers.modeling_utils",

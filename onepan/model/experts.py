@@ -5,18 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
 
-from common.world import to_device
+from onepan.group import to_device
 from onepan.tree.batch import Batch
 from onepan.tree.layout import Layout
-
-
-def top_k(config: PreTrainedConfig) -> int:
-    """Experts per token; 0 for a dense model."""
-    if any(getattr(config, name, None) == 0 for name in ("num_local_experts", "num_experts", "n_routed_experts")):
-        return 0
-    return getattr(config, "num_experts_per_tok", None) or getattr(config, "moe_k", None) or 0
 
 
 def balance(routers: Sequence[Tensor], k: int, batch: Batch, layout: Layout) -> tuple[Tensor, Tensor]:

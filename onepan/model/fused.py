@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from onepan import internals
+
 
 class _Norm(torch.autograd.Function):
     @staticmethod
@@ -72,5 +74,5 @@ def lora_forward(self: Any, x: Tensor, **options: Any) -> Tensor:
     if options or self.disable_adapters or self.merged or self.active_adapters != ["default"]:
         return self.hf_class.forward(self, x, **options)
     a, b, rows = self.lora_A["default"], self.lora_B["default"], x.flatten(0, -2)
-    inputs = self.lora_dropout["default"](self._cast_input_dtype(rows, a.weight.dtype))
+    inputs = self.lora_dropout["default"](internals.lora_input(self, rows, a.weight.dtype))
     return b(a(inputs) * self.scaling["default"], onto=self.base_layer(rows)).unflatten(0, x.shape[:-1])

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
-from onepan.model import experts, head
+from onepan import parts
+from onepan.model import head
 from onepan.parts import attention_sizes, quantizable, text_blocks
 
 NF4_BYTES = 36 / 64  # of a weight, with its share of a scale
@@ -39,7 +40,7 @@ class Sizes(NamedTuple):
         heads, key_heads, head_width = max(attention_sizes(config))
         first = config.per_layer_config[0] if config.is_heterogeneous else config
         mlp = getattr(first, "intermediate_size", None) or 4 * config.hidden_size
-        if top_k := experts.top_k(config):
+        if top_k := parts.top_k(config):
             mlp = top_k * (getattr(config, "moe_intermediate_size", None) or mlp)
         return Sizes(
             trained=trained,
@@ -58,7 +59,7 @@ class Sizes(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """The flags that matter, and what follows from the data."""
+    """The settings that matter, and what follows from the data."""
 
     engine: str
     gpus: int
@@ -70,11 +71,10 @@ class Setup(NamedTuple):
     offload_params: bool = False
     shard_within_node: bool = False
     context_parallel: int = 1
-    samples: int = 0  # of an update, over all ranks
+    samples: int = 0  # that the ranks draw for an update
     sample_batch: int = 128
     sample_sharded: bool = False
     cache_gib: float = 16.0
-    sampler_url: Sequence[str] = ()
     sample_length: int = 0  # with its prompt
     chunk: int = head.GPU_CHUNK
 
@@ -134,7 +134,7 @@ def _all_bytes(model: Sizes, setup: Setup) -> float:
 
 
 def _sampling(model: Sizes, setup: Setup) -> dict[str, float]:
-    rows = 0 if setup.sampler_url else min(setup.sample_batch, -(-setup.samples // setup.gpus))
+    rows = min(setup.sample_batch, -(-setup.samples // setup.gpus))
     row = setup.sample_length * 2 * setup.b * model.layers * model.keys  # at most
     is_copied = rows and setup.engine in ("fsdp", "zero3") and not setup.sample_sharded
     return {

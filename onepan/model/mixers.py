@@ -40,7 +40,6 @@ def _convolve(
     def run(rows: Tensor, *weights: Tensor) -> Tensor:
         return kernel(rows.mT, *weights, **options).mT
 
-    running.layer.has_convolved = True
     reach = (weight.shape[-1] - 1) * options.get("dilation", 1)
     return recurrence.convolve(Convolution(run, [weight] if bias is None else [weight, bias], reach), x.mT).mT
 
@@ -113,9 +112,11 @@ _KERNELS: dict[str, tuple[Kernel, ...] | tuple[Kernel, str]] = {
 
 @torch.compiler.disable
 def _wrapper(ours: Kernel, kernels: list[Kernel], /, *args: Any, **given: Any) -> Any:
-    if running.layer.onepan is None:
+    call = running.current.get()
+    if call is None:
         return kernels[0](*args, **given)
-    return ours(running.layer.onepan.recurrence, *kernels, *args, **given)
+    call.has_convolved |= ours is _convolve
+    return ours(call.onepan.recurrence, *kernels, *args, **given)
 
 
 def _wrap_kernels(module: ModuleType) -> None:
@@ -128,7 +129,7 @@ def _wrap_kernels(module: ModuleType) -> None:
 @torch.compiler.disable
 def _check(mixer: nn.Module, *hook_arguments: object) -> None:
     """The start-up check runs on a CPU, and a mixer might take another way on a GPU."""
-    if running.layer.onepan is not None and not running.layer.has_convolved:
+    if (call := running.current.get()) and not call.has_convolved:
         raise NotImplementedError(f"its {type(mixer).__name__} mixes tokens in a way of its own")
 
 

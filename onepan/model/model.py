@@ -1,9 +1,8 @@
 """A Hugging Face causal LM that takes a batch, and runs with each of onepan's features that is exact for it."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from importlib.util import find_spec
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,17 +12,16 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils import ModelOutput
 
-from common.console import say
-from common.flags import ModelFlags
-from common.world import join, to_device
-from onepan import parts
-from onepan.errors import require
+from onepan import internals, parts
+from onepan.errors import log, require
+from onepan.group import ALONE, Group, to_device
 from onepan.model import check, edits, experts, head, patches, running
 from onepan.model.cost import Cost
 from onepan.model.patches import Features
 from onepan.tree.batch import Batch
+from onepan.tree.example import Example
 from onepan.tree.layout import Layout
-from onepan.weights import lazy, loading
+from onepan.weights import lazy
 from onepan.weights.source import Source
 
 FALLBACKS = {
@@ -31,6 +29,9 @@ FALLBACKS = {
     "head": "full logits, not the chunked head",
     "fused": "its own layers, not the fused ones",
 }
+
+
+Embed = Callable[[Tensor, Example], Tensor]  # a branch's input embeddings and its example -> those to use
 
 
 class Output(NamedTuple):
@@ -42,6 +43,8 @@ class Output(NamedTuple):
     hidden: Tensor  # [targets, width] the state that predicts each target
     branch_ends: Tensor  # [branches, width] the state at each branch's last token
     example_ends: Tensor  # [examples, width] the same for each example's last branch
+    layers: list[Tensor]  # for each of `layers=`, [targets, width] in fp32: the states after that many layers
+    router_loss: Tensor  # this batch's part of the update's weighted balance loss, to add to the loss
 
     @property
     def logp(self) -> Tensor:
@@ -52,23 +55,26 @@ class Output(NamedTuple):
 class Model(nn.Module):
     """`lm` is the stock model, or its PEFT wrapper. Made directly, it has no feature on until `use`."""
 
-    def __init__(self, lm: PreTrainedModel, source: Source | None = None) -> None:
+    def __init__(self, lm: PreTrainedModel, source: Source | None = None, group: Group = ALONE) -> None:
         super().__init__()
         self.lm: PreTrainedModel = lm
-        self.source = source
+        self.source, self.group = source, group
         self.config = self.base.config.get_text_config()
-        self.top_k = experts.top_k(self.config)
+        self.top_k = parts.top_k(self.config)
         # The config of another stock class to store it as, such as a classifier whose head is among the extras.
         self.stored_config: PreTrainedConfig | None = None
         self.cost: Cost | None = None  # an engine sets it
         self.flops = 0.0  # that this rank has spent on training
         self.varlen = False  # whether the tree may go through the kernel of tree/varlen.py
-        self.context_parallel = 1  # ranks that run each micro-batch together
+        self.context_group: Group | None = None  # the ranks that run each micro-batch together
+        self.balance_coef = 0.0  # of `router_loss`
         self.is_quantized = False
         self.sees_padding = False  # whether an edit lets a token see those after it
         self.edits: list[tuple[str, str]] = []  # that the recipe has made
         self.tokenwise_edits = False  # the recipe's word that its hooks and patches treat each token alone
-        self.has_late_edits = False  # made after an engine took its copy of the modules
+        self.has_late_edits = False  # made after the check
+        self.watches_edits = False  # whether each call looks for those; an engine does so once an update
+        self._is_in_call = False
         self.loaded_shapes = self.hf_shapes()
         if getattr(self.config, "attn_logit_softcapping", None):  # which SDPA cannot do
             self.base.set_attn_implementation("eager")
@@ -80,38 +86,18 @@ class Model(nn.Module):
             from onepan.model import mixers
 
             mixers.route(self.base)
-            if source and (cause := mixers.slow_kernels(self.base)):
-                say(f"warning: on a GPU, {source.name} is slow and needs far more memory, since {cause}")
-        self._flags: ModelFlags | None = None  # by which `check` chooses the features
+            if cause := mixers.slow_kernels(self.base):
+                log.warning(f"warning: on a GPU, {self.name} is slow and needs far more memory, since {cause}")
+        self._wanted: tuple[torch.dtype, Collection[str]] | None = None  # by which `check` chooses the features
         self._features: Features | None = None
         self._said = ""
         self._snapshot = edits.snapshot(self.base)
         self.use(Features())
         self.train(lm.training)
 
-    @classmethod
-    def load(cls, source: Source, cfg: ModelFlags, dropout: bool = True, head: bool = True) -> Self:
-        """The model to train, with any LoRA. Without `head`, its logits are not used, and the files may lack one."""
-        lm = loading.trainable(source, cfg, head)
-        if not dropout:
-            patches.without_dropout(lm)
-        return cls._loaded(lm, source, cfg, bool(cfg.quantize) and parts.is_adapted(lm))
-
-    @classmethod
-    def frozen(cls, source: Source, cfg: ModelFlags, head: bool = True) -> Self:
-        """A model that is only read, in the compute dtype: a teacher, a reference, or one to sample from."""
-        return cls._loaded(loading.frozen(source, cfg, head), source, cfg, bool(cfg.quantize))
-
-    @classmethod
-    def _loaded(cls, lm: PreTrainedModel, source: Source, cfg: ModelFlags, quantize: bool) -> Self:
-        if quantize:
-            require(find_spec("bitsandbytes"), "--quantize needs bitsandbytes: pip install bitsandbytes")
-            from onepan.weights import nf4
-
-            nf4.quantize(parts.base_of(lm), source)
-        model = cls(lm, source)
-        model.is_quantized, model._flags, model._features = quantize, cfg, None
-        return model
+    def check_later(self, dtype: torch.dtype, disable: Collection[str] = ()) -> None:
+        """Leave the features to `check`, for arithmetic in this dtype. Those in `disable` stay off."""
+        self._wanted, self._features = (dtype, disable), None
 
     @property
     def features(self) -> Features:
@@ -124,52 +110,51 @@ class Model(nn.Module):
     def check(self, *extras: nn.Module) -> None:
         """Turn on the features that are exact for the model as it is now. Its hooks may use the `extras`."""
         self.edits = edits.find(self.base, self._snapshot)
-        if not (cfg := self._flags):
+        if not self._wanted:
             return
+        dtype, disable = self._wanted
         self._set_features(Features())
-        unsupported = join().on_main(lambda: self.unsupported(*extras))
+        unsupported = self.group.on_main(lambda: self.unsupported(*extras))
         self.sees_padding = unsupported.get("tree", "").startswith(check.NOT_CAUSAL)
         refusal = f"{self.name} is not a causal language model: {check.NOT_CAUSAL}"
         require(self.edits or not self.sees_padding, refusal)
-        self._say_fallbacks({name: reason for name, reason in unsupported.items() if name not in cfg.disable})
-        self._set_features(Features.without(unsupported, cfg.disable))
-        device = join().device
-        dtype = loading.compute_dtype(cfg.dtype, device)
-        if self.tree and device.type == "cuda" and dtype != torch.float32 and "varlen" not in cfg.disable:
+        self._say_fallbacks({name: reason for name, reason in unsupported.items() if name not in disable})
+        self._set_features(Features.without(unsupported, disable))
+        device = self.group.device
+        if self.tree and device.type == "cuda" and dtype != torch.float32 and "varlen" not in disable:
             self.try_varlen(device, dtype)
 
     def _say_fallbacks(self, unsupported: dict[str, str]) -> None:
         fallbacks = "; and with ".join(f"{FALLBACKS[name]}: {reason}" for name, reason in unsupported.items())
         if fallbacks and fallbacks != self._said:
-            say(f"{self.name} runs with {fallbacks}")
+            log.warning(f"{self.name} runs with {fallbacks}")
         self._said = fallbacks
 
     def notice_edits(self) -> None:
         """An engine's weights may be in shards, where no check can run. So a new edit turns every feature off."""
         found = [] if self.has_late_edits else edits.find(self.base, self._snapshot)
         if new := [edit for edit in found if edit not in self.edits]:
-            cause = f"{edits.described(new)} since the Engine was made; edit it before, so that it can be checked"
-            require(self.context_parallel == 1, f"--context-parallel cannot split {self.name}: {cause}")
-            say(f"{self.name} runs without the fast paths: {cause}")
+            cause = f"{edits.described(new)} since its check; edit it before `wrap` or the Engine"
+            require(not self.context_group, f"`context_parallel` cannot split {self.name}: {cause}")
+            log.warning(f"{self.name} runs without the fast paths: {cause}")
             self.edits, self.has_late_edits = self.edits + new, True
             self.use(Features())
 
     def try_varlen(self, device: torch.device, dtype: torch.dtype) -> None:
         """Use varlen flash attention if it passes its check on every rank."""
-        reasons = [reason for reason in join().gather(check.varlen_unsupported(self.config, device, dtype)) if reason]
+        reasons = [
+            reason for reason in self.group.gather(check.varlen_unsupported(self.config, device, dtype)) if reason
+        ]
         if reasons:
-            say(f"attention runs through SDPA, not one varlen call: {reasons[0]}")
+            log.warning(f"attention runs through SDPA, not one varlen call: {reasons[0]}")
         self.varlen = not reasons
         self._attention.name = patches.VARLEN_ATTENTION if self.varlen else patches.TREE_ATTENTION
 
-    def split_over(self, ranks: int) -> None:
-        """From now on, groups of so many ranks must call `scores` and `logits` together."""
-        name, size = self.name, join().size
-        require(size % ranks == 0, f"--context-parallel {ranks} does not divide the number of ranks, {size}")
-        for feature in ("tree", "head"):
-            is_on = getattr(self.features, feature)
-            require(is_on, f"--context-parallel cannot split {name}, which runs with {FALLBACKS[feature]}")
-        self.context_parallel = ranks
+    def split_over(self, group: Group) -> None:
+        """Split each batch over the group's ranks, which must from now on call `scores` and `logits` together."""
+        for feature, is_on in (("tree", self.features.tree), ("head", self.features.head)):
+            require(is_on, f"`context_parallel` cannot split {self.name}, which runs with {FALLBACKS[feature]}")
+        self.context_group = group
 
     def _bypassed_edits(self) -> dict[str, str]:
         """The features that would go around an edit, which a comparison of logits need not show."""
@@ -187,7 +172,7 @@ class Model(nn.Module):
 
     def unsupported(self, *extras: nn.Module) -> dict[str, str]:
         """The start-up check: the features that would change this model's results, and why."""
-        small = (check.uncut if self.edits else check.cut)(self, self.base, shared=self.source)
+        small = (check.uncut if self.edits else check.cut)(self, self.base)
         attends = getattr(self.config, "num_attention_heads", 0) or not self.is_recurrent
 
         def logits(features: Features, batch: Batch) -> Tensor:
@@ -208,7 +193,7 @@ class Model(nn.Module):
 
     def use(self, features: Features) -> None:
         """Take these features, in place of those that a check would choose."""
-        self._flags = None
+        self._wanted = None
         self._set_features(features)
 
     def _set_features(self, features: Features) -> None:
@@ -233,15 +218,20 @@ class Model(nn.Module):
     def hf_shapes(self) -> dict[str, torch.Size]:
         return {name: tensor.shape for name, tensor in parts.stored_tensors(self.base).items()}
 
-    def adapter_off(self) -> AbstractContextManager[None]:
-        """Inside, the model runs without its LoRA adapter."""
-        return patches.adapter_off(self)
+    @contextmanager
+    def adapter_off(self) -> Iterator[None]:
+        """Run the model without its LoRA adapter."""
+        try:
+            internals.disable_adapters(self, True)
+            yield
+        finally:
+            internals.disable_adapters(self, False)
 
     def warn_if_unable_to_stop(self, end: int, tokenizer: PreTrainedTokenizerBase) -> None:
         layer, token = self.base.get_output_embeddings(), tokenizer.decode([end])
         is_frozen = not any(parameter.requires_grad for parameter in layer.parameters())
-        if join().is_main and is_frozen and parts.is_untrained_row(lazy.whole(layer.weight), end):
-            say(
+        if self.group.is_main and is_frozen and parts.is_untrained_row(lazy.whole(layer.weight), end):
+            log.warning(
                 f"warning: this model never learned {token}, and its row is frozen, so it may not learn to stop. "
                 "A new adapter trains that row"
             )
@@ -270,25 +260,28 @@ class Model(nn.Module):
 
     def _run_batch(self, layout: Layout, device: torch.device, **options: object) -> ModelOutput:
         """The same, together with the other ranks of any context-parallel group."""
-        if self.context_parallel == 1:
+        if not self.context_group:
             return self._run(layout, device, **options)
         from onepan.tree.context_parallel import SharedTree
 
-        tree = SharedTree(layout, self.context_parallel)
+        tree = SharedTree(layout, self.context_group)
         output = self._run(tree.part, device, **options)
-        last, *routers = tree.to_owners([output.last_hidden_state, *(getattr(output, "router_logits", None) or ())])
-        return MoeModelOutputWithPast(last_hidden_state=last[None], router_logits=tuple(routers))
+        layers, routers = output.get("hidden_states") or (), output.get("router_logits") or ()
+        last, *others = tree.to_owners([output.last_hidden_state, *layers, *routers])
+        layers, routers = tuple(x[None] for x in others[: len(layers)]), tuple(others[len(layers) :])
+        return MoeModelOutputWithPast(last_hidden_state=last[None], hidden_states=layers, router_logits=routers)
 
-    def _layout(self, batch: Batch, hidden: bool = False) -> Layout:
+    def _layout(self, batch: Batch, whole: bool = False, shared: bool = True) -> Layout:
         """A branch's last tokens predict nothing. They run only where they would change a result all the same."""
         are_counted = self.top_k > 0 or self._has_dropout  # by the balance loss, or by the random draws
-        return batch.layout(self.features.tree, whole=hidden or self._rescales_rope or (self.training and are_counted))
+        whole = whole or self._rescales_rope or (self.training and are_counted)
+        return batch.layout(self.features.tree, whole, shared)
 
     def _at_sources(self, output: ModelOutput, layout: Layout) -> Tensor:
         """Hidden vectors for the chunked head, or else logits."""
         return _at(output.last_hidden_state if self.features.head else output.logits, layout.sources)
 
-    def through_head(self, states: Tensor, score: head.Score, summed: bool) -> Tensor:
+    def _through_head(self, states: Tensor, score: head.Score, summed: bool) -> Tensor:
         """`score` of the states' logits, as [states, columns] or summed to [1, columns]."""
         if not self.features.head:
             with torch.autocast(states.device.type, enabled=False):
@@ -300,34 +293,89 @@ class Model(nn.Module):
 
         return self.base.get_output_embeddings()(states, work)
 
-    def forward(self, *args: object, method: str = "scores", **options: object) -> Any:
-        """Sharded engines gather the weights around `forward` alone, so every use of them comes through here."""
-        return getattr(self, method)(*args, **options)
+    def log_probs(self, states: Tensor, targets: Tensor, summed: bool = False) -> Tensor:
+        """Run the head on [n, width] states of your own, and give the [n] targets' log-probabilities or their sum."""
+        if not self.features.head:
+            states = self.finish_logits(self.base.get_output_embeddings()(states).float())
+        values = self._through_head(states, lambda logits, at: head.log_prob(logits, targets[at]), summed)
+        return values[0, 0] if summed else values[:, 0]
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        """Call `forward`. A function that it runs may call the model again, which must not repeat an engine's hooks."""
+        return self.forward(*args, **options) if self._is_in_call else super().__call__(*args, **options)
+
+    def forward(self, *args: object, method: str | Callable[..., Any] = "scores", **options: object) -> Any:
+        """Run a method, or a function of the model. Sharded engines gather the weights around `forward` alone."""
+        was_in_call, self._is_in_call = self._is_in_call, True
+        try:
+            return method(self, *args, **options) if callable(method) else getattr(self, method)(*args, **options)
+        finally:
+            self._is_in_call = was_in_call
+
+    @contextmanager
+    def _embedding_with(self, embed: Embed, batch: Batch, layout: Layout) -> Iterator[None]:
+        """Pass each branch's input embeddings through `embed`."""
+        require(not self.context_group, "embed= does not go with `context_parallel`, which splits an example")
+        owners = [example for example in batch.examples for _ in example.branches]
+
+        def replace(module: nn.Module, inputs: object, embeddings: Tensor) -> Tensor:
+            if not owners:
+                return embeddings
+            flat, tokens = embeddings.flatten(0, 1), to_device(np.concatenate(layout.paths), embeddings.device)
+            branches = flat.index_select(0, tokens).split([len(path) for path in layout.paths])
+            changed = torch.cat([embed(branch, example) for branch, example in zip(branches, owners)])
+            return flat.index_copy(0, tokens, changed.to(flat.dtype)).view_as(embeddings)
+
+        with self.base.get_input_embeddings().register_forward_hook(replace):
+            yield
 
     def scores(
-        self, batch: Batch, score: head.Score | None = None, summed: bool = False, hidden: bool = False
+        self,
+        batch: Batch,
+        score: head.Score | None = None,
+        summed: bool = False,
+        hidden: bool = False,
+        layers: Sequence[int] = (),
+        embed: Embed | None = None,
     ) -> Output:
-        layout, device = self._layout(batch, hidden), batch.targets.device
+        """Score the batch's targets. This is what calling the model does, and docs/library.md has the arguments."""
+        if self.watches_edits:
+            self.notice_edits()
+        if batch.targets.is_cpu and not (weight := next(self.parameters())).is_cpu:
+            batch = Batch(batch.examples, batch.indices, weight.device)
+        layout = self._layout(batch, whole=hidden or bool(embed), shared=not embed)
+        device = batch.targets.device
         options = {}
         if self.top_k and self.training:
             options["output_router_logits"] = True
-        if hidden and not self.features.head:
+        if layers or (hidden and not self.features.head):
             options["output_hidden_states"] = True
-        output = self._run_batch(layout, device, **options)
+        with self._embedding_with(embed, batch, layout) if embed else nullcontext():
+            output = self._run_batch(layout, device, **options)
         states = self._at_sources(output, layout)
         if self.training and self.cost and batch.examples:
             self.flops += self.cost.flops(layout.depths, len(layout.sources))
         score = score or (lambda logits, at: head.log_prob(logits, batch.targets[at]))
-        values = self.through_head(states, score, summed)
+        values = self._through_head(states, score, summed)
         values = values[0] if summed else values
         balance, load = experts.balance(getattr(output, "router_logits", None) or (), self.top_k, batch, layout)
-        vectors = [torch.empty(0, device=device)] * 3
+        last_states = [torch.empty(0, device=device)] * 3
         if hidden:
             last = output.last_hidden_state if self.features.head else output.hidden_states[-1]
             branch_ends = np.array([path[-1] for path in layout.paths[: len(batch.branches)]], np.int64)
             last_branches = np.cumsum([len(example.branches) for example in batch.examples], dtype=np.int64) - 1
-            vectors = [_at(last, at).float() for at in (layout.sources, branch_ends, branch_ends[last_branches])]
-        return Output(values[..., 0].clone(), values[..., 1:].detach(), balance, load, *vectors)
+            last_states = [_at(last, at).float() for at in (layout.sources, branch_ends, branch_ends[last_branches])]
+        return Output(
+            score=values[..., 0].clone(),
+            aux=values[..., 1:].detach(),
+            balance=balance,
+            load=load,
+            hidden=last_states[0],
+            branch_ends=last_states[1],
+            example_ends=last_states[2],
+            layers=[_at(output.hidden_states[n], layout.sources).float() for n in layers],
+            router_loss=self.balance_coef * (balance / max(1, batch.update_size)),
+        )
 
     def logits(self, batch: Batch) -> Callable[[slice], Tensor]:
         """A teacher's view: a function that gives the logits of any chunk of the batch's targets."""
@@ -351,6 +399,15 @@ def _at(states: Tensor, indices: np.ndarray) -> Tensor:
     return states.flatten(0, 1).index_select(0, to_device(indices, states.device))
 
 
-def find_model(module: nn.Module) -> Model | None:
-    """The module itself, or the Model that a recipe's own module is built around."""
-    return next((inner for inner in module.modules() if isinstance(inner, Model)), None)
+def wrap(
+    lm: PreTrainedModel, disable: Collection[str] = (), tokenwise_edits: bool = False, balance_coef: float = 0.0
+) -> Model:
+    """Wrap a Hugging Face or PEFT causal LM, with every fast path that a check finds exact. It keeps its weights."""
+    unknown = set(disable) - {*Features._fields, "varlen"}
+    require(not unknown, f"disable takes {', '.join(Features._fields)} and varlen, not {', '.join(sorted(unknown))}")
+    model = Model(lm, group=Group(0, 1, lm.device))
+    model.tokenwise_edits, model.balance_coef, model.watches_edits = tokenwise_edits, balance_coef, True
+    model.check_later(lm.dtype, disable)
+    model.check()
+    require(not model.sees_padding, f"{model.name} is not a causal language model: {check.NOT_CAUSAL}")
+    return model

@@ -5,8 +5,7 @@ A module is patched by giving it a subclass of its class, so copies keep the pat
 
 import copy
 import inspect
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -14,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-from common.world import to_device
+from onepan import internals
 from onepan.errors import is_out_of_memory
+from onepan.group import to_device
 from onepan.model import fused
 from onepan.model.head import Head
 from onepan.tree.sdpa import Rules
@@ -99,7 +99,7 @@ def takes_attention(lm: PreTrainedModel) -> bool:
     """Whether the language model uses transformers' attention interface. One that does not silently keeps its own."""
     text = lm.config.get_text_config()
     models = [module for module in lm.modules() if isinstance(module, PreTrainedModel) and module.config is text]
-    return all(model._can_set_attn_implementation() for model in models)
+    return all(internals.can_set_attention(model) for model in models)
 
 
 def _token_rows_forward(self: Any, x: Tensor, work: Callable[..., Any] | None = None) -> Any:
@@ -224,16 +224,3 @@ def without_autocast(model: nn.Module, in_fp32: set[nn.Parameter]) -> None:
     for module in model.modules():
         if any(p.ndim > 1 for p in module.parameters(recurse=False)) and in_fp32.issuperset(module.parameters()):
             module.__class__ = _in_own_dtype(type(module))  # type: ignore[arg-type]
-
-
-@contextmanager
-def adapter_off(model: nn.Module) -> Iterator[None]:
-    """The base model alone. PEFT's own switch also flips requires_grad, which the engines do not expect."""
-    layers: list[Any] = [module for module in model.modules() if hasattr(module, "_disable_adapters")]
-    try:
-        for layer in layers:
-            layer._disable_adapters = True
-        yield
-    finally:
-        for layer in layers:
-            layer._disable_adapters = False

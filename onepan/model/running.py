@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,27 +11,29 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from onepan import internals
 from onepan.parts import blocks
 
 
-class _Layer:
-    """The argument of the layer that is running, for code that the model does not hand it down to."""
+@dataclass
+class LayerCall:
+    """One call of a layer, for the kernels and operators inside it, to which the model hands no argument down."""
 
-    onepan: Any = None
-    has_convolved = False  # for mixers.py
+    onepan: Any
+    has_convolved: bool = False  # for mixers.py
 
 
-layer = _Layer()
+current: ContextVar[LayerCall | None] = ContextVar("onepan_layer_call", default=None)
 
 
 @torch.compiler.disable
 def _enter(block: nn.Module, args: object, given: dict[str, Any]) -> None:
-    layer.onepan, layer.has_convolved = given.get("onepan"), False
+    current.set(None if given.get("onepan") is None else LayerCall(given["onepan"]))
 
 
 @torch.compiler.disable
 def _leave(*hook_arguments: object) -> None:
-    layer.onepan = None  # it may hold a sampler's cache
+    current.set(None)  # it may hold a sampler's cache
 
 
 def follow(block: nn.Module) -> None:
@@ -40,14 +44,14 @@ def follow(block: nn.Module) -> None:
 
 @contextmanager
 def _attending_with(configs: Sequence[PreTrainedConfig], names: Sequence[str]) -> Iterator[None]:
-    before = [config._attn_implementation for config in configs]
+    before = [internals.attention_of(config) for config in configs]
     try:
         for config, name in zip(configs, names):
-            config._attn_implementation_internal = name
+            internals.set_attention(config, name)
         yield
     finally:
         for config, name in zip(configs, before):
-            config._attn_implementation_internal = name
+            internals.set_attention(config, name)
 
 
 class AttentionSwitch:
@@ -68,9 +72,9 @@ class AttentionSwitch:
             return
         self._calls[-1].enter_context(_attending_with(self._configs, [self.name] * len(self._configs)))
         for module in [model, *blocks(model)] if torch.is_grad_enabled() else ():
-            checkpoint = vars(module).get("_gradient_checkpointing_func")
+            checkpoint = internals.checkpoint_function(module)
             if checkpoint and getattr(checkpoint, "func", None) != self._checkpoint:
-                vars(module)["_gradient_checkpointing_func"] = partial(self._checkpoint, checkpoint)
+                internals.set_checkpoint_function(module, partial(self._checkpoint, checkpoint))
 
     def _leave(self, *hook_arguments: object) -> None:
         self._calls.pop().close()
@@ -78,14 +82,14 @@ class AttentionSwitch:
     @torch.compiler.disable
     def _checkpoint(self, checkpoint: Callable[..., Any], forward: Callable[..., Any], *args: Any, **given: Any) -> Any:
         """Gradient checkpointing repeats a layer's forward without its hooks, perhaps after other batches have run."""
-        onepan, names = layer.onepan, [config._attn_implementation for config in self._configs]
+        call, names = current.get(), [internals.attention_of(config) for config in self._configs]
 
         def as_in_this_call(*args: Any) -> Any:
-            before, layer.onepan = layer.onepan, onepan
+            before = current.set(call)
             try:
                 with _attending_with(self._configs, names):
                     return forward(*args)
             finally:
-                layer.onepan = before
+                current.reset(before)
 
         return checkpoint(as_in_this_call, *args, **given)

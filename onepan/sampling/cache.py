@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from common.world import to_device
+from onepan.group import to_device
 from onepan.sampling.pages import SLACK, Pool
 from onepan.sampling.passes import Pass, Pools, Prompt, Row
 from onepan.tree.example import branch

@@ -12,20 +12,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from common.flags import Rule
-from common.world import to_device
-from onepan.errors import require
+from onepan.errors import require, require_within
+from onepan.group import to_device
 
 T = TypeVar("T")
 
-RULES = {
-    "max_new_tokens": Rule(at_least=1),
-    "sample_batch": Rule(at_least=1),
-    "temperature": Rule(at_least=0),
-    "top_k": Rule(at_least=0),
-    "top_p": Rule(above=0, at_most=1),
-    "repetition_penalty": Rule(above=0),
-    "cache_gib": Rule(above=0),
+BOUNDS: dict[str, dict[str, float]] = {
+    "max_new_tokens": {"at_least": 1},
+    "sample_batch": {"at_least": 1},
+    "temperature": {"at_least": 0},
+    "top_k": {"at_least": 0},
+    "top_p": {"above": 0, "at_most": 1},
+    "repetition_penalty": {"above": 0},
+    "cache_gib": {"above": 0},
 }
 
 
@@ -83,9 +82,9 @@ class Options:
     cache_gib: float = 16.0
 
     def __post_init__(self) -> None:
-        for name, rule in RULES.items():
-            rule.check(name, getattr(self, name))
-        require(all(self.stop_strings), "--stop-strings: one of them is empty")
+        for name, bounds in BOUNDS.items():
+            require_within(f"`{name}`", getattr(self, name), **bounds)
+        require(all(self.stop_strings), "`stop_strings`: one of them is empty")
 
     def limit(self, request: Request, context: float) -> int:
         """The most tokens that a request can get."""

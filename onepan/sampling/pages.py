@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.world import to_device
+from onepan.group import to_device
 from onepan.tree.recurrence import Convolution, Rows, Scan, last_tokens
 from onepan.tree.sdpa import Rules
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.world import to_device
+from onepan.group import to_device
 from onepan.sampling.pages import PagedAttention, Pool, Readers, Span
 from onepan.tree.example import branch
 from onepan.tree.layout import Layout, as_tree

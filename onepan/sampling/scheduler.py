@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.world import to_device
 from onepan.errors import Failure, require
+from onepan.group import to_device
 from onepan.model import head
 from onepan.model.model import Model
 from onepan.sampling.cache import HFCache, PagedCache
@@ -200,10 +200,27 @@ def jobs_of(prompts: Sequence[Any], keys: Sequence[Sequence[int]] | None = None)
 def sample(
     model: Model,
     prompts: Sequence[Sequence[int]],
-    options: Options,
+    *,
+    stop: Sequence[int] | None = None,
     keys: Sequence[Sequence[int]] | None = None,
-    forward: Callable[..., Any] | None = None,
-    device: torch.device | None = None,
+    **options: Any,
 ) -> list[Sample]:
-    """One completion for each prompt, in this process. Repeat a prompt, with another key, for several."""
-    return work(model, jobs_of(prompts, keys), options, forward, device)
+    """Draw one completion of each prompt's token ids, without dropout. The `options` are those of `Options`.
+
+    `stop` is by default the model's end tokens. Without `keys`, the randomness comes from torch's generator.
+    """
+    if stop is None:
+        declared = model.base.generation_config.eos_token_id
+        stop = [] if declared is None else np.ravel(declared).tolist()
+    settings = Options(stop=stop, **options)
+    if keys is None and settings.temperature:
+        seed = int(torch.randint(2**62, ()))
+        keys = [(seed, n) for n in range(len(prompts))]
+    if model.watches_edits:
+        model.notice_edits()
+    modes = {module: module.training for module in model.modules()}
+    try:
+        return work(model.eval(), jobs_of(prompts, keys), settings)
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training

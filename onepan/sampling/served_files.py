@@ -6,36 +6,35 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from common.models import kept_base
-from common.world import join
 from onepan import files, parts
+from onepan.group import Group
 from onepan.weights import lazy, tensor_files
+from onepan.weights.building import on_meta, ships_with_tower
 from onepan.weights.loading import lazy_model
 from onepan.weights.model_files import save_pretrained
-from onepan.weights.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source, ships_with_tower, weights_digest
+from onepan.weights.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
+from onepan.weights.source_files import weight_files, weights_digest
 
 
 def is_base(root: str, source: Source) -> bool:
     """Whether a server that was started on this name or folder has the source's base."""
     if root == source.base:
         return True
-    folders = {path.parent for path in source.weight_files()}
+    folders = {path.parent for path in weight_files(source)}
     return Path(root).is_dir() and weights_digest(root) in map(weights_digest, map(str, folders))
 
 
-def has_masters(source: Source) -> bool:
-    """Whether its base is a run's fp32 weights, which a server in half precision would round to nearest."""
-    if not kept_base.is_from_a_run(Path(source.base)):
-        return False
-    tensors = [tensor for path in source.weight_files() for tensor in tensor_files.contents(path).values()]
+def is_stored_in_fp32(source: Source) -> bool:
+    """Say whether its base is stored in fp32, which a server in half precision would round to nearest."""
+    tensors = [tensor for path in weight_files(source) for tensor in tensor_files.contents(path).values()]
     return bool(tensors) and max(tensors, key=torch.numel).dtype == torch.float32
 
 
-def write_rounded_base(source: Source, dtype: torch.dtype, folder: Path) -> None:
-    """All ranks call this."""
-    lm = lazy_model(source.as_class(with_towers=True))
+def write_rounded_base(source: Source, dtype: torch.dtype, folder: Path, group: Group) -> None:
+    """Write the base with unbiased rounding. All ranks of the group call this."""
+    lm = lazy_model(source, with_towers=True, group=group)
     lazy.cast(lm, dtype)
-    join().on_main(lambda: save_pretrained(lm, source.tokenizer, folder))
+    group.on_main(lambda: save_pretrained(lm, source.tokenizer, folder))
 
 
 def for_served_class(adapter: Path, source: Source, folder: Path) -> Path:
@@ -43,7 +42,7 @@ def for_served_class(adapter: Path, source: Source, folder: Path) -> Path:
     if not ships_with_tower(source.config):
         return adapter
     tensors = load_file(adapter / ADAPTER_WEIGHTS)
-    modules = [parts.base_key(name) for name, _ in source.as_class(with_towers=True).on_meta().named_modules()]
+    modules = [parts.base_key(name) for name, _ in on_meta(source, with_towers=True).named_modules()]
     served = {parts.in_text_class(name): name for name in modules}
     renamed, targets = {}, set()
     for key, tensor in tensors.items():

@@ -13,9 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import aiohttp
 import numpy as np
 
-from common.console import say
-from common.flags import SamplerFlags
-from onepan.errors import ExternalFailure, UserError, first_line, require
+from onepan.errors import ExternalFailure, UserError, first_line, log, require
 from onepan.sampling.options import EndedByString, Job, Options, Request, Sample
 
 OURS = "onepan-"  # begins the name of all weights that a server has got from us
@@ -134,10 +132,10 @@ class Server:
         if status == 500 and path == "/v1/completions":
             raise Unavailable(problem)
         if status == 404 and '"Not Found"' in text and path in _SWITCHES:
-            raise UserError(f"--sampler-url {self.url}: start the server with {_SWITCHES[path]}")
+            raise UserError(f"`sampler_url` {self.url}: start the server with {_SWITCHES[path]}")
         if status >= 400:
             advice = ". Set VLLM_API_KEY to the server's key" if status == 401 else ""
-            raise ExternalFailure(f"--sampler-url {self.url}: {problem}{advice}")
+            raise ExternalFailure(f"`sampler_url` {self.url}: {problem}{advice}")
 
     def failed(self) -> bool:
         """Note that it was unavailable, and say whether that is news."""
@@ -147,7 +145,7 @@ class Server:
 
     async def _look(self) -> None:
         models = (await self._call("/v1/models")).get("data")
-        require(models and "max_model_len" in models[0], f"--sampler-url {self.url} is not a vLLM server")
+        require(models and "max_model_len" in models[0], f"`sampler_url` {self.url} is not a vLLM server")
         self.model, self._adapters = models[0], {one["id"] for one in models[1:] if one["id"].startswith(OURS)}
         full = (await self._call("/weight_info"))["weight_version"]
         self._restarts += self._full.startswith(OURS) and full != self._full
@@ -228,20 +226,21 @@ async def retried(work: Callable[[Server], Awaitable[T]], servers: Sequence[Serv
             return await work(server)
         except Unavailable as error:
             if server.failed():
-                say(f"waiting for {server.url}: {error}")
+                log.warning(f"waiting for {server.url}: {error}")
             if all(one.is_dead for one in servers):
-                waited = f"--sampler-timeout, {server.patience:g} s"
-                raise ExternalFailure(
-                    f"--sampler-url {server.url} has been unavailable for {waited}: {error}"
-                ) from None
+                waited = f"has been unavailable for `sampler_timeout`, {server.patience:g} s"
+                raise ExternalFailure(f"`sampler_url` {server.url} {waited}: {error}") from None
         if attempt % len(servers) == 0:
             await asyncio.sleep(PAUSE)
     raise AssertionError
 
 
 class Servers:
-    def __init__(self, cfg: SamplerFlags, context: int | None) -> None:
-        self.cfg, self.wanted = cfg, Wanted()
+    def __init__(
+        self, sampler_url: Sequence[str], sampler_timeout: float, sample_batch: int, context: int | None
+    ) -> None:
+        self.urls, self._timeout, self._most_requests = sampler_url, sampler_timeout, sample_batch
+        self.wanted = Wanted()
         self.context = context or 2**30  # the model's, or less if a server has less
         self.all: list[Server] = []
         self._tasks: set[asyncio.Task] = set()
@@ -254,8 +253,7 @@ class Servers:
             timeout=aiohttp.ClientTimeout(sock_connect=10),
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # vLLM closes an idle connection after 5 s
         )
-        cfg = self.cfg
-        self.all = [Server(url, self._session, cfg.sampler_timeout, cfg.sample_batch) for url in cfg.sampler_url]
+        self.all = [Server(url, self._session, self._timeout, self._most_requests) for url in self.urls]
         shapes = [await retried(Server.connect, [server]) for server in self.all]
         self.context = min(self.context, *(server.model["max_model_len"] for server in self.all))
         return shapes

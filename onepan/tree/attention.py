@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.world import to_device
+from onepan.group import to_device
 from onepan.tree.sdpa import Rules, attend, attend_in_blocks, block_size
 
 if TYPE_CHECKING:

@@ -7,15 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.world import to_device
+from onepan.group import to_device
 from onepan.tree.example import Example, branch
 from onepan.tree.layout import Layout, as_rows, as_tree, shared_length, sort_key
+
+_NO_TARGETS = [branch([0, 0], first_target=2)]  # for a batch without examples, since a model needs tokens
 
 
 class Batch:
     """One forward pass. Per-target tensors run through the examples, their branches and their targets in order.
 
-    A batch may have no examples, and only keep its rank in step. `like` then tells it what values there are.
+    A batch may have no examples, and only keep its rank in step. `like`, the whole update, has their values.
     """
 
     def __init__(
@@ -30,7 +32,13 @@ class Batch:
         self.targets = to_device(self.target_ids, device)
         self.lengths = to_device(lengths, device)  # [branches] how many targets each has
         self.owner = to_device(np.arange(len(lengths)).repeat(lengths), device)  # [targets] the branch of each
+        self.update_size = len(like or examples)  # the examples of all micro-batches and ranks
         self._device, self._samples = device, self.examples or like[:1]
+
+    @staticmethod
+    def of(examples: Sequence[Example], device: torch.device | str = "cpu") -> "Batch":
+        """Make one batch of all these examples."""
+        return Batch(examples, range(len(examples)), torch.device(device))
 
     @cached_property
     def example_of(self) -> Tensor:
@@ -61,9 +69,21 @@ class Batch:
         """[targets, ...] -> [examples, ...], summed."""
         return values.new_zeros(len(self.examples), *values.shape[1:]).index_add(0, self.example_of, values)
 
-    def layout(self, tree: bool, whole: bool = True) -> Layout:
-        branches = self.branches or [branch([0, 0], first_target=2)]  # a model cannot run on no tokens
-        return as_tree(branches, whole) if tree else as_rows(branches)
+    def layout(self, tree: bool, whole: bool = True, shared: bool = True) -> Layout:
+        branches = self.branches or _NO_TARGETS
+        return as_tree(branches, whole, shared) if tree else as_rows(branches)
+
+    def padded(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Give `ids`, `is_token` and `is_target`, each [branches, length] and padded on the right.
+
+        A batch without examples has one row, with no target.
+        """
+        layout = self.layout(tree=False)
+        is_token, is_target = np.zeros((2, layout.ids.size), bool)
+        is_token[np.concatenate(layout.paths)] = True
+        is_target[layout.sources + 1] = True
+        ids, is_token, is_target = (x.reshape(layout.ids.shape) for x in (layout.ids, is_token, is_target))
+        return to_device(ids, self._device), to_device(is_token, self._device), to_device(is_target, self._device)
 
 
 def _value(values: Mapping[str, np.ndarray], name: str) -> np.ndarray:

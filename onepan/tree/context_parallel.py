@@ -8,7 +8,6 @@ and computes its loss. A recipe therefore sees no difference.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,24 +15,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from common.world import PATIENCE, World, join, to_device
+from onepan.group import Group, to_device
 from onepan.tree.batch import pack
 from onepan.tree.example import Example, branch
 from onepan.tree.layout import Attention, Layout, as_tree
 from onepan.tree.sdpa import Rules
 
 
-@cache
-def group_of(size: int) -> World:
-    """This rank and its neighbours. All ranks call this together."""
-    world = join()
-    group, _ = dist.new_subgroups(size, timeout=PATIENCE)
-    return replace(world, rank=world.rank % size, size=size, group=group)
-
-
-def partition(examples: Sequence[Example], size: int, micro_tokens: int) -> list[list[int]]:
+def partition(examples: Sequence[Example], world: Group, size: int, micro_tokens: int) -> list[list[int]]:
     """This rank's examples in each micro-batch of its group. The group shares their targets out evenly."""
-    world, mine = join(), []
+    mine = []
     for together in pack(examples, world.size // size, micro_tokens * size)[world.rank // size]:
         shares: list[list[int]] = [[] for _ in range(size)]
         targets = np.zeros(size)
@@ -48,10 +39,10 @@ class _AllToAll(torch.autograd.Function):
     """Each rank in turn is sent so many rows, and so many come from each."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, sent: list[int], received: list[int], size: int) -> Tensor:
-        ctx.back = received, sent, size
+    def forward(ctx: Any, x: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
+        ctx.back = received, sent, group
         output = x.new_empty(sum(received), *x.shape[1:])
-        dist.all_to_all_single(output, x.contiguous(), received, sent, group_of(size).group)
+        dist.all_to_all_single(output, x.contiguous(), received, sent, group.process_group)
         return output
 
     @staticmethod
@@ -63,7 +54,7 @@ class _AllToAll(torch.autograd.Function):
 class UlyssesExchange:
     """Between [1, this rank's tokens and a spare one, heads, ...] and [1, all tokens, this rank's heads, ...]."""
 
-    group: World
+    group: Group
     tokens: int  # of the tree, without the padding that makes the ranks' runs equal
     heads: int
 
@@ -75,7 +66,7 @@ class UlyssesExchange:
 
     def _exchange(self, x: Tensor) -> Tensor:
         ones = [1] * self.group.size
-        return _AllToAll.apply(x, ones, ones, self.group.size)
+        return _AllToAll.apply(x, ones, ones, self.group)
 
     def own(self, weight: Tensor) -> Tensor:
         """This rank's part of a [heads, ...] tensor."""
@@ -99,7 +90,7 @@ class _Split:
     """Stands in for attention and the recurrent kernels on one rank's tokens, with those of the whole tree."""
 
     whole: Attention
-    group: World
+    group: Group
     depth: np.ndarray
 
     def _exchange_for(self, heads: int) -> UlyssesExchange:
@@ -130,8 +121,8 @@ class _Split:
 class SharedTree:
     """One tree of the layouts of a group's ranks, which make it together. `part` is what this rank feeds its model."""
 
-    def __init__(self, layout: Layout, size: int) -> None:
-        self.group = group_of(size)
+    def __init__(self, layout: Layout, group: Group) -> None:
+        self.group, size = group, group.size
         rows_of_ranks = self.group.gather([layout.ids[0, path] for path in layout.paths])
         whole = as_tree([branch(row) for rows in rows_of_ranks for row in rows])
         assert whole.attention
@@ -154,5 +145,5 @@ class SharedTree:
         """
         joined = torch.cat([x.flatten(0, -2) for x in results], dim=1)
         outgoing = joined.index_select(0, to_device(np.concatenate(self._sent), joined.device))
-        arrived = _AllToAll.apply(outgoing, list(map(len, self._sent)), self._received, self.group.size)
+        arrived = _AllToAll.apply(outgoing, list(map(len, self._sent)), self._received, self.group)
         return [part.to(x.dtype) for part, x in zip(arrived.split([x.shape[-1] for x in results], dim=1), results)]

@@ -72,10 +72,11 @@ def _before_last_target(b: Branch) -> np.ndarray:
     return b.ids[: np.flatnonzero(b.is_target).max(initial=1)]
 
 
-def as_tree(branches: Sequence[Branch], whole: bool = True) -> Layout:
+def as_tree(branches: Sequence[Branch], whole: bool = True, shared: bool = True) -> Layout:
     """One row in depth-first order. Once sorted, a branch shares the most with the branch just before it.
 
-    Unless `whole`, a branch stops short of its last target, whose state predicts nothing.
+    Unless `whole`, a branch stops short of its last target, whose state predicts nothing. Unless `shared`, every
+    branch has all of its own tokens.
     """
     rows = [b.ids if whole else _before_last_target(b) for b in branches]
     paths = [np.empty(0, np.int64)] * len(branches)
@@ -83,12 +84,12 @@ def as_tree(branches: Sequence[Branch], whole: bool = True) -> Layout:
     ids, positions, segments = [], [], []
     for index in sorted(range(len(branches)), key=lambda i: sort_key(rows[i])):
         tokens = rows[index]
-        shared = shared_length(last_ids, tokens)
-        new = len(tokens) - shared
-        paths[index] = np.concatenate([last_path[:shared], np.arange(size, size + new)])
+        prefix = shared_length(last_ids, tokens) if shared else 0
+        new = len(tokens) - prefix
+        paths[index] = np.concatenate([last_path[:prefix], np.arange(size, size + new)])
         if new:
-            ids.append(tokens[shared:])
-            positions.append(np.arange(shared, len(tokens)))
+            ids.append(tokens[prefix:])
+            positions.append(np.arange(prefix, len(tokens)))
             segments.append((paths[index], new))
         last_ids, last_path, size = tokens, paths[index], size + new
     depth = np.concatenate(positions)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.world import to_device
+from onepan.group import to_device
 
 SHORTEST = 32  # tokens. A shorter shared stretch is cheaper to scan again in each branch than to fork after.
 PADDING = -1  # as an index: a token of zeros

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.world import to_device
+from onepan.group import to_device
 from onepan.tree.sdpa import Rules
 
 MOST_COPIES = 16  # of the keys, on average. Many short segments on a long prefix are left to SDPA, which shares it.

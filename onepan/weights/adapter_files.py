@@ -2,7 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,22 @@ from onepan.weights import lazy, tensor_files
 
 CONFIG, WEIGHTS, OLD_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _BY_TOKEN = re.compile(r"\.(embed_tokens|embed_in|embed_out|word_embeddings|wte|lm_head)(\.base_layer)?\.weight$")
+
+
+@dataclass(frozen=True)
+class Lora:
+    """The settings of a new adapter."""
+
+    r: int
+    alpha: float | None = None  # twice the rank by default
+    dropout: float = 0.0
+    targets: Sequence[str] = ()  # by default every projection; in a mixture of experts, those of attention
+    modules_to_save: Sequence[str] = ()  # trained whole
+    tokens: Sequence[str] = ()  # whose rows of the embeddings and the head are trained too
+    dora: bool = False
+    rslora: bool = False
+    seed: int = 0
+    strict: bool = True  # without it, targets that are no module are left to PEFT, and no end token is added
 
 
 def tensors(folder: Path) -> dict[str, Tensor]:
@@ -37,7 +54,7 @@ def put_on(lm: PreTrainedModel, folder: Path, keys: Collection[str], trainable: 
     """PEFT only warns if the file's weights find no place, and would run the base model as it is."""
     from peft import PeftModel
 
-    with lazy.only_looking(), warnings.catch_warnings(record=True) as caught:
+    with lazy.only_looking(lm), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         lm = PeftModel.from_pretrained(lm, str(folder), is_trainable=trainable, torch_device="cpu")
     if any("missing adapter keys" in str(warning.message) for warning in caught):

@@ -29,7 +29,7 @@ class LazyParameter(nn.Parameter):
     """
 
     read: Read | None
-    stays = False  # inside `only_looking`
+    stays_lazy = False  # inside `only_looking`
 
     def __new__(cls, other: Tensor, read: Read | None, requires_grad: bool = False) -> Self:
         nothing = torch.zeros((), dtype=other.dtype).expand(other.shape)
@@ -38,11 +38,13 @@ class LazyParameter(nn.Parameter):
         return self
 
     def __deepcopy__(self, memo: dict[int, object]) -> "LazyParameter":
-        return LazyParameter(self, self.read, self.requires_grad)
+        other = LazyParameter(self, self.read, self.requires_grad)
+        other.stays_lazy = self.stays_lazy
+        return other
 
     @property
     def data(self) -> Tensor:
-        if LazyParameter.stays:
+        if self.stays_lazy:
             return whole(self)
         self.data = whole(self)
         return self.data
@@ -51,28 +53,38 @@ class LazyParameter(nn.Parameter):
     def data(self, values: Tensor) -> None:
         self.__class__ = nn.Parameter  # type: ignore[assignment]
         del self.read
+        vars(self).pop("stays_lazy", None)
         self.data = values.data
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") not in _WITHOUT_VALUES or func in _VIEWS:
-            if LazyParameter.stays and func is not Tensor.copy_:
-                args, kwargs = pytree.tree_map_only(LazyParameter, whole, (args, kwargs))
-            for tensor in pytree.tree_leaves((args, kwargs)):
-                if isinstance(tensor, LazyParameter):
-                    tensor.data = whole(tensor)
+
+            def values(tensor: LazyParameter) -> Tensor:
+                if tensor.stays_lazy and func is not Tensor.copy_:
+                    return whole(tensor)
+                tensor.data = whole(tensor)
+                return tensor
+
+            args, kwargs = pytree.tree_map_only(LazyParameter, values, (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
 
 @contextmanager
-def only_looking() -> Iterator[None]:
-    """Each use reads a copy, so the model never piles up in memory. Only `copy_` and `.data =` change a weight."""
-    LazyParameter.stays = True
+def only_looking(module: nn.Module) -> Iterator[None]:
+    """Let each use read a copy, so the module never piles up in memory. Only `copy_` and `.data =` change a weight."""
+
+    def mark(stays_lazy: bool) -> None:
+        for parameter in module.parameters():
+            if isinstance(parameter, LazyParameter):
+                parameter.stays_lazy = stays_lazy
+
+    mark(True)
     try:
         yield
     finally:
-        LazyParameter.stays = False
+        mark(False)
 
 
 def part(tensor: Tensor, span: slice) -> Tensor:

@@ -12,14 +12,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.dynamic_module_utils import custom_object_save
 
-from common.checkpoint import card
-from onepan import files, parts
+from onepan import files, internals, parts
 from onepan.errors import UserError
+from onepan.internals import revert_weight_conversion
 from onepan.weights import lazy, tensor_files
-from onepan.weights.source import ADAPTER_WEIGHTS, INDEX, WEIGHTS, quieten_libraries
+from onepan.weights.source import ADAPTER_WEIGHTS
+from onepan.weights.source_files import INDEX, WEIGHTS
 
 Named = Iterable[tuple[str, Tensor]]
 
@@ -100,8 +99,7 @@ def save_configs(lm: PreTrainedModel, folder: Path, config: PreTrainedConfig | N
         config.get_text_config().use_cache = True
         for name, content in getattr(base, "processor_files", {}).items():
             (folder / name).write_bytes(content)
-        if base._auto_class:  # it brings its own code
-            custom_object_save(base, folder, config=config)
+        internals.save_remote_code(base, folder, config)
     config.save_pretrained(folder)
     if base.can_generate():  # save_pretrained refuses sampling settings without do_sample, which many models ship
         base.generation_config.to_json_file(folder / "generation_config.json")
@@ -158,9 +156,17 @@ def _save_weights(lm: PreTrainedModel, values: Named, folder: Path) -> None:
         save_index(folder, file_of, sum(like.nbytes for shard in shards for like in shard.values()))
 
 
+def save_tensors(likes: Mapping[str, Tensor], values: Named, folder: Path) -> None:
+    """Write the weights of any module to one file, a tensor at a time. `likes` has their shapes and dtypes."""
+    with files.staged(folder) as partial, (partial / WEIGHTS).open("wb") as stream:
+        writer = tensor_files.Writer(stream, likes)
+        for key, tensor in values:
+            writer.write(key, _finite(key, tensor))
+
+
 def _save_adapter(lm: PreTrainedModel, base_weights: Mapping[str, Tensor] | None, folder: Path) -> None:
     lm.save_pretrained(folder, state_dict=lm.state_dict(keep_vars=True), save_embedding_layers=False)
-    (folder / card.NAME).unlink(missing_ok=True)  # PEFT's blank one
+    (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank one
     if parts.base_of(lm).can_generate():
         parts.base_of(lm).generation_config.to_json_file(folder / "generation_config.json")
     tensors = {**(base_weights or {}), **load_file(folder / ADAPTER_WEIGHTS)}
@@ -185,15 +191,12 @@ def save_pretrained(
 
     `values` is `values_of(lm)`, for a caller that has to finish it even if writing fails.
     """
-    quieten_libraries()
     with files.staged(folder) as partial:
         if lm is not None and parts.is_adapted(lm):
             _save_adapter(lm, base_weights, partial)
         elif lm is not None:
             save_configs(lm, partial)
             _save_weights(lm, values or values_of(lm), partial)
-        if lm is not None and card.may_replace(folder):
-            card.write(partial, lm.config.name_or_path, parts.is_adapted(lm))
         save_tokenizer(tokenizer, partial, lm and parts.base_of(lm))
         add_old_spellings(partial)
         written = {path.name for path in partial.iterdir()}

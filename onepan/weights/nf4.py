@@ -14,11 +14,8 @@ from bitsandbytes.functional import QuantState, dequantize_4bit, quantize_4bit
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from common.console import say
-from common.world import join
 from onepan import parts
-from onepan.errors import require
-from onepan.model import experts
+from onepan.errors import log, require
 from onepan.weights import lazy, tensor_files
 from onepan.weights.lazy import LazyParameter
 from onepan.weights.source import Source
@@ -80,15 +77,15 @@ class NF4Linear(nn.Module):
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
-def quantize(lm: PreTrainedModel, source: Source) -> None:
+def quantize(lm: PreTrainedModel, source: Source, device: torch.device) -> None:
     """All of `parts.quantizable`, except those whose weights the source's adapter holds."""
-    require(parts.quantizable(lm), f"--quantize finds no linear layer in the blocks of {source.name}")
-    if experts.top_k(lm.config.get_text_config()):
-        say(f"--quantize leaves the experts of {source.name} as they are: they are not linear layers")
+    require(parts.quantizable(lm), f"`quantize` finds no linear layer in the blocks of {source.name}")
+    if parts.top_k(lm.config.get_text_config()):
+        log.info(f"`quantize` leaves the experts of {source.name} as they are: they are not linear layers")
     kept = source.adapter_keys()
     for name, linear in parts.quantizable(lm).items():
         if parts.base_key(f"{name}.weight") not in kept:
-            lm.set_submodule(name, NF4Linear(linear, join().device))
+            lm.set_submodule(name, NF4Linear(linear, device))
     if not source.is_adapter:
         _restart_dora(lm)
 

@@ -11,10 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from onepan.internals import (
+    WeightConverter,
+    WeightRenaming,
+    convert_moe_packed_tensors,
+    dot_natural_key,
+    get_model_conversion_mapping,
+    remember_conversions,
+    rename_source_key,
+)
 from onepan.weights import lazy, tensor_files
 from onepan.weights.lazy import LazyParameter
 
@@ -64,7 +70,7 @@ def tensors(lm: PreTrainedModel, by_key: Mapping[str, LazyParameter]) -> dict[st
             sources[name].append(_Key(key, by_key[key], pattern))
         elif not _NO_WEIGHT.search(key):
             lm.unloaded_weights[key] = by_key[key]
-    lm._weight_conversions = [one for one in transforms if one.was_used()] or None  # an export undoes them
+    remember_conversions(lm, [one for one in transforms if one.was_used()])  # an export undoes them
     empty = copy.deepcopy(lm) if converters else None  # some look up shapes, which an engine may change
     found = {}
     for name, keys in sources.items():

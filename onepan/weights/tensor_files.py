@@ -8,10 +8,11 @@ from typing import Any, BinaryIO
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import _TYPES
 from torch import Tensor
 
-_DTYPES: dict[str, Any] = _TYPES | {"F8_E8M0": torch.float8_e8m0fnu}
+from onepan.internals import SAFETENSORS_DTYPES
+
+_DTYPES: dict[str, Any] = SAFETENSORS_DTYPES | {"F8_E8M0": torch.float8_e8m0fnu}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 

@@ -5,7 +5,8 @@ import json
 import re
 
 from transformers import PreTrainedTokenizerBase
-from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from onepan.internals import bytes_to_unicode
 
 # Byte-level BPE shows each byte as a character: a printable one as itself, the others from U+0100 on.
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}

@@ -12,10 +12,10 @@ import psutil
 import pytest
 import torch
 
-from common import cli
-from common.world import all_cores
+from common.launching import launch
 from helpers.ranks import AtStep, Job, die, wait_for_step
 from helpers.runs import ROOT, assert_identical, log, run, words
+from onepan.group import all_cores
 from recipes import sft
 
 pytestmark = pytest.mark.slow
@@ -114,7 +114,7 @@ def test_a_silent_rank_ends_the_run_and_a_busy_one_does_not(flags_of, silent, tm
 def on_no_interface(argv):
     os.environ["GLOO_SOCKET_IFNAME"] = "nothing0"
     sys.argv[1:] = argv
-    cli.launch(sft.main, sft.Config)
+    launch(sft.main, sft.Config)
 
 
 def test_ranks_that_cannot_connect_name_the_setting(flags_of, tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+import onepan
 from common import Example, Model
 from helpers import tiny
 from onepan.model.patches import Features
@@ -51,3 +52,8 @@ def trl_arguments(config, folder, **options):
 
 def first_batch(trainer):
     return next(iter(trainer.get_train_dataloader()))
+
+
+def sample(model, prompts, options, keys=None):
+    """`onepan.sample`, with a prompt's number as its key."""
+    return onepan.sample(model, prompts, keys=keys or [(n,) for n in range(len(prompts))], **vars(options))

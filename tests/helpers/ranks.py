@@ -21,7 +21,9 @@ import psutil
 import pytest
 import torch
 
-from common import Run, cli, join
+from common import Run, join
+from common.launching import launch
+from common.process import configure
 from helpers import runs
 from onepan.errors import Failure
 
@@ -72,7 +74,7 @@ def _rank(environment, output, function, args):
 def _launch(program, argv, around):
     module = runs.module_of(program)
     sys.argv[1:] = argv
-    cli.launch(around(module.main) if around else module.main, module.Config, getattr(module, "ALIASES", None))
+    launch(around(module.main) if around else module.main, module.Config, getattr(module, "ALIASES", None))
 
 
 class Job:
@@ -123,6 +125,7 @@ def kill_at_step(step, program, **flags):
 
 
 def _serve(links):
+    configure()
     link = links[join().rank]
     while True:
         function, args, options = link.recv()

@@ -16,8 +16,9 @@ import torch
 from safetensors.torch import load_file
 
 from common import Run, cli
-from common.flags import spelled
+from common.flags import spelled, with_flags
 from common.run import curves
+from onepan.errors import Failure
 
 ROOT = Path(__file__).parents[2]
 
@@ -56,6 +57,9 @@ def run(program, *argv, draw=False, **flags):
         except SystemExit as stop:
             if stop.code:
                 raise
+        except Failure as failure:  # as `launch` prints it
+            failure.args = (with_flags(str(failure)),)
+            raise
     return printed.getvalue()
 
 
@@ -71,6 +75,18 @@ def at_step(step, action):
         return save_due(run)
 
     return patched
+
+
+def track_runs(monkeypatch):
+    """A list that gets each Run that is made from now on."""
+    made, init = [], Run.__init__
+
+    def tracked(run, *args):
+        init(run, *args)
+        made.append(run)
+
+    monkeypatch.setattr(Run, "__init__", tracked)
+    return made
 
 
 def run_until(step, program, **flags):

@@ -10,9 +10,9 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 from common import Run, cli
-from common.run import run as run_module
+from common.run import checkpointer
 from helpers import cases, tiny
-from helpers.runs import ROOT, assert_identical, at_step, column, jsonl, log, run, run_until, weights, words
+from helpers.runs import ROOT, assert_identical, at_step, column, jsonl, log, run, run_until, track_runs, weights, words
 from onepan.errors import Failure, UserError
 from recipes import grpo, sft
 
@@ -207,16 +207,18 @@ def test_overwrite_resumes_its_own_command_and_deletes_nothing_too_early(flags):
 
 @pytest.mark.parametrize(("value", "message"), [({"a": [{1: 2}]}, r"run.state\['x'\]\['a'\].* key 1"), ({3}, "a set")])
 def test_state_that_a_resume_would_change_is_refused_at_the_save(flags, value, message, monkeypatch):
-    monkeypatch.setattr(Run, "save_due", at_step(1, lambda: Run._open.state.update(x=value)))
+    made = track_runs(monkeypatch)
+    monkeypatch.setattr(Run, "save_due", at_step(1, lambda: made[-1].state.update(x=value)))
     with pytest.raises(UserError, match=message):
         run("sft", **flags)
 
 
 def test_tuples_in_the_state_come_back_as_tuples(flags, monkeypatch):
+    made = track_runs(monkeypatch)
     state, found = {"x": [(1, ("a", None)), [2.5]]}, []
-    monkeypatch.setattr(Run, "save_due", at_step(1, lambda: Run._open.state.update(state)))
+    monkeypatch.setattr(Run, "save_due", at_step(1, lambda: made[-1].state.update(state)))
     run("sft", **flags)
-    monkeypatch.setattr(Run, "save_due", at_step(4, lambda: found.append(Run._open.state)))
+    monkeypatch.setattr(Run, "save_due", at_step(4, lambda: found.append(made[-1].state)))
     run("sft", **flags | dict(max_steps=4))
     assert found == [state]
 
@@ -233,14 +235,16 @@ def test_dpo_computes_its_reference_again_in_other_arithmetic(flags_of, change, 
 
 
 def test_a_run_saves_every_half_hour(flags, monkeypatch):
+    made = track_runs(monkeypatch)
+
     class Clock:
         """Each step takes 11 minutes."""
 
         @staticmethod
         def monotonic():
-            return 660.0 * getattr(Run._open, "step", 0)
+            return 660.0 * (made[-1].step if made else 0)
 
-    monkeypatch.setattr(run_module, "time", Clock)
+    monkeypatch.setattr(checkpointer, "time", Clock)
     run("sft", **flags | dict(max_steps=7), keep=9)
     assert checkpoints(flags["out"]) == [3, 6, 7]
 

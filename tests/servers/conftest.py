@@ -4,7 +4,6 @@ import subprocess
 
 import pytest
 
-from common.sampling.remote import Remote
 from helpers import serving
 from helpers.cases import REWARDS
 from helpers.runs import jsonl
@@ -19,8 +18,7 @@ def served(tmp_path_factory):
 def flags(served, tmp_path):
     data = jsonl(tmp_path / "rows.jsonl", [{"prompt": f"Say {n}:", "answer": "1"} for n in range(2)])
     sampling = dict(group_size=2, max_new_tokens=6, reward=f"{REWARDS}:low_ids", sampler_timeout=120)
-    yield dict(model=served, data=data, out=tmp_path / "out", max_steps=3, lr=1e-3, **sampling)
-    Remote.release()
+    return dict(model=served, data=data, out=tmp_path / "out", max_steps=3, lr=1e-3, **sampling)
 
 
 @pytest.fixture

@@ -17,7 +17,6 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from common import Run, Source
-from common.sampling.remote import Remote
 from helpers import serving, tiny
 from helpers.runs import at_step, column, run, samples, weights
 from onepan.errors import ExternalFailure, UserError
@@ -41,7 +40,6 @@ def server(name, folder, root, record=False):
     recorded = [] if record else map(json.loads, path.read_text().splitlines())
     with serving.Proxy(folder, root, record, recorded) as proxy:
         yield proxy
-        Remote.release()
     if record:
         path.write_text("".join(json.dumps(exchange) + "\n" for exchange in proxy.exchanges))
 

@@ -12,13 +12,12 @@ from common import Batch, Example, Model, Source
 from common.flags import ModelFlags
 from helpers import tiny
 from helpers.cases import ARCHITECTURES
-from helpers.oracle import CPU, checked, random_examples, stock_logp
+from helpers.oracle import CPU, checked, random_examples, sample, stock_logp
 from helpers.runs import ROOT, assert_same_gradients, column, run
 from onepan.errors import UserError
 from onepan.model import mixers, running
 from onepan.model.patches import Features
 from onepan.sampling.options import Options
-from onepan.sampling.scheduler import sample
 from onepan.tree import recurrence
 from onepan.tree.example import branch
 from onepan.tree.layout import as_tree
@@ -134,7 +133,7 @@ def test_a_mixer_that_passes_the_kernels_by_is_an_error():
     model.base.model.layers[0].conv.forward = lambda hidden_states, **_: hidden_states.cumsum(1)
     with pytest.raises(NotImplementedError, match="mixes tokens"):
         model(Batch(one_prompt(), range(4), CPU))
-    assert running.layer.onepan is None
+    assert running.current.get() is None
 
 
 def test_a_hybrid_without_experts_trains(saved, flags_of, tmp_path):

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from common.models.source import Source
 from data_tools.chat import shapes, templates
 from data_tools.chat.encoder import Encoder
 from data_tools.chat.pairs import sides_of
@@ -12,7 +13,6 @@ from data_tools.rows.row import Row, key
 from helpers import tiny
 from helpers.chats import FORGETFUL, GEMMA, LLAMA3, TAGGED, messages
 from onepan.errors import UserError
-from onepan.weights.source import Source
 
 
 def row(value):

@@ -11,12 +11,11 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from common import Batch, Example, Model, Source, log_prob
 from common.flags import ModelFlags
 from helpers import tiny
-from helpers.oracle import CPU, checked, random_examples, stock_logp
+from helpers.oracle import CPU, checked, random_examples, sample, stock_logp
 from helpers.runs import assert_same_gradients
 from onepan.model import head, patches
 from onepan.model.patches import Features
 from onepan.sampling.options import Options
-from onepan.sampling.scheduler import sample
 
 PROMPTS = [[5, 6, 7, 8], [5, 6], [30]]
 

@@ -17,6 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from common import Model, Source
 from common.flags import ModelFlags
+from common.process import quieten_libraries
 from helpers import tiny
 from helpers.runs import run, weights
 from onepan.errors import UserError
@@ -25,11 +26,10 @@ from onepan.weights import lazy, model_files, tensor_files
 from onepan.weights.lazy import LazyParameter
 from onepan.weights.loading import lazy_model
 from onepan.weights.rounding import rounded
-from onepan.weights.source import quieten_libraries
 
 
 def assert_as_stock(folder, dtype=torch.float32):
-    ours = lazy_model(Source(str(folder)).as_class(with_towers=False))
+    ours = lazy_model(Source(str(folder)), with_towers=False)
     lazy.cast(ours, dtype)
     stock = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     n_unread = sum(isinstance(parameter, LazyParameter) for parameter in ours.parameters())
@@ -260,9 +260,8 @@ def test_a_model_with_its_own_code_loads_from_the_cache_and_so_does_its_checkpoi
         assert type(AutoModelForCausalLM.from_pretrained(stored, trust_remote_code=True)).__name__ == "MyModel"
 
 
-def test_the_warnings_of_transformers_and_the_bars_of_downloads_stay_on(saved):
-    quieten_libraries.cache_clear()
+def test_the_warnings_of_transformers_and_the_bars_of_downloads_stay_on():
     transformers.logging.set_verbosity_warning()  # which another test may have changed
-    assert Source(saved()).config
+    quieten_libraries()
     assert transformers.logging.get_verbosity() == transformers.logging.WARNING
     assert not huggingface_hub.utils.are_progress_bars_disabled()

@@ -19,6 +19,7 @@ from helpers.cases import RECIPES, start
 from helpers.runs import column, log, run
 from onepan.model import head, memory
 from onepan.model.cost import Cost
+from onepan.weights.building import on_meta
 
 LLAMA_70B = dict(hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, vocab_size=128256)
 LLAMA_70B |= dict(num_attention_heads=64, num_key_value_heads=8)
@@ -66,7 +67,7 @@ def test_each_remedy_for_a_70b_fits(flags_of, large, recipe, gpus, tmp_path):
 
 
 def test_the_samplers_copy_and_cache_count(large):
-    sizes = memory.Sizes.of(Source(str(large)).on_meta())
+    sizes = memory.Sizes.of(on_meta(Source(str(large))))
     setup = memory.Setup("fsdp", 64, 2, 4096, True, samples=64 * 10, sample_length=1000)
     terms = memory.need(sizes, setup)
     assert terms["the sampler's copy"] == 2 * 70_553_706_496

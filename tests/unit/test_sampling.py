@@ -6,9 +6,9 @@ import transformers as hf
 from common.sampling.sampler import work_on_ranks
 from helpers import tiny
 from helpers.cases import start
-from helpers.oracle import checked, stock_logp
+from helpers.oracle import checked, sample, stock_logp
 from onepan.sampling.options import Options
-from onepan.sampling.scheduler import jobs_of, sample
+from onepan.sampling.scheduler import jobs_of
 from onepan.tree.example import branch
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [5, 6, 7], [5, 6, 7, 8, 20, 21, 22, 23, 24], [30], [5, 6, 7]]

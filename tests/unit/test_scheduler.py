@@ -9,10 +9,10 @@ import torch
 from common import Model, Source
 from common.flags import ModelFlags
 from helpers import tiny
-from helpers.oracle import checked
+from helpers.oracle import checked, sample
 from onepan.sampling import background
 from onepan.sampling.options import Options, Request
-from onepan.sampling.scheduler import Scheduler, sample, work
+from onepan.sampling.scheduler import Scheduler, work
 
 STOP = list(range(0, 400, 23))
 FAMILIES = ["llama", "gemma2", "hybrid", "qwen3_5_text", "gpt_oss", "alibi"]

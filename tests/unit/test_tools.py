@@ -83,8 +83,7 @@ def call(name, **arguments):
 def play(texts, tools=("add", "shout", "misbehave"), tokenizer=None, row=None, max_new_tokens=10_000, **flags):
     cfg = generate.Config(model="m", tools=[name if ":" in name else f"{TOOLS}:{name}" for name in tools], **flags)
     encoder = Encoder(tokenizer or tiny.tokenizer(template=TEMPLATES["chatml"]))
-    agent = Agent(cfg, encoder)
-    agent.sampler = Script(encoder, texts, max_new_tokens)
+    agent = Agent(cfg, encoder, Script(encoder, texts, max_new_tokens))
     problem = prompts.Reader(encoder, None).problem(row_of("rows.jsonl, line 1", {"prompt": "Go.", **(row or {})}))
     (episode,) = agent.play([(problem, (5, 1))])
     return episode, agent

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from onepan.errors import require
 
-Group = dict[str, Any]
+ParamGroup = dict[str, Any]
 Needs = Literal["elements", "tensors", "everything"]
 
 PIECES = 3  # that the trial cuts a tensor into
@@ -30,7 +30,7 @@ def scalars(optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
-def rebuilt(optimizer: Optimizer, groups: list[Group]) -> Optimizer:
+def rebuilt(optimizer: Optimizer, groups: list[ParamGroup]) -> Optimizer:
     """A twin of the same class and settings, for other parameters."""
     known = vars(optimizer) | optimizer.defaults
     arguments = list(inspect.signature(type(optimizer)).parameters)[1:]
@@ -39,7 +39,7 @@ def rebuilt(optimizer: Optimizer, groups: list[Group]) -> Optimizer:
     return twin
 
 
-def step_alone(optimizer: Optimizer, group: Group, parameter: Tensor) -> None:
+def step_alone(optimizer: Optimizer, group: ParamGroup, parameter: Tensor) -> None:
     """Update one parameter with a group's settings."""
     groups, optimizer.param_groups = optimizer.param_groups, [{**group, "params": [parameter]}]
     optimizer.step()

@@ -30,10 +30,13 @@ class Requests:
         self._handlers: dict[signal.Signals, Any] = {}
 
     def listen(self) -> None:
-        self._handlers = {number: signal.signal(number, self._on_signal) for number in SIGNALS}
+        for number in SIGNALS:
+            before = signal.signal(number, self)
+            is_stale = isinstance(before, Requests)  # of a run that has failed in this process
+            self._handlers[number] = before._handlers[number] if is_stale else before  # type: ignore[union-attr]
         tell_launcher("training")
 
-    def _on_signal(self, number: int, _: object) -> None:
+    def __call__(self, number: int, _: object) -> None:
         self._received = number
 
     @property

@@ -1,4 +1,4 @@
-"""A recipe's optimizers: their parameter groups, their learning rates and their state."""
+"""Several optimizers as one: their parameter groups, their learning rates and their state."""
 
 import inspect
 from collections import defaultdict
@@ -8,9 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from common.console import say
-from common.engine.trial import Group, Needs, kind, needs_of, rebuilt, scalars
-from onepan.errors import require
+from onepan.errors import log, require
+from onepan.optimizers.trial import Needs, ParamGroup, kind, needs_of, rebuilt, scalars
 
 State = dict[str, Any]
 
@@ -35,7 +34,7 @@ def decay_groups(
 
 
 class Optimizers:
-    """What `make_optimizer` returned. A group's own `lr` is its peak, and follows the schedule of --lr from there."""
+    """What `make_optimizer` returned. A group's own `lr` is its peak, and follows the schedule from there."""
 
     def __init__(self, made: Optimizer | Sequence[Optimizer], trained: Mapping[str, Tensor], peak_lr: float) -> None:
         self.all = [made] if isinstance(made, Optimizer) else list(made)
@@ -46,7 +45,9 @@ class Optimizers:
                 f"{kind(optimizer)} needs a closure that computes the loss again, which no engine offers",
             )
             if not all(group["params"] for group in optimizer.param_groups):
-                say(f"warning: a group of {kind(optimizer)} has no parameter; they have names like {list(trained)[:2]}")
+                log.warning(
+                    f"warning: a group of {kind(optimizer)} has no parameter; they have names like {list(trained)[:2]}"
+                )
                 optimizer.param_groups = [group for group in optimizer.param_groups if group["params"]]
         self.all = [optimizer for optimizer in self.all if optimizer.param_groups]
         self._check(trained, peak_lr)
@@ -69,7 +70,7 @@ class Optimizers:
             f"no optimizer holds {len(left_out)} of the trained parameters, such as {left_out[:2]}; "
             "to freeze them, call requires_grad_(False) before the Engine is made",
         )
-        require(peak_lr or not any(group.get("lr") for group in groups), "a group's own lr needs an --lr above 0")
+        require(peak_lr or not any(group.get("lr") for group in groups), "a group's own lr needs a `lr` above 0")
 
     def _index(self) -> None:
         """Engines may go on to change a group's parameters, so remember now whose group it is."""
@@ -118,6 +119,6 @@ def _changed(now: State, initial: State) -> State:
     return {k: v for k, v in now.items() if k not in initial or v is not initial[k] or isinstance(v, Tensor)}
 
 
-def _filtered(optimizer: Optimizer, parameters: set[Tensor], inside: bool) -> list[Group]:
+def _filtered(optimizer: Optimizer, parameters: set[Tensor], inside: bool) -> list[ParamGroup]:
     groups = [{**g, "params": [p for p in g["params"] if (p in parameters) == inside]} for g in optimizer.param_groups]
     return [group for group in groups if group["params"]]
