@@ -13,8 +13,9 @@ import numpy as np
 import data_tools
 from common import Example
 from data_tools.chat.encoder import Encoder
+from data_tools.puzzles.puzzle_files import puzzle_of
 from data_tools.rows.row import Row
-from data_tools.sets import prompts, puzzles
+from data_tools.sets import prompts
 from data_tools.sets.held_out import HeldOut
 
 RECIPES = Path(__file__).parents[1] / "recipes"
@@ -47,9 +48,8 @@ def recipe(name: str, rows: Sequence[Any]) -> ModuleType:
     def problems(cfg: Any, encoder: Encoder, need_answers: bool = False) -> _Listed:
         return _Listed(each(prompts.Reader(encoder, None).problem), cfg.eval_rows)
 
-    def sudokus(data: Any, eval_data: Any, stage: int, limit: int, eval_rows: int, *prompt: Any, **_: bool) -> _Listed:
-        cells = each(lambda row: puzzles.cells_to_evaluate(puzzles.puzzle_of(row, stage), stage, *prompt))
-        return _Listed(cells, eval_rows)
+    def sudokus(data: Any, eval_data: Any, limit: int, eval_rows: int, *_: Any) -> _Listed:
+        return _Listed(each(puzzle_of), eval_rows)
 
     readers = {"ChatData": chats, "PromptData": problems, "PuzzleData": sudokus}
     spec = importlib.util.spec_from_file_location(f"in_memory_{name}", RECIPES / f"{name}.py")

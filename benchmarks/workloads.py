@@ -13,9 +13,9 @@ import numpy as np
 from benchmarks import reward
 from common import Example, Source, cli
 from common.schedule import Plan
-from data_tools import ChatData, PackedData, PromptData, PuzzleData, pack
+from data_tools import ChatData, PackedData, PromptData, pack
 from data_tools.chat.encoder import Encoder
-from data_tools.sets import puzzles
+from data_tools.puzzles import puzzle_files
 from onepan.tree.example import Branch, branch
 from onepan.tree.layout import as_tree
 
@@ -67,7 +67,7 @@ def flags_of(case: Case, data: str, model: str, teacher: str, batch: int, folder
         pack.main(cli.parse(pack.Config, packing))
         words = ["--plain-blocks"]  # TRL has no isolated documents without flash attention
     elif case.recipe == "sft_lora_sudoku":  # TRL's batches are all of one size, so the puzzles need as many cells
-        grids = [puzzle.grid for puzzle in puzzles.read([data], limit=400)]
+        grids = [puzzle.grid for puzzle in puzzle_files.read([data], limit=400)]
         empties = Counter(grid.count(0) for grid in grids if grid.count(0) % 4 == 0).most_common(1)[0][0]
         data = str(folder / "puzzles.txt")
         Path(data).write_text("\n".join("".join(map(str, grid)) for grid in grids if grid.count(0) == empties))
@@ -99,8 +99,9 @@ def updates_of(case: Case, cfg: Any) -> list[list[Example]]:
         corpus = PackedData(source, cfg.data, [])
         return [[Example.of(ids) for ids, _ in corpus.blocks(rows)] for rows in in_order(corpus.sizes)]
     if case.recipe == "sft_lora_sudoku":
-        cells = PuzzleData(cfg.data, [], cfg.stage, 0, cfg.eval_rows, 0)
-        return [[recipe.example_of(c, encoder) for n in rows for c in cells[n]] for rows in in_order([len(cells)])]
+        puzzles, _ = recipe.read_data(cfg, encoder)
+        updates = in_order([len(puzzles)])
+        return [[e for n in rows for e in recipe.examples_of(puzzles, n, 1, encoder, cfg)] for rows in updates]
     if case.recipe == "grpo":
         problems = PromptData(cfg, encoder).train
         return [[e for n in rows for e in group_of(problems[n].ids.tolist())] for rows in in_order([len(problems)])]

@@ -4,6 +4,8 @@ python data_tools/sudoku.py make --size 4 --empties 11 --count 1000 --seed 0 --o
 python data_tools/sudoku.py cells --data puzzles.txt --stage 1 --out cells.jsonl
 python data_tools/sudoku.py evaluate --models runs/sft2 runs/grpo2 --data held_out.txt
 python data_tools/sudoku.py solve --model runs/grpo3 --puzzle 0000301220030300
+
+The rule, the prompt and the answer format are those of recipes/sft_lora_sudoku.py, or of the copy that --recipe names.
 """
 
 import json
@@ -11,21 +13,22 @@ import random
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from common import cli
 from common.console import progress, say
-from common.flags import Bounded, flag
-from data_tools.rewards.sudoku import reward as reward  # for --reward data_tools/sudoku.py:reward
-from data_tools.sets.puzzles import Puzzle, cells, read
-from data_tools.sets.sudoku_rules import check_depth, generate, stage_sets
+from common.flags import flag
+from data_tools.puzzles.board import Grid, generate
+from data_tools.puzzles.puzzle_files import Puzzle, read
+from data_tools.puzzles.recipe_file import RecipeFile, RecipeFlags
 from onepan import files
 from onepan.errors import require
 
 
 @dataclass(kw_only=True)
-class Make(Bounded):
+class Make(RecipeFlags):
     out: str
     size: Literal[4, 9] = 4
     empties: int = 11
@@ -40,10 +43,10 @@ class Make(Bounded):
 
 
 @dataclass(kw_only=True)
-class Cells(Bounded):
+class Cells(RecipeFlags):
     data: list[str]
     out: str
-    stage: int = 1
+    stage: int = flag(1, at_least=1)
     total_empties_hint: int = flag(0, at_least=0)
     scratchpad: bool = False
     """List every empty cell's true set at the stage before in the prompt."""
@@ -66,7 +69,11 @@ def make(cfg: Make) -> None:
     most = cfg.size**2 - fewest_givens
     require(1 <= cfg.empties <= most, f"--empties must be from 1 to {most}, not {cfg.empties}")
     require(cfg.needs_stage in (0, *range(2, 82)), "--needs-stage is 0, or at least 2")
-    check_depth(cfg.size, cfg.empties, cfg.needs_stage or 1)
+    stage_sets = RecipeFile(cfg.recipe).function("stage_sets") if cfg.needs_stage else None
+
+    def is_hard_enough(grid: Grid) -> bool:
+        return not stage_sets or stage_sets(grid, cfg.needs_stage) != stage_sets(grid, cfg.needs_stage - 1)
+
     seen = {puzzle.grid for puzzle in read(cfg.exclude)} if cfg.exclude else set()
     shuffle, misses = random.Random(cfg.seed), 0
     lines: list[str] = []
@@ -75,12 +82,8 @@ def make(cfg: Make) -> None:
         while len(lines) < cfg.count:
             misses += 1
             require(misses < 20000 // cfg.size**2, f"found only {len(lines)} such puzzles; change --empties or --count")
-            made, stage = generate(cfg.size, cfg.empties, shuffle, cfg.unique), cfg.needs_stage
-            if (
-                made
-                and made[0] not in seen
-                and not (stage and stage_sets(made[0], stage) == stage_sets(made[0], stage - 1))
-            ):
+            made = generate(cfg.size, cfg.empties, shuffle, cfg.unique)
+            if made and made[0] not in seen and is_hard_enough(made[0]):
                 seen.add(made[0])
                 lines.append(_line(Puzzle(*made), cfg.out))
                 misses = 0
@@ -89,7 +92,7 @@ def make(cfg: Make) -> None:
 
 
 def _line(puzzle: Puzzle, out: str) -> str:
-    """In the format that the file's name promises."""
+    """Write the puzzle in the format that the file's name promises."""
     grid, solution = ("".join(map(str, digits)) for digits in puzzle)
     formats = {".csv": f"{grid},{solution}"} | dict.fromkeys(
         (".jsonl", ".json"), json.dumps({"puzzle": grid, "solution": solution})
@@ -98,11 +101,19 @@ def _line(puzzle: Puzzle, out: str) -> str:
 
 
 def write_cells(cfg: Cells) -> None:
+    recipe = RecipeFile(cfg.recipe)
+    task, cells_of = recipe.task(vars(cfg)), recipe.function("cells_of")
+    check = partial(recipe.function("check_depth"), stage=cfg.stage)
     taken = {puzzle.grid for puzzle in read(cfg.exclude)} if cfg.exclude else set()
-    kept = [puzzle for puzzle in read(cfg.data, cfg.stage, cfg.limit) if puzzle.grid not in taken]
+    kept = [puzzle for puzzle in read(cfg.data, cfg.limit, check) if puzzle.grid not in taken]
     with progress(iterable=kept, unit=" puzzles", delay=1) as puzzles:
-        rows = [row for puzzle in puzzles for row in cells(puzzle, cfg.stage, cfg.total_empties_hint, cfg.scratchpad)]
+        rows = [row for puzzle in puzzles for row in cells_of(puzzle, cfg.stage, task)]
     _write(cfg.out, [json.dumps(row) for row in rows])
+
+
+def reward(*arguments: Any, **columns: Any) -> list[float]:
+    """Call the shipped recipe's reward, for `grpo.py --reward data_tools/sudoku.py:reward`."""
+    return RecipeFile().function("reward")(*arguments, **columns)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -111,12 +122,12 @@ def main(argv: Sequence[str]) -> None:
     elif argv[:1] == ["cells"]:
         write_cells(cli.parse(Cells, argv[1:]))
     elif argv[:1] in (["evaluate"], ["solve"]):
-        from data_tools.shared import sudoku_runs  # it needs torch, which the other two do without
+        from data_tools.puzzles import model_commands  # it needs torch, which `make` does without
 
         if argv[0] == "evaluate":
-            sudoku_runs.evaluate(cli.parse(sudoku_runs.Evaluate, argv[1:]))
+            model_commands.evaluate(cli.parse(model_commands.Evaluate, argv[1:]))
         else:
-            sudoku_runs.solve(cli.parse(sudoku_runs.Solve, argv[1:]))
+            model_commands.solve(cli.parse(model_commands.Solve, argv[1:]))
     else:
         require(argv[:1] in (["-h"], ["--help"]), "the first word must be make, cells, evaluate or solve")
         say(__doc__)

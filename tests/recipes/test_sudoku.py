@@ -1,18 +1,20 @@
 import json
 import random
 import re
+import sys
 from functools import partial
 
 import pytest
 
 from common import cli
-from data_tools import Candidates, sudoku
-from data_tools.rewards.sudoku import score_cell
-from data_tools.sets import puzzles, sudoku_rules
-from data_tools.shared import sudoku_runs
-from helpers.runs import column, jsonl, log, run, weights
+from data_tools import Puzzle, sudoku
+from data_tools.puzzles import board, puzzle_files
+from data_tools.puzzles.model_commands import fill, verdict
+from data_tools.puzzles.recipe_file import RecipeFile
+from helpers.runs import ROOT, column, jsonl, log, run, samples, weights
 from onepan.errors import UserError
 from recipes import sft_lora_sudoku as recipe
+from recipes.sft_lora_sudoku import TaskFlags, score_cell
 
 TEXT = "0000301220030300"
 GRID = tuple(map(int, TEXT))
@@ -37,7 +39,7 @@ def naive(grid, cell, stage):
     [(1, "14 124 34 4 4 14 4 14 24 14"), (2, "1 12 3 4 4 1 4 14 2 1"), (3, "1 2 3 4 4 1 4 4 2 1")],
 )
 def test_the_worked_example(stage, expected):
-    assert " ".join("".join(map(str, v)) for v in sudoku_rules.stage_sets(GRID, stage).values()) == expected
+    assert " ".join("".join(map(str, v)) for v in recipe.stage_sets(GRID, stage).values()) == expected
 
 
 @pytest.mark.parametrize(
@@ -45,23 +47,23 @@ def test_the_worked_example(stage, expected):
 )
 def test_stage_sets_equal_the_definition(size, empties, stage, count):
     for seed in range(count):
-        grid, solution = sudoku_rules.generate(size, empties, random.Random(seed))
-        sets = sudoku_rules.stage_sets(grid, stage)
+        grid, solution = board.generate(size, empties, random.Random(seed))
+        sets = recipe.stage_sets(grid, stage)
         assert sets == {cell: sorted(naive(grid, cell, stage)) for cell in range(size**2) if not grid[cell]}
         assert all(solution[cell] in values for cell, values in sets.items())
 
 
 def test_the_deepest_stage_leaves_the_digits_that_some_solution_has():
     for empties in (12, 14, 16):
-        grid, _ = sudoku_rules.generate(4, empties, random.Random(0))
-        solved = list(sudoku_rules.solutions(grid))
-        for cell, values in sudoku_rules.stage_sets(grid, 16).items():
+        grid, _ = board.generate(4, empties, random.Random(0))
+        solved = list(board.solutions(grid))
+        for cell, values in recipe.stage_sets(grid, 16).items():
             assert values == sorted({solution[cell] for solution in solved})
 
 
 def test_the_solver_finds_all_288_small_grids():
-    grids = set(sudoku_rules.solutions((0,) * 16))
-    assert len(grids) == 288 and not any(sudoku_rules.clash(grid) or 0 in grid for grid in grids)
+    grids = set(board.solutions((0,) * 16))
+    assert len(grids) == 288 and not any(board.clash(grid) or 0 in grid for grid in grids)
 
 
 def test_rewards_and_parsing():
@@ -96,7 +98,7 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_puzzle_files(name, tmp_path):
     (tmp_path / name).write_text(FILES[name], encoding="utf-16")
-    assert puzzles.read([str(tmp_path / name)]) == [(GRID, tuple(map(int, "1234341221434321")))]
+    assert puzzle_files.read([str(tmp_path / name)]) == [(GRID, tuple(map(int, "1234341221434321")))]
 
 
 @pytest.mark.parametrize(
@@ -113,18 +115,18 @@ def test_puzzle_files(name, tmp_path):
 def test_a_bad_puzzle_is_named_by_line(line, message, tmp_path):
     (tmp_path / "a.txt").write_text(f"{TEXT}\n{line}\n")
     with pytest.raises(UserError, match=f"a.txt, line 2: .*{message}"):
-        puzzles.read([str(tmp_path / "a.txt")], stage=9)
+        puzzle_files.read([str(tmp_path / "a.txt")], check=partial(recipe.check_depth, stage=9))
 
 
 def test_make_and_cells(tmp_path):
     a, b, cells = (str(tmp_path / name) for name in ("a.txt", "b.csv", "cells.jsonl"))
     sudoku.main(["make", "--count", "200", "--empties", "1", "--out", a])
     sudoku.main(["make", "--count", "200", "--empties", "1", "--out", b, "--exclude", a])
-    assert len({*puzzles.read([a, b])}) == 400
+    assert len({*puzzle_files.read([a, b])}) == 400
     sudoku.main(["make", "--count", "5", "--unique", "--needs-stage", "3", "--out", a + "2.txt"])
-    for grid, _ in puzzles.read([a + "2.txt"]):
-        assert grid.count(0) == 11 and len(list(sudoku_rules.solutions(grid))) == 1
-        assert sudoku_rules.stage_sets(grid, 3) != sudoku_rules.stage_sets(grid, 2)
+    for grid, _ in puzzle_files.read([a + "2.txt"]):
+        assert grid.count(0) == 11 and len(list(board.solutions(grid))) == 1
+        assert recipe.stage_sets(grid, 3) != recipe.stage_sets(grid, 2)
     (tmp_path / "one.txt").write_text(TEXT)
     sudoku.main(["cells", "--data", str(tmp_path / "one.txt"), "--stage", "2", "--out", cells])
     second = json.loads((tmp_path / "cells.jsonl").read_text().splitlines()[1])
@@ -218,49 +220,55 @@ def noted_sets(prompt):
 def oracle(prompts, lag=0):
     """A model that knows the rules, and answers for `lag` stages too early."""
     asked = map(noted_sets, prompts)
-    return [puzzles.serialise(sorted(naive(grid, cell, max(1, stage - lag)))) for grid, _, stage, cell in asked]
+    return [recipe.write_answer(sorted(naive(grid, cell, max(1, stage - lag)))) for grid, _, stage, cell in asked]
 
 
-PUZZLE = puzzles.Puzzle(GRID, tuple(map(int, "1234341221434321")))
+PUZZLE = Puzzle(GRID, tuple(map(int, "1234341221434321")))
 
 
 def test_answering_with_the_stage_before_scores_the_baseline_and_nothing_where_they_differ():
-    held_out = [puzzles.cells_to_evaluate(PUZZLE, 2)]
-    lazy, right = (Candidates(partial(oracle, lag=lag), 2).score(held_out) for lag in (1, 0))
+    task = TaskFlags(stage=2)
+    held_out = [recipe.cells_to_evaluate(PUZZLE, task)]
+    lazy, right = (recipe.score_model(partial(oracle, lag=lag), held_out, task) for lag in (1, 0))
     assert lazy["exact_set_match_rate"] == lazy["stage_before_exact_set_match_rate"] == 0.4  # see the worked example
     assert (lazy["changed_exact_set_match_rate"], right["changed_exact_set_match_rate"]) == (0, 1)
     assert right["stage_before_exact_set_match_rate"] == 0.4
 
 
 def test_the_scratchpad_has_true_sets_in_training_and_the_models_own_in_evaluation():
-    first = next(puzzles.cells(PUZZLE, 2, scratchpad=True))["prompt"]
+    task = TaskFlags(stage=3, scratchpad=True)
+    first = recipe.cells_of(PUZZLE, 2, task)[0]["prompt"]
     assert "Before: A a R?14, A b R?124, A c S?34, A d S=4, " in first
-    assert list(puzzles.cells(PUZZLE, 1, scratchpad=True)) == list(puzzles.cells(PUZZLE, 1))
+    assert recipe.cells_of(PUZZLE, 1, task) == recipe.cells_of(PUZZLE, 1, TaskFlags())
     seen = []
 
     def complete(prompts):
         seen.append(noted_sets(prompts[0])[1])
         return [['{"values":[3,2]}', '{"values":[4]}', "no"][len(seen) - 1]] * len(prompts)
 
-    found = Candidates(complete, 3, scratchpad=True).score([puzzles.cells_to_evaluate(PUZZLE, 3, scratchpad=True)])
+    found = recipe.score_model(complete, [recipe.cells_to_evaluate(PUZZLE, task)], task)
     assert [set(map(tuple, pad.values())) for pad in seen] == [set(), {(2, 3)}, {(4,)}]
     assert (found["scratchpad_exact_set_match_rate"], found["parse_rate"]) == (0.3, 0)
 
 
 def test_a_board_is_filled_from_the_models_sets_alone():
-    (board, open_board) = Candidates(oracle, 1).fill([GRID, (1,) + (0,) * 15])
-    assert board == PUZZLE.solution and sudoku_runs.verdict(board) == "solved"
-    assert sudoku_runs.verdict(open_board).startswith("unfinished")
-    (board,) = Candidates(lambda prompts: ['{"values":[1]}'] * len(prompts), 1).fill([GRID])
-    assert sudoku_runs.verdict(board) == "wrong: row 1 has a digit twice"
-    assert Candidates(lambda prompts: ["?"] * len(prompts), 2, scratchpad=True).fill([GRID]) == [GRID]
+    def filled(ask, grids, **flags):
+        task = TaskFlags(**flags)
+        return fill(grids, partial(recipe.predicted_sets, ask, stage=task.stage, task=task))
+
+    solved, unfinished = filled(oracle, [GRID, (1,) + (0,) * 15])
+    assert solved == PUZZLE.solution and verdict(solved) == "solved"
+    assert verdict(unfinished).startswith("unfinished")
+    (wrong,) = filled(lambda prompts: ['{"values":[1]}'] * len(prompts), [GRID])
+    assert verdict(wrong) == "wrong: row 1 has a digit twice"
+    assert filled(lambda prompts: ["?"] * len(prompts), [GRID], stage=2, scratchpad=True) == [GRID]
 
 
 @pytest.mark.parametrize("size", [4, 9])
 def test_a_drawn_board_reads_back(size, tmp_path):
-    grid, _ = sudoku_rules.generate(size, 9, random.Random(0))
-    (tmp_path / "a.txt").write_text("\n".join(sudoku_rules.drawn(grid)))
-    assert puzzles.read([str(tmp_path / "a.txt")])[0].grid == grid
+    grid, _ = board.generate(size, 9, random.Random(0))
+    (tmp_path / "a.txt").write_text("\n".join(board.drawn(grid)))
+    assert puzzle_files.read([str(tmp_path / "a.txt")])[0].grid == grid
 
 
 def test_a_scratchpad_run_keeps_its_earlier_stage_and_the_tool_asks_as_it_was_trained(flags, tmp_path, capsys):
@@ -289,3 +297,99 @@ def test_a_scratchpad_run_keeps_its_earlier_stage_and_the_tool_asks_as_it_was_tr
     }.items():
         with pytest.raises(UserError, match=message):
             sudoku.main(["solve", "--model", str(flags["model"]), *words])
+
+
+EDITS = {
+    # The rule: the digits that the cell's row has already.
+    "sorted(digits - {grid[peer] for peer in peers(size)[cell]})": (
+        "sorted(digits & {grid[peer] for peer in peers(size)[cell] if peer // size == cell // size})"
+    ),
+    # The prompt, with a flag of the copy's own.
+    "{board} Stage {stage} candidates for {label(cell, size)}": "{task.word} {label(cell, size)}",
+    "    scratchpad: bool = False\n": '    word: str = "Beside"\n    scratchpad: bool = False\n',
+    # The answer's format: <234>.
+    'json.dumps({"values": list(values)}, separators=(",", ":"))': '"<" + "".join(map(str, values)) + ">"',
+    "    try:\n        found = json.loads": (
+        '    return list(map(int, text[1:-1])) if re.fullmatch("<[1-9]*>", text) else None\n'
+        "    try:\n        found = json.loads"
+    ),
+}
+
+
+@pytest.fixture
+def copy(tmp_path):
+    text = (ROOT / "recipes" / "sft_lora_sudoku.py").read_text()
+    for old, new in EDITS.items():
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    (tmp_path / "my_sudoku.py").write_text(text)
+    return tmp_path / "my_sudoku.py"
+
+
+def test_a_copy_changes_the_rule_the_prompt_and_the_format_everywhere(copy, flags, tmp_path, capsys):
+    # Both have the same one question, for which the shipped rule gives [1].
+    data = jsonl(tmp_path / "c.jsonl", [{"puzzle": "0234341221434321"}])
+    held_out = jsonl(tmp_path / "d.jsonl", [{"puzzle": "0234341243212143"}])
+    flags |= dict(data=data, eval_data=held_out, lora_dropout=0, lr=2e-2, max_steps=60, global_batch=1)
+    printed = run(copy, **flags, debug_print_limit=1)
+    assert "expected <234>, got <234>" in printed
+    (final,) = log(flags["out"], "final_eval")
+    assert (final["strict_canonical_rate"], final["exact_set_match_rate"], final["reward"]) == (1, 1, 6)
+
+    cells = tmp_path / "cells.jsonl"
+    sudoku.main(["cells", "--recipe", str(copy), "--data", str(data), "--out", str(cells)])
+    row = json.loads(cells.read_text())
+    assert (row["prompt"], row["completion"], row["values"]) == ("Beside A a R", "<234>", [2, 3, 4])
+
+    rl = dict(data=cells, reward=f"{copy}:reward", max_new_tokens=8, max_steps=1, global_batch=1, lr=0)
+    run("grpo", model=flags["out"], **rl, temperature=0.01, max_idle_rollouts=0, out=tmp_path / "rl")
+    assert {(sample["completion"], sample["reward"]) for sample in samples(tmp_path / "rl")} == {("<234>", 6)}
+
+    evaluate = ["evaluate", "--models", str(tmp_path / "rl"), "--data", str(held_out)]
+    solve = ["solve", "--model", str(flags["out"]), "--data", str(held_out)]
+    capsys.readouterr()
+    sudoku.main([*evaluate, "--recipe", str(flags["out"] / "source" / copy.name)])
+    assert capsys.readouterr().out.splitlines()[-1].replace(" ", "").endswith("|1|1|1.0000||||1.0000|")
+    sudoku.main([*solve, "--recipe", str(copy)])
+    printed = capsys.readouterr()
+    assert "0 solved, 0 wrong and 1 unfinished" in printed.out and "note:" not in printed.err
+    for command in (evaluate, solve):
+        with pytest.raises(UserError, match=r"a copy of the recipe \(my_sudoku.py\).* --recipe"):
+            sudoku.main(command)
+    sudoku.main([*evaluate, "--recipe", recipe.__file__])
+    assert "note: the file that trained" in capsys.readouterr().err
+
+
+def test_a_copys_own_task_flag_is_taken_from_the_run(copy, flags, monkeypatch):
+    run(copy, **flags, word="Near", max_steps=1)
+    asked = []
+
+    def answers_to(prompts, sampler, encoder):
+        asked.extend(prompts)
+        return ["<1>"] * len(prompts)
+
+    monkeypatch.setattr(sys.modules[copy.stem], "answers_to", answers_to)
+    command = ["solve", "--model", str(flags["out"]), "--puzzle", "0234341221434321", "--recipe", str(copy)]
+    sudoku.main(command)
+    assert asked == ["Near A a R"]
+
+
+def test_make_follows_a_copys_rule(copy, tmp_path):
+    text = copy.read_text()
+    copy.write_text(text.replace("    check_depth(grid, stage)\n", "    return first_sets(grid)\n"))
+    with pytest.raises(UserError, match="found only 0"):  # no stage differs from the first any more
+        sudoku.main(["make", "--recipe", str(copy), "--needs-stage", "2", "--out", str(tmp_path / "a.txt")])
+
+
+@pytest.mark.parametrize("run_folder", ["format1/sft_lora_sudoku", "format2/sudoku"])
+def test_a_stored_run_of_the_shipped_recipe_needs_no_recipe_flag(run_folder, capsys):
+    record = json.loads((ROOT / "tests" / "compat" / run_folder / "train_config.json").read_text())
+    RecipeFile().check_trained("a model", record)
+    assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(("name", "message"), [("no.py", "there is no file"), ("empty.py", "has no function")])
+def test_a_wrong_recipe_is_refused(name, message, tmp_path):
+    (tmp_path / "empty.py").touch()
+    with pytest.raises(UserError, match=f"--recipe .*{message}"):
+        sudoku.main(["cells", "--recipe", str(tmp_path / name), "--data", "a.txt", "--out", str(tmp_path / "b")])

@@ -53,7 +53,7 @@ def test_commands_parse():
 def every_flag():
     """Of the dataclasses in every command, with their other spellings."""
     names = {"help", "config", "kills"}  # the last is of tests/chaos.py
-    for folder in ("recipes", "data_tools", "data_tools/shared", "benchmarks"):
+    for folder in ("recipes", "data_tools", "data_tools/puzzles", "data_tools/shared", "benchmarks"):
         for path in (ROOT / folder).glob("[a-z]*.py"):
             module = importlib.import_module(f"{folder}.{path.stem}".replace("/", "."))
             names |= set(getattr(module, "ALIASES", ()))

@@ -6,7 +6,7 @@ import numpy as np
 import pandas
 import pytest
 
-from data_tools.sets import puzzles
+from data_tools.puzzles import puzzle_files
 from onepan.errors import UserError
 
 SOLVED = [[(3 * row + row // 3 + column) % 9 + 1 for column in range(9)] for row in range(9)]
@@ -32,7 +32,7 @@ TWICE = {
 
 def grids(path, text):
     path.write_text(text)
-    return [list(puzzle.grid) for puzzle in puzzles.read([str(path)])]
+    return [list(puzzle.grid) for puzzle in puzzle_files.read([str(path)])]
 
 
 @pytest.mark.parametrize("name", TWICE)

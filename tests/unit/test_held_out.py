@@ -119,8 +119,8 @@ def test_rows_with_one_prompt_for_all_are_told_apart_by_their_answers(load):
 def test_no_puzzle_of_the_evaluation_file_is_trained_on(tmp_path):
     grids = ["0" * n + "1234341221434321"[n:] for n in range(1, 9)]
     (tmp_path / "train.txt").write_text("\n".join(grids)), (tmp_path / "test.txt").write_text("\n".join(grids[3:]))
-    data = PuzzleData([str(tmp_path)], [], 1, 0, 2, 0)
-    assert [len(data[n]) for n in range(len(data))] == [1, 2, 3] and len(data.held_out) == 2
+    data = PuzzleData([str(tmp_path)], [], 0, 2)
+    assert [data[n].grid.count(0) for n in range(len(data))] == [1, 2, 3] and len(data.held_out) == 2
 
 
 @pytest.mark.parametrize("reader", [ChatData, PromptData])

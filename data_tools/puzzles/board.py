@@ -1,4 +1,4 @@
-"""The rules of 4x4 and 9x9 Sudoku: candidate sets by stage, a solver and a generator.
+"""The board of 4x4 and 9x9 Sudoku: its geometry, a solver and a generator.
 
 A grid is a tuple of digits in row-major order, with 0 for an empty cell. Digit sets are bit masks inside.
 """
@@ -11,7 +11,6 @@ from functools import cache
 from onepan.errors import require
 
 Grid = tuple[int, ...]
-MAX_WORK = 2_000_000  # estimated cell visits for one puzzle's stage sets; about a second
 
 
 def side(grid: Grid) -> int:
@@ -19,7 +18,7 @@ def side(grid: Grid) -> int:
 
 
 def place(cell: int, size: int) -> tuple[int, int, int]:
-    """Row, column and box, from 0."""
+    """Return the cell's row, column and box, from 0."""
     row, column, root = cell // size, cell % size, math.isqrt(size)
     return row, column, row // root * root + column // root
 
@@ -32,6 +31,7 @@ def units(size: int) -> list[list[int]]:
 
 @cache
 def peers(size: int) -> list[list[int]]:
+    """List, for each cell, the others in its row, column and box."""
     return [sorted({p for unit in units(size) if cell in unit for p in unit} - {cell}) for cell in range(size * size)]
 
 
@@ -54,18 +54,18 @@ def drawn(grid: Grid) -> list[str]:
     """The board as lines of text, which read back as the same grid."""
     size = side(grid)
     root = math.isqrt(size)
-    marks = [str(digit or ".") for digit in grid]
+    symbols = [str(digit or ".") for digit in grid]
     lines = []
     for row in range(size):
         if row and row % root == 0:
             lines.append("-+-".join(["-" * (2 * root - 1)] * root))
         boxes = range(row * size, (row + 1) * size, root)
-        lines.append(" | ".join(" ".join(marks[start : start + root]) for start in boxes))
+        lines.append(" | ".join(" ".join(symbols[start : start + root]) for start in boxes))
     return lines
 
 
 def _open_cells(grid: Grid) -> dict[int, int]:
-    """Each empty cell's S1."""
+    """Find the digits that each empty cell can take."""
     size = side(grid)
     masks = {cell: 2 ** (size + 1) - 2 for cell, digit in enumerate(grid) if not digit}
     for cell in masks:
@@ -81,39 +81,6 @@ def _written(masks: dict[int, int], cell: int, digit: int, size: int) -> dict[in
         if peer in after:
             after[peer] &= others
     return after
-
-
-def check_depth(size: int, empties: int, stage: int) -> None:
-    require(stage >= 1, f"a stage is at least 1, not {stage}")
-    work = empties * size * math.comb(empties, min(stage - 1, empties // 2))
-    require(work <= MAX_WORK, f"stage {stage} is too deep to compute for {size}x{size} with {empties} empty cells")
-
-
-def stage_sets(grid: Grid, stage: int) -> dict[int, list[int]]:
-    """S_stage of every empty cell: the digits after which every other empty cell still has an S_(stage - 1)."""
-    size = side(grid)
-    check_depth(size, grid.count(0), stage)
-    known: dict[frozenset[tuple[int, int]], bool] = {}
-
-    def solvable(moves: frozenset[tuple[int, int]]) -> bool:
-        written = dict(moves)
-        return any(solutions(tuple(written.get(cell, digit) for cell, digit in enumerate(grid))))
-
-    def survivors(masks: dict[int, int], moves: frozenset[tuple[int, int]], cell: int) -> Iterator[int]:
-        for digit in _digits(masks[cell]):
-            after = moves | {(cell, digit)}
-            if len(after) < stage and after not in known:
-                rest = _written(masks, cell, digit, size)
-                known[after] = all(rest.values()) and (
-                    len(after) == stage - 1
-                    or (stage > 3 and solvable(after))  # a solution survives any depth, and is quicker to find
-                    or all(any(survivors(rest, after, other)) for other in rest)
-                )
-            if known.get(after, True):
-                yield digit
-
-    start = _open_cells(grid)
-    return {cell: list(survivors(start, frozenset(), cell)) for cell in start}
 
 
 def _tightest(masks: dict[int, int], size: int) -> list[tuple[int, int]]:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from data_tools.puzzles.board import Grid
 from data_tools.rows.row import Row, is_blank, row_of
-from data_tools.sets.sudoku_rules import Grid
 
 _SIDES = (4, 9)
 _TRIPLE = re.compile(r"\(\s*(\d)\s*,\s*(\d)\s*,\s*(\d)\s*\)")
