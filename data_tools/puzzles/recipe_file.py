@@ -43,7 +43,7 @@ class RecipeFile:
         is_shipped = program == SHIPPED and record.get("onepan", True)  # which is null outside onepan's own folder
         require(
             is_shipped or self.is_named,
-            f"{model} was trained by a copy of the recipe ({program}), which may have another prompt, answer format or rule. "
+            f"{model} was trained by a copy of the recipe ({program}), whose prompt, format or rule may differ. "
             "Name the file with --recipe; the Sudoku run keeps a copy in its source/ folder",
         )
         if "onepan" in record:  # an older run has no source/
