@@ -20,6 +20,7 @@ from typing import Any, Literal
 from common import cli
 from common.console import progress, say
 from common.flags import flag
+from common.launching import tool
 from data_tools.puzzles.board import Grid, generate
 from data_tools.puzzles.puzzle_files import Puzzle, read
 from data_tools.puzzles.recipe_file import RecipeFile, RecipeFlags
@@ -134,4 +135,4 @@ def main(argv: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(sys.argv[1:]))
+    tool(lambda: main(sys.argv[1:]))
