@@ -46,6 +46,8 @@ def _normalised(arguments: Sequence[str], config: type, aliases: Mapping[str, st
         if name in switches:  # published scripts write `--use_lora True`
             require(word.lower() in _TRUTH, f"{spelled(name)} takes no value, or true or false; got {word!r}")
             words[-1] = f"--{name}" if _TRUTH[word.lower()] else f"--no_{name}"
+        elif name in optional and word.lower() in _TRUTH:
+            words[-1] = f"--{name}={_TRUTH[word.lower()]}"
         elif name in tuples:  # and `--betas "(0.9, 0.95)"`
             words += re.findall(r"[^\s,()\[\]]+", word)
         else:

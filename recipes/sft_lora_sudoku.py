@@ -325,8 +325,6 @@ class TrainingFlags(TaskFlags, TemplateFlags, SamplerFlags, Flags):
     max_completion_length: int = flag(32, at_least=1)
     debug_print_limit: int = flag(0, at_least=0, may_change=True)
     """Print this many predictions at each evaluation."""
-    dry_run: bool = False
-    """Read the puzzles, say what the run would take, fetch the model, and stop."""
 
     batch_size: int = 1
     grad_accum: int = 8
@@ -390,8 +388,6 @@ def make_optimizer(parameters: dict[str, Tensor], cfg: TrainingFlags) -> torch.o
 def evaluate(
     engine: Engine, sampler: Sampler, encoder: Encoder, puzzles: Sequence[Sequence[Cell]], cfg: TrainingFlags
 ) -> dict[str, float]:
-    if not puzzles:
-        return {}
     examples = [example_of(cell, encoder) for puzzle in puzzles for cell in puzzle]
     metrics = Metrics()
     for batch in engine.evaluate(examples):
@@ -431,13 +427,11 @@ def main(cfg: "Config") -> None:
             n_targets = sum(example.n_targets for example in examples)
             for batch in engine.accumulate(examples):
                 out = engine(batch, summed=True)  # the sum of the targets' log-probabilities
-                balance = out.balance / len(examples)  # 0, unless the model is a mixture of experts
-                loss = -out.logp / n_targets + cfg.balance_coef * balance
+                loss = -out.logp / n_targets + out.router_loss
                 engine.backward(loss)
                 metrics.add(loss=loss)
-                metrics.add_routing(balance, out.load)
             grad_norm = engine.step(plan.lr(step))
-            run.log(grad_norm=grad_norm, tokens=sum(example.n_tokens for example in examples), **metrics.pop())
+            run.log(grad_norm=grad_norm, **metrics.pop())
             good_enough = False
             if run.eval_due() and data.held_out:
                 found = held_out_metrics()
@@ -447,8 +441,6 @@ def main(cfg: "Config") -> None:
             stop = good_enough or out_of_time
             if run.save_due() or stop:
                 run.save(engine, last=stop)
-            if run.interrupted():
-                run.exit()
             if stop:
                 say(f"stopping at step {step}: {'the threshold is reached' if good_enough else 'the time is up'}")
                 break

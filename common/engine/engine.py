@@ -75,7 +75,7 @@ class Engine:
         self._has_accumulated = False  # since the last step
         self.tokens = 0  # of the examples that the last step accumulated
         self.routing: dict[str, Any] = {}  # that step's metrics of a mixture of experts
-        self._routing = Metrics()
+        self._routing, self._update_size = Metrics(), 1
         self.remote: Any = None  # its samplers' connection to --sampler-url, which the run closes
         self.loss_scale = FIRST_SCALE if self.dtype == torch.float16 else 1.0
         self.extra_engines = {name: extra for name, extra in (extras or {}).items() if isinstance(extra, Engine)}
@@ -170,10 +170,14 @@ class Engine:
 
     def forward(self, *args: object, **options: object) -> Any:
         """Call the module that the engine was given. It has gradients inside `accumulate` only."""
-        if self.model.training and self._in_update:
+        if is_update := self.model.training and self._in_update:
             self._last_call = args, options | ({"score": _is_varied, "summed": False} if "score" in options else {})
         with self.backend.computing(), torch.set_grad_enabled(self.model.training), self.autocast():
-            return self.backend.wrapped(*args, **options)
+            result = self.backend.wrapped(*args, **options)
+        for out in pytree.tree_leaves(result, is_leaf=lambda x: isinstance(x, Output)) if is_update else ():
+            if isinstance(out, Output):
+                self._routing.add_routing(out.balance / self._update_size, out.load)
+        return result
 
     def has_diverged(self) -> bool:
         """Whether the last micro-batch now gives NaN, huge values, or an overflow's zeros. All ranks call this."""
@@ -197,10 +201,7 @@ class Engine:
         embed: Embed | None = None,
     ) -> Output:
         """Run a Model's forward pass. `score(logits, at)` replaces the log-probabilities, and `summed` adds them up."""
-        out: Output = self.forward(batch, score=score, summed=summed, hidden=hidden, layers=layers, embed=embed)
-        if self._in_update:
-            self._routing.add_routing(out.balance / max(1, batch.update_size), out.load)
-        return out
+        return self.forward(batch, score=score, summed=summed, hidden=hidden, layers=layers, embed=embed)
 
     def call(self, function: Callable[..., T], *args: object) -> T:
         """Run `function(model, *args)` as one forward pass, in which it may use any part of the Model."""
@@ -242,6 +243,7 @@ class Engine:
         """
         batches = self._batches(examples, padded)
         self._set_mode(training=True)
+        self._update_size = max(1, len(examples))
         self.tokens = self.tokens * self._has_accumulated + sum(example.n_tokens for example in examples)
         self._in_update = self._has_accumulated = True
         try:

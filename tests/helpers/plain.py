@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from peft import LoraConfig, get_peft_model
@@ -137,6 +138,83 @@ class LoraAndEmbeddings(Sft):
         self.lm.get_input_embeddings().requires_grad_(True)
 
 
+class InRunOrder(Sft):
+    """For methods whose random draws follow a row's place in its update, which `order` gives for each step."""
+
+    def __init__(self, rows, order):
+        super().__init__(rows)
+        self.order = order
+
+    def loss(self):
+        step = len(self.losses) + 1
+        rows = [encoded(self.rows[n]["prompt"], self.rows[n]["completion"]) for n in self.order(step)]
+        return torch.cat(list(self.row_losses(rows, step))).mean()
+
+
+class Neftune(InRunOrder):
+    def row_losses(self, rows, step):
+        for n, (ids, start) in enumerate(rows):
+            embeddings = self.lm.get_input_embeddings()(ids)
+            noise = torch.rand(len(ids), 32, generator=torch.Generator().manual_seed(1000003 * step + n)) * 2 - 1
+            logits = self.lm(inputs_embeds=(embeddings + 5 * noise / (len(ids) * 32) ** 0.5)[None]).logits[0]
+            yield F.cross_entropy(logits[start - 1 : -1], ids[start:], reduction="none")
+
+
+class Diffusion(InRunOrder):
+    def row_losses(self, rows, step):
+        random = np.random.default_rng([0, step])
+        for ids, start in rows:
+            rate = random.uniform(0.1, 1)
+            is_masked = torch.tensor(random.random(len(ids) - start) < rate)
+            masked = torch.cat([ids[:start], torch.where(is_masked, 0, ids[start:])])
+            logits = self.lm(input_ids=masked[None], attention_mask=torch.zeros(1, 1, len(ids), len(ids))).logits[0]
+            yield F.cross_entropy(logits[start:], ids[start:], reduction="none") * is_masked / rate
+
+
+class MiddleLayer(Sft):
+    def token_losses(self, row, logits, hidden, targets):
+        ids, start = encoded(row["prompt"], row["completion"])
+        seen = []
+        with self.lm.model.layers[len(self.lm.model.layers) // 2 - 1].register_forward_hook(
+            lambda _, __, output: seen.append(output)
+        ):
+            self.lm(input_ids=ids[None])
+        distance = 1 - F.cosine_similarity(seen[0][0, start - 1 : -1], hidden.detach())
+        return super().token_losses(row, logits, hidden, targets) + 0.5 * distance
+
+
+class MultiToken(Sft):
+    def set_up(self):
+        torch.manual_seed(0)
+        self.projection = torch.nn.Linear(32, 32)
+        self.extras = {f"projection.{name}": p for name, p in self.projection.named_parameters()}
+
+    def token_losses(self, row, logits, hidden, targets):
+        ahead = F.cross_entropy(self.lm.lm_head(self.projection(hidden[:-1])), targets[1:], reduction="none")
+        return super().token_losses(row, logits, hidden, targets) + 0.3 * F.pad(ahead, (0, 1))
+
+
+class OwnModel(Sft):
+    def set_up(self):
+        torch.manual_seed(0)
+        size = len(tiny.tokenizer())
+        self.lm = torch.nn.Module()
+        self.lm.embedding = torch.nn.Embedding(size, 32)
+        self.lm.layers = torch.nn.ModuleList(torch.nn.Linear(64, 32) for _ in range(2))
+        self.lm.head = torch.nn.Linear(32, size)
+
+    def loss(self):
+        losses = []
+        for row in self.rows:
+            ids, start = encoded(row["prompt"], row["completion"])
+            states = self.lm.embedding(ids)
+            for layer in self.lm.layers:
+                means = torch.stack([states[: n + 1].mean(0) for n in range(len(ids))])
+                states = layer(torch.cat([states, means], dim=1)).tanh()
+            losses.append(F.cross_entropy(self.lm.head(states[start - 1 : -1]), ids[start:], reduction="none"))
+        return torch.cat(losses).mean()
+
+
 class SimPo(Sft):
     def mean_logps(self, lm):
         sides = [forward(lm, row["prompt"], row[side]) for row in self.rows for side in ("chosen", "rejected")]
@@ -166,6 +244,11 @@ METHODS = {
     "A learned temperature": Temperature,
     "An EMA teacher": Ema,
     "LoRA plus trained embeddings": LoraAndEmbeddings,
+    "Noise on the embeddings": Neftune,
+    "A loss on a middle layer": MiddleLayer,
+    "Multi-token prediction": MultiToken,
+    "Masked diffusion": Diffusion,
+    "A model of your own": OwnModel,
     "SimPO": SimPo,
     "IPO": Ipo,
 }

@@ -6,10 +6,13 @@ import subprocess
 from functools import cache
 
 import pytest
+import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from common.flags import PlanFlags
+from common.schedule import Plan
 from helpers import plain, tiny
 from helpers.cases import reworded
 from helpers.chats import TIGHT, messages
@@ -33,12 +36,16 @@ ROWS = [
     }
     for n in range(5)
 ]
-LORA = "LoRA plus trained embeddings"
+LORA, OWN_MODEL = "LoRA plus trained embeddings", "A model of your own"
+MODEL_CHANGES = ["Noise on the embeddings", "A loss on a middle layer", "Multi-token prediction", "Masked diffusion"]
 
 
 @cache
 def expected(title):
-    return plain.METHODS[title](ROWS).train(STEPS)
+    method = plain.METHODS[title]
+    if issubclass(method, plain.InRunOrder):
+        return method(ROWS, Plan(PlanFlags(global_batch=5), 1, [5]).rows).train(STEPS)
+    return method(ROWS).train(STEPS)
 
 
 @pytest.fixture
@@ -60,7 +67,8 @@ def assert_as_plain(out, title):
     assert column(out, "loss") == pytest.approx(method.losses, rel=rel)
     assert column(out, "grad_norm") == pytest.approx(method.norms, rel=rel)
     reader = AutoPeftModelForCausalLM if title == LORA else AutoModelForCausalLM
-    found = dict(reader.from_pretrained(out).named_parameters()) | exported_extras(out)
+    found = weights(out) if title == OWN_MODEL else dict(reader.from_pretrained(out).named_parameters())
+    found |= exported_extras(out)
     wanted = dict(method.lm.named_parameters()) | method.extras
     assert found.keys() == wanted.keys()
     for name, value in wanted.items():
@@ -70,7 +78,7 @@ def assert_as_plain(out, title):
 def test_every_change_is_short_and_needs_no_private_name():
     assert DIFFS.keys() == plain.METHODS.keys()
     for title, (_, diff) in DIFFS.items():
-        assert changed_lines(title) <= (40 if title == "A scalar head" else 15), title
+        assert changed_lines(title) <= (30 if title in ("A scalar head", OWN_MODEL, *MODEL_CHANGES) else 15), title
         assert not re.search(r"[. ]_[a-z]|from (common|data_tools)\.", diff), title
 
 
@@ -91,6 +99,33 @@ def test_two_ranks_after_a_kill_and_then_every_other_layout(ranks, flags, title,
         ranks.run_until(step, mine, size=size, **flags, engine=engine)
     assert "checkpoint-7" in ranks.run(mine, **flags, engine="fsdp")
     assert_as_plain(flags["out"], title)
+
+
+@pytest.mark.parametrize(("size", "engine"), [(1, "ddp"), (2, "fsdp")])
+@pytest.mark.parametrize("title", [*MODEL_CHANGES, OWN_MODEL])
+def test_a_change_to_the_model_in_bf16(ranks, flags, title, size, engine, tmp_path):
+    flags |= dict(dtype="bf16", engine=engine, micro_tokens=50)
+    (ranks.run if size > 1 else run)(copy_with(title, tmp_path), **flags)
+    assert column(flags["out"], "loss") == pytest.approx(expected(title).losses, rel=5e-3)
+    assert column(flags["out"], "grad_norm") == pytest.approx(expected(title).norms, rel=5e-2)
+    assert {tensor.dtype for tensor in weights(flags["out"]).values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("title", MODEL_CHANGES)
+def test_a_change_to_the_model_without_the_fast_paths(flags, title, tmp_path):
+    run(copy_with(title, tmp_path), **flags, disable=["tree", "head", "fused"], gradient_checkpointing=True)
+    assert_as_plain(flags["out"], title)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero1", "zero2", "zero3"])
+def test_a_model_of_ones_own_is_exported_by_every_engine(ranks, flags, engine, tmp_path):
+    ranks.run(copy_with(OWN_MODEL, tmp_path), **flags, engine=engine)
+    assert_as_plain(flags["out"], OWN_MODEL)
+
+
+def test_a_middle_layer_under_context_parallelism(ranks, flags, tmp_path):
+    ranks.run(copy_with("A loss on a middle layer", tmp_path), **flags, context_parallel=2)
+    assert_as_plain(flags["out"], "A loss on a middle layer")
 
 
 def test_other_weights_in_the_rows_are_refused(flags, tmp_path):
