@@ -14,7 +14,6 @@ from typing import Any, Literal, NamedTuple
 from common import Model, Source, cli
 from common.console import say
 from common.world import join
-from data_tools import ChunkWriter
 from data_tools.chat import shapes
 from data_tools.rows import rows
 from data_tools.shared import toy_tasks
@@ -22,6 +21,7 @@ from data_tools.shared.table import table
 from onepan.sampling.options import Options
 from onepan.sampling.scheduler import sample
 from recipes import seminat_fsdp
+from recipes.seminat_fsdp import ChunkWriter
 
 TWIN = "autoregressive"
 

@@ -16,14 +16,10 @@ if TYPE_CHECKING:
     from data_tools.rewards.functions import Rewards as Rewards
     from data_tools.rewards.sudoku import score_cell as score_cell
     from data_tools.rows.row import Row as Row
-    from data_tools.sets.chunks import Chunker as Chunker
-    from data_tools.sets.chunks import Shape as Shape
     from data_tools.sets.examples import ChatData as ChatData
     from data_tools.sets.packed import PackedData as PackedData
     from data_tools.sets.problems import PromptData as PromptData
     from data_tools.sets.puzzles import PuzzleData as PuzzleData
     from data_tools.shared.candidates import Candidates as Candidates
-    from data_tools.shared.chunk_writer import ChunkWriter as ChunkWriter
-    from data_tools.shared.chunk_writer import ChunkWriterFlags as ChunkWriterFlags
 else:  # a type checker would accept any name from a __getattr__
     __all__, __getattr__ = public_names(__file__)

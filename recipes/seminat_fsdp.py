@@ -1,29 +1,50 @@
-"""Semi-autoregressive training: a decoder that reads and writes chunks of 1 to K tokens, one chunk per step.
+"""Semi-autoregressive training: a model that reads and writes a chunk of 1 to K tokens per step, not one token.
 
-    vector = encoder(a chunk's token embeddings)        state = backbone(the vectors so far)
-    loss   = mean over chunks of -log p(length | state) + mean over tokens of -log p(token | state, length, slot)
+Text is cut into chunks, and a Hugging Face decoder, the backbone, runs on one vector per chunk. From its state, a
+length head predicts how long the next chunk is, and a small decoder predicts that chunk's tokens, one in each of its
+slots. The decoder is non-autoregressive (NAT): it fills all slots in one pass.
 
-Both terms cover answers only. Their sums over the number of tokens bound the NLL per token from above. The
-architecture is our own. It reads the rows that sft.py reads. For open-ended text, docs/seminat.md has the flags to add.
+    chunks      [The cat]  [sat on the]
+                    |           |
+    encoder      vector      vector
+                    |           |
+    backbone      state ----> state ---> length head
+    (causal)                    |             |
+                                +-- length 2 -+
+                                |
+                           +----+----+
+    decoder              slot 0    slot 1
+                           |         |
+    backbone's head      [warm      mat]   the next chunk
+
+    length_loss = mean over chunks of -log p(length | state)
+    nat_loss    = mean over tokens of -log p(token | state, length, slot)
+    loss        = length_loss + nat_loss, on answers only
+
+Slots are drawn independently, so a chunk can mix two continuations. Against that, --confidence keeps a chunk's tokens
+only up to the first unsure one, and --passes runs the decoder again on the rest. --cut-rate and --reveal-rate train
+for these two. The architecture is our own, and docs/seminat.md has results. It reads the rows that sft.py reads.
 
     torchrun --nproc-per-node 8 recipes/seminat_fsdp.py --model allenai/OLMo-2-0425-1B --chat-template chatml \\
         --data chats.jsonl --out runs/seminat
     python recipes/seminat_fsdp.py --model runs/seminat --prompt "Name three colours." --confidence 0.5
 """
 
+import itertools
+import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from common import (
     Batch,
@@ -40,21 +61,32 @@ from common import (
     launch,
     log_prob,
     require,
+    say,
 )
-from data_tools import ChatData, Chunker, ChunkWriter, ChunkWriterFlags, Encoder, Shape
+from data_tools import ChatData, ChatFlags, Encoder, Row
+from onepan.sampling.cache import PagedCache
+from onepan.sampling.options import Options
 from onepan.tree.layout import Layout
 from onepan.weights.rounding import rounded
+from onepan.weights.vocab import token_bytes
 
-ALIASES = {"model_path": "model", "data_path": "data", "save_path": "out", "run_name": "wandb_run_name"}
 BACKBONES = ("olmo2", "llama", "qwen2", "qwen3")
-WEIGHTS_FILE = "seminat.safetensors"
-LATEST_STATES = 8  # that the decoder's layers attend to
+LATEST_STATES = 8  # how many backbone states the decoder's attention sees
+
+
+# ---- Flags ----
 
 
 @dataclass(kw_only=True)
-class Config(ChunkWriterFlags):
+class Config(ChatFlags):
     data: list[str] = flag([], may_change=True)
     out: str = ""
+    engine: Literal["ddp", "fsdp", "zero1", "zero2", "zero3"] = "fsdp"
+    grad_accum: int = 1
+    batch_size: int = 8
+    lr: float = 1e-4
+
+    # The model's shape. An export brings its own, which these may only repeat.
     chunk_size_limit: int | None = flag(None, at_least=1, at_most=64)
     """K, the most tokens in a chunk. 4 for a new model; an export brings its own, as for the next five."""
     chunking: Literal["words", "fixed"] | None = None
@@ -67,6 +99,8 @@ class Config(ChunkWriterFlags):
     """How many positions back attention can copy from. 64 for a new model."""
     chunk_prompts: bool | None = None
     """--no-chunk-prompts reads a prompt token by token, as a pretrained backbone is used to."""
+
+    # Training
     cut_rate: float = flag(0.0, at_least=0, at_most=1)
     """How often a chunk is cut short before one of its later tokens, as --confidence will cut it."""
     reveal_rate: float = flag(0.0, at_least=0, at_most=1)
@@ -75,237 +109,465 @@ class Config(ChunkWriterFlags):
     """Take only the architecture and tokenizer of --model."""
     new_parts_lr: float | None = flag(None, at_least=0)
     """Peak learning rate of the encoder, length head and decoder; --lr by default."""
-    use_lora: bool = False
-    """The same as --lora-r 16."""
-    save_name: str = flag("", may_change=True)
-    """A subfolder of --out."""
-    data_type: str = flag("", may_change=True)
-    """A label for the data's format, which is recognised without it."""
-    data_processess_num: int = flag(0, may_change=True)
-    """Has no effect: the ranks share the encoding."""
 
-    engine: Literal["ddp", "fsdp", "zero1", "zero2", "zero3"] = "fsdp"
-    grad_accum: int = 1
-    batch_size: int = 8
-    lr: float = 1e-4
+    # Decoding
+    prompt: list[str] = flag([])
+    """Do not train; answer these with the export in --model."""
+    generate: bool = False
+    """Do not train; answer the prompts in --data."""
+    confidence: float = flag(0.0, at_least=0, at_most=1, may_change=True)
+    """Keep a chunk's later tokens only while their probability is above this."""
+    passes: int = flag(1, at_least=1, may_change=True)
+    """Run the decoder up to this many times on a chunk, each time for the slots that it was unsure of."""
+    temperature: float = flag(0.0, at_least=0, may_change=True)
+    """0 is greedy. Evaluation always is."""
+    top_p: float = flag(1.0, above=0, at_most=1, may_change=True)
+    """Draw from the likeliest tokens that together have this probability."""
+    max_new_tokens: int = flag(256, at_least=1, may_change=True)
+    """The most tokens in an answer."""
+    sample_batch: int = flag(128, at_least=1, may_change=True)
+    """Prompts decoded together."""
+
+    # Only for the published script's command line: see the end of this file.
+    use_lora: bool = False  # The same as --lora-r 16.
+    save_name: str = flag("", may_change=True)  # A subfolder of --out.
+    data_type: str = flag("", may_change=True)  # Has no effect.
+    data_processess_num: int = flag(0, may_change=True)  # Has no effect.
 
     def __post_init__(self) -> None:
-        self.data = self.data or self.prompt
         require(self.out or self.prompt or self.generate, "--out is needed to train")
-        self.out, self.save_name = str(Path(self.out, self.save_name)), ""
-        self.lora_r = self.lora_r or 16 * self.use_lora
+        self.data = self.data or self.prompt  # --prompt needs no --data
+        apply_published_flags(self)
         super().__post_init__()
         require(not self.new_parts_lr or self.lr, "--new-parts-lr needs an --lr above 0")
         require(not (self.fresh_weights and self.lora_r), "LoRA on --fresh-weights would leave the backbone random")
 
 
+# ---- Chunking ----
+
+Tokens = tuple[int, ...]
+NO_TOKEN = -1  # pads a chunk to K slots
+
+
+class Chunk(NamedTuple):
+    """One position of the backbone. Unless training cuts or reveals it, all its tokens are kept and none is known."""
+
+    tokens: Tokens  # the decoder's targets
+    n_kept: int  # the backbone reads only so many of them, and the next chunk starts after those
+    n_known: int  # the decoder is told so many of them
+
+
+def whole(tokens: Tokens) -> Chunk:
+    return Chunk(tokens, n_kept=len(tokens), n_known=0)
+
+
+def revealed(tokens: Tokens) -> Chunk:
+    """Make a chunk in which each slot is told all the tokens before it."""
+    return Chunk(tokens, n_kept=len(tokens), n_known=len(tokens) - 1)
+
+
+@dataclass
+class Chunker:
+    """Cuts tokens into chunks, and gives each distinct chunk an id.
+
+    An Example of chunk ids is like one of token ids, so the engine batches it and shares its prefixes as usual.
+    The model looks the tokens up again here.
+    """
+
+    limit: int  # K
+    starts_word: np.ndarray  # [vocabulary] whether a chunk should start with this token
+    stop: Sequence[int]  # the tokens that end an answer
+    chunk_prompts: bool = True
+
+    def __post_init__(self) -> None:
+        self.chunks: list[Chunk] = []  # by id
+        self.ids: dict[Chunk, int] = {}
+        self.id_of(whole((0,)))  # a rank without examples runs id 0, so it must exist
+
+    def fresh(self) -> "Chunker":
+        """Return a copy that has seen no chunks. Ids only have to hold within one update."""
+        return replace(self)
+
+    def id_of(self, chunk: Chunk) -> int:
+        if chunk not in self.ids:
+            self.ids[chunk] = len(self.chunks)
+            self.chunks.append(chunk)
+        return self.ids[chunk]
+
+    def chunk_end(self, tokens: list[int], start: int) -> int:
+        """Find where the chunk from `start` ends: after a stop token, or else after as many whole words as fit."""
+        furthest = min(start + self.limit, len(tokens))
+        ends = range(start + 1, furthest + 1)
+        for end in ends:
+            if tokens[end - 1] in self.stop:
+                return end
+        for end in reversed(ends):
+            if end == len(tokens) or self.starts_word[tokens[end]]:
+                return end
+        return furthest  # a word of more than K tokens is split
+
+    def split(self, tokens: list[int], make_chunk: Callable[[Tokens], Chunk] = whole) -> list[int]:
+        """Cut tokens into chunks, and return their ids."""
+        chunk_ids = []
+        start = 0
+        while start < len(tokens):
+            end = self.chunk_end(tokens, start)
+            chunk = make_chunk(tuple(tokens[start:end]))
+            chunk_ids.append(self.id_of(chunk))
+            start += chunk.n_kept
+        return chunk_ids
+
+    def split_prompt(self, tokens: Sequence[int]) -> list[int]:
+        if self.chunk_prompts:
+            return self.split(list(tokens))
+        return [self.id_of(whole((token,))) for token in tokens]
+
+    def example(self, row: Example, make_chunk: Callable[[Tokens], Chunk] = whole) -> Example:
+        """Turn an example of tokens into one of chunks. No chunk holds both prompt and answer."""
+        branches = []
+        for tokens, is_target in row.branches:
+            chunk_ids: list[int] = []
+            is_target_chunk: list[bool] = []
+            boundaries = np.flatnonzero(np.diff(is_target)) + 1
+            for index, part in enumerate(np.split(tokens, boundaries)):
+                is_answer = index % 2 == 1  # prompts and answers take turns
+                part_ids = self.split(part.tolist(), make_chunk) if is_answer else self.split_prompt(part.tolist())
+                chunk_ids += part_ids
+                is_target_chunk += [is_answer] * len(part_ids)
+            branches.append((chunk_ids, is_target_chunk))
+        return row.with_branches(branches)
+
+    def n_target_tokens(self, examples: Sequence[Example]) -> int:
+        """Count the tokens that the decoder predicts in these examples of chunks."""
+        count = 0
+        for example in examples:
+            for chunk_ids, is_target in example.branches:
+                count += sum(len(chunk.tokens) for chunk in self.look_up(chunk_ids[is_target]))
+        return count
+
+    def look_up(self, chunk_ids: np.ndarray) -> list[Chunk]:
+        return [self.chunks[chunk_id] for chunk_id in chunk_ids.flat]
+
+    def padded(self, chunks: Sequence[Tokens]) -> np.ndarray:
+        """Stack the tokens of several chunks as [chunks, K], with NO_TOKEN on the right."""
+        rows = [tokens + (NO_TOKEN,) * (self.limit - len(tokens)) for tokens in chunks]
+        return np.array(rows, np.int64).reshape(-1, self.limit)
+
+
+def cut_at_random(row: Example, chunker: Chunker, random: np.random.Generator, cfg: Config) -> Example:
+    """Chunk a training example, and imitate decoding: cut some chunks short, and reveal the start of some."""
+    # Each row has its own rate, with a mean of --cut-rate, so that some are written nearly token by token.
+    rate = random.random() ** (1 / cfg.cut_rate - 1) if cfg.cut_rate else 0
+
+    def make_chunk(tokens: Tokens) -> Chunk:
+        length = len(tokens)
+        is_cut = random.random(length - 1) < rate  # after each token but the last
+        n_kept = 1 + int(is_cut.argmax()) if is_cut.any() else length
+        is_revealed = length > 1 and random.random() < cfg.reveal_rate
+        n_known = int(random.integers(1, length)) if is_revealed else 0
+        return Chunk(tokens, n_kept, n_known)
+
+    return chunker.example(row, make_chunk)
+
+
+# ---- The stored shape ----
+
+SHAPE_FILE = "seminat_config.json"
+SHAPE_FORMAT = 2
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The flags that a trained model depends on, with a new model's defaults. Exports and checkpoints store them."""
+
+    chunk_size_limit: int = 4
+    chunking: str = "words"
+    decoder_layers: int = 2
+    decoder: str = "mlp"
+    decoder_window: int = 64
+    chunk_prompts: bool = True
+
+    def stored(self) -> bytes:
+        return (json.dumps({"format": SHAPE_FORMAT, **asdict(self)}, indent=2) + "\n").encode()
+
+    def chunker(self, tokenizer: PreTrainedTokenizerBase, stop: Sequence[int]) -> Chunker:
+        is_fixed = self.chunking == "fixed"  # every token counts as a word
+        starts_word = np.array([is_fixed or text[:1].isspace() for text in token_bytes(tokenizer)])
+        return Chunker(self.chunk_size_limit, starts_word, stop, self.chunk_prompts)
+
+
+def shape_of(source: Source, cfg: Config) -> Shape:
+    """Read the shape of an export, or take that of a new model from the flags."""
+    kind = source.config.model_type
+    require(kind in BACKBONES, f"{source.name} is a {kind} model; the backbone must be one of {', '.join(BACKBONES)}")
+    shape_flags = asdict(Shape()).keys()
+    chosen = {name: value for name, value in asdict(cfg).items() if name in shape_flags and value is not None}
+    path = Path(source.name, SHAPE_FILE)
+    if path.exists():
+        source.is_a_backbone = True
+        with source.loading(SHAPE_FILE):
+            stored = json.loads(path.read_bytes())
+            require(stored.pop("format") <= SHAPE_FORMAT, f"{path} was written by a newer onepan")
+            shape = Shape(**stored)
+    else:
+        shape = Shape(**chosen)
+    for name, value in chosen.items():
+        made_with = asdict(shape)[name]
+        option = "--" + name.replace("_", "-")
+        require(value == made_with, f"{option} is {value}, but {source.name} was made with {made_with}")
+    if cfg.reveal_rate or cfg.passes > 1:
+        require(shape.decoder == "attention", "--reveal-rate and --passes need --decoder attention")
+    return shape
+
+
+# ---- The model ----
+
+WEIGHTS_FILE = "seminat.safetensors"
+
+
+def rms_norm(vectors: Tensor) -> Tensor:
+    return F.rms_norm(vectors, vectors.shape[-1:], eps=1e-6)
+
+
+def rms(vectors: Tensor) -> Tensor:
+    """Measure each vector's scale, without a gradient."""
+    return vectors.detach().square().mean(-1, keepdim=True).sqrt()
+
+
 class Residual(nn.Module):
     """An MLP that starts at zero, so that whatever it is added to starts unchanged."""
 
-    def __init__(self, inputs: int, width: int) -> None:
+    def __init__(self, input_width: int, width: int) -> None:
         super().__init__()
-        self.up, self.down = nn.Linear(inputs, 2 * width), nn.Linear(2 * width, width, bias=False)
+        self.up = nn.Linear(input_width, 2 * width)
+        self.down = nn.Linear(2 * width, width, bias=False)
         nn.init.zeros_(self.down.weight)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.gelu(self.up(x)))
-
-
-def unit(x: Tensor) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], eps=1e-6)
-
-
-def rms(x: Tensor) -> Tensor:
-    return x.detach().square().mean(-1, keepdim=True).sqrt()
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.down(F.gelu(self.up(inputs)))
 
 
 class Attention(nn.Module):
-    """Each slot attends to the latest states, and to the slots up to itself. Its output starts at zero."""
+    """Lets each slot attend to the latest states, and to the slots up to itself. Its output starts at zero."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads, self.age = heads, nn.Parameter(torch.randn(LATEST_STATES, width))
-        self.query, self.key, self.value, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
+        self.heads = heads
+        self.age = nn.Parameter(torch.randn(LATEST_STATES, width))  # a position embedding for the states
+        self.query = nn.Linear(width, width, bias=False)
+        self.key = nn.Linear(width, width, bias=False)
+        self.value = nn.Linear(width, width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
         nn.init.zeros_(self.out.weight)
 
+    def split_heads(self, vectors: Tensor) -> Tensor:
+        return vectors.unflatten(2, (self.heads, -1)).transpose(1, 2)  # [chunks, heads, positions, head width]
+
     def forward(self, slots: Tensor, states: Tensor) -> Tensor:
-        seen = torch.cat([unit(states[:, -LATEST_STATES:]) + self.age, slots], dim=1)
-        projected = self.query(slots), self.key(seen), self.value(seen)
-        q, k, v = (x.unflatten(2, (self.heads, -1)).transpose(1, 2) for x in projected)
-        mask = slots.new_ones(slots.shape[1], seen.shape[1], dtype=torch.bool).tril(LATEST_STATES)
-        return self.out(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
+        """Map slots [chunks, K, width] and states [chunks, window, width] to [chunks, K, width]."""
+        latest_states = rms_norm(states[:, -LATEST_STATES:]) + self.age
+        visible = torch.cat([latest_states, slots], dim=1)  # [chunks, LATEST_STATES + K, width]
+        queries = self.split_heads(self.query(slots))
+        keys = self.split_heads(self.key(visible))
+        values = self.split_heads(self.value(visible))
+        mask = slots.new_ones(slots.shape[1], visible.shape[1], dtype=torch.bool).tril(LATEST_STATES)
+        attended = F.scaled_dot_product_attention(queries, keys, values, mask)
+        return self.out(attended.transpose(1, 2).flatten(2))
 
 
 class Copy(nn.Module):
-    """Slot k reads the token that came k + 1 places after a state like the present one, or after slot k - 1's token.
+    """Lets each slot copy a token from the window, so that a chunk can go on with an earlier passage.
 
+    Slot k looks k + 1 places after a state like the present one, and one place after a token like that of slot k - 1.
     This works from the start, where attention would need much data to learn it.
     """
 
     def __init__(self, limit: int) -> None:
         super().__init__()
         is_later = (torch.arange(limit) > 0).float()[:, None]  # the first slot starts as the backbone's prediction
-        self.sharpness = nn.Parameter(torch.ones(2, limit, 1))
-        self.mix = nn.Parameter(torch.stack([1 - 0.6 * is_later, 0.1 * is_later]))
+        self.sharpness = nn.Parameter(torch.ones(2, limit, 1))  # for each slot: of the match by state, and by token
+        self.mix = nn.Parameter(torch.stack([1 - 0.6 * is_later, 0.1 * is_later]))  # of the state, and of the copy
 
-    def forward(self, states: Tensor, tokens: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
-        """[chunks, window, width] twice and [chunks, K, width] -> each slot's starting point, and what it has read."""
-        present, width = states[:, -1:], states.shape[2]
-        like_state = unit(present) @ unit(states).mT / width
-        after_state = torch.cat([F.pad(like_state, (k + 1, -k - 1)) for k in range(previous.shape[1])], dim=1)
-        after_token = F.pad(previous @ tokens.mT / width, (1, -1))
+    def forward(self, states: Tensor, embeddings: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each slot's starting state, and the embedding that it copies. Both are [chunks, K, width].
+
+        `states` and `embeddings` are [chunks, window, width]. `previous` is as in NewParts.decode.
+        """
+        _, limit, width = previous.shape
+        present = states[:, -1:]  # [chunks, 1, width]
+        like_state = rms_norm(present) @ rms_norm(states).mT / width  # [chunks, 1, window]
+        shifted = [F.pad(like_state, (slot + 1, -slot - 1)) for slot in range(limit)]  # right, by slot + 1
+        after_state = torch.cat(shifted, dim=1)  # [chunks, K, window]
+        like_token = previous @ embeddings.mT / width  # [chunks, K, window]
+        after_token = F.pad(like_token, (1, -1))
         scores = 10 * (self.sharpness[0] * after_state + self.sharpness[1] * after_token)
-        copied = scores.softmax(-1) @ tokens
-        return self.mix[0] * present + self.mix[1] * rms(present) * copied, copied
+        copied = scores.softmax(-1) @ embeddings
+        start = self.mix[0] * present + self.mix[1] * rms(present) * copied
+        return start, copied
 
 
 class NewParts(nn.Module):
-    """At the start, a chunk of one token is that token, and the first slot predicts the backbone's next token."""
+    """The encoder, the length head and the decoder: all that is added to the backbone.
 
-    def __init__(self, shape: Shape, width: int, heads: int = 1) -> None:
+    At the start, a chunk of one token is encoded as that token, and the first slot predicts what the backbone would.
+    """
+
+    def __init__(self, shape: Shape, width: int, heads: int) -> None:
         super().__init__()
         self.limit = shape.chunk_size_limit
+        self.has_attention = shape.decoder == "attention"
         self.encoder = Residual(self.limit * width, width)
         self.length_head = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, self.limit))
-        self.slot, self.length = nn.Embedding(self.limit, width), nn.Embedding(self.limit, width)
+        self.slot = nn.Embedding(self.limit, width)
+        self.length = nn.Embedding(self.limit, width)
         self.decoder = nn.ModuleList(Residual(width, width) for _ in range(shape.decoder_layers))
-        if shape.decoder == "attention":
+        if self.has_attention:
             self.attention = nn.ModuleList(Attention(width, heads) for _ in range(shape.decoder_layers))
             self.copy = Copy(self.limit)
 
-    def encode(self, embeddings: Tensor, real: Tensor) -> Tensor:
-        """[chunks, K, width] -> [chunks, width]. The last token counts most, as it does for what comes next."""
-        lengths = real.sum(1, keepdim=True)
-        is_last = torch.arange(1, self.limit + 1, device=real.device) == lengths
-        blend = (embeddings * ((real / lengths + is_last) / 2).to(embeddings.dtype)[..., None]).sum(1)
-        learned = self.encoder((unit(embeddings) * real[..., None]).flatten(1))
-        return blend + rms(blend) * learned  # embeddings are tiny in some models
+    def encode(self, embeddings: Tensor, is_token: Tensor) -> Tensor:
+        """Turn each chunk's embeddings [chunks, K, width] into one vector. `is_token` [chunks, K] masks the padding."""
+        lengths = is_token.sum(1, keepdim=True)  # [chunks, 1]
+        is_last = torch.arange(1, self.limit + 1, device=is_token.device) == lengths  # [chunks, K]
+        weights = (is_token / lengths + is_last) / 2  # half the mean, and half the last token, which says most
+        blend = (embeddings * weights.to(embeddings.dtype)[..., None]).sum(1)  # [chunks, width]
+        concatenated = (rms_norm(embeddings) * is_token[..., None]).flatten(1)  # [chunks, K * width]
+        correction = self.encoder(concatenated)  # [chunks, width]
+        return blend + rms(blend) * correction  # to scale, since embeddings are tiny in some models
 
-    def decode(
-        self, states: Tensor, lengths: np.ndarray, context: Tensor | None = None, previous: Tensor | None = None
-    ) -> Tensor:
-        """[chunks, width] -> [tokens, width], all slots at once. `previous` is the token before a slot, if known."""
+    def decode(self, states: Tensor, embeddings: Tensor, lengths: np.ndarray, previous: Tensor | None) -> Tensor:
+        """Compute the hidden state of every token in the next chunks, in one pass, as [tokens, width].
+
+        `states` and `embeddings` [chunks, window, width] are the two halves of SemiNAT.history.
+        `previous` [chunks, K, width] embeds the token before each slot, or is zero where that is not known.
+        Without attention, the decoder reads only the last state and `lengths` [chunks].
+        """
         slots = np.arange(self.limit)
-        given = self.slot(join().tensor(slots)) + self.length(join().tensor(lengths - 1))[:, None]
-        x = states[:, None].expand_as(given)
-        if context is not None:
-            latest_states, latest_tokens = context.unbind(2)
-            x, copied = self.copy(latest_states, latest_tokens, previous)
-            given = given + copied + previous
+        slot_embeddings = self.slot(join().tensor(slots))  # [K, width]
+        length_embeddings = self.length(join().tensor(lengths - 1))  # [chunks, width]
+        conditioning = slot_embeddings + length_embeddings[:, None]  # [chunks, K, width], an input of every layer
+        if self.has_attention:
+            hidden, copied = self.copy(states, embeddings, previous)
+            conditioning = conditioning + copied + previous
+        else:
+            hidden = states[:, -1:].expand_as(conditioning)
         for layer, mlp in enumerate(self.decoder):
-            if context is not None:
-                x = x + self.attention[layer](unit(x) + given, latest_states)
-            x = x + mlp(unit(x) + given)
-        return x.flatten(0, 1).index_select(0, join().tensor(np.flatnonzero(slots < lengths[:, None])))
+            if self.has_attention:
+                hidden = hidden + self.attention[layer](rms_norm(hidden) + conditioning, states)
+            hidden = hidden + mlp(rms_norm(hidden) + conditioning)
+        used_slots = np.flatnonzero(slots < lengths[:, None])  # [tokens]
+        return hidden.flatten(0, 1).index_select(0, join().tensor(used_slots))
 
 
 class SemiNAT(nn.Module):
-    tree = True
+    """The backbone with its new parts. Training and decoding both call history, length_logits and slot_states."""
+
+    tree = True  # tells the engine that a micro-batch runs as a prefix tree
 
     def __init__(self, backbone: Model, shape: Shape) -> None:
         super().__init__()
-        self.backbone, self.shape = backbone, shape
+        self.backbone = backbone
+        self.shape = shape
         width = backbone.config.hidden_size
         self.new = NewParts(shape, width, heads=math.gcd(width, backbone.config.num_attention_heads))
 
     def embed(self, tokens: np.ndarray) -> Tensor:
-        """Token -1 gives zeros."""
+        """Look tokens up in the backbone's embeddings. NO_TOKEN gives zeros."""
         ids = join().tensor(tokens)
-        return self.backbone.base.get_input_embeddings()(ids.clamp(min=0)) * (ids >= 0)[..., None]
+        embeddings = self.backbone.base.get_input_embeddings()(ids.clamp(min=0))
+        return embeddings * (ids != NO_TOKEN)[..., None]
 
-    def states(self, layout: Layout, chunker: Chunker, device: torch.device) -> Tensor:
-        """The backbone's state at each of the layout's sources."""
+    def run_backbone(self, tokens: np.ndarray, layout: Layout) -> Tensor:
+        """Encode the chunks in `tokens` [positions, K], and return the backbone's states [positions, width]."""
         assert layout.positions is not None
-        tokens = chunker.tokens(layout.ids)
-        embeddings = self.embed(tokens).to(device)
-        vectors = self.new.encode(embeddings, join().tensor(tokens >= 0)).to(embeddings.dtype)[None]
-        positions = join().tensor(layout.positions)
-        layers = self.backbone.base.base_model
-        output = layers(inputs_embeds=vectors, position_ids=positions, onepan=layout.attention, use_cache=False)
-        return output.last_hidden_state.flatten(0, 1).index_select(0, join().tensor(layout.sources))
+        embeddings = self.embed(tokens)  # [positions, K, width]
+        vectors = self.new.encode(embeddings, join().tensor(tokens != NO_TOKEN))  # [positions, width]
+        output = self.backbone.base.base_model(
+            inputs_embeds=vectors.to(embeddings.dtype)[None],
+            position_ids=join().tensor(layout.positions),
+            onepan=layout.attention,  # over the prefix tree in training, and over the KV cache in decoding
+            use_cache=False,
+        )
+        return output.last_hidden_state.flatten(0, 1)
 
-    def context(self, layout: Layout, chunker: Chunker) -> Tensor:
-        """[sources, window, 2, width] the latest positions' states, and their last tokens. Zeros before the first."""
-        latest = layout.latest(self.shape.decoder_window if self.shape.decoder == "attention" else 1)
-        states = self.states(replace(layout, sources=latest.clip(min=0).ravel()), chunker, join().device)
-        states = states.unflatten(0, latest.shape) * join().tensor(latest >= 0)[..., None]
-        tokens = np.where(latest >= 0, chunker.last_tokens(layout.ids)[latest], -1)
-        return torch.stack([states, unit(self.embed(tokens)).to(states.dtype)], dim=2)
+    def history(self, layout: Layout, chunker: Chunker) -> Tensor:
+        """Run the backbone, and gather the window of positions before each chunk that is to be predicted.
 
-    def length_logits(self, context: Tensor) -> Tensor:
-        states, _ = context.unbind(2)
-        return self.new.length_head(unit(states[:, -1])).float()
+        The result is [chunks, window, 2, width], oldest position first, with zeros before the start of the text.
+        It stacks two things for each position: the backbone's state, and the embedding of the chunk's last token.
+        """
+        kept = [chunk.tokens[: chunk.n_kept] for chunk in chunker.look_up(layout.ids)]
+        all_states = self.run_backbone(chunker.padded(kept), layout)  # [positions, width]
+        all_last_tokens = np.array([tokens[-1] for tokens in kept], np.int64)  # [positions]
 
-    def slots(self, context: Tensor, lengths: np.ndarray, known: np.ndarray) -> Tensor:
-        """[tokens, width] for the head. `known` is [chunks, K], with -1 for a token that is not."""
-        states, _ = context.unbind(2)
-        if self.shape.decoder == "mlp":
-            return self.new.decode(states[:, -1], lengths)
-        previous = F.pad(unit(self.embed(known)), (0, 0, 1, -1))
-        return self.new.decode(states[:, -1], lengths, context, previous)
+        window = layout.latest(self.shape.decoder_window if self.new.has_attention else 1)  # [chunks, window]
+        exists = window >= 0
+        states = all_states.index_select(0, join().tensor(window.clip(min=0).ravel()))
+        states = states.unflatten(0, window.shape) * join().tensor(exists)[..., None]  # [chunks, window, width]
+        last_tokens = np.where(exists, all_last_tokens[window], NO_TOKEN)  # [chunks, window]
+        embeddings = rms_norm(self.embed(last_tokens)).to(states.dtype)  # [chunks, window, width]
+        return torch.stack([states, embeddings], dim=2)
+
+    def length_logits(self, history: Tensor) -> Tensor:
+        """Predict each next chunk's length, as [chunks, K] logits for the lengths 1 to K."""
+        states, _ = history.unbind(2)
+        return self.new.length_head(rms_norm(states[:, -1])).float()
+
+    def slot_states(self, history: Tensor, lengths: np.ndarray, known: np.ndarray) -> Tensor:
+        """Run the decoder, and return [tokens, width] for the head. `known` [chunks, K] has the tokens it is told."""
+        states, embeddings = history.unbind(2)
+        previous = None
+        if self.new.has_attention:
+            previous = F.pad(rms_norm(self.embed(known)), (0, 0, 1, -1))  # slot k gets the token of slot k - 1
+        return self.new.decode(states, embeddings, lengths, previous)
 
     def forward(self, batch: Batch, chunker: Chunker) -> Tensor:
-        """Sums over the batch: the lengths' NLL, the tokens' NLL, and how many lengths were predicted right."""
-        context = self.context(batch.layout(tree=True), chunker)
-        tokens = chunker.wanted(batch.target_ids)
-        lengths = (tokens >= 0).sum(1)
+        """Return three sums over the batch: the lengths' NLL, the tokens' NLL, and the lengths predicted right."""
+        history = self.history(batch.layout(tree=True), chunker)
+        chunks = chunker.look_up(batch.target_ids)
+        tokens = chunker.padded([chunk.tokens for chunk in chunks])  # [chunks, K]
+        known = chunker.padded([chunk.tokens[: chunk.n_known] for chunk in chunks])  # [chunks, K]
+        is_token = tokens != NO_TOKEN
+        lengths = is_token.sum(1)  # [chunks]
+
         length_targets = join().tensor(lengths - 1)
-        length_logits = self.length_logits(context)
+        length_logits = self.length_logits(history)
         length_nll = F.cross_entropy(length_logits, length_targets, reduction="sum")
-        targets = join().tensor(tokens[tokens >= 0])
-        hidden = self.slots(context, lengths, chunker.known(batch.target_ids))
+        right_lengths = (length_logits.argmax(-1) == length_targets).sum()
+
+        targets = join().tensor(tokens[is_token])  # [tokens]
+        hidden = self.slot_states(history, lengths, known)  # [tokens, width], given the true lengths
         logp = self.backbone.through_head(hidden, lambda logits, at: log_prob(logits, targets[at]), summed=True)
-        return torch.stack([length_nll, -logp[0, 0], (length_logits.argmax(-1) == length_targets).sum()])
-
-
-def cut_at_random(row: Example, chunker: Chunker, random: np.random.Generator, cfg: Config) -> Example:
-    """A whole chunk is always the target, but the backbone goes on from what is kept of it, as when generating."""
-    # Each row has its own rate, with a mean of --cut-rate, so that some are written nearly token by token.
-    rate = random.random() ** (1 / cfg.cut_rate - 1) if cfg.cut_rate else 0
-
-    def draw(length: int) -> tuple[int, int]:
-        is_cut = random.random(length - 1) < rate
-        kept = 1 + int(is_cut.argmax()) if is_cut.any() else length
-        is_revealed = length > 1 and random.random() < cfg.reveal_rate
-        known = int(random.integers(1, length)) if is_revealed else 0
-        return kept, known
-
-    return chunker.example(row, draw)
-
-
-def shape_of(source: Source, cfg: Config) -> Shape:
-    kind = source.config.model_type
-    require(kind in BACKBONES, f"{source.name} is a {kind} model; the backbone must be one of {', '.join(BACKBONES)}")
-    shape = Shape.of(source, cfg)
-    is_for_attention = cfg.reveal_rate or cfg.passes > 1
-    require(shape.decoder == "attention" or not is_for_attention, "--reveal-rate and --passes need --decoder attention")
-    return shape
+        token_nll = -logp[0, 0]
+        return torch.stack([length_nll, token_nll, right_lengths])
 
 
 def build(backbone: Model, source: Source, shape: Shape, seed: int = 0) -> SemiNAT:
+    """Add the new parts to a backbone, with their trained weights if the source is an export or a checkpoint."""
     is_usable = backbone.features.tree and backbone.features.head
     require(is_usable, f"{source.name} cannot be a backbone without the prefix tree and the chunked head")
     torch.manual_seed(seed)
     model = SemiNAT(backbone, shape)
-    if Path(source.name, Shape.FILE).exists() and source.seed is None:
+    has_fresh_weights = source.seed is not None
+    if Path(source.name, SHAPE_FILE).exists() and not has_fresh_weights:
         with source.loading(WEIGHTS_FILE):
-            exported = Path(source.name, WEIGHTS_FILE)  # a checkpoint has them among its extras
+            exported = Path(source.name, WEIGHTS_FILE)  # a checkpoint has these weights among its extras instead
             model.new.load_state_dict(load_file(exported) if exported.exists() else source.extra("new"))
     return model
 
 
 def save_new_parts(model: nn.Module, folder: Path) -> PreTrainedModel:
-    """An export is the backbone as a stock model, and the new parts beside it."""
+    """Write the new parts into an export, and return the backbone, which is saved there as a Hugging Face model."""
     assert isinstance(model, SemiNAT)
     save_file(model.new.state_dict(), folder / WEIGHTS_FILE)
-    (folder / Shape.FILE).write_bytes(model.shape.stored())
+    (folder / SHAPE_FILE).write_bytes(model.shape.stored())
     return model.backbone.lm
 
 
 def load_export(cfg: Config) -> tuple[SemiNAT, Encoder, Chunker]:
-    """The export in --model, ready to generate."""
-    is_export = Path(cfg.model, Shape.FILE).exists()
-    require(is_export, f"{cfg.model} has no {Shape.FILE}: generating needs this recipe's export or checkpoint")
+    """Load the export in --model for decoding."""
+    is_export = Path(cfg.model, SHAPE_FILE).exists()
+    require(is_export, f"{cfg.model} has no {SHAPE_FILE}: generating needs this recipe's export or checkpoint")
     source = Source.of(cfg)
     encoder = Encoder(source.tokenizer, source.context)
     encoder.follow(cfg)
@@ -313,14 +575,132 @@ def load_export(cfg: Config) -> tuple[SemiNAT, Encoder, Chunker]:
     model = build(Model.frozen(source, cfg), source, shape)
     for name, weight in model.new.named_parameters("new"):
         weight.data = rounded(weight.data, model.backbone.base.dtype, name)
-    chunker = Chunker.of(shape, source.tokenizer, encoder.stop_ids(source.generation_config))
+    chunker = shape.chunker(source.tokenizer, encoder.stop_ids(source.generation_config))
     return model.to(join().device).eval(), encoder, chunker
 
 
-def answer(cfg: Config) -> None:
+# ---- Decoding ----
+
+
+@dataclass
+class ChunkWriter:
+    """Writes answers chunk by chunk: a length, up to `passes` of the decoder, and one cached step of the backbone."""
+
+    model: SemiNAT
+    chunker: Chunker
+    options: Options
+    confidence: float = 0.0
+    passes: int = 1
+    seed: int = 0
+
+    @classmethod
+    def of(cls, model: SemiNAT, chunker: Chunker, cfg: Config) -> "ChunkWriter":
+        options = Options(
+            stop=chunker.stop,
+            max_new_tokens=cfg.max_new_tokens,
+            temperature=cfg.temperature,
+            top_p=cfg.top_p,
+            sample_batch=cfg.sample_batch,
+        )
+        return cls(model, chunker, options, cfg.confidence, cfg.passes, cfg.seed)
+
+    def draw(self, logits: Tensor, randoms: Sequence[np.random.Generator]) -> Tensor:
+        return self.options.draw(self.options.shaped(logits), randoms)
+
+    def next_chunks(self, history: Tensor, randoms: Sequence[np.random.Generator]) -> list[list[int]]:
+        """Draw the next chunk of each answer. Slots that are still open after the last pass are left off."""
+        head = self.model.backbone.base.get_output_embeddings()
+        lengths = 1 + self.draw(self.model.length_logits(history), randoms).cpu().numpy()  # [answers]
+        is_slot = np.arange(self.chunker.limit) < lengths[:, None]  # [answers, K], like the masks below
+        tokens = np.full(is_slot.shape, NO_TOKEN)
+        for _ in range(self.passes):
+            is_open = is_slot & (tokens == NO_TOKEN)
+            if not is_open.any():
+                break
+
+            # Draw a token for every open slot.
+            rows = np.flatnonzero(is_open.any(1))
+            hidden = self.model.slot_states(history[rows], lengths[rows], tokens[rows])  # [their slots, width]
+            is_open_slot = is_open[rows][is_slot[rows]]  # [their slots]
+            logits = head(hidden[is_open_slot]).float()  # [open slots, vocabulary]
+            row_of_slot, _ = is_open.nonzero()
+            drawn = self.draw(logits, [randoms[row] for row in row_of_slot])  # [open slots]
+
+            # Settle a chunk's first open slot, and those after it up to the first unsure one.
+            is_unsure = np.zeros_like(is_open)
+            if self.confidence:
+                probabilities = log_prob(logits, drawn).exp()
+                is_unsure[is_open] = (probabilities <= self.confidence).tolist()
+            is_unsure &= is_open.cumsum(1) > 1
+            is_settled = is_open & (is_unsure.cumsum(1) == 0)
+            tokens[is_settled] = drawn.cpu().numpy()[is_settled[is_open]]
+        return [row[row != NO_TOKEN].tolist() for row in tokens]
+
+    def write_batch(self, prompts: Sequence[Sequence[int]], first_index: int) -> list[list[Tokens]]:
+        """Answer prompts together. An answer's randomness follows from the seed and its prompt's index."""
+        backbone = self.model.backbone
+        stop = self.options.stop
+        chunker = self.chunker.fresh()
+        answers: list[list[Tokens]] = [[] for _ in prompts]
+        randoms = [np.random.default_rng([self.seed, first_index + index]) for index in range(len(prompts))]
+        max_length = backbone.config.max_position_embeddings
+        tokens_left = [min(self.options.max_new_tokens, max_length - len(prompt)) for prompt in prompts]
+
+        cache = PagedCache(partial(self.model.history, chunker=chunker), backbone.base.device)
+        cache_rows = [cache.add(chunker.split_prompt(prompt)) for prompt in prompts]
+        history = cache.advance(cache_rows)  # [active, window, 2, width]
+        active = list(range(len(prompts)))
+        while True:
+            chunks = self.next_chunks(history, [randoms[index] for index in active])
+            for index, tokens in zip(active, chunks):
+                ends = [slot + 1 for slot, token in enumerate(tokens) if token in stop]
+                length = min([tokens_left[index], *ends])
+                kept = tuple(tokens[:length])
+                answers[index].append(kept)
+                tokens_left[index] = 0 if kept[-1] in stop else tokens_left[index] - len(kept)
+                if tokens_left[index] > 0:
+                    cache.append(cache_rows[index], chunker.id_of(whole(kept)))
+                else:
+                    cache.drop(cache_rows[index])
+
+            continuing = [place for place, index in enumerate(active) if tokens_left[index] > 0]
+            if not continuing:
+                return answers
+            active = [active[place] for place in continuing]
+            # A cached step computes only the newest position, so slide the window on by that one.
+            newest = cache.advance([cache_rows[index] for index in active])[:, -1:]
+            history = torch.cat([history[continuing, 1:], newest], dim=1)
+
+    @torch.no_grad()
+    def write(self, prompts: Sequence[Sequence[int]]) -> list[list[Tokens]]:
+        """Answer each prompt with a list of chunks."""
+        answers = []
+        for start in range(0, len(prompts), self.options.sample_batch):
+            answers += self.write_batch(prompts[start : start + self.options.sample_batch], start)
+        return answers
+
+
+def print_answers(cfg: Config) -> None:
+    """Answer each --prompt as text, or the rows of --data as JSON lines."""
+    from data_tools import PromptData  # training does without its libraries
+
     require(join().size == 1, "generating needs one process; run it with python, not torchrun")
     model, encoder, chunker = load_export(cfg)
-    ChunkWriter.of(model, chunker, cfg).print_answers(encoder, cfg)
+    longest = encoder.max_length - 1
+    if cfg.prompt:
+        prompts = [encoder.prompt(encoder.question(Row("--prompt", text))) for text in cfg.prompt]
+        require(max(map(len, prompts)) <= longest, "--prompt fills the model's context")
+    else:
+        problems = PromptData.read(cfg.data, encoder, longest, cfg.prompt_column)
+        prompts = [problem.ids.tolist() for problem in problems]
+    tokenizer = encoder.tokenizer
+    unprinted = {*chunker.stop, tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
+    for index, chunks in enumerate(ChunkWriter.of(model, chunker, cfg).write(prompts)):
+        text = tokenizer.decode([token for token in itertools.chain(*chunks) if token not in unprinted])
+        say(text if cfg.prompt else json.dumps({"prompt": problems[index].prompt, "completion": text}))
+
+
+# ---- Training ----
 
 
 def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Optimizer:
@@ -328,10 +708,26 @@ def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Op
     return torch.optim.AdamW(groups, cfg.lr, cfg.betas, cfg.eps, fused=True)
 
 
-def evaluate(engine: Engine, rows: Sequence[Example], words: Chunker, cfg: Config) -> dict[str, float]:
+def count_exact_matches(writer: ChunkWriter, rows: Sequence[Example]) -> int:
+    """Count the rows whose last answer greedy decoding writes token for token."""
+    prompts = []
+    references = []
+    for row in rows:
+        tokens, is_target = row.branches[-1]
+        answer_start = np.flatnonzero(~is_target)[-1] + 1
+        prompts.append(tokens[:answer_start].tolist())
+        references.append(tokens[answer_start:].tolist())
+    longest = max(map(len, references), default=1)  # an answer that has outgrown its reference is wrong already
+    greedy = replace(writer.options, temperature=0, max_new_tokens=longest)
+    answers = replace(writer, options=greedy).write(prompts)
+    return sum(list(itertools.chain(*chunks)) == reference for chunks, reference in zip(answers, references))
+
+
+def evaluate(engine: Engine, rows: Sequence[Example], chunker: Chunker, cfg: Config) -> dict[str, float]:
+    """Measure held-out rows, cutting no chunk short. nll_bound is comparable with an autoregressive model's loss."""
     if not rows:
         return {}
-    chunker = words.fresh()
+    chunker = chunker.fresh()
     examples = [chunker.example(row) for row in rows]
     n_chunks = sum(example.n_targets for example in examples)
     n_tokens = sum(row.n_targets for row in rows)
@@ -339,30 +735,32 @@ def evaluate(engine: Engine, rows: Sequence[Example], words: Chunker, cfg: Confi
     for batch in engine.evaluate(examples):
         length_nll, token_nll, right_lengths = engine.forward(batch, chunker)
         metrics.add(length_nll=length_nll, token_nll=token_nll, right_lengths=right_lengths)
-    if cfg.reveal_rate:  # each slot is told all the tokens before it
-        revealed = [chunker.example(row, draw=lambda length: (length, length - 1)) for row in rows]
-        for batch in engine.evaluate(revealed):
-            metrics.add(in_order_nll=engine.forward(batch, chunker)[:2].sum())
+    if cfg.reveal_rate:
+        for batch in engine.evaluate([chunker.example(row, revealed) for row in rows]):
+            length_nll, token_nll, _ = engine.forward(batch, chunker)
+            metrics.add(in_order_nll=length_nll + token_nll)
     with engine.gathered() as model:
-        metrics.add(exact=ChunkWriter.of(model, words, cfg).exact_matches(rows[join().share(len(rows))]))
+        this_ranks_rows = rows[join().share(len(rows))]
+        metrics.add(exact=count_exact_matches(ChunkWriter.of(model, chunker, cfg), this_ranks_rows))
     totals = metrics.pop()
-    found = {
+    results = {
         "loss": totals["length_nll"] / n_chunks + totals["token_nll"] / n_tokens,
         "length_loss": totals["length_nll"] / n_chunks,
         "nat_loss": totals["token_nll"] / n_tokens,
+        # An upper bound on the NLL per token, since other chunkings could write the same text too.
         "nll_bound": (totals["length_nll"] + totals["token_nll"]) / n_tokens,
         "length_accuracy": totals["right_lengths"] / n_chunks,
         "mean_chunk_length": n_tokens / n_chunks,
         "exact_match": totals["exact"] / len(rows),
     }
     if cfg.reveal_rate:
-        found["nll_bound_in_order"] = totals["in_order_nll"] / n_tokens
-    return found
+        results["nll_bound_in_order"] = totals["in_order_nll"] / n_tokens
+    return results
 
 
 def main(cfg: Config) -> None:
     if cfg.prompt or cfg.generate:
-        return answer(cfg)
+        return print_answers(cfg)
     require(cfg.context_parallel == 1, "--context-parallel splits tokens, and this recipe's backbone runs on chunks")
     encoder = Encoder.of(cfg, replace(Source.of(cfg), seed=cfg.seed if cfg.fresh_weights else None))
     source = encoder.source
@@ -374,23 +772,23 @@ def main(cfg: Config) -> None:
     run = Run("seminat_fsdp", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
     if run.finished:
         return
-    run.attached[Shape.FILE] = shape.stored()
+    run.attached[SHAPE_FILE] = shape.stored()
     model = build(Model.load(source, cfg), source, shape, cfg.seed)
     engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg))
     engine.micro_tokens = max(1, cfg.micro_tokens // shape.chunk_size_limit)  # the engine counts chunks
-    words = Chunker.of(shape, source.tokenizer, source.stop_ids)
-    held_out_metrics = partial(data.held_out.by_source, partial(evaluate, engine, words=words, cfg=cfg))
+    chunker = shape.chunker(source.tokenizer, source.stop_ids)
+    held_out_metrics = partial(data.held_out.by_source, partial(evaluate, engine, chunker=chunker, cfg=cfg))
     metrics = Metrics()
     if not run.resume(engine):
         run.log_eval("initial_eval", held_out_metrics())
 
     for step in run.remaining_steps():
         rows = [data[row] for row in plan.rows(step)]
-        chunker = words.fresh()
+        chunker = chunker.fresh()
         random = np.random.default_rng([cfg.seed, step])
         examples = [cut_at_random(row, chunker, random, cfg) for row in rows]
         n_chunks = sum(example.n_targets for example in examples)
-        n_tokens = chunker.n_wanted(examples)
+        n_tokens = chunker.n_target_tokens(examples)
         for batch in engine.accumulate(examples):
             length_nll, token_nll, _ = engine.forward(batch, chunker)
             length_loss = length_nll / n_chunks
@@ -410,6 +808,19 @@ def main(cfg: Config) -> None:
     run.log_eval("final_eval", held_out_metrics())
     run.export(engine, merge=True, convert=save_new_parts)
     run.finish()
+
+
+# ---- The published script's spellings, which the method does not need ----
+
+ALIASES = {"model_path": "model", "data_path": "data", "save_path": "out", "run_name": "wandb_run_name"}
+
+
+def apply_published_flags(cfg: Config) -> None:
+    """Turn --save-name into a part of --out, and --use-lora into --lora-r."""
+    cfg.out = str(Path(cfg.out, cfg.save_name))
+    cfg.save_name = ""
+    if cfg.use_lora and not cfg.lora_r:
+        cfg.lora_r = 16
 
 
 if __name__ == "__main__":

@@ -15,11 +15,11 @@ from common.flags import ModelFlags
 from common.stored_run import CONFIG
 from data_tools.chat.encoder import Encoder
 from data_tools.chat.templates import set_template
-from data_tools.sets.chunks import SHAPE_FILE
 from onepan import parts
 from onepan.errors import require
 from onepan.weights import lazy, loading, tensor_files
 
+_SEMINAT_FILE = "seminat_config.json"
 _SEMINAT_SHAPE = {"format": 1, "chunk_size_limit": 4, "chunking": "words", "decoder_layers": 2}
 
 
@@ -39,7 +39,7 @@ def _started_from(record: dict[str, Any], like: Source, model: str | None) -> So
 
 
 def _seminat_shape(source: Source, settings: dict[str, Any]) -> bytes:
-    if (path := Path(source.name, SHAPE_FILE)).exists():
+    if (path := Path(source.name, _SEMINAT_FILE)).exists():
         return path.read_bytes()
     return json.dumps({name: settings.get(name) or default for name, default in _SEMINAT_SHAPE.items()}).encode()
 
@@ -72,5 +72,5 @@ def restore(
         stored = {name: tensor for name, tensor in stored.items() if f".{tower}." not in name}
     unplaced = [name for name in stored if name.startswith(prefix) or ".lm." in name]
     require(not unplaced, f"{path} holds weights that its model has no place for, such as {unplaced[:2]}")
-    attached = {SHAPE_FILE: _seminat_shape(source, settings)} if record["recipe"] == "seminat_fsdp" else {}
+    attached = {_SEMINAT_FILE: _seminat_shape(source, settings)} if record["recipe"] == "seminat_fsdp" else {}
     return source, lm, {name: lazy.whole(tensor) for name, tensor in stored.items()}, attached

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from data_tools import ChunkWriter
 from data_tools.shared import toy_tasks
 from helpers import tiny
 from helpers.oracle import checked, stock_logp
@@ -16,39 +15,50 @@ from onepan.sampling.options import Options
 from onepan.tree.batch import Batch
 from onepan.tree.example import Branch, Example, branch
 from onepan.tree.layout import as_tree
-from recipes.seminat_fsdp import Chunker, Config, Copy, SemiNAT, Shape, cut_at_random, unit
+from recipes.seminat_fsdp import (
+    Chunk,
+    Chunker,
+    ChunkWriter,
+    Config,
+    Copy,
+    SemiNAT,
+    Shape,
+    cut_at_random,
+    revealed,
+    rms_norm,
+)
 
 CPU = torch.device("cpu")
 STOP = list(range(0, 400, 25))
 
 
 def cut(chunker, ids):
-    return [chunker.chunks[n] for n in chunker._numbered(ids)]
+    return [chunker.chunks[chunk_id].tokens for chunk_id in chunker.split(ids)]
 
 
 def built(family="llama", limit=4, trained=True, **shape):
     model = SemiNAT(checked(tiny.model(family)), Shape(limit, **shape)).eval()
     for parameter in model.new.parameters() if trained else ():
         torch.nn.init.normal_(parameter, std=0.3)
-    return model, Chunker.of(model.shape, tiny.tokenizer(), STOP)
+    return model, model.shape.chunker(tiny.tokenizer(), STOP)
 
 
 def test_chunking_loses_no_token_and_keeps_its_boundaries():
     random, tokenizer = np.random.RandomState(0), tiny.tokenizer()
-    starts_word = Chunker.of(Shape(), tokenizer, STOP).starts_word
+    starts_word = Shape().chunker(tokenizer, STOP).starts_word
     for trial in range(300):
         at, limit = random.randint(10**4), 1 + trial % 11
         text = np.array(tokenizer.encode(tiny.TEXT[at : at + 1 + trial] + "日本"))
         ids = random.randint(0, 400, 1 + trial % 50) if trial % 2 else text
         is_target = np.cumsum(random.rand(len(ids)) < 0.1) % 2 == 1
         is_target[0] = False
-        chunker = Chunker(Shape(limit), starts_word, STOP)
-        ((numbers, marks),) = chunker.example(Example([Branch(ids, is_target)])).branches
-        chunks = [chunker.chunks[n] for n in numbers]
+        chunker = Chunker(limit, starts_word, STOP)
+        ((chunk_ids, is_target_chunk),) = chunker.example(Example([Branch(ids, is_target)])).branches
+        chunks = [chunk.tokens for chunk in chunker.look_up(chunk_ids)]
         assert [*itertools.chain(*chunks)] == ids.tolist()
-        assert np.repeat(marks, list(map(len, chunks))).tolist() == is_target.tolist()
+        assert np.repeat(is_target_chunk, list(map(len, chunks))).tolist() == is_target.tolist()
         assert all(1 <= len(chunk) <= limit and not set(chunk[:-1]) & set(STOP) for chunk in chunks)
-    chunks = cut(Chunker(Shape(5), starts_word, []), tokenizer.encode("~~ ~ ~~ ~~~~~~"))
+    chunks = cut(Chunker(5, starts_word, []), tokenizer.encode("~~ ~ ~~ ~~~~~~"))
     assert [tokenizer.decode(chunk) for chunk in chunks] == ["~~ ~", " ~~", " ~~~~", "~~"]
 
 
@@ -64,20 +74,23 @@ def test_with_chunks_of_one_a_new_model_is_the_original(family):
     assert_same_gradients({name: p.grad for name, p in model.backbone.lm.named_parameters()}, lm)
 
 
-def teacher_forced(model, chunker, chunks, first):
-    """For each chunk from `first` on: its length's logits and its tokens' logits."""
-    states = model.states(as_tree([branch([chunker.number(chunk) for chunk in chunks], first)]), chunker, CPU)
-    lengths = [len(chunk) for chunk in chunks[first:]]
-    logits = model.backbone.base.lm_head(model.new.decode(states, np.array(lengths)))
-    return model.new.length_head(unit(states)), logits.split(lengths)
+def teacher_forced(model, chunker, prompt, chunks):
+    """Without a cache, compute each chunk's length logits and token logits. Each slot is told the tokens before it."""
+    prompt_ids = chunker.split_prompt(prompt)
+    chunk_ids = [chunker.id_of(revealed(tokens)) for tokens in chunks]
+    history = model.history(as_tree([branch(prompt_ids + chunk_ids, len(prompt_ids))]), chunker)
+    lengths = [len(tokens) for tokens in chunks]
+    known = chunker.padded([tokens[:-1] for tokens in chunks])
+    hidden = model.slot_states(history, np.array(lengths), known)
+    return model.length_logits(history), model.backbone.base.lm_head(hidden).split(lengths)
 
 
 def test_a_chunks_logits_depend_on_earlier_chunks_alone():
     model, chunker = built()
-    chunks = [(1, 2), (3,), (4, 5, 6), (7, 8)]
-    lengths, logits = teacher_forced(model, chunker, chunks, 1)
-    for changed, same in (([(1, 2), (3,), (9, 9, 9), (9,)], True), ([(1, 2), (9,), (4, 5, 6), (7, 8)], False)):
-        other_lengths, other = teacher_forced(model, chunker, changed, 1)
+    chunks = [(3,), (4, 5, 6), (7, 8)]
+    lengths, logits = teacher_forced(model, chunker, [1, 2], chunks)
+    for changed, same in (([(3,), (9, 9, 9), (9,)], True), ([(9,), (4, 5, 6), (7, 8)], False)):
+        other_lengths, other = teacher_forced(model, chunker, [1, 2], changed)
         assert torch.allclose(other[1], logits[1], atol=1e-5) == same
         assert torch.allclose(other_lengths[1], lengths[1], atol=1e-5) == same
 
@@ -89,8 +102,7 @@ def test_cached_decoding_equals_teacher_forcing(family):
     answers = ChunkWriter(model, chunker, Options(stop=STOP, max_new_tokens=30, sample_batch=3)).write(prompts)
     assert len(set(map(len, answers))) > 1
     for prompt, chunks in zip(prompts, answers):
-        given = cut(chunker, prompt)
-        lengths, logits = teacher_forced(model, chunker, given + chunks, len(given))
+        lengths, logits = teacher_forced(model, chunker, prompt, chunks)
         assert (lengths.argmax(-1) + 1).tolist()[:-1] == [len(chunk) for chunk in chunks[:-1]]
         assert [tuple(x.argmax(-1).tolist()) for x in logits][:-1] == chunks[:-1]
         assert chunks[-1][-1] in STOP or sum(map(len, chunks)) == 30
@@ -169,34 +181,25 @@ ATTENTION = dict(decoder="attention", decoder_window=9)
 def test_cut_chunks_keep_every_token_once_and_want_whole_words():
     tokenizer, random = tiny.tokenizer(), np.random.default_rng(0)
     ids = tokenizer.encode(tiny.TEXT[:200])
-    chunker = Chunker.of(Shape(6, chunk_prompts=False), tokenizer, [])
+    chunker = Shape(6, chunk_prompts=False).chunker(tokenizer, [])
     cfg = Config(model="m", data=["d"], out="o", cut_rate=0.3, reveal_rate=0.6)
-    cut_at_once, revealed = [], []
+    cut_at_once, is_revealed = [], []
     for _ in range(150):
         example = cut_at_random(Example.of(ids, first_target=20), chunker, random, cfg)
-        steps = [chunker.steps[n] for n in example.branches[0].ids]
-        assert [*itertools.chain(*(step.kept for step in steps))] == ids
-        assert [len(step.kept) for step in steps[:20]] == [1] * 20
+        chunks = chunker.look_up(example.branches[0].ids)
+        assert [*itertools.chain(*(chunk.tokens[: chunk.n_kept] for chunk in chunks))] == ids
+        assert [chunk.n_kept for chunk in chunks[:20]] == [1] * 20
         start = 20
-        for step in steps[20:]:
-            assert step.wanted == cut(chunker, ids[start : start + 7])[0] and step.known < len(step.wanted)
-            start += len(step.kept)
-        assert chunker.n_wanted([example]) == sum(len(step.wanted) for step in steps[20:])
-        long = [step for step in steps if len(step.wanted) > 1]
-        cut_at_once.append(np.mean([len(step.kept) == 1 for step in long]))
-        revealed += [step.known > 0 for step in long]
-    assert np.mean(cut_at_once) == pytest.approx(0.3, abs=0.06) and np.mean(revealed) == pytest.approx(0.6, abs=0.03)
+        for chunk in chunks[20:]:
+            assert chunk.tokens == cut(chunker, ids[start : start + 7])[0] and chunk.n_known < len(chunk.tokens)
+            start += chunk.n_kept
+        assert chunker.n_target_tokens([example]) == sum(len(chunk.tokens) for chunk in chunks[20:])
+        long = [chunk for chunk in chunks if len(chunk.tokens) > 1]
+        cut_at_once.append(np.mean([chunk.n_kept == 1 for chunk in long]))
+        is_revealed += [chunk.n_known > 0 for chunk in long]
+    assert np.mean(cut_at_once) == pytest.approx(0.3, abs=0.06)
+    assert np.mean(is_revealed) == pytest.approx(0.6, abs=0.03)
     assert min(cut_at_once) == 0 and max(cut_at_once) > 0.95
-
-
-def in_order(model, chunker, prompt, chunks):
-    """Without a cache: each chunk's tokens as the decoder predicts them when it is told all that come before."""
-    given = chunker.prompt(prompt)
-    numbers = [chunker.number(chunk, known=len(chunk) - 1) for chunk in chunks]
-    context = model.context(as_tree([branch(given + numbers, len(given))]), chunker)
-    lengths = [len(chunk) for chunk in chunks]
-    hidden = model.slots(context, np.array(lengths), chunker.known(np.array(numbers)))
-    return model.length_logits(context), model.backbone.base.lm_head(hidden).split(lengths)
 
 
 @pytest.mark.parametrize("chunk_prompts", [True, False])
@@ -206,15 +209,15 @@ def test_with_a_pass_for_each_slot_cached_decoding_equals_teacher_forcing(chunk_
     answers = ChunkWriter(model, chunker, Options(stop=(), max_new_tokens=40, sample_batch=4), 1, 4).write(prompts)
     assert max(len(chunk) for chunks in answers for chunk in chunks) > 2
     for prompt, chunks in zip(prompts, answers):
-        lengths, logits = in_order(model, chunker, prompt, chunks[:-1])
+        lengths, logits = teacher_forced(model, chunker, prompt, chunks[:-1])
         assert (lengths.argmax(-1) + 1).tolist() == [len(chunk) for chunk in chunks[:-1]]
         assert [tuple(x.argmax(-1).tolist()) for x in logits] == chunks[:-1]
 
 
 def test_no_slot_sees_its_own_token_or_a_later_one():
     model, chunker = built(**ATTENTION)
-    _, (first, same) = in_order(model, chunker, [30, 31, 32], [(1, 2, 3, 4), (5, 6)])
-    _, (other, changed) = in_order(model, chunker, [30, 31, 32], [(1, 9, 9, 9), (5, 6)])
+    _, (first, same) = teacher_forced(model, chunker, [30, 31, 32], [(1, 2, 3, 4), (5, 6)])
+    _, (other, changed) = teacher_forced(model, chunker, [30, 31, 32], [(1, 9, 9, 9), (5, 6)])
     assert [torch.allclose(a, b, atol=1e-5) for a, b in zip(first, other)] == [True, True, False, False]
     assert not torch.allclose(same[0], changed[0], atol=1e-5)
 
@@ -225,14 +228,18 @@ def test_examples_that_share_a_tree_have_the_loss_that_they_have_alone():
         Example.of([*range(30, 30 + shared), *range(60 + n, 80)], first_target=12)
         for n, shared in enumerate((3, 11, 11))
     ]
-    examples = [chunker.example(row, lambda length: (max(1, length - 1), length // 2)) for row in rows]
+
+    def cut_and_revealed(tokens):
+        return Chunk(tokens, n_kept=max(1, len(tokens) - 1), n_known=len(tokens) // 2)
+
+    examples = [chunker.example(row, cut_and_revealed) for row in rows]
     alone = sum(model(Batch([example], [0], CPU), chunker) for example in examples)
     torch.testing.assert_close(model(Batch(examples, range(3), CPU), chunker), alone)
 
 
 def test_a_new_copy_head_goes_on_with_an_earlier_passage():
     torch.manual_seed(0)
-    states, tokens = unit(torch.randn(2, 1, 12, 64))
+    states, tokens = rms_norm(torch.randn(2, 1, 12, 64))
     states[0, -1] = states[0, 3]
     _, by_state = Copy(4)(states, tokens, torch.zeros(1, 4, 64))
     assert (by_state[0] @ tokens[0].T).argmax(-1).tolist() == [4, 5, 6, 7]
