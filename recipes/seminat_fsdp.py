@@ -86,7 +86,7 @@ class Config(ChatFlags):
     batch_size: int = 8
     lr: float = 1e-4
 
-    # The model's shape. An export brings its own, which these may only repeat.
+    # The model's shape. An export brings its own, which these flags may only repeat.
     chunk_size_limit: int | None = flag(None, at_least=1, at_most=64)
     """K, the most tokens in a chunk. 4 for a new model; an export brings its own, as for the next five."""
     chunking: Literal["words", "fixed"] | None = None
@@ -166,7 +166,6 @@ def revealed(tokens: Tokens) -> Chunk:
     return Chunk(tokens, n_kept=len(tokens), n_known=len(tokens) - 1)
 
 
-@dataclass
 class Chunker:
     """Cuts tokens into chunks, and gives each distinct chunk an id.
 
@@ -174,19 +173,18 @@ class Chunker:
     The model looks the tokens up again here.
     """
 
-    limit: int  # K
-    starts_word: np.ndarray  # [vocabulary] whether a chunk should start with this token
-    stop: Sequence[int]  # the tokens that end an answer
-    chunk_prompts: bool = True
-
-    def __post_init__(self) -> None:
+    def __init__(self, limit: int, starts_word: np.ndarray, stop: Sequence[int], chunk_prompts: bool = True) -> None:
+        self.limit = limit  # K
+        self.starts_word = starts_word  # [vocabulary] whether a token starts a word
+        self.stop = stop  # the tokens that end an answer
+        self.chunk_prompts = chunk_prompts
         self.chunks: list[Chunk] = []  # by id
         self.ids: dict[Chunk, int] = {}
         self.id_of(whole((0,)))  # a rank without examples runs id 0, so it must exist
 
     def fresh(self) -> "Chunker":
         """Return a copy that has seen no chunks. Ids only have to hold within one update."""
-        return replace(self)
+        return Chunker(self.limit, self.starts_word, self.stop, self.chunk_prompts)
 
     def id_of(self, chunk: Chunk) -> int:
         if chunk not in self.ids:
