@@ -77,7 +77,7 @@ def test_flags_exist():
 
 def test_files_and_folders_exist():
     """A file may be named by the end of its path."""
-    tops = ("common", "data_tools", "recipes", "launch", "benchmarks", "tests", "docs")
+    tops = ("onepan", "common", "data_tools", "recipes", "launch", "benchmarks", "tests", "docs")
     paths = [f"/{path.relative_to(ROOT)}" for top in tops for path in (ROOT / top).rglob("*")]
     pattern = rf"(?<![\w/])(?:(?:{'|'.join(tops)})/[\w/.-]*\w|\w[\w/]*\.(?:py|sh|sbatch)\b)"
     named = {(page.name, name) for page in PAGES for name in re.findall(pattern, page.read_text())}

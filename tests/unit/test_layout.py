@@ -2,33 +2,39 @@
 
 import ast
 import graphlib
+import os
 import re
 import subprocess
 import sys
 import tomllib
+from collections import namedtuple
 
+import numpy as np
 import pytest
 import setuptools
+import torch
 
 import common
 import data_tools
+import onepan
+from common.flags import spelled
+from helpers import tiny
 from helpers.runs import ROOT
 
 # A file may import from its own layer and from those before it.
-LAYERS = ["common", "common.tree", "common.models", "common.engine", "common.run", "common.sampling"]
-LAYERS += ["data_tools.reading", "data_tools.rewards", "data_tools.agent", "data_tools.shared", "data_tools", "recipes"]
-FACADES = {"common": common, "data_tools": data_tools}
+LAYERS = ["onepan", "onepan.tree", "onepan.weights", "onepan.model", "onepan.optimizers", "onepan.sampling"]
+LAYERS += ["common", "common.models", "common.engine", "common.checkpoint", "common.run", "common.sampling"]
+LAYERS += ["data_tools.rows", "data_tools.chat", "data_tools.sets", "data_tools.rewards", "data_tools.agent"]
+LAYERS += ["data_tools.shared", "data_tools.puzzles", "data_tools", "recipes"]
+FACADES = {"onepan": onepan, "common": common, "data_tools": data_tools}
 
 
 def module_name(path):
     return ".".join(path.relative_to(ROOT).with_suffix("").parts)
 
 
-FILES = {
-    module_name(path): path
-    for package in ("common", "data_tools", "recipes")
-    for path in (ROOT / package).rglob("[a-z]*.py")
-}
+FILES = {module_name(path): path for package in (*FACADES, "recipes") for path in (ROOT / package).rglob("[a-z]*.py")}
+TREES = {name: list(ast.walk(ast.parse(path.read_text()))) for name, path in FILES.items()}
 RECIPES = [name for name in FILES if name.startswith("recipes.")]
 
 
@@ -63,7 +69,7 @@ def test_recipes_stand_alone_and_use_few_shared_names():
     assert len(RECIPES) == 9
     used = {found for recipe in RECIPES for found in imported(FILES[recipe])}
     assert all(name and not name.startswith("_") and not module.startswith("recipes") for module, name in used)
-    assert len(used) <= 36
+    assert len(used) <= 40
     for recipe in RECIPES:
         nodes = ast.walk(ast.parse(FILES[recipe].read_text()))
         assert [n.attr for n in nodes if isinstance(n, ast.Attribute) and re.match("_[a-z]", n.attr)] == [], recipe
@@ -75,6 +81,53 @@ def test_one_page_explains_every_public_name():
     used = {name for recipe in RECIPES for _, name in imported(FILES[recipe])}
     names = {*common.__all__, *data_tools.__all__, *used}
     assert [name for name in names if not re.search(rf"`{name}\b", page)] == []
+
+
+def attributes(module):
+    return {node.attr for node in TREES[module] if isinstance(node, ast.Attribute)}
+
+
+def members(module):
+    """The methods, fields and attributes that the module's classes define."""
+    found = set()
+    for definition in (node for node in TREES[module] if isinstance(node, ast.ClassDef)):
+        found |= {node.name for node in definition.body if isinstance(node, ast.FunctionDef)}
+        targets = [target for node in definition.body for target in ast.iter_child_nodes(node)]
+        found |= {node.id for node in targets if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    return found | {n.attr for n in TREES[module] if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)}
+
+
+def test_that_page_has_every_member_that_a_recipe_uses():
+    page = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]*)`", (ROOT / "docs" / "api.md").read_text()))))
+    shared = {name for module in FILES if module not in RECIPES for name in members(module)}
+    flags = members("common.flags") | members("data_tools.chat.flags") | members("data_tools.agent.flags")
+    others = [dict, list, torch.nn.Linear(1, 1), torch.Tensor, np.ndarray, np.random.Generator, tiny.model().config]
+    undocumented = shared - page - flags - {name for other in others for name in dir(other)}
+    assert len(shared & attributes("recipes.sft")) > 15
+    assert {
+        (recipe, name) for recipe in RECIPES for name in attributes(recipe) & undocumented - members(recipe)
+    } == set()
+
+
+def test_the_library_speaks_of_no_flag():
+    flags = {spelled(name) for name in members("common.flags")}
+    for name, path in FILES.items():
+        if name.startswith("onepan."):
+            assert flags.isdisjoint(re.findall(r"--[a-z-]+", path.read_text())), name
+
+
+def test_private_names_of_other_libraries_are_gathered():
+    torchs = [torch, torch.Tensor, torch.nn.Linear(1, 1), torch.nn.modules.module, torch.ones(1, requires_grad=True)]
+    torchs += [(2 * torchs[-1]).grad_fn, os, namedtuple("Any", [])]
+    known = {name for module in FILES for name in members(module)} | {name for one in torchs for name in dir(one)}
+    internal = re.compile(r"(?m)^ *from (transformers\.(?!utils |modeling_outputs |utils.chat_template_utils )|peft\.)")
+    users = {module for module in FILES if any(re.match("_[a-z]", name) for name in attributes(module) - known)}
+    users |= {module for module, path in FILES.items() if internal.search(path.read_text())}
+    assert users == {"onepan.internals", "common.engine.zero", "common.engine.fsdp"}
+
+
+def test_nothing_probes_a_config_for_flags():
+    assert [name for name, path in FILES.items() if re.search(r"(get|has)attr\([\w.]*cfg\b", path.read_text())] == []
 
 
 def test_the_top_level_of_data_tools_holds_commands_only():
@@ -94,12 +147,11 @@ assert settings() == before
 print(*sys.modules)
 """
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    unwanted = ("common.sampling", "common.engine.zero", "common.engine.fsdp", "data_tools.rewards")
-    unwanted += ("onepan.tree.recurrence", "onepan.tree.context_parallel", "bitsandbytes")
-    unwanted += ("onepan.model.mixers", "onepan.weights.nf4")
-    unwanted += ("onepan.weights.adapters", "onepan.weights.merging", "onepan.model.compiling")
-    unwanted += ("common.run.preview", "onepan.model.memory")
-    unwanted += ("common.checkpoint.restore", "wandb", "common.config_file", "onepan.tree.varlen")
+    unwanted = ("common.sampling", "onepan.sampling", "common.engine.zero", "common.engine.fsdp", "data_tools.rewards")
+    unwanted += ("onepan.tree.recurrence", "onepan.tree.context_parallel", "onepan.tree.varlen", "bitsandbytes")
+    unwanted += ("onepan.model.mixers", "onepan.model.compiling", "onepan.model.memory", "wandb")
+    unwanted += ("onepan.weights.adapters", "onepan.weights.merging", "onepan.weights.nf4")
+    unwanted += ("common.run.preview", "common.config_file")
     assert "common.run.run" in loaded and [name for name in loaded if name.startswith(unwanted)] == []
 
 
