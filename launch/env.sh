@@ -1,5 +1,6 @@
 # shellcheck shell=bash
 # Sourced by the presets. `train RECIPE FLAGS...` runs a recipe under torchrun and `tool NAME FLAGS...` a data tool.
+# `program NAME FLAGS...` runs a Python file of launch/experiments/.
 # NPROC sets the number of ranks (one per GPU, or one), and TORCHRUN_FLAGS replaces --standalone on a cluster.
 set -euo pipefail
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
@@ -35,3 +36,4 @@ train() {
   return "$status"
 }
 tool() { python "$root/data_tools/$1.py" "${@:2}"; }
+program() { PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}" python "$root/launch/experiments/$1.py" "${@:2}"; }

@@ -31,7 +31,7 @@ if [[ "$size" == full ]]; then
   )
 elif [[ "$size" == tiny ]]; then
   data="$out/data" vocabulary=300 context=64 preset="tiny-"
-  [[ -f "$data/pretrain.jsonl" ]] || tool toy_data --task arithmetic --seed "${SEED:-0}" --out "$data"
+  [[ -f "$data/pretrain.jsonl" ]] || program toy_data --task arithmetic --seed "${SEED:-0}" --out "$data"
   shared="--eval-steps 0 --log-steps 5 --balance-coef 0.01"
   declare -A flags=(
     [pretrain]="--epochs 1 --global-batch 16 $(rates 5e-4 3e-3)"

@@ -7,7 +7,8 @@ ruff check .
 ruff format --check .
 mypy
 if command -v shellcheck > /dev/null; then
-  shellcheck --external-sources --source-path=launch launch/*.sh launch/*.sbatch .ci/run
+  shellcheck --external-sources --source-path=SCRIPTDIR launch/*.sh launch/*.sbatch .ci/run \
+    launch/experiments/*.sh launch/experiments/*/run.sh
 else
   echo "shellcheck is not installed, so the shell scripts are not linted"
 fi

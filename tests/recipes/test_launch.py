@@ -45,13 +45,13 @@ def launch(tmp_path, monkeypatch):
     def obey(dry):
         argv = (relay / "command").read_text().split("\0")[:-1]
         at, path = next((n, Path(word)) for n, word in enumerate(argv) if word.endswith(".py"))
-        assert path.parents[1] == scripts.parent
-        module, argv = importlib.import_module(f"{path.parent.name}.{path.stem}"), argv[at + 1 :]
+        module = importlib.import_module(".".join(path.relative_to(scripts.parent).with_suffix("").parts))
+        argv = argv[at + 1 :]
         if path.stem == "sudoku":
             return module.main(argv)
         cfg = cli.parse(module.Config, argv, getattr(module, "ALIASES", None))
         if not dry:
-            run(module.__name__, *argv, *["--limit", "2", "--rounds", "1"] * (path.parent.name == "benchmarks"))
+            run(module.__name__, *argv, *["--limit", "2", "--rounds", "1"] * hasattr(cfg, "rounds"))
         elif path.parent.name == "recipes":
             Path(cfg.out).mkdir(parents=True)
             Path(cfg.out, "DONE").touch()
@@ -147,7 +147,7 @@ def test_the_sudoku_demo_starts_both_curricula_from_one_stage_1(launch, files, c
     Path("my runs/data").mkdir(parents=True)
     for name, source in dict(train="my", dev="other", test="other", unique="other").items():
         shutil.copy(f"{source} puzzles.txt", f"my runs/data/{name}.txt")
-    *phases, control = launch("sudoku_demo.sh", *BRIEF, "--dtype", "fp32", MODEL="my model")
+    *phases, control = launch("experiments/sudoku_demo/run.sh", *BRIEF, "--dtype", "fp32", MODEL="my model")
     assert [(cfg.stage, cfg.scratchpad) for cfg in phases[::2]] == [
         (1, False),
         (2, True),
@@ -161,7 +161,7 @@ def test_the_sudoku_demo_starts_both_curricula_from_one_stage_1(launch, files, c
     assert "scratchpad/grpo3, at stage 3 with its scratchpad: 0 solved" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("script", ["seminat_demo.sh", "seminat_sentences.sh"])
+@pytest.mark.parametrize("script", ["experiments/seminat_demo/run.sh", "experiments/seminat_sentences/run.sh"])
 def test_the_seminat_demos_train_both_sides_alike(launch, script):
     Path("my runs/data").mkdir(parents=True)
     for name in ("train", "eval"):
@@ -171,14 +171,16 @@ def test_the_seminat_demos_train_both_sides_alike(launch, script):
     assert (first.model, first.lr, first.max_steps) == (second.model, second.lr, 1)
 
 
-def test_the_instructions_are_split_and_the_twin_is_converted(launch, files):
+def test_the_instructions_are_split_and_the_baseline_is_converted(launch, files):
     jsonl(Path("many rows.jsonl"), [{"prompt": f"row {n}", "completion": "one"} for n in range(1047)])
     Path("my runs").mkdir()
     shutil.copy("my rows.jsonl", "my runs/samples.jsonl")
     words = ["many rows.jsonl", *BRIEF, "--dtype", "fp32"]
-    twin, *converted, defaults = launch("seminat_instructions.sh", *words, MODEL="my model", SPLIT="dev")
-    assert [(cfg.model, cfg.chunk_size_limit) for cfg in converted] == [(twin.out, 4), (twin.out, 2)]
-    assert defaults.model == twin.model
+    baseline, *converted, defaults = launch(
+        "experiments/seminat_instructions/run.sh", *words, MODEL="my model", SPLIT="dev"
+    )
+    assert [(cfg.model, cfg.chunk_size_limit) for cfg in converted] == [(baseline.out, 4), (baseline.out, 2)]
+    assert defaults.model == baseline.model
     splits = [Path(f"my runs/data/{name}.jsonl").read_text().splitlines() for name in ("train", "test", "dev")]
     assert [json.loads(lines[0])["prompt"] for lines in splits] == ["row 0", "row 935", "row 1045"]
     assert sum(map(len, splits)) == 1047
@@ -186,7 +188,9 @@ def test_the_instructions_are_split_and_the_twin_is_converted(launch, files):
 
 def test_the_preferences_demo_scores_both_recipes_on_the_same_pairs(launch, files):
     jsonl(Path("my pairs.jsonl"), [{"prompt": f"row {n}", "chosen": "one", "rejected": "two"} for n in range(1100)])
-    dpo, reward = launch("preferences_demo.sh", "my pairs.jsonl", *BRIEF, "--dtype", "fp32", MODEL="my model")
+    dpo, reward = launch(
+        "experiments/preferences_demo/run.sh", "my pairs.jsonl", *BRIEF, "--dtype", "fp32", MODEL="my model"
+    )
     assert dpo.eval_data == reward.eval_data and len(Path(dpo.eval_data[0]).read_text().splitlines()) == 200
     assert column(dpo.out, "accuracy", "initial_eval") == [0.5]
 
@@ -196,7 +200,7 @@ def test_the_entropy_demo_starts_each_seed_from_the_untrained_model(launch):
     names = [f"{start}-seed{seed}" for start in ("unsure", "reasoning") for seed in range(3)]
     for name in names:  # these models are never right, so no prompt could be selected
         jsonl(Path(f"my runs/{name}.jsonl"), [{"prompt": "What is 1+1?", "answer": "2"}])
-    runs = launch("one_shot_em_demo.sh", *BRIEF)[4:]
+    runs = launch("experiments/one_shot_em_demo/run.sh", *BRIEF)[4:]
     assert [f"{Path(cfg.model).name}-seed{cfg.seed}" for cfg in runs] == names
     assert len(column(runs[0].out, "pass@8", "final_eval")) == 1
 
@@ -207,7 +211,7 @@ def test_the_shakespeare_demo_scores_each_swap_on_the_same_blocks(launch, saved)
     tiny.tokenizer(size=350).save_pretrained("my donor")
     Path("my text.txt").write_text("".join(f"{n}\n" for n in range(1400)))
     words = ["my text.txt", *BRIEF, "--dtype", "fp32"]
-    trained, *scored = launch("shakespeare_demo.sh", *words, MODEL="my model", DONOR="my donor")
+    trained, *scored = launch("experiments/shakespeare_demo/run.sh", *words, MODEL="my model", DONOR="my donor")
     assert Path("my runs/test.txt").read_text().startswith("400\n") and not trained.eval_only
     assert [(cfg.eval_only, cfg.data) for cfg in scored] == [(True, ["my runs/new-blocks"])] * 3
 
@@ -217,7 +221,7 @@ def test_the_tokenizer_swap(launch, files):
     Path("my text.txt").write_text(tiny.TEXT[:900])
     Path("other text.txt").write_text(tiny.TEXT[900:1300])
     words = ["my model", "my tokenizer", "my text.txt", "other text.txt", *BRIEF]
-    configs = launch("tokenizer_swap.sh", *words, SEQ_LEN="32", EMBEDDING_STEPS="1")
+    configs = launch("experiments/tokenizer_swap/run.sh", *words, SEQ_LEN="32", EMBEDDING_STEPS="1")
     assert [json.loads(Path(cfg.out, "config.json").read_text())["vocab_size"] for cfg in configs] == [350, 400]
 
 
@@ -229,7 +233,13 @@ def test_the_tokenizer_extension(launch, saved):
             paragraphs = f'<div class="para">{words * 90}<b>{n}</b></div><div class="para">not translated</div>'
             Path("my html", language, f"page {n}.html").write_text(f"<html>{paragraphs}</html>")
     configs = launch(
-        "tokenizer_extension.sh", *BRIEF, "--dtype", "fp32", MODEL="my model", HTML="my html", VOCAB_SIZE="410"
+        "experiments/tokenizer_extension/run.sh",
+        *BRIEF,
+        "--dtype",
+        "fp32",
+        MODEL="my model",
+        HTML="my html",
+        VOCAB_SIZE="410",
     )
     assert [json.loads(Path(cfg.out, "config.json").read_text())["vocab_size"] for cfg in configs] == [410, 400]
     splits = [Path(f"my runs/text/{name}.jsonl").read_text() for name in ("train", "dev", "test")]
@@ -237,8 +247,14 @@ def test_the_tokenizer_extension(launch, saved):
     assert column("my runs/swapped-trained", "swapped-english/bits_per_byte", "final_eval")[0] > 0
 
 
+def test_the_calculator_experiment_has_two_seeds_and_a_control(launch):
+    _, *seeds, control = launch("experiments/calculator/run.sh", dry=True, OUT="")
+    assert [cfg.out for cfg in seeds] == ["runs/calculator/seed-0", "runs/calculator/seed-1"]
+    assert Path(control.reward[0].removesuffix(":shuffled")).is_file()
+
+
 def a_few_sums():
-    run("data_tools.toy_data", task="arithmetic", out="my runs/data")
+    run("launch.experiments.toy_data", task="arithmetic", out="my runs/data")
     for path in Path("my runs/data").iterdir():
         path.write_text("".join(path.read_text().splitlines(keepends=True)[:12]))
 

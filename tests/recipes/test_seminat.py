@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from data_tools import ChunkWriter
-from data_tools.shared import toy_tasks
 from helpers import tiny
 from helpers.oracle import checked, stock_logp
 from helpers.runs import assert_same_gradients, column, jsonl, log, run
+from launch.experiments import toy_tasks
 from onepan.errors import UserError
 from onepan.sampling.options import Options
 from onepan.tree.batch import Batch

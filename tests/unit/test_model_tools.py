@@ -6,10 +6,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from data_tools import init_model, swap_tokenizer, toy_data
+from data_tools import init_model, swap_tokenizer
 from helpers import tiny
 from helpers.chats import messages
 from helpers.runs import jsonl, run
+from launch.experiments import toy_data
 from onepan.errors import UserError
 from onepan.weights import vocab
 
@@ -130,7 +131,7 @@ def test_omp_recovers_rows_that_are_a_linear_image_of_the_donors(tmp_path):
 
 def test_toy_data_keeps_its_held_out_questions_to_itself(tmp_path):
     assert toy_data.in_words(907_015) == "nine hundred seven thousand fifteen"
-    run("data_tools.toy_data", task="arithmetic", out=tmp_path)
+    run(toy_data, task="arithmetic", out=tmp_path)
     seen = "".join(path.read_text() for path in tmp_path.glob("*.jsonl") if ".eval" not in path.name)
     for line in (tmp_path / "rl.eval.jsonl").read_text().splitlines()[::10]:
         row = json.loads(line)

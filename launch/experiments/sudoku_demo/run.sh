@@ -1,8 +1,7 @@
 #!/usr/bin/env bash
 # On a CPU: the whole curriculum on 4x4 puzzles, with and without the scratchpad, and a control that trains stage 3 alone.
 # The runs watch dev.txt, and the tables come from other puzzles. Further arguments go to every phase.
-source "$(dirname "$0")/env.sh"
-out="${OUT:-runs/sudoku_demo}"
+source "$(dirname "$0")/../setup.sh"
 model="${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"
 data="$out/data"
 

@@ -1,17 +1,15 @@
-"""A file's first rows as train.jsonl, the next as test.jsonl, and the rest as dev.jsonl, for the scripts beside this.
+"""Writes a file's first rows as train.jsonl, the next as test.jsonl, and the rest as dev.jsonl.
 
-python launch/split_rows.py --data instructions.json --train 935 --test 110 --out rows
+python launch/experiments/split_rows.py --data instructions.json --train 935 --test 110 --out rows
 """
 
 import json
 from dataclasses import dataclass
 
-from common import cli
-from common.flags import flag
+from common import cli, flag, require
 from data_tools.chat import shapes
 from data_tools.rows import rows
 from onepan import files
-from onepan.errors import require
 
 
 @dataclass(kw_only=True)

@@ -1,23 +1,18 @@
 #!/usr/bin/env bash
 # On a CPU: SmolLM2 goes on with a text, of which the last 1,000 lines are held out. Then each way of swapping in
 # GPT-2's tokenizer is scored on those lines, untrained.
-#   bash launch/shakespeare_demo.sh TEXT [flags for cpt_packed.py]
-source "$(dirname "$0")/env.sh"
+#   bash launch/experiments/shakespeare_demo/run.sh TEXT [flags for cpt_packed.py]
+source "$(dirname "$0")/../setup.sh"
 text="${1:?the first argument is a text file}"
-out="${OUT:-runs/shakespeare_demo}"
 model="${MODEL:-HuggingFaceTB/SmolLM2-135M}"
 donor="${DONOR:-openai-community/gpt2}"
 
 mkdir -p "$out"
 head -n -1000 -- "$text" > "$out/train.txt"
 tail -n 1000 -- "$text" > "$out/test.txt"
-# packed NAME TOKENIZER
-packed() {
-  [[ -f "$out/$1/manifest.json" ]] || tool pack --data "$out/train.txt" --eval-data "$out/test.txt" --tokenizer "$2" \
-    --seq-len 256 --out "$out/$1"
-}
+blocks=(--data "$out/train.txt" --eval-data "$out/test.txt" --seq-len 256)
 
-packed own-blocks "$model"
+pack own-blocks "${blocks[@]}" --tokenizer "$model"
 train cpt_packed --model "$model" --data "$out/own-blocks" --global-batch 4 --max-steps 60 --lr 2e-4 --eval-steps 0 \
   --save-steps 0 --dtype bf16 --out "$out/trained" "${@:2}"
 
@@ -26,7 +21,7 @@ for method in random mean omp; do
   [[ "$method" != omp ]] || search=(--donor "$donor" --search-dtype bf16)
   [[ -f "$out/$method/config.json" ]] || tool swap_tokenizer --model "$model" --tokenizer "$donor" --method "$method" \
     "${search[@]}" --out "$out/$method"
-  packed new-blocks "$out/$method"
+  pack new-blocks "${blocks[@]}" --tokenizer "$out/$method"
   train cpt_packed --model "$out/$method" --data "$out/new-blocks" --eval-only --dtype bf16 \
     --out "$out/$method-scored" "${@:2}"
 done

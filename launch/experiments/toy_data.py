@@ -1,11 +1,11 @@
-"""Generated tasks, small enough to learn on a CPU. No held-out question is in any other file.
+"""Writes generated tasks, small enough to learn on a CPU. No held-out question is in any other file.
 
-numbers     six-digit numbers in words, for launch/seminat_demo.sh
-sentences   a sentence about a person and a thing, with many right answers, for launch/seminat_sentences.sh
+numbers     six-digit numbers in words, for seminat_demo/
+sentences   a sentence about a person and a thing, with many right answers, for seminat_sentences/
 arithmetic  sums, in the files that launch/pipeline.sh reads
-words       word problems whose numbers need a calculator, for launch/calculator.sh
+words       word problems whose numbers need a calculator, for calculator/
 
-python data_tools/toy_data.py --task arithmetic --out data
+python launch/experiments/toy_data.py --task arithmetic --out data
 """
 
 import itertools
@@ -15,9 +15,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from common import cli
-from common.console import say
-from data_tools.shared.toy_tasks import sentences, word_problems
+from common import cli, say
+from launch.experiments.toy_tasks import sentences, word_problems
 from onepan import files
 
 Rows = list[dict[str, Any]]
@@ -48,14 +47,14 @@ def numbers(shuffle: random.Random) -> dict[str, Rows]:
 
 
 def working(a: int, b: int, carries: bool = True) -> str:
-    """The units, and then the tens with any carry."""
+    """Write out a sum: the units, and then the tens with any carry."""
     units = a % 10 + b % 10
     carry = units // 10 * carries
     return f"{a % 10}+{b % 10}={units},{a // 10}+{b // 10}+{carry}={a // 10 + b // 10 + carry}"
 
 
 def careless_reply(a: int, b: int, shuffle: random.Random) -> str:
-    """Drops the carry two times in three, which leaves reinforcement learning something to put right."""
+    """Write a reply that drops the carry two times in three, which leaves reinforcement learning something to fix."""
     steps = working(a, b, carries=shuffle.random() < 1 / 3)
     return f"<think>{steps}</think><answer>{steps.rpartition('=')[2]}{(a + b) % 10}</answer>"
 

@@ -1,4 +1,4 @@
-"""A control for calculator.sh: the right rewards, given to the wrong samples. Their mean is still the accuracy."""
+"""The control's reward: the right rewards, given to the wrong samples. Their mean is still the accuracy."""
 
 import random
 from typing import Any

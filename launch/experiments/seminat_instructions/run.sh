@@ -1,34 +1,33 @@
 #!/usr/bin/env bash
 # On a CPU: SmolLM2 learns to follow instructions, and is then converted to chunks of up to 4 tokens, and of up to 2.
-#   bash launch/seminat_instructions.sh INSTRUCTIONS [flags for every run]
-source "$(dirname "$0")/env.sh"
+#   bash launch/experiments/seminat_instructions/run.sh INSTRUCTIONS [flags for every run]
+source "$(dirname "$0")/../setup.sh"
 rows="${1:?the first argument is a file of at least 1,045 instructions}"
-out="${OUT:-runs/seminat_instructions}"
 model="${MODEL:-HuggingFaceTB/SmolLM2-135M}"
 real="$out/data/train.jsonl"
 held_out="$out/data/${SPLIT:-test}.jsonl"
 
-[[ -f "$real" ]] || python "$root/launch/split_rows.py" --data "$rows" --train 935 --test 110 --out "$out/data"
+[[ -f "$real" ]] || program split_rows --data "$rows" --train 935 --test 110 --out "$out/data"
 every=(--eval-data "$held_out" --global-batch 32 --betas 0.9 0.95 --eval-steps 0 --save-steps 0 --dtype bf16)
 train sft --model "$model" --chat-template plain --data "$real" "${every[@]}" \
-  --max-steps 29 --lr 2e-4 --warmup-ratio 0.1 --out "$out/twin" "${@:2}"
+  --max-steps 29 --lr 2e-4 --warmup-ratio 0.1 --out "$out/baseline" "${@:2}"
 
-# The new parts soon know so few rows by heart, so half of the examples are the twin's own samples, four to a prompt.
-[[ -f "$out/samples.jsonl" ]] || tool generate --model "$out/twin" --data "$real" "$real" "$real" "$real" \
+# The new parts soon know so few rows by heart, so half of the examples are the baseline's own samples, four to a prompt.
+[[ -f "$out/samples.jsonl" ]] || tool generate --model "$out/baseline" --data "$real" "$real" "$real" "$real" \
   --temperature 1 --max-new-tokens 64 --sample-batch 256 --dtype bf16 --out "$out/samples.jsonl"
 for limit in 4 2; do
-  train seminat_fsdp --model "$out/twin" --data "$real" "$out/samples.jsonl" --weights 1 1 "${every[@]}" --engine ddp \
+  train seminat_fsdp --model "$out/baseline" --data "$real" "$out/samples.jsonl" --weights 1 1 "${every[@]}" --engine ddp \
     --chunk-size-limit "$limit" --decoder attention --no-chunk-prompts --cut-rate 0.15 --reveal-rate 0.5 \
     --max-steps $((80 * limit)) --lora-r 32 --lr 5e-4 --new-parts-lr 1e-3 --warmup-ratio 0.05 \
     --out "$out/chunks-of-$limit" "${@:2}"
 done
-# The baseline: the recipe's default decoder and chunks, on the real rows.
+# For comparison: the recipe's default decoder and chunks, on the real rows.
 train seminat_fsdp --model "$model" --chat-template plain --data "$real" "${every[@]}" --engine ddp --max-steps 66 \
   --lr 2e-4 --new-parts-lr 1e-3 --warmup-ratio 0.1 --out "$out/defaults" "${@:2}"
-tool report "$out"/{twin,defaults,chunks-of-4,chunks-of-2} --plot "" --figures loss nll_bound nll_bound_in_order
+tool report "$out"/{baseline,defaults,chunks-of-4,chunks-of-2} --plot "" --figures loss nll_bound nll_bound_in_order
 
 for limit in 4 2; do
-  compare=(python "$root/benchmarks/seminat.py" --model "$out/chunks-of-$limit" --twin "$out/twin" --data "$held_out"
+  compare=(program seminat_decoding --model "$out/chunks-of-$limit" --baseline "$out/baseline" --data "$held_out"
     --max-new-tokens 32 --dtype bf16)
   "${compare[@]}" --confidence 0 0.5 0.9 1 --passes 1 "$limit" --limit 110 --batches 110 --show 0 \
     --plot "$out/chunks-of-$limit.png"

@@ -51,7 +51,7 @@ def is_valid(prompt: str, sentence: str) -> bool:
 
 
 def sentences(shuffle: random.Random) -> dict[str, list[dict[str, Any]]]:
-    """No pair of a person and a thing is in two of train, dev and eval."""
+    """Make the sentence task's splits. No pair of a person and a thing is in two of train, dev and eval."""
 
     def row(person: str, thing: str) -> dict[str, str]:
         choices = {name: shuffle.choice(words) for name, words in CHOICES.items()}
@@ -85,7 +85,7 @@ def _worked(question: str, expression: str) -> dict[str, Any]:
 
 
 def word_problems(shuffle: random.Random) -> dict[str, list[dict[str, Any]]]:
-    """`dev` is for choosing settings, and `eval` for the result. No two problems have the same arithmetic."""
+    """Make word problems, no two with the same arithmetic. `dev` is for choosing settings, `eval` for the result."""
     questions: dict[str, str] = {}
     while len(questions) < sum(SIZES.values()):
         question, expression = _problem(shuffle)

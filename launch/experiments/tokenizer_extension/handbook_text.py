@@ -1,6 +1,6 @@
-"""The paragraphs of a translation of the Debian Administrator's Handbook, split by page, for tokenizer_extension.sh.
+"""Writes the paragraphs of a translation of the Debian Administrator's Handbook, split by page.
 
-python launch/handbook_text.py --html /usr/share/doc/debian-handbook/html --language fa-IR --out text
+python launch/experiments/tokenizer_extension/handbook_text.py --html FOLDER --language fa-IR --out text
 """
 
 import json
@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from common import cli
+from common import cli, require
 from onepan import files
-from onepan.errors import require
 
 
 @dataclass(kw_only=True)

@@ -1,6 +1,6 @@
-"""A semi-autoregressive export beside an autoregressive twin: wall-clock tokens/s and quality on held-out rows.
+"""A semi-autoregressive export beside an autoregressive baseline: wall-clock tokens/s and quality on held-out rows.
 
-python benchmarks/seminat.py --model runs/seminat --twin runs/sft --data eval.jsonl --confidence 0 0.5 0.9
+python benchmarks/seminat.py --model runs/seminat --baseline runs/sft --data eval.jsonl --confidence 0 0.5 0.9
 """
 
 import difflib
@@ -17,19 +17,19 @@ from common.world import join
 from data_tools import ChunkWriter
 from data_tools.chat import shapes
 from data_tools.rows import rows
-from data_tools.shared import toy_tasks
 from data_tools.shared.table import table
+from launch.experiments import toy_tasks
 from onepan.sampling.options import Options
 from onepan.sampling.scheduler import sample
 from recipes import seminat_fsdp
 
-TWIN = "autoregressive"
+BASELINE = "autoregressive"
 
 
 @dataclass(kw_only=True)
 class Config:
     model: str
-    twin: str
+    baseline: str
     data: list[str]
     confidence: list[float] = field(default_factory=lambda: [0.0])
     passes: list[int] = field(default_factory=lambda: [1])
@@ -91,7 +91,7 @@ def main(cfg: Config) -> None:
     world = join()
     flags = seminat_fsdp.Config(model=cfg.model, prompt=["-"], passes=max(cfg.passes), dtype=cfg.dtype)
     model, encoder, chunker = seminat_fsdp.load_export(flags)
-    twin = Model.frozen(Source(cfg.twin), flags).to(world.device)
+    baseline = Model.frozen(Source(cfg.baseline), flags).to(world.device)
     held_out = list(itertools.islice(rows.read(cfg.data, shapes.COLUMNS), cfg.limit))
     prompts = [encoder.prompt(shapes.prompt(row)) for row in held_out]
     chats = [shapes.conversation(row) for row in held_out]
@@ -103,7 +103,7 @@ def main(cfg: Config) -> None:
         if setting:
             answers = ChunkWriter(model, chunker, options, setting.confidence, setting.passes).write(prompts)
         else:
-            answers = [[(token,) for token in one.ids] for one in sample(twin, prompts, options)]
+            answers = [[(token,) for token in one.ids] for one in sample(baseline, prompts, options)]
         seconds = time.perf_counter() - start
         ids = [list(itertools.chain(*chunks)) for chunks in answers]
         n_tokens = sum(map(len, ids))
@@ -117,7 +117,7 @@ def main(cfg: Config) -> None:
         for setting, first in rounds[0].items():
             ratios = [results[setting].tokens_per_sec / results[None].tokens_per_sec for results in rounds]
             record = {
-                "decoder": f"--passes {setting.passes}" if setting else TWIN,
+                "decoder": f"--passes {setting.passes}" if setting else BASELINE,
                 "confidence": f"{setting.confidence:g}" if setting else "",
                 "batch": batch,
                 "tokens/s": round(statistics.median(results[setting].tokens_per_sec for results in rounds)),

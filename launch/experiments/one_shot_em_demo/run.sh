@@ -1,8 +1,7 @@
 #!/usr/bin/env bash
 # On a CPU: entropy minimisation of two small models that get about half of two-digit sums right, with three seeds.
 # The control is each model, untrained, at lower temperatures. Further arguments go to every training run.
-source "$(dirname "$0")/env.sh"
-out="${OUT:-runs/one_shot_em_demo}"
+source "$(dirname "$0")/../setup.sh"
 data="$out/data"
 
 # `reasoning` has learned to drop the carry at times. `unsure` has seen only right answers, but too few of them.
