@@ -5,8 +5,6 @@ python -m benchmarks.architectures --out docs/models.md
 It fails if onepan accepts a model and then gives other log-probabilities, gradients or samples than its own forward.
 """
 
-import contextlib
-import io
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -22,11 +20,11 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from benchmarks.harness import quietly, start
 from benchmarks.tiny_configs import tiny_model
-from common import Batch, Example, Model, Source, cli
-from common.console import say
+from common import Batch, Example, Model, Source, require, say
 from common.flags import ModelFlags
-from onepan.errors import UserError, first_line, require
+from onepan.errors import UserError, first_line
 from onepan.sampling.options import Options
 from onepan.sampling.scheduler import sample
 from onepan.tree.example import Branch, branch
@@ -63,13 +61,13 @@ class Verdict(NamedTuple):
 
 
 def _batch() -> Batch:
-    """Answers to one prompt, a row that leaves it early, and one apart."""
+    """Make a batch of answers to one prompt, a row that leaves it early, and one apart."""
     prompt, a, b = np.split(np.random.RandomState(0).randint(3, 100, 64), [40, 52])
     rows = [np.r_[prompt, a], np.r_[prompt, b[:7]], np.r_[prompt[:9], b], a]
     return Batch([Example.of(*rows)], [0], torch.device("cpu"))
 
 
-def _stock_logp(lm: PreTrainedModel, branches: Sequence[Branch]) -> Tensor:
+def _hf_logp(lm: PreTrainedModel, branches: Sequence[Branch]) -> Tensor:
     found = []
     for ids, is_target in branches:
         row = torch.as_tensor(ids)
@@ -85,7 +83,7 @@ def _gradient(lm: PreTrainedModel, names: Sequence[str]) -> Tensor:
 
 def _differences(model: Model, lm: PreTrainedModel) -> dict[str, Tensor]:
     batch, names = _batch(), [name for name, p in model.base.named_parameters() if p.requires_grad]
-    ours, theirs = model(batch).logp, _stock_logp(lm, batch.branches)
+    ours, theirs = model(batch).logp, _hf_logp(lm, batch.branches)
     (ours.sum() + theirs.sum()).backward()
     expected = _gradient(lm, names)
     return {
@@ -98,7 +96,7 @@ def _sampling_difference(model: Model, lm: PreTrainedModel) -> Tensor:
     prompts = [one.ids.tolist() for one in _batch().branches]
     samples = sample(model, prompts, Options(stop=[0], max_new_tokens=3, temperature=1.0))
     drawn = [branch(prompt + one.ids, len(prompt)) for prompt, one in zip(prompts, samples)]
-    return (torch.tensor([logp for one in samples for logp in one.logp]) - _stock_logp(lm, drawn)).abs().max()
+    return (torch.tensor([logp for one in samples for logp in one.logp]) - _hf_logp(lm, drawn)).abs().max()
 
 
 def _notes(model: Model) -> list[str]:
@@ -116,7 +114,7 @@ def _verdict(model_type: str, folder: str) -> Verdict:
     try:
         tiny_model(model_type).save_pretrained(folder)
         lm = auto_class_of(AutoConfig.from_pretrained(folder)).from_pretrained(folder, attn_implementation="eager")
-        _stock_logp(lm, _batch().branches).sum().backward()
+        _hf_logp(lm, _batch().branches).sum().backward()
         lm.zero_grad()
     except Exception:  # onepan has had no part in it yet
         return Verdict("unchecked", "the script has no tiny model of it that transformers can train")
@@ -133,7 +131,7 @@ def _verdict(model_type: str, folder: str) -> Verdict:
 
 
 def check(model_type: str) -> Verdict:
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
+    with tempfile.TemporaryDirectory() as folder, quietly(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return _verdict(model_type, folder)
 
@@ -164,4 +162,4 @@ def main(cfg: Config) -> None:
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    start(main, Config)

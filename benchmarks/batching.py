@@ -1,11 +1,10 @@
-"""The sampler on groups of uneven length, beside transformers' `generate` and `generate_batch`; and its cache's size.
+"""Times the sampler on groups of uneven length, beside `generate` and `generate_batch`, and measures its cache.
 
 Every side samples until the model ends its answer, and is credited with the tokens of those answers.
 
     python benchmarks/batching.py --data gsm8k.jsonl
 """
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,11 +13,10 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-from common import Model, Source, cli
-from common.flags import ModelFlags
-from common.world import join
-from data_tools.chat.encoder import Encoder
-from data_tools.sets import prompts
+from benchmarks.harness import interleave, show, start
+from benchmarks.training import read_prompts
+from common import Flags, Model, Source, join
+from data_tools import Encoder
 from onepan.sampling.options import Options, Request
 from onepan.sampling.scheduler import Scheduler, sample
 
@@ -42,8 +40,8 @@ class Config:
     dtype: Literal["fp32", "bf16"] = "fp32"
 
 
-def stock_sides(rows: list[list[int]], options: Options, like: torch.Tensor, cfg: Config) -> dict[str, Side]:
-    stock: Any = AutoModelForCausalLM.from_pretrained(cfg.model, dtype=like.dtype).to(like.device)
+def hf_sides(rows: list[list[int]], options: Options, like: torch.Tensor, cfg: Config) -> dict[str, Side]:
+    hf: Any = AutoModelForCausalLM.from_pretrained(cfg.model, dtype=like.dtype).to(like.device)
     (stop,) = options.stop
     settings = GenerationConfig(
         do_sample=True,
@@ -58,7 +56,7 @@ def stock_sides(rows: list[list[int]], options: Options, like: torch.Tensor, cfg
     def generate() -> list[int]:
         ids = torch.tensor([[stop] * (width - len(row)) + row for row in rows], device=like.device)
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=like.device)
-        written = stock.generate(ids, attention_mask=mask, generation_config=settings)[:, width:].tolist()
+        written = hf.generate(ids, attention_mask=mask, generation_config=settings)[:, width:].tolist()
         return [row.index(stop) + 1 if stop in row else len(row) for row in written]
 
     def generate_batch() -> list[int]:
@@ -66,7 +64,7 @@ def stock_sides(rows: list[list[int]], options: Options, like: torch.Tensor, cfg
         batching = ContinuousBatchingConfig(
             page_size=32, num_blocks=pages, max_batch_tokens=256, max_requests_per_batch=cfg.rows_in_generate_batch
         )
-        outputs = stock.generate_batch(rows, generation_config=settings, continuous_batching_config=batching)
+        outputs = hf.generate_batch(rows, generation_config=settings, continuous_batching_config=batching)
         return [len(output.generated_tokens) for output in outputs.values()]
 
     return {"generate": generate, "generate_batch": generate_batch}
@@ -89,21 +87,20 @@ def cache_peak(model: Model, rows: list[list[int]], options: Options) -> int:
 def main(cfg: Config) -> None:
     source = Source(cfg.model)
     encoder = Encoder(source.tokenizer)
-    model = Model.frozen(source, ModelFlags(dtype=cfg.dtype)).to(join().device)
+    model = Model.frozen(source, Flags(model=cfg.model, data=cfg.data, out="-", dtype=cfg.dtype)).to(join().device)
     like = next(model.parameters())
-    read = [problem.ids.tolist() for problem in prompts.read(cfg.data, encoder, None, limit=100 * cfg.prompts)]
+    read = read_prompts(cfg.model, cfg.data, 100 * cfg.prompts)
     rows = [ids for ids in read[: cfg.prompts] for _ in range(cfg.group_size)]
     options = Options(stop=[encoder.end_of_turn], max_new_tokens=cfg.max_new_tokens, temperature=cfg.temperature)
     sides = {"onepan": lambda: [len(one.ids) for one in sample(model, rows, options)]}
-    sides |= stock_sides(rows, options, like, cfg)
+    sides |= hf_sides(rows, options, like, cfg)
 
-    for _ in range(cfg.rounds):
-        for name in cfg.sides:
-            began = time.perf_counter()
-            lengths = sides[name]()
-            speed = sum(lengths) / (time.perf_counter() - began)
-            spread = ", ".join(f"{length:.0f}" for length in np.percentile(lengths, [10, 50, 90]))
-            print(f"{name}: {speed:.0f} tokens/s; 10th, 50th and 90th percentile of the lengths: {spread}", flush=True)
+    records = []
+    for name, turns in interleave({name: sides[name] for name in cfg.sides}, cfg.rounds).items():
+        for seconds, lengths in turns:
+            spread = {f"length, {share}th percentile": round(np.percentile(lengths, share)) for share in (10, 50, 90)}
+            records.append({"side": name, "tokens/s": round(sum(lengths) / seconds), **spread})
+    show(records)
 
     if cfg.long_prompt:
         long = [np.concatenate(read[n :: cfg.prompts])[-cfg.long_prompt :].tolist() for n in range(cfg.prompts)]
@@ -111,8 +108,8 @@ def main(cfg: Config) -> None:
         config = model.config
         per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * like.element_size()
         full = len(rows) * (cfg.long_prompt + cfg.max_new_tokens) * per_token
-        print(f"cache: {peak / 2**20:,.0f} MiB at its peak; with every row at full length, {full / 2**20:,.0f} MiB")
+        show([{"the cache's peak, MiB": round(peak / 2**20), "with every row at full length": round(full / 2**20)}])
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    start(main, Config)

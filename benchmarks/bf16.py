@@ -1,4 +1,4 @@
-"""What bf16 learns beside fp32, in SFT, DPO, the reward model and GRPO. docs/bf16.md has the method and the results.
+"""Compares what bf16 and fp32 learn, in SFT, DPO, the reward model and GRPO. docs/bf16.md has the results.
 
     git worktree add ../nearest 9ec96d0
     python -m benchmarks.bf16 --pairs instruction-data-with-preference.json --nearest ../nearest --plot docs/bf16.png
@@ -24,14 +24,9 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from common import cli
-from common.run import log
-from common.stored_run import LOG
-from data_tools.shared.table import table
-from onepan import files
-from onepan.weights.loading import DTYPES
+from benchmarks.harness import ROOT, show, start
 
-ROOT = Path(__file__).parents[1]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 HIGHER = (3, 10, 30)  # times the default rate
 SERVED = "loaded in bf16"
 
@@ -64,7 +59,7 @@ class Config:
 
 
 def rows_of(method: str, cfg: Config) -> list[dict[str, str]]:
-    """900 rows to train on, and then 200 to hold out."""
+    """Return 900 rows to train on, and then 200 to hold out."""
     if method == "grpo":
         numbers = random.Random(0).sample([(a, b) for a in range(10, 100) for b in range(10, 100) if a != b], 1100)
         question = "Which is larger, {} or {}? Answer with the number only."
@@ -80,7 +75,7 @@ def train(method: str, checkout: Path, dtype: str, factor: int, out: Path, cfg: 
     rows, data = rows_of(method, cfg), []
     for flag, some in (("--data", rows[:900]), ("--eval-data", rows[900:])):
         data += [flag, str(out.parent / f"{flag[2:]}.jsonl")]
-        files.write_text(Path(data[-1]), "".join(json.dumps(row) + "\n" for row in some))
+        Path(data[-1]).write_text("".join(json.dumps(row) + "\n" for row in some))
     flags = f"{METHODS[method].flags} --dtype {dtype} --seed {cfg.seed} --eval-rows 0 --eval-steps 0".split()
     flags += ["--lr", str(factor * METHODS[method].rate)] * (factor > 1)
     command = [sys.executable, str(checkout / "recipes" / f"{method}.py"), "--model", cfg.model, "--out", str(out)]
@@ -89,7 +84,7 @@ def train(method: str, checkout: Path, dtype: str, factor: int, out: Path, cfg: 
 
 @torch.no_grad()
 def answer_logps(folder: str, dtype: str, rows: list[dict[str, str]], column: str, ended: bool) -> list[torch.Tensor]:
-    """For each row, the log-probability of each token of that column."""
+    """Return for each row the log-probability of each token of that column."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES[dtype])
     tokenizer, found = AutoTokenizer.from_pretrained(folder), []
     for row in rows:
@@ -114,7 +109,7 @@ def reward_loss(folder: str, dtype: str, rows: list[dict[str, str]]) -> float:
 
 
 def score(method: str, folder: str, dtype: str, cfg: Config) -> float:
-    """On the held-out rows. Higher is better, and a gain is this minus the starting model's."""
+    """Score a model on the held-out rows. Higher is better, and a gain is this minus the starting model's."""
     rows = [row for row in rows_of(method, cfg)[900:] if "chosen" not in row or row["chosen"] != row["rejected"]]
     if method == "sft":
         return float(torch.cat(answer_logps(folder, dtype, rows, "completion", ended=True)).mean())
@@ -127,7 +122,8 @@ def score(method: str, folder: str, dtype: str, cfg: Config) -> float:
 
 
 def logged_gain(method: str, out: Path) -> float:
-    first, last = (line for line in log.read(out / LOG) if line["event"] != "train")
+    lines = map(json.loads, (out / "train_log.jsonl").read_text().splitlines())
+    first, last = (line for line in lines if line["event"] != "train")
     if method in ("dpo", "grpo"):
         name = "margin" if method == "dpo" else "avg@32"
         return float(last[name] - first[name])
@@ -135,10 +131,10 @@ def logged_gain(method: str, out: Path) -> float:
 
 
 def measure(method: str, cfg: Config) -> list[dict[str, Any]]:
-    """Rounding to nearest tries higher rates too, and dithered rounding then takes the best of those."""
+    """Train and score each side. Rounding to nearest tries higher rates too, and dithering then takes the best."""
     folder = Path(cfg.out, f"{method}-seed-{cfg.seed}").absolute()
     folder.mkdir(parents=True, exist_ok=True)
-    start = cache(lambda dtype: score(method, cfg.model, dtype, cfg))
+    untrained = cache(lambda dtype: score(method, cfg.model, dtype, cfg))
 
     def gains(side: str, factor: int) -> dict[str, Any]:
         out = folder / f"{side}-x{factor}"
@@ -147,9 +143,9 @@ def measure(method: str, cfg: Config) -> list[dict[str, Any]]:
             train(method, checkout, "fp32" if side == "fp32" else "bf16", factor, out, cfg)
             (checkpoint,) = out.glob("checkpoint-*")
             found = {"in the log": logged_gain(method, out)}
-            found["fp32 weights"] = score(method, str(checkpoint), "fp32", cfg) - start("fp32")
-            found[SERVED] = score(method, str(out), "bf16", cfg) - start("bf16")
-            files.write_json(result, found)
+            found["fp32 weights"] = score(method, str(checkpoint), "fp32", cfg) - untrained("fp32")
+            found[SERVED] = score(method, str(out), "bf16", cfg) - untrained("bf16")
+            result.write_text(json.dumps(found))
             shutil.rmtree(checkpoint)
         return {"method": METHODS[method].title, "side": side, "rate": factor, **json.loads(result.read_bytes())}
 
@@ -178,10 +174,10 @@ def plot(results: list[list[dict[str, Any]]], path: str) -> None:
 
 def main(cfg: Config) -> None:
     results = [measure(method, cfg) for method in cfg.methods]
-    print(table([row for rows in results for row in rows]))
+    show([row for rows in results for row in rows])
     if cfg.plot:
         plot(results, cfg.plot)
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    start(main, Config)

@@ -1,4 +1,4 @@
-"""Encoding a large fine-tuning set: its rate, a second start, the memory of a rank, and long chats and rows.
+"""Measures the encoding of a large fine-tuning set: its rate, a second start, a rank's memory, and long rows.
 
 python -m benchmarks.encoding --data train.jsonl --beside OTHER_CHECKOUT
 """
@@ -7,22 +7,19 @@ import gzip
 import json
 import os
 import random
-import statistics
 import string
-import subprocess
-import sys
 import tempfile
+import threading
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from unittest.mock import patch
 
-from common import cli
-from common.console import say
-from data_tools import ChatFlags, Encoder, Row
-from data_tools.shared.table import table
-
-ROOT = Path(__file__).parents[1]
+from benchmarks.harness import ROOT, Record, host_megabytes, in_new_process, interleave, show, start, timed
+from common import Plan, join
+from data_tools import ChatData, Encoder
+from recipes import sft
 
 
 @dataclass(kw_only=True)
@@ -31,6 +28,8 @@ class Config:
     """A JSONL file with question and answer, such as GSM8K's. Its rows are repeated, each time with other digits."""
     tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     rows: int = 1_000_000
+    long_rows: int = 300
+    """Of 7 MB each, in a gzip."""
     beside: str | None = None
     """Another checkout of onepan, which takes turns with this one."""
     rounds: int = 2
@@ -46,61 +45,58 @@ def write_rows(path: Path, data: str, count: int) -> Path:
     return path
 
 
-def write_long_rows(path: Path) -> Path:
+def write_long_rows(path: Path, count: int) -> Path:
     with gzip.open(path, "wt") as file:
-        for n in range(300):
+        for n in range(count):
             print(json.dumps({"text": f"Count to {n}. " + "one two three " * 500_000}), file=file)
     return path
 
 
-def start(cfg: Config, data: Path, cache: Path, checkout: Path = ROOT, ranks: int = 1) -> dict[str, Any]:
-    """What the slowest and the largest rank measure, in new processes, and the seconds of the whole command."""
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(ranks)] if ranks > 1 else []
-    command = [sys.executable, *launcher, str(ROOT / "benchmarks" / "one_start.py"), cfg.tokenizer, str(data)]
-    environment = os.environ | {"PYTHONPATH": str(checkout), "ONEPAN_CACHE": str(cache)}
-    began = time.perf_counter()
-    printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return dict(json.loads(printed.splitlines()[-1])) | {"command, s": time.perf_counter() - began}
+def read(model: str, path: str) -> Record:
+    """Read a file as sft.py does, and return what the slowest and the largest rank measure.
 
+    Memory is the private part, which has to be polled: the ranks share the pages of mapped files.
+    """
+    world, cfg = join(), sft.Config(model=model, data=[path], out="-")
+    encoder = Encoder.of(cfg)
+    private = [host_megabytes("RssAnon")]
 
-def long_chat(cfg: Config, turns: int) -> float:
-    encoder = Encoder.of(ChatFlags(model=cfg.tokenizer, data=["-"], out="-"))
-    encoder.max_length = 2**24  # so that every turn is encoded
-    lines = Path(cfg.data).read_text().splitlines()[: turns // 2]
-    texts = [json.loads(line)[name] for line in lines for name in ("question", "answer")]
-    row = Row("a chat", [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)])
-    seconds = []
-    for _ in range(5):
-        began = time.perf_counter()
-        encoder.example(encoder.conversation(row))
-        seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds)
+    def poll() -> None:
+        while True:
+            private.append(host_megabytes("RssAnon"))
+            time.sleep(0.05)
+
+    threading.Thread(target=poll, daemon=True).start()
+    reading, data = timed(ChatData, cfg, encoder)
+    planning, plan = timed(Plan, cfg, world.size, data.sizes)
+    for step in range(1, min(plan.steps, 100) + 1):
+        for row in plan.rows(step):
+            data[row]
+    added = max(host_megabytes("RssAnon"), *private) - private[0]
+    seconds, megabytes = map(max, zip(*world.gather((reading + planning, added))))
+    count = len(data) + len(data.held_out)
+    return {"rows": count, "data, s": seconds, "rows a second": round(count / seconds), "peak MB": round(megabytes)}
 
 
 def main(cfg: Config) -> None:
-    records = []
+    def measure(name: str, data: Path, checkout: Path = ROOT, cache: str = "", ranks: int = 1) -> Record:
+        with patch.dict(os.environ, ONEPAN_CACHE=cache or tempfile.mkdtemp(dir=folder)):
+            seconds, record = timed(in_new_process, read, cfg.tokenizer, str(data), checkout=checkout, ranks=ranks)
+        return {"start": name, **record, "command, s": seconds}
 
-    def measure(name: str, *args: Any, **options: Any) -> None:
-        records.append({"start": name, **start(cfg, *args, **options)})
-        say(str(records[-1]))
-
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        tenth = write_rows(folder / "tenth.jsonl", cfg.data, cfg.rows // 10)
-        for n in range(cfg.rounds):
-            if cfg.beside:
-                measure("first, other checkout", tenth, folder / f"other-{n}", Path(cfg.beside).absolute())
-            measure("first", tenth, folder / f"cache-{n}")
-        whole = write_rows(folder / "whole.jsonl", cfg.data, cfg.rows)
+    with tempfile.TemporaryDirectory() as folder:
+        tenth = write_rows(Path(folder, "tenth.jsonl"), cfg.data, cfg.rows // 10)
+        checkouts = {"first": ROOT} | ({"first, other checkout": Path(cfg.beside).absolute()} if cfg.beside else {})
+        sides = {name: partial(measure, name, tenth, checkout) for name, checkout in checkouts.items()}
+        records = [turn.value for turns in interleave(sides, cfg.rounds).values() for turn in turns]
+        whole, cache = write_rows(Path(folder, "whole.jsonl"), cfg.data, cfg.rows), f"{folder}/cache"
         if cfg.beside:
-            measure("first, other checkout", whole, folder / "other", Path(cfg.beside).absolute())
-        measure("first", whole, folder / "cache")
-        measure("second", whole, folder / "cache")
-        measure("second, 2 ranks", whole, folder / "cache", ranks=2)
-        measure("first, rows of 7 MB", write_long_rows(folder / "long.jsonl.gz"), folder / "cache")
-    say(table(records))
-    say(", ".join(f"a chat of {turns} turns: {long_chat(cfg, turns):.3f} s" for turns in (400, 800)))
+            records.append(measure("first, other checkout", whole, Path(cfg.beside).absolute()))
+        for name, ranks in (("first", 1), ("second", 1), ("second, 2 ranks", 2)):
+            records.append(measure(name, whole, cache=cache, ranks=ranks))
+        long = write_long_rows(Path(folder, "long.jsonl.gz"), cfg.long_rows)
+        show([*records, measure("first, rows of 7 MB", long)])
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    start(main, Config)

@@ -1,4 +1,4 @@
-"""Tokens a second, MFU and peak memory of four recipes on one GPU, beside stock transformers, and TRL if it is there.
+"""Measures tokens a second, MFU and peak memory of four recipes on one GPU, beside transformers and any TRL.
 
 python -m benchmarks.gpu
 
@@ -10,27 +10,23 @@ import gc
 import io
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
-from benchmarks import gpu_cases, stock
-from benchmarks.gpu_cases import Case
-from common import Example, Model, Plan, Run, Source, cli, join
-from common.console import say
+from benchmarks import gpu_cases, hf_side, recipe_side, trl_side
+from benchmarks.gpu_cases import Case, random_model
+from benchmarks.harness import Record, Turns, now, quietly, reset_peak, show, start, table
+from benchmarks.recipe_flags import GROUP
+from common import Example, Plan, cli, join, say
 from common.run.pace import peak_flops
-from data_tools.shared.table import table
-from onepan import files
 from onepan.errors import first_line, is_out_of_memory
-from onepan.weights import loading
 
 LATE = "left out for time"
 WARM_UP = 1  # updates that are not timed
@@ -46,149 +42,79 @@ class Config:
     """Also write the table to this file."""
 
 
-@dataclass
-class Timing:
-    seconds: list[float] = field(default_factory=list)
-    losses: list[float] = field(default_factory=list)
-    flops: list[float] = field(default_factory=list)
-    attention: str = "SDPA"
+def run_onepan(turns: Turns, recipe: Any, cfg: Any) -> None:
+    """Run the recipe's own `main` on random weights. It is in this process, to spare each row the imports."""
 
+    def model_metrics(engine: Any) -> Record:
+        flops, engine.model.flops = engine.model.flops, 0.0
+        return {"flops": flops, "attention": "varlen" if engine.model.varlen else "SDPA"}
 
-class _Enough(Exception):
-    pass
-
-
-def now() -> float:
-    if join().device.type == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def load(folder: str, frozen: bool) -> Any:
-    device = join().device
-    return gpu_cases.random_model(folder, torch.bfloat16 if frozen and device.type == "cuda" else torch.float32, device)
-
-
-def time_onepan(recipe: Any, cfg: Any) -> Timing:
-    """The recipe's own `main`, until just before its last save. Each of DPO's updates bears its reference pass."""
-    timing, models, started, before = Timing(), [], [0.0], [0.0]
-    load_model, log, steps = Model.load, Run.log, Run.remaining_steps
-    reference_table = getattr(recipe, "reference_table", None)
-
-    def loaded(*args: Any, **options: Any) -> Model:
-        models.append(load_model(*args, **options))
-        return models[0]
-
-    def timed_reference(engine: Any, data: Any, *args: Any) -> Any:
-        assert reference_table
-        for batch in engine.evaluate(data[:1]):  # a warm-up
-            engine(batch)
-        start = now()
-        found = reference_table(engine, data, *args)
-        before[0] = (now() - start) / cfg.max_steps
-        return found
-
-    def timed_steps(run: Run) -> Iterator[int]:
-        for step in steps(run):
-            started[0], models[0].flops = now(), 0.0
-            yield step
-
-    def logged(run: Run, **metrics: Any) -> None:
-        timing.seconds.append(now() - started[0] + before[0])
-        timing.losses.append(metrics["loss"])
-        timing.attention = "varlen" if models[0].varlen else "SDPA"
-        timing.flops.append(models[0].flops)
-        log(run, **metrics)
-        if run.step == cfg.max_steps:
-            raise _Enough
-
-    def random_weights(source: Source, needs_head: bool = True) -> Any:
-        return gpu_cases.random_model(source.name, torch.float32, join().device)
-
-    recipe.reference_table = timed_reference
     with (
-        patch.object(loading, "lazy_model", random_weights),
+        patch("onepan.weights.loading.lazy_model", lambda source, *_, **__: random_model(source.name, False)),
         patch("common.engine.engine.changed_base_weights", lambda *_: set()),  # random weights have no files
-        patch.object(Model, "load", loaded),
-        patch.multiple(Run, log=logged, remaining_steps=timed_steps),
-        contextlib.suppress(_Enough),
+        recipe_side.in_turns(recipe, turns, model_metrics),
     ):
-        try:
-            recipe.main(cfg)
-        finally:
-            if Run._open:  # it would hold the model's memory
-                Run._open.close()
-    return timing
+        recipe.main(cfg)
 
 
-def time_stock(case: Case, cfg: Any, updates: list[list[Example]]) -> Timing:
-    timing, start = Timing(), now()
-    for loss in stock.train(case.recipe, load, cfg, updates, case.padded_tokens):
-        timing.seconds.append(now() - start)
-        timing.losses.append(loss)
-        start = now()
-    return timing
-
-
-def time_trl(case: Case, cfg: Any, updates: list[list[Example]]) -> Timing:
-    from benchmarks import sides
-
-    reports: list[dict[str, float]] = []
-    link: Any = SimpleNamespace(send=reports.append, recv=lambda: None)
+def run_trl(turns: Turns, case: Case, cfg: Any, updates: list[list[Example]]) -> None:
     fitting = max(1, case.padded_tokens // max(example.n_tokens for update in updates for example in update))
     options = {"per_device_train_batch_size": 2 ** (fitting.bit_length() - 1), "gradient_checkpointing": False}
-    sides.peer(link, case, cfg, updates, options, load)  # type: ignore[arg-type]
-    return Timing([report["seconds"] for report in reports[1:]], [report["loss"] for report in reports[1:]])
+    trl_side.train(turns, case.recipe, cfg, updates, options | {"bf16": torch.cuda.is_available()}, random_model)
 
 
-def attempt(side: Callable[[], Timing]) -> tuple[Timing | str, str]:
-    """Its timing or what went wrong, and its peak memory."""
-    is_gpu = join().device.type == "cuda"
-    gc.collect()
-    if is_gpu:
+def attempt(side: Callable[[Turns], None]) -> list[Record] | str:
+    """Run a side, and return the record of each update, or what went wrong. DPO's updates share its reference pass."""
+    if torch.cuda.is_available():
+        gc.collect()
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
+        reset_peak()
+    records: list[Record] = []
     try:
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            return side(), f"{torch.cuda.max_memory_allocated() / 2**30:.1f}" if is_gpu else "-"
+        with quietly(), contextlib.redirect_stderr(io.StringIO()):
+            side(Turns(records.append))
     except Exception as error:  # the other rows are still worth having
-        return "out of memory" if is_out_of_memory(error) else f"failed: {first_line(error)[:120]}", "-"
+        return "out of memory" if is_out_of_memory(error) else f"failed: {first_line(error)[:120]}"
+    ready, *updates = records
+    return [record | {"seconds": record["seconds"] + ready["reference"] / len(updates)} for record in updates]
 
 
-def compare(case: Case, cfg: Config, model: Path, folder: Path, deadline: float) -> Iterator[dict[str, Any]]:
+def rate(amounts: list[float], records: list[Record]) -> float:
+    return statistics.median([amount / record["seconds"] for amount, record in zip(amounts, records)][WARM_UP:])
+
+
+def compare(case: Case, cfg: Config, model: Path, folder: Path, deadline: float) -> Iterator[Record]:
     count = WARM_UP + cfg.updates
     examples = gpu_cases.examples_of(case, count * case.rows)
     recipe, words = gpu_cases.recipe_of(case, examples, model, folder, count)
     flags = cli.parse(recipe.Config, words)
-    plan, copies = Plan(flags, 1, [len(examples)]), gpu_cases.GROUP if case.recipe == "grpo" else 1
+    plan, copies = Plan(flags, 1, [len(examples)]), GROUP if case.recipe == "grpo" else 1
     updates = [[examples[row] for row in plan.rows(n + 1) for _ in range(copies)] for n in range(count)]
-    sides = {"onepan": partial(time_onepan, recipe, flags)}
+    sides: dict[str, Callable[[Turns], None]] = {"onepan": partial(run_onepan, recipe=recipe, cfg=flags)}
     if not case.flags:
-        sides["transformers"] = partial(time_stock, case, flags, updates)
+        work = (case.recipe, flags, updates, case.padded_tokens, random_model)
+        sides["transformers"] = lambda turns: hf_side.train(turns, *work)
     if not case.flags and find_spec("trl"):
-        sides["TRL"] = partial(time_trl, case, flags, updates)
-
-    def rate(amounts: list[float], timing: Timing) -> float:
-        return statistics.median([amount / seconds for amount, seconds in zip(amounts, timing.seconds)][WARM_UP:])
+        sides["TRL"] = partial(run_trl, case=case, cfg=flags, updates=updates)
 
     tokens = [float(sum(example.n_tokens for example in update)) for update in updates]
     peak, ours = peak_flops(join().device), None
     for name, side in sides.items():
-        row: dict[str, Any] = {"method": case.method, "model": case.shape + " LoRA" * case.lora, "side": name}
-        timing, memory = attempt(side) if time.monotonic() < deadline else (LATE, "-")
-        if isinstance(timing, str):
-            yield row | {"tokens/s": timing}
+        row: Record = {"method": case.method, "model": case.shape + " LoRA" * case.lora, "side": name}
+        records = attempt(side) if now() < deadline else LATE
+        if isinstance(records, str):
+            yield row | {"tokens/s": records}
             continue
-        ours = timing if name == "onepan" else ours
-        row["tokens/s"] = f"{rate(tokens, timing):,.0f}"
-        row["MFU"] = f"{rate(ours.flops, timing) / peak:.1%}" if ours and peak else "-"
-        row["peak GiB"] = memory
-        row["onepan's lead"] = f"{rate(tokens, ours) / rate(tokens, timing):.2f}" if ours else "-"
-        yield row | {"first loss": timing.losses[0], "attention": timing.attention}
+        ours = records if name == "onepan" else ours
+        row["tokens/s"] = f"{rate(tokens, records):,.0f}"
+        row["MFU"] = f"{rate([record['flops'] for record in ours], records) / peak:.1%}" if ours and peak else "-"
+        row["peak GiB"] = f"{records[-1]['megabytes'] / 2**10:.1f}" if torch.cuda.is_available() else "-"
+        row["onepan's lead"] = f"{rate(tokens, ours) / rate(tokens, records):.2f}" if ours else "-"
+        yield row | {"first loss": records[0]["loss"], "attention": records[0].get("attention", "SDPA")}
 
 
 def main(cfg: Config) -> None:
-    deadline, device = time.monotonic() + cfg.seconds, join().device
+    deadline, device = now() + cfg.seconds, join().device
     cases = gpu_cases.CASES
     if device.type == "cuda":
         title = f"On one {torch.cuda.get_device_name(device)}, in bf16, with torch {torch.__version__}."
@@ -206,14 +132,14 @@ def main(cfg: Config) -> None:
                 rows.append(row)
                 say(f"{row['method']}, {row['model']}, {row['side']}: {row['tokens/s']}")
                 if cfg.out:  # at once, in case the time runs out
-                    files.write_text(Path(cfg.out), f"{title}\n\n{table(rows)}\n")
-    say(f"\n{title}\n\n{table(rows)}")
+                    Path(cfg.out).write_text(f"{title}\n\n{table(rows)}\n")
+    show(rows, title)
     ours = [row["tokens/s"] for row in rows if row["side"] == "onepan"]
-    if ours[0] == LATE or any(not rate[0].isdigit() and rate != LATE for rate in ours):
+    if ours[0] == LATE or any(not cell[0].isdigit() and cell != LATE for cell in ours):
         raise SystemExit("a recipe could not be timed")
     if late := sum(row["tokens/s"] == LATE for row in rows):
         say(f"{late} rows were left out for time; raise LIMIT, or --seconds, to have them")
 
 
 if __name__ == "__main__":
-    cli.launch(main, Config)
+    start(main, Config)

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from benchmarks import in_memory, reward
-from common import Example
+from benchmarks import in_memory
+from benchmarks.recipe_flags import GROUP, grpo_flags, training_flags
+from benchmarks.shapes import END, save_with_tokenizer
+from common import Example, join
 from data_tools.sets.prompts import Problem
-from onepan.tree.example import branch
 
-GROUP, END = 8, 0
 _QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 40960}
 SHAPES: dict[str, dict[str, int]] = {
     "Qwen3-0.6B": _QWEN3
@@ -51,25 +50,19 @@ CASES.append(Case("pretraining --compile", "cpt_packed", "Qwen3-0.6B", 8, 16384,
 
 
 def save_shape(shape: str, folder: Path) -> None:
-    """A config, and a tokenizer with a word for each id."""
-    AutoConfig.for_model("qwen3", eos_token_id=END, pad_token_id=END, **SHAPES[shape]).save_pretrained(folder)
-    words = {"<end>": END} | {f"w{n}": n for n in range(1, SHAPES[shape]["vocab_size"])}
-    core = Tokenizer(models.WordLevel(words, unk_token="w1"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
-    special = {"eos_token": "<end>", "pad_token": "<end>", "chat_template": template}
-    PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
+    save_with_tokenizer(AutoConfig.for_model("qwen3", eos_token_id=END, pad_token_id=END, **SHAPES[shape]), folder)
 
 
-def random_model(folder: str, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
-    """The same at every call. It is drawn on the device, since a CPU takes minutes for an 8B."""
+def random_model(folder: str, frozen: bool) -> PreTrainedModel:
+    """Draw the same random weights at every call: on the device, since a CPU takes minutes for an 8B."""
+    dtype = torch.bfloat16 if frozen and torch.cuda.is_available() else torch.float32
     torch.manual_seed(0)
-    with device:
+    with join().device:
         return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=dtype).eval()
 
 
 def examples_of(case: Case, count: int) -> list[Example]:
-    """For each row. GRPO's have a stand-in for the sample."""
+    """Draw an example for each row. GRPO's have a stand-in for the sample."""
     random = np.random.RandomState(0)
 
     def tokens(low: int, high: int) -> list[int]:
@@ -84,17 +77,16 @@ def examples_of(case: Case, count: int) -> list[Example]:
             answer = tokens(128, 128) if case.recipe == "grpo" else tokens(64, 384)
             return Example.of(prompt + answer, first_target=len(prompt))
         sides = [tokens(64, 384), tokens(64, 384)]
-        pair = Example([branch(prompt + side, len(prompt)) for side in sides])
+        pair = Example.of(*(prompt + side for side in sides), first_target=len(prompt))
         return pair.with_target_values(is_rejected=np.repeat([False, True], [len(side) for side in sides]))
 
     return [example() for _ in range(count)]
 
 
 def recipe_of(case: Case, examples: list[Example], model: Path, folder: Path, updates: int) -> tuple[Any, list[str]]:
-    """The recipe's module with these rows, and its flags."""
-    words = ["--model", str(model), "--out", str(folder / "out"), "--lora-r", str(16 * case.lora), *case.flags]
-    words += ["--global-batch", str(case.rows), "--micro-tokens", str(case.micro_tokens), "--max-steps", str(updates)]
-    words += ["--lr", "1e-6", "--schedule", "constant", "--warmup-ratio", "0", "--weight-decay", "0"]
+    """Return the recipe's module with these rows, and its flags."""
+    words = [*training_flags(str(model), case.rows, case.lora, folder), *case.flags]
+    words += ["--micro-tokens", str(case.micro_tokens), "--max-steps", str(updates)]
     if case.recipe == "cpt_packed":
         blocks = np.stack([example.branches[0].ids for example in examples])
         return in_memory.recipe(case.recipe, []), [*words, "--data", str(in_memory.packed(blocks, folder / "packed"))]
@@ -102,5 +94,4 @@ def recipe_of(case: Case, examples: list[Example], model: Path, folder: Path, up
     if case.recipe != "grpo":
         return in_memory.recipe(case.recipe, examples), words
     prompts = [Problem(b.ids[~b.is_target], "", {}, [], "") for example in examples for b in example.branches]
-    words += ["--reward", f"{reward.__file__}:reward", "--group-size", str(GROUP), "--suppress-tokens", str(END)]
-    return in_memory.recipe(case.recipe, prompts), [*words, "--max-new-tokens", str(examples[0].n_targets)]
+    return in_memory.recipe(case.recipe, prompts), [*words, *grpo_flags([END], examples[0].n_targets)]

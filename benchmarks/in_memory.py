@@ -12,8 +12,7 @@ import numpy as np
 
 import data_tools
 from common import Example
-from data_tools.chat.encoder import Encoder
-from data_tools.rows.row import Row
+from data_tools import Encoder, Row
 from data_tools.sets import prompts, puzzles
 from data_tools.sets.held_out import HeldOut
 
@@ -35,7 +34,7 @@ class _Listed(list):
 
 
 def recipe(name: str, rows: Sequence[Any]) -> ModuleType:
-    """A new copy of the recipe's module. A row is a dict as in a file, or is an Example or a Problem already."""
+    """Load a new copy of a recipe that reads these rows: dicts as in a file, or Examples or Problems already."""
 
     def each(encode: Callable[[Row], Any]) -> list[Any]:
         return [encode(Row("a row", row)) if isinstance(row, dict) else row for row in rows]
@@ -65,7 +64,7 @@ def recipe(name: str, rows: Sequence[Any]) -> ModuleType:
 
 
 def packed(blocks: np.ndarray, folder: Path, held_out: int = 1) -> Path:
-    """A packed folder of these [blocks, tokens], of which the first are also evaluated on."""
+    """Write a packed folder of these [blocks, tokens], of which the first are also evaluated on."""
     folder.mkdir(exist_ok=True)
     manifest: dict[str, Any] = {"seq_len": blocks.shape[1]}
     for split, some in (("train", blocks), ("eval", blocks[:held_out])):

@@ -1,4 +1,4 @@
-"""Memory on long examples. Alone it measures attention, and on several ranks --context-parallel.
+"""Measures memory on long examples: alone that of attention, and on several ranks that of --context-parallel.
 
 python -m benchmarks.long_context
 torchrun --nproc-per-node 2 -m benchmarks.long_context
@@ -11,13 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.peak import Peak
+from benchmarks.harness import added_peak, show, start
 from benchmarks.shapes import KINDS
-from benchmarks.training import start
-from common import Example, Flags, Source, cli, join
-from common.console import say
-from data_tools.shared.table import table
-from onepan.tree.example import branch
+from benchmarks.training import engine_for, update
+from common import Example, join
 from onepan.tree.layout import as_tree
 from onepan.tree.sdpa import Rules
 
@@ -43,33 +40,27 @@ class Config:
 
 
 def attention_megabytes(case: str, length: int) -> float:
-    """Of one layer's forward and backward pass, without its inputs."""
+    """Measure one layer's forward and backward pass, without its inputs."""
     device, fork = join().device, length * 3 // 5
     ends = np.arange(fork, length).reshape(2, -1) if case == BRANCHES else [np.arange(fork, length)]
-    attention = as_tree([branch([*range(fork), *end]) for end in ends]).attention
+    attention = as_tree(Example.of(*([*range(fork), *end] for end in ends)).branches).attention
     assert attention
     q, k, v = (torch.randn(1, n, length, WIDTH, device=device, requires_grad=True) for n in (HEADS, *[KEY_HEADS] * 2))
     rules = replace(Rules(0, None, 0.0, None, None), **CASES[case])
     if rules.sinks is not None:
         rules = replace(rules, sinks=rules.sinks.to(device))
-    peak = Peak()
+    peak = added_peak()
     attention(q, k, v, rules).sum().backward()
-    return peak.megabytes()
+    return peak()
 
 
 def activation_megabytes(folder: str, tokens: int, split: int) -> float:
-    """The most that a forward and backward pass add on any rank. Without a split, one rank has the whole example."""
-    engine = start(Source(folder, seed=0), Flags(model=folder, data=["-"], out="-", context_parallel=split))
-
-    def update(length: int) -> None:
-        for batch in engine.accumulate([Example.of(np.random.RandomState(0).randint(0, 1000, length))]):
-            engine.backward(-engine(batch, summed=True).logp)
-        engine.step(0)
-
-    update(64)  # which makes the optimizer's state
-    peak = Peak()
-    update(tokens)
-    return max(join().gather(peak.megabytes()))
+    """Measure the most that an update adds on any rank. Without a split, one rank has the whole example."""
+    engine, ids = engine_for(folder, seed=0, context_parallel=split), np.random.RandomState(0).randint(0, 1000, tokens)
+    update(engine, [Example.of(ids[:64])])  # which makes the optimizer's state
+    peak = added_peak()
+    update(engine, [Example.of(ids)])
+    return max(join().gather(peak()))
 
 
 def main(cfg: Config) -> None:
@@ -85,8 +76,8 @@ def main(cfg: Config) -> None:
             whole, split = (activation_megabytes(folder, cfg.tokens, n) for n in (1, ranks))
         line = {"model": kind, "MB on one rank": f"{whole:,.0f}", f"on each of {ranks}": f"{split:,.0f}"}
         lines.append(line | {"share": f"{split / whole:.0%}"})
-    say(table(lines))
+    show(lines)
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    start(main, Config)

@@ -1,4 +1,4 @@
-"""Memory per rank: how the formula of --dry-run compares with small measured runs, and what it gives for large models.
+"""Compares --dry-run's formula for a rank's memory with small measured runs, and applies it to large models.
 
 torchrun --nproc-per-node 2 -m benchmarks.memory
 """
@@ -12,11 +12,10 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from benchmarks import gpu_cases
-from benchmarks.peak import Peak
-from benchmarks.training import start
-from common import Example, Flags, Sampler, Source, cli, join, say
-from data_tools.shared.table import table
+from benchmarks.harness import added_peak, reset_peak, show, start
+from benchmarks.shapes import END, save_with_tokenizer
+from benchmarks.training import engine_for, update
+from common import Example, Sampler, join
 from onepan.model import head
 from onepan.model.memory import Setup, Sizes, need
 from onepan.weights.loading import DTYPES
@@ -60,23 +59,20 @@ class Config:
 
 
 def measured(shape: Shape, tokens: int, samples: int = 0, **flags: Any) -> float:
-    """The last rank's peak in a second update of two micro-batches, and in drawing `samples` after it, in MB."""
+    """Measure the last rank's peak MB in a second update of two micro-batches, and in drawing `samples` after it."""
     world = join()
     rows = np.random.RandomState(0).randint(0, shape.vocab, (2 * world.size * max(1, tokens // 256), min(256, tokens)))
     with tempfile.TemporaryDirectory() as folder:
-        gpu_cases.save_shape("small", Path(folder))
-        shape.config().save_pretrained(folder)
-        cfg, peak = Flags(model=folder, data=["-"], out="-", micro_tokens=tokens, **flags), Peak()
-        engine = start(Source(folder, seed=0), cfg)
-        sampler = Sampler(engine, max_new_tokens=NEW_TOKENS, temperature=1.0, suppress=[gpu_cases.END])
-    for update in ([Example.of(rows[0, :2])], [Example.of(row) for row in rows]):  # the first makes Adam's moments
-        peak.forget()
-        for batch in engine.accumulate(update):
-            engine.backward(-engine(batch, summed=True).score / rows.size)
-        engine.step(1e-5)
+        save_with_tokenizer(shape.config(), Path(folder))
+        peak = added_peak()
+        engine = engine_for(folder, seed=0, micro_tokens=tokens, **flags)
+        sampler = Sampler(engine, max_new_tokens=NEW_TOKENS, temperature=1.0, suppress=[END])
+    for examples in ([Example.of(rows[0, :2])], [Example.of(row) for row in rows]):  # the first makes Adam's moments
+        reset_peak()
+        update(engine, examples, lr=1e-5)
     if samples:
         sampler.sample([[1] * PROMPT] * samples)
-    return world.gather(peak.megabytes())[-1]
+    return world.gather(peak())[-1]
 
 
 def check(cfg: Config) -> None:
@@ -97,7 +93,7 @@ def check(cfg: Config) -> None:
         run |= {"checkpointing": checkpointing, "samples": samples}
         records.append(run | {"measured MB": round(found), "formula MB": round(expected)})
         records[-1]["ratio"] = f"{found / expected:.2f}"
-    say(table(records) + "\n")
+    show(records)
 
 
 def main(cfg: Config) -> None:
@@ -111,8 +107,8 @@ def main(cfg: Config) -> None:
         sizes = {engine: round(gibibytes(shape, engine, ranks)) for engine in ENGINES}
         kept = gibibytes(shape, "fsdp", ranks, checkpointing=False) - gibibytes(shape, "fsdp", ranks)
         records.append({"model": name, "GPUs": ranks, **sizes, "without checkpointing": f"+{kept:.0f}"})
-    say("GiB per GPU, in bf16, with 4096 tokens a micro-batch and gradient checkpointing:\n" + table(records))
+    show(records, "GiB per GPU, in bf16, with 4096 tokens a micro-batch and gradient checkpointing:")
 
 
 if __name__ == "__main__":
-    cli.launch(main, Config)
+    start(main, Config)

@@ -1,18 +1,16 @@
-"""Time and peak memory of packing a text, and ten times that text. Loading the tokenizer is not timed.
+"""Measures the time and peak memory of packing a text, and ten times that text. Loading the tokenizer is not timed.
 
 python benchmarks/packing.py --text input.txt
 """
 
-import multiprocessing
-import resource
 import tempfile
-import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from common import cli
+from benchmarks.harness import Record, in_new_process, interleave, peak_megabytes, show, start, timed
+from common import Source
 from data_tools import pack
-from onepan.weights.source import Source
 
 
 @dataclass
@@ -24,22 +22,20 @@ class Config:
     rounds: int = 2
 
 
-def measure(cfg: Config, copies: int) -> str:
-    tokenizer, text = Source(cfg.tokenizer).tokenizer, Path(cfg.text).read_bytes()
+def measure(path: str, model: str, copies: int) -> Record:
+    tokenizer, text = Source(model).tokenizer, Path(path).read_bytes()
     with tempfile.TemporaryDirectory() as folder:
         with open(f"{folder}/corpus.txt", "wb") as corpus:
             corpus.writelines([text] * copies)
-        start = time.perf_counter()
-        pack.write(pack.Config(data=[corpus.name], tokenizer=cfg.tokenizer, out=folder), tokenizer, Path(folder))
-        seconds = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
-    return f"{len(text) * copies / 1e6:.0f} MB of text: {seconds:.1f} s, peak {peak:,.0f} MB"
+        cfg = pack.Config(data=[corpus.name], tokenizer=model, out=folder)
+        seconds = timed(pack.write, cfg, tokenizer, Path(folder)).seconds
+    return {"MB of text": len(text) * copies / 1e6, "seconds": seconds, "peak MB": round(peak_megabytes(on_host=True))}
 
 
 def main(cfg: Config) -> None:
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        print(*pool.starmap(measure, [(cfg, cfg.copies), (cfg, 10 * cfg.copies)] * cfg.rounds, chunksize=1), sep="\n")
+    sides = {n: partial(in_new_process, measure, cfg.text, cfg.tokenizer, n) for n in (cfg.copies, 10 * cfg.copies)}
+    show([turn.value for turns in interleave(sides, cfg.rounds).values() for turn in turns])
 
 
 if __name__ == "__main__":
-    main(cli.parse(Config))
+    start(main, Config)

@@ -1,12 +1,10 @@
-"""The sampler beside `generate`, and an entropy-minimisation update beside the published way of doing one.
+"""Times the sampler beside `generate`, and an entropy-minimisation update beside the published way of doing one.
 
 Nothing stops early on either side, so both produce the same number of tokens.
 
     python benchmarks/sampling.py --data pool.parquet
 """
 
-import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,16 +12,13 @@ from typing import Any, Literal
 import torch
 from transformers import AutoModelForCausalLM
 
-from common import Engine, Example, Model, Source, cli
-from common.flags import Flags
-from common.sampling.sampler import work_on_ranks
-from common.world import join
-from data_tools.chat.encoder import Encoder
-from data_tools.sets import prompts
-from onepan.model import head
-from onepan.sampling.options import Options, Sample
-from onepan.sampling.scheduler import jobs_of
-from onepan.tree.example import branch
+from benchmarks import hf_side
+from benchmarks.harness import Record, interleave, median_seconds, show, speed_up, start
+from benchmarks.training import engine_for, read_prompts, update
+from common import Example, Sampler, Source, join
+from onepan.model.head import entropy
+
+LR, TEMPERATURE = 2e-5, 0.5
 
 
 @dataclass(kw_only=True)
@@ -38,66 +33,45 @@ class Config:
     dtype: Literal["auto", "fp32", "bf16"] = "auto"
 
 
-def compare(name: str, ours: Callable[[], Any], theirs: Callable[[], Any], rounds: int) -> None:
-    def seconds(work: Callable[[], Any]) -> float:
-        began = time.perf_counter()
-        work()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        return time.perf_counter() - began
-
-    times = [(seconds(ours), seconds(theirs)) for _ in range(rounds)]
-    mine, stock = map(statistics.median, zip(*times))
-    print(f"{name}: onepan {mine:.1f} s, stock {stock:.1f} s; ratios {', '.join(f'{b / a:.2f}' for a, b in times)}")
+def compare(work: str, ours: Callable[[], Any], baseline: Callable[[], Any], rounds: int, warm_up: int) -> Record:
+    turns = interleave({"onepan": ours, "hf": baseline}, rounds, warm_up)
+    seconds = {f"{side}, s": median_seconds(turns[side]) for side in turns}
+    return {"work": work, **seconds, "times as fast": speed_up(*turns.values())}
 
 
 def main(cfg: Config) -> None:
-    world, source = join(), Source(cfg.model)
-    flags = Flags(model=cfg.model, data=cfg.data, out="-", dtype=cfg.dtype)
-    prompt = prompts.read(cfg.data, Encoder(source.tokenizer), None, limit=1)[0].ids.tolist()
-    engine = Engine(Model.load(source, flags), flags, lambda named: torch.optim.AdamW(named.values(), 2e-5, fused=True))
-    stock = AutoModelForCausalLM.from_pretrained(cfg.model, dtype=torch.float32).to(world.device)
-    optimizer = torch.optim.AdamW(stock.parameters(), 2e-5)
-    shared: dict[str, Any] = {
-        "temperature": 0.5,
-        "top_p": 0.95,
-        "repetition_penalty": 1.15,
-        "max_new_tokens": cfg.new_tokens,
-    }
-    print(f"a prompt of {len(prompt)} tokens, {cfg.samples} samples of {cfg.new_tokens}")
+    (prompt,) = read_prompts(cfg.model, cfg.data, 1)
+    options: Record = {"temperature": TEMPERATURE, "top_p": 0.95, "repetition_penalty": 1.15}
+    options["max_new_tokens"] = cfg.new_tokens
+    engine = engine_for(cfg.model, dtype=cfg.dtype)
+    sampler = Sampler(engine, suppress=Source(cfg.model).stop_ids, **options)
+    hf = AutoModelForCausalLM.from_pretrained(cfg.model, dtype=torch.float32).to(join().device)
+    optimizer = torch.optim.AdamW(hf.parameters(), LR)
 
-    def sample() -> list[Sample]:
-        return work_on_ranks(engine, jobs_of([prompt] * cfg.samples), Options(stop=(), **shared))
+    def sample() -> list[list[int]]:
+        return [prompt + one.ids for one in sampler.sample([prompt] * cfg.samples)]
 
     def generate(count: int = cfg.samples, cache: bool = True) -> torch.Tensor:
-        ids = torch.tensor([prompt] * count, device=world.device)
+        ids = torch.tensor([prompt] * count, device=hf.device)
         with engine.autocast():
-            return stock.generate(
-                ids, do_sample=True, top_k=0, use_cache=cache, min_new_tokens=cfg.new_tokens, **shared
-            )
+            return hf.generate(ids, do_sample=True, top_k=0, use_cache=cache, min_new_tokens=cfg.new_tokens, **options)
 
-    def update() -> None:
-        examples = [Example([branch(prompt + one.ids, len(prompt))]) for one in sample()]
-        for batch in engine.accumulate(examples):
-            total = engine(batch, score=lambda logits, _: head.entropy(logits / 0.5), summed=True).score
-            engine.backward(total / (cfg.samples * cfg.new_tokens))
-        engine.step(2e-5)
+    def our_update() -> None:
+        examples = [Example.of(ids, first_target=len(prompt)) for ids in sample()]
+        update(engine, examples, LR, score=lambda logits, _: -entropy(logits / TEMPERATURE))
 
     def published_update() -> None:
         for _ in range(cfg.samples // 2):
             ids = generate(2, cache=False)
             with engine.autocast():
-                logp = (stock(ids, use_cache=False).logits.float() / 0.5).log_softmax(-1)
+                logp = (hf(ids, use_cache=False).logits.float() / TEMPERATURE).log_softmax(-1)
             (-(logp.exp() * logp).sum(-1)[:, len(prompt) - 1 : -1].mean() / (cfg.samples // 2)).backward()
-        torch.nn.utils.clip_grad_norm_(stock.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        hf_side.step(hf, optimizer)
 
-    sample()  # to warm up
-    generate()
-    compare("sampling", sample, generate, cfg.rounds)
-    compare("entropy update", update, published_update, cfg.update_rounds)
+    records = [compare("sampling", sample, generate, cfg.rounds, warm_up=1)]
+    records.append(compare("entropy update", our_update, published_update, cfg.update_rounds, warm_up=0))
+    show(records, f"A prompt of {len(prompt)} tokens, and {cfg.samples} samples of {cfg.new_tokens}:")
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    start(main, Config)

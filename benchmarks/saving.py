@@ -1,14 +1,10 @@
-"""Each rank's peak memory over a whole run, and how long a save holds training up, for a model of 1 GB.
+"""Measures each rank's peak memory over a whole run, and how long a save holds training up, for a model of 1 GB.
 
 torchrun --nproc-per-node 4 -m benchmarks.saving --engine fsdp
 """
 
-import contextlib
-import io
-import resource
 import shutil
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -18,8 +14,10 @@ import numpy as np
 import torch
 from transformers import AutoConfig
 
-from benchmarks import gpu_cases, in_memory
-from common import Run, Source, cli, join, say
+from benchmarks import in_memory
+from benchmarks.harness import now, peak_megabytes, quietly, show, start
+from benchmarks.shapes import save_with_tokenizer
+from common import Run, Source, join
 from onepan.weights import tensor_files
 from recipes import cpt_packed
 
@@ -34,10 +32,9 @@ class Config:
 
 
 def save_model(folder: Path, layers: int) -> int:
-    """A tensor at a time, so that this rank's peak stays low. Returns its bytes."""
-    gpu_cases.save_shape("small", folder)
+    """Write random weights a tensor at a time, so that this rank's peak stays low. Return their bytes."""
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
-    AutoConfig.for_model("llama", vocab_size=4096, num_hidden_layers=layers, **sizes).save_pretrained(folder)
+    save_with_tokenizer(AutoConfig.for_model("llama", vocab_size=4096, num_hidden_layers=layers, **sizes), folder)
     tensors = Source(str(folder)).on_meta().state_dict()
     with (folder / "model.safetensors").open("wb") as stream:
         writer = tensor_files.Writer(stream, tensors)
@@ -47,30 +44,28 @@ def save_model(folder: Path, layers: int) -> int:
 
 
 def main(cfg: Config) -> None:
-    world, held, written, save = join(), [], [], Run.save
+    world, saves, save = join(), [], Run.save
     folder = Path(world.on_main(tempfile.mkdtemp))
     size = world.on_main(lambda: save_model(folder / "model", cfg.layers))
     data = world.on_main(lambda: in_memory.packed(np.arange(1, 257).reshape(16, 16), folder / "packed"))
 
-    def timed(run: Run, *args: Any) -> None:
-        start = time.perf_counter()
+    def timed_save(run: Run, *args: Any) -> None:
+        began = now()
         save(run, *args)
-        held.append(max(world.gather(time.perf_counter() - start)))
+        held = max(world.gather(now() - began))
         run.wait_for_save()  # as if the next save were far off
-        written.append(time.perf_counter() - start)
+        saves.append({"a save holds training up for, s": held, "it is on the disk after, s": now() - began})
 
     flags: dict[str, Any] = {"engine": cfg.engine, "lora_r": cfg.lora_r, "max_steps": cfg.saves, "save_steps": 1}
     flags |= {"model": str(folder / "model"), "data": [str(data)], "out": str(folder / "out"), "keep": 1}
-    with patch.object(Run, "save", timed), contextlib.redirect_stdout(io.StringIO()):
+    with patch.object(Run, "save", timed_save), quietly():
         cpt_packed.main(cpt_packed.Config(global_batch=world.size, **flags))
-    peaks = world.gather(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    peaks = world.gather(2**20 * peak_megabytes(on_host=True))
     world.on_main(lambda: shutil.rmtree(folder))
-    say(f"a model of {size / 1e6:,.0f} MB under {cfg.engine}, on {world.size} ranks")
-    spread = (max(peaks) - min(peaks)) / size
-    say(f"peaks: {', '.join(f'{peak / 1e6:,.0f}' for peak in peaks)} MB; they differ by {spread:.1%} of the model")
-    say(f"a save holds training up for {', '.join(f'{seconds:.2f}' for seconds in held)} s")
-    say(f"it is on the disk after {', '.join(f'{seconds:.1f}' for seconds in written)} s")
+    show(saves, f"A model of {size / 1e9:.2f} GB under {cfg.engine}, on {world.size} ranks:")
+    spread = f"The peaks differ by {(max(peaks) - min(peaks)) / size:.1%} of the model:"
+    show([{"rank": rank, "peak GB": peak / 1e9} for rank, peak in enumerate(peaks)], spread)
 
 
 if __name__ == "__main__":
-    cli.launch(main, Config)
+    start(main, Config)

@@ -12,12 +12,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.race import SETTINGS, Race, RaceFlags, Record, Setting, matmul_rate
-from common import cli
-from common.console import say
-from common.flags import flag
-from onepan import files
-from onepan.errors import Failure, require
+from benchmarks.harness import ProcessDied, Record, start
+from benchmarks.race import SETTINGS, Race, RaceFlags, Setting
+from common import flag, require, say
 
 MICRO_TOKENS = (512, 1024, 2048)
 BEHIND = 1.1  # a setting is given up once it is so many times slower than the best
@@ -50,7 +47,7 @@ class Trials:
 
     @property
     def best(self) -> Record:
-        """If none is within the memory, the one that is nearest."""
+        """The fastest trial within the memory, or else the one that needs the least."""
         require(self.finished(), f"{self.race.name}: no setting has run")
         smallest = min(self.finished(), key=lambda trial: trial["megabytes"])
         return min(self._fitting(), key=lambda trial: sum(trial["seconds"]), default=smallest)
@@ -61,20 +58,20 @@ class Trials:
     def run(self, setting: Setting) -> None:
         trial: Record = {"setting": setting, "seconds": []}
         try:
-            with self.race.side(setting) as side:
-                side.update()
+            with self.race.side(setting) as update:
+                update()
                 while len(trial["seconds"]) < self.cfg.updates and not self._is_behind(trial["seconds"]):
-                    before, record, after = matmul_rate(self.cfg.dtype), side.update(), matmul_rate(self.cfg.dtype)
+                    before, record, after = self.race.matmul_rate(), update(), self.race.matmul_rate()
                     trial["seconds"].append(round(record["seconds"] * (before + after) / 2 / USUAL_RATE, 2))
                     trial["megabytes"] = round(record["megabytes"])
-        except Failure:  # such as for lack of memory
+        except ProcessDied:  # such as for lack of memory
             trial["has_died"] = True
         self.tried.append(trial)
         say(f"{self.race.name}: {json.dumps(trial)}")
 
 
 def search_trl(race: Race, cfg: Config) -> Trials:
-    """Packing would deal the rows into other updates. Within one update it is what padding-free is."""
+    """Try TRL's settings. Packing is left out: it moves rows to other updates, and is otherwise padding-free."""
     trials, recipe = Trials(race, cfg), race.case.recipe
     plain = [{"per_device_train_batch_size": size * cfg.scale} for size in race.case.trl_sizes]
     settings: list[Record] = [{"gradient_checkpointing": False, **setting} for setting in plain]
@@ -102,7 +99,6 @@ def search_onepan(race: Race, cfg: Config, most_megabytes: float) -> Trials:
 
 
 def main(cfg: Config) -> None:
-    require(cfg.chosen(), "give at least one of --text, --gsm8k, --sudoku and --llmbar")
     path = Path(cfg.out)
     found = json.loads(path.read_text()) if path.exists() else {}
     for name in cfg.chosen():
@@ -111,8 +107,8 @@ def main(cfg: Config) -> None:
             trl = search_trl(race, cfg)
             ours = search_onepan(race, cfg, trl.best["megabytes"])
         found[name] = {"trl": trl.best["setting"], "onepan": ours.best["setting"]}
-        files.write_json(path, found)
+        path.write_text(json.dumps(found, indent=2) + "\n")
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    start(main, Config)

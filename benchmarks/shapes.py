@@ -1,12 +1,14 @@
-"""Configs of the newer architectures, with their real proportions and few enough weights for a CPU."""
+"""Models for random weights: the newer architectures in their real proportions, and small enough for a CPU."""
 
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
+END = 0  # the token that ends a text
 _BODY = {"vocab_size": 8192, "hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4}
 _BODY |= {"num_attention_heads": 8, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
 _EXPERTS = {"num_local_experts": 8, "intermediate_size": 512, "head_dim": 64}
@@ -21,7 +23,7 @@ def _three_to_one(kind: str) -> list[str]:
 
 
 def qwen3_5(**changes: object) -> PreTrainedConfig:
-    """Qwen3.5-0.8B at half its width, with heads of the same size."""
+    """Return the config of Qwen3.5-0.8B at half its width, with heads of the same size."""
     heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256}
     heads |= {"linear_num_key_heads": 8, "linear_num_value_heads": 8}
     return _config("qwen3_5_text", intermediate_size=1792, tie_word_embeddings=True, **heads | changes)
@@ -47,10 +49,21 @@ KINDS: dict[str, Callable[[], PreTrainedConfig]] = {
 
 
 def saved_qwen3_5(tokenizer: str, folder: Path) -> str:
-    """Random weights in 8 layers, for that model's tokenizer."""
+    """Save random weights in 8 layers, with that model's tokenizer."""
     words = AutoTokenizer.from_pretrained(tokenizer)
     words.save_pretrained(folder)
     torch.manual_seed(0)
     config = qwen3_5(num_hidden_layers=8, vocab_size=len(words), eos_token_id=words.eos_token_id)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)
+
+
+def save_with_tokenizer(config: PreTrainedConfig, folder: Path) -> None:
+    """Save a config, and a tokenizer with a word for each id."""
+    config.save_pretrained(folder)
+    words = {"<end>": END} | {f"w{n}": n for n in range(1, config.vocab_size)}
+    core = Tokenizer(models.WordLevel(words, unk_token="w1"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
+    special = {"eos_token": "<end>", "pad_token": "<end>", "chat_template": template}
+    PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)

@@ -102,7 +102,7 @@ def tiny_config(model_type: str, **changes: Any) -> PreTrainedConfig:
 
 
 def tiny_model(model_type: str, **changes: Any) -> PreTrainedModel:
-    """With its vision tower, if it ships with one."""
+    """Build a tiny random model, with its vision tower if it ships with one."""
     config = tiny_config(model_type, **changes)
     auto_class = auto_class_of(config)
     with torch.device("meta"):

@@ -1,13 +1,13 @@
-"""A GRPO update on episodes whose template drops old reasoning: as a tree, and as one row a turn.
+"""Times a GRPO update on episodes whose template drops old reasoning: as a tree, and as one row a turn.
 
-Each turn's prompt has the first prompt, and the calls and results so far, but none of the earlier thoughts. The ids are
-random. The rows run on the stock model, sorted by length, with logits only where a target can be.
+Each turn's prompt has the first prompt, and the calls and results so far, but no earlier reasoning. The ids are
+random. The rows run on Hugging Face's model, sorted by length, with logits only where a target can be.
 
     python benchmarks/turns.py
 """
 
-import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -15,9 +15,10 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from common import Engine, Example, Model, Source, cli
-from common.flags import Flags
-from common.world import join
+from benchmarks import hf_side
+from benchmarks.harness import interleave, show, start
+from benchmarks.training import engine_for
+from common import Example, join
 
 Turn = tuple[list[int], list[int]]
 
@@ -30,7 +31,7 @@ class Config:
     turns: int = 8
     prompt: int = 200
     """Tokens; likewise the next three, which vary by half either way."""
-    thought: int = 60
+    reasoning: int = 60
     call: int = 20
     result: int = 30
     rows_at_once: tuple[int, ...] = (1, 4)
@@ -45,54 +46,47 @@ def episode(prompt: list[int], random: np.random.Generator, cfg: Config) -> list
     turns = []
     for _ in range(cfg.turns):
         call = tokens(cfg.call)
-        turns.append((prompt, tokens(cfg.thought) + call))
+        turns.append((prompt, tokens(cfg.reasoning) + call))
         prompt = prompt + call + tokens(cfg.result)
     return turns
 
 
 def main(cfg: Config) -> None:
     device, random = join().device, np.random.default_rng(0)
-    first = random.integers(100, 1000, cfg.prompt).tolist()
-    episodes = [episode(first, random, cfg) for _ in range(cfg.episodes)]
+    prompt = random.integers(100, 1000, cfg.prompt).tolist()
+    episodes = [episode(prompt, random, cfg) for _ in range(cfg.episodes)]
     rows = sorted((turn for turns in episodes for turn in turns), key=lambda turn: len(turn[0] + turn[1]))
     n_targets = sum(len(ids) for _, ids in rows)
-    flags = Flags(model=cfg.model, data=["-"], out="-", dtype=cfg.dtype)
-    engine = Engine(Model.load(Source(cfg.model), flags), flags, lambda p: torch.optim.AdamW(p.values(), 0, fused=True))
-    stock = AutoModelForCausalLM.from_pretrained(cfg.model, dtype=torch.float32).to(device)
-    optimizer = torch.optim.AdamW(stock.parameters(), 0, fused=True)
+    engine = engine_for(cfg.model, dtype=cfg.dtype)
+    hf = AutoModelForCausalLM.from_pretrained(cfg.model, dtype=torch.float32).to(device)
+    optimizer = torch.optim.AdamW(hf.parameters(), 0, fused=True)
 
-    def tree(episodes: list[list[Turn]]) -> float:
+    def tree() -> float:
         for batch in engine.accumulate([Example.of_turns(turns) for turns in episodes]):
             engine.backward(-engine(batch).logp.sum() / n_targets)
         return engine.step(0)
 
     def padded(rows: list[Turn], size: int) -> float:
-        for start in range(0, len(rows), size):
-            some = rows[start : start + size]
-            ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(p + a, device=device) for p, a in some], True)
+        for first in range(0, len(rows), size):
+            some = rows[first : first + size]
+            ids = hf_side.padded([prompt + answer for prompt, answer in some], device)
             skipped = min(len(prompt) for prompt, _ in some) - 1
             labels = torch.full_like(ids, -100)
             for n, (prompt, answer) in enumerate(some):
                 labels[n, len(prompt) - 1 :][: len(answer)] = torch.tensor(answer)
             with engine.autocast():
-                logits = stock(ids, use_cache=False, logits_to_keep=ids.shape[1] - skipped).logits.float()
+                logits = hf(ids, use_cache=False, logits_to_keep=ids.shape[1] - skipped).logits.float()
             loss = F.cross_entropy(logits.flatten(0, 1), labels[:, skipped:].flatten(), reduction="sum")
             (loss / n_targets).backward()
-        norm = torch.nn.utils.clip_grad_norm_(stock.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return float(norm)
+        return float(hf_side.step(hf, optimizer))
 
-    print(f"{len(rows)} turns, {n_targets:,} targets, {sum(len(p + a) for p, a in rows):,} tokens as rows")
-    tree(episodes)  # to warm up, so that neither side has to wait for new memory
+    tree()  # to warm up, so that neither side has to wait for new memory
     padded(rows[-max(cfg.rows_at_once) :], max(cfg.rows_at_once))
-    for _ in range(cfg.rounds):
-        for size in (0, *cfg.rows_at_once):
-            began = time.perf_counter()
-            norm = padded(rows, size) if size else tree(episodes)
-            name = f"rows, {size} at once" if size else "tree"
-            print(f"{name}: {time.perf_counter() - began:.1f} s, gradient norm {norm:.4f}", flush=True)
+    sides = {"tree": tree} | {f"rows, {size} at once": partial(padded, rows, size) for size in cfg.rows_at_once}
+    turns = interleave(sides, cfg.rounds)
+    records = [{"side": side, "seconds": s, "gradient norm": norm} for side in sides for s, norm in turns[side]]
+    show(records, f"{len(rows)} turns, {n_targets:,} targets, {sum(len(p + a) for p, a in rows):,} tokens as rows:")
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    start(main, Config)

@@ -1,4 +1,4 @@
-"""Each recipe beside TRL: the same model, rows, precision and global batch, taking turns update by update.
+"""Times each recipe beside TRL, or beside another checkout: the same model, rows and precision, update by update.
 
     python -m benchmarks.versus_trl --text input.txt --gsm8k train.jsonl --sudoku puzzles.txt --llmbar natural.json
 
@@ -9,22 +9,20 @@ in GRPO their tokens.
 import json
 import statistics
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks import workloads
-from benchmarks.race import SETTINGS, Race, RaceFlags, Record, matmul_rate
-from common import cli
-from common.console import say
-from common.flags import flag
-from data_tools.shared.table import table
-from onepan import files
-from onepan.errors import require
+from benchmarks.harness import Record, interleave, show, start
+from benchmarks.race import SETTINGS, Race, RaceFlags
+from common import flag, require, say
 
-OURS, BEST, USUAL, BESIDE = "onepan", "TRL best", "TRL usual", "other checkout"
+OURS, BEST, BESIDE = "onepan", "TRL best", "other checkout"
 RESAMPLES = 10_000
 
 
@@ -34,44 +32,33 @@ class Config(RaceFlags):
     """Timed updates, after one that is not timed."""
     settings: str = str(SETTINGS)
     """What search.py has written."""
-    usual_updates: int = 0
-    """Also time so many of TRL as people usually set it: one padded batch, and its default gradient checkpointing."""
-    trl_best: list[str] = field(default_factory=list)
-    """Settings of TRL's config to try in place of the search's, as JSON, without gradient checkpointing."""
-    micro_tokens: int = 0
-    """For onepan, in place of the search's."""
+    trl: bool = True
+    """Whether TRL takes turns."""
     beside: str | None = None
-    """Another checkout of onepan, which takes turns too in the cases of the mean."""
-    beside_compiles: bool = True
-    """Whether it gets --compile where onepan does. It always gets onepan's --micro-tokens."""
+    """Another checkout of onepan, which takes turns too, with the same flags."""
+    compile: bool = True
+    """Whether onepan and the other checkout get --compile where the search has chosen it."""
     out: str | None = None
-    """A JSON file for every update's figures. Cases that it has already are not run again."""
+    """A JSON file for every update's metrics. Cases that it has already are not run again."""
     plot: str | None = None
     """A PNG of the speeds."""
 
 
 def measure(race: Race, searched: Record, cfg: Config) -> Record:
-    ours = searched["onepan"] + (["--micro-tokens", str(cfg.micro_tokens)] if cfg.micro_tokens else [])
-    given = [{"gradient_checkpointing": False, **json.loads(text)} for text in cfg.trl_best]
-    candidates = {json.dumps(setting): setting for setting in given or [searched["trl"]]}
-    settings: Record = {OURS: ours} | candidates | ({USUAL: {}} if cfg.usual_updates else {})
-    rates = []
+    ours = [word for word in searched["onepan"] if cfg.compile or word != "--compile"]
     with ExitStack() as stack:
-        sides = {name: stack.enter_context(race.side(setting)) for name, setting in settings.items()}
-        if cfg.beside and race.name in workloads.CORE:
-            words = [word for word in ours if cfg.beside_compiles or word != "--compile"]
-            sides[BESIDE] = stack.enter_context(race.side(words, Path(cfg.beside)))
-        for update in range(cfg.updates + 1):
-            rates.append(matmul_rate(cfg.dtype))
-            for name in list(sides)[:: -1 if update % 2 else 1]:
-                if name != USUAL or update <= cfg.usual_updates:
-                    sides[name].update()
-    runs = {name: side.records for name, side in sides.items()}
-    for name in runs.keys() - {OURS}:
-        race.check_same_work(runs[OURS], runs[name])
-    best = min(candidates, key=lambda name: seconds(runs[name]).sum())
-    runs[BEST] = runs.pop(best)
-    return {"runs": runs, "best": best, "ours": ours, "flops": race.flops, "rate": statistics.median(rates)}
+        sides: dict[str, Callable[[], Any]] = {OURS: stack.enter_context(race.side(ours))}
+        if cfg.trl:
+            sides[BEST] = stack.enter_context(race.side(searched["trl"]))
+        if cfg.beside:
+            sides[BESIDE] = stack.enter_context(race.side(ours, Path(cfg.beside).absolute()))
+        turns = interleave({"matmul": race.matmul_rate, **sides}, 1 + cfg.updates)
+    rate = statistics.median(turn.value for turn in turns.pop("matmul"))
+    runs = {side: [turn.value for turn in turns[side]] for side in turns}
+    for side in runs.keys() - {OURS}:
+        race.check_same_work(runs[OURS], runs[side])
+    settings = {"onepan's setting": " ".join(ours)} | ({"TRL's setting": searched["trl"]} if cfg.trl else {})
+    return {"runs": runs, "settings": settings, "flops": race.flops, "rate": rate}
 
 
 def seconds(records: list[Record]) -> np.ndarray:
@@ -79,9 +66,8 @@ def seconds(records: list[Record]) -> np.ndarray:
 
 
 def speed_ups(result: Record, side: str, seed: int = 0) -> np.ndarray:
-    """The side's time over onepan's: first of the updates as they ran, and then of bootstrap resamples of them."""
-    theirs = seconds(result["runs"][side])
-    ours = seconds(result["runs"][OURS])[: len(theirs)]
+    """Return the side's time over onepan's: first of the updates as they ran, and then of bootstrap resamples."""
+    ours, theirs = seconds(result["runs"][OURS]), seconds(result["runs"][side])
     picks = np.random.default_rng(seed).integers(len(theirs), size=(RESAMPLES, len(theirs)))
     return np.append(theirs.sum() / ours.sum(), theirs[picks].sum(1) / ours[picks].sum(1))
 
@@ -96,11 +82,11 @@ def speed_table(results: dict[str, Record]) -> list[Record]:
     for name, result in results.items():
         line = {"case": name, "s/update": f"{seconds(result['runs'][OURS]).mean():.1f}"}
         line |= {f"times {side}": with_interval(speed_ups(result, side)) for side in result["runs"] if side != OURS}
-        lines.append(line | {"onepan's setting": " ".join(result.get("ours", ())), "TRL's setting": result["best"]})
+        lines.append(line | result["settings"])
     if results.keys() >= workloads.CORE.keys():
         core = [results[name] for name in workloads.CORE]
         mean = {"case": "geometric mean"}
-        for side in (BEST, USUAL, BESIDE):
+        for side in (BEST, BESIDE):
             if all(side in result["runs"] for result in core):
                 logs = [np.log(speed_ups(result, side, seed)) for seed, result in enumerate(core)]
                 mean[f"times {side}"] = with_interval(np.exp(np.mean(logs, axis=0)))
@@ -110,10 +96,9 @@ def speed_table(results: dict[str, Record]) -> list[Record]:
 
 def costs(name: str, result: Record) -> Record:
     line, runs = {"case": name}, result["runs"]
-    for side in (OURS, BEST):
-        line[f"peak MB, {side}"] = f"{runs[side][-1]['megabytes']:,.0f}"
-    for side in (OURS, BEST):
-        line[f"matmul share, {side}"] = f"{sum(result['flops'][1:]) / seconds(runs[side]).sum() / result['rate']:.0%}"
+    for side, records in runs.items():
+        line[f"peak MB, {side}"] = f"{records[-1]['megabytes']:,.0f}"
+        line[f"matmul share, {side}"] = f"{sum(result['flops'][1:]) / seconds(records).sum() / result['rate']:.0%}"
     inside = sum(record["inside"] for record in runs[OURS][1:]) / seconds(runs[OURS]).sum()
     return line | {"matmul GFLOP/s": f"{result['rate'] / 1e9:,.0f}", "outside model and optimizer": f"{1 - inside:.1%}"}
 
@@ -138,6 +123,8 @@ def plot(results: dict[str, Record], path: str) -> None:
 
 
 def main(cfg: Config) -> None:
+    require(cfg.trl or not cfg.plot, "--plot shows the speed beside TRL, so it does not go with --no-trl")
+    require(not cfg.beside or Path(cfg.beside, "recipes").is_dir(), f"--beside {cfg.beside} is no checkout of onepan")
     results = json.loads(Path(cfg.out).read_text()) if cfg.out and Path(cfg.out).exists() else {}
     searched = json.loads(Path(cfg.settings).read_text())
     for name in cfg.chosen():
@@ -147,14 +134,13 @@ def main(cfg: Config) -> None:
             with tempfile.TemporaryDirectory() as folder:
                 results[name] = measure(Race(name, cfg, cfg.updates, Path(folder)), searched[name], cfg)
             if cfg.out:
-                files.write_json(Path(cfg.out), results)
-    require(results, "give at least one of --text, --gsm8k, --sudoku and --llmbar")
+                Path(cfg.out).write_text(json.dumps(results))
     results = {name: results[name] for name in workloads.CASES if name in results}
-    say(table(speed_table(results)) + "\n")
-    say(table([costs(name, result) for name, result in results.items()]))
+    show(speed_table(results))
+    show([costs(name, result) for name, result in results.items()])
     if cfg.plot:
         plot(results, cfg.plot)
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    start(main, Config)

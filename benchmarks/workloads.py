@@ -10,16 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import reward
-from common import Example, Source, cli
-from common.schedule import Plan
-from data_tools import ChatData, PackedData, PromptData, PuzzleData, pack
-from data_tools.chat.encoder import Encoder
+from benchmarks.recipe_flags import GROUP, LORA_R, grpo_flags, training_flags
+from common import Example, Plan, Source, cli
+from data_tools import ChatData, Encoder, PackedData, PromptData, PuzzleData, pack
 from data_tools.sets import puzzles
-from onepan.tree.example import Branch, branch
 from onepan.tree.layout import as_tree
 
-LORA_R, GROUP, NEW_TOKENS, SHOTS = 16, 8, 64, 4
+NEW_TOKENS, SHOTS = 64, 4
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ CASES = CORE | {
 
 
 def _with_system_prompt(data: str, folder: Path) -> str:
-    """The first rows become worked examples in a system prompt for the others."""
+    """Write a file in which the first rows are worked examples in a system prompt for the others."""
     rows = [json.loads(line) for line in Path(data).read_text().splitlines()]
     system = "\n\n".join(f"{row['question']}\n{row['answer']}" for row in rows[:SHOTS])
     path = folder / "with_system.jsonl"
@@ -60,7 +57,7 @@ def _with_system_prompt(data: str, folder: Path) -> str:
 
 
 def flags_of(case: Case, data: str, model: str, teacher: str, batch: int, folder: Path) -> list[str]:
-    """The recipe's command line, with any data that it needs prepared in `folder`."""
+    """Return the recipe's command line, and prepare any data that it needs in `folder`."""
     words = ["--eval-rows", "0"]
     if case.recipe == "cpt_packed":
         packing = ["--data", data, "--tokenizer", model, "--seq-len", "1024", "--out", data := str(folder / "packed")]
@@ -71,21 +68,17 @@ def flags_of(case: Case, data: str, model: str, teacher: str, batch: int, folder
         empties = Counter(grid.count(0) for grid in grids if grid.count(0) % 4 == 0).most_common(1)[0][0]
         data = str(folder / "puzzles.txt")
         Path(data).write_text("\n".join("".join(map(str, grid)) for grid in grids if grid.count(0) == empties))
-    elif case.recipe == "grpo":  # no sample may stop early, so that both sides have the same number of tokens
-        words += ["--suppress-tokens", *map(str, Encoder(Source(model).tokenizer).stop_ids())]
-        words += ["--reward", f"{reward.__file__}:reward"]
-        words += ["--group-size", str(GROUP), "--max-new-tokens", str(NEW_TOKENS)]
+    elif case.recipe == "grpo":
+        words += grpo_flags(Encoder(Source(model).tokenizer).stop_ids(), NEW_TOKENS)
     elif case.recipe == "distill":  # TRL has no cross-entropy term
         words += ["--teacher", teacher, "--kd-coef", "1"]
     elif case.system:
         data = _with_system_prompt(data, folder)
-    words += ["--lr", "1e-6", "--schedule", "constant", "--warmup-ratio", "0", "--weight-decay", "0"]
-    words += ["--lora-r", str(LORA_R * case.lora), "--lora-dropout", "0", "--global-batch", str(batch)]
-    return [*words, "--model", model, "--data", str(Path(data).absolute()), "--out", str(folder / "out")]
+    return [*words, *training_flags(model, batch, case.lora, folder), "--data", str(Path(data).absolute())]
 
 
 def updates_of(case: Case, cfg: Any) -> list[list[Example]]:
-    """The examples that the recipe will train on, for TRL to train on too. GRPO's samples are stand-ins."""
+    """Return the examples that the recipe will train on, for TRL to train on too. GRPO's samples are stand-ins."""
     recipe, encoder = importlib.import_module(f"recipes.{case.recipe}"), Encoder.of(cfg)
     source = encoder.source
 
@@ -93,7 +86,7 @@ def updates_of(case: Case, cfg: Any) -> list[list[Example]]:
         return [Plan(cfg, 1, sizes).rows(step + 1) for step in range(cfg.max_steps)]
 
     def group_of(prompt: list[int]) -> list[Example]:
-        return [Example([branch(prompt + [n] * NEW_TOKENS, len(prompt))]) for n in range(GROUP)]
+        return [Example.of(prompt + [n] * NEW_TOKENS, first_target=len(prompt)) for n in range(GROUP)]
 
     if case.recipe == "cpt_packed":
         corpus = PackedData(source, cfg.data, [])
@@ -109,8 +102,8 @@ def updates_of(case: Case, cfg: Any) -> list[list[Example]]:
     return [[data[n] for n in rows] for rows in in_order(data.sizes)]
 
 
-def forward_flops(config: Any, branches: list[Branch], lora: bool = False) -> tuple[float, float, float]:
-    """Of a Llama-shaped model or Qwen3.5, in its own weights, in attention and in an adapter.
+def forward_flops(config: Any, branches: list[Any], lora: bool = False) -> tuple[float, float, float]:
+    """Count a forward pass of a Llama-shaped model or Qwen3.5: in its own weights, in attention and in an adapter.
 
     A shared token counts once, and the head and the last layer's MLP count at targets only. Scans do not count, nor
     do the tokens after a branch's last prediction.
@@ -132,7 +125,7 @@ def forward_flops(config: Any, branches: list[Branch], lora: bool = False) -> tu
 
 
 def needed_flops(case: Case, examples: list[Example], student: Any, teacher: Any) -> float:
-    """The backward pass is twice the forward, or once through a frozen weight."""
+    """Count an update's arithmetic. The backward pass is twice the forward, or once through a frozen weight."""
     branches = [b for example in examples for b in example.branches]
     weights, attention, adapter = forward_flops(student, branches, case.lora)
     other = {"dpo": student, "grpo": student, "distill": teacher}.get(case.recipe)  # reference, sampler or teacher

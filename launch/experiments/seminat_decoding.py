@@ -1,23 +1,23 @@
-"""A semi-autoregressive export beside an autoregressive baseline: wall-clock tokens/s and quality on held-out rows.
+"""Measures a semi-autoregressive export's speed and quality on held-out rows, beside an autoregressive baseline.
 
-python benchmarks/seminat.py --model runs/seminat --baseline runs/sft --data eval.jsonl --confidence 0 0.5 0.9
+python launch/experiments/seminat_decoding.py --model runs/seminat --baseline runs/sft --data eval.jsonl
 """
 
 import difflib
 import itertools
 import statistics
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from common import Model, Source, cli
-from common.console import say
-from common.world import join
+import numpy as np
+
+from benchmarks.harness import Timed, interleave, show, start
+from common import Model, Source, join, say
 from data_tools import ChunkWriter
 from data_tools.chat import shapes
 from data_tools.rows import rows
-from data_tools.shared.table import table
 from launch.experiments import toy_tasks
 from onepan.sampling.options import Options
 from onepan.sampling.scheduler import sample
@@ -53,10 +53,8 @@ class Setting(NamedTuple):
     confidence: float
 
 
-class Result(NamedTuple):
-    tokens_per_sec: float
-    tokens_per_step: float
-    texts: list[str]
+def tokens_per_sec(turns: Sequence[Timed]) -> np.ndarray:
+    return np.array([sum(len(chunk) for chunks in answers for chunk in chunks) / seconds for seconds, answers in turns])
 
 
 def quality(texts: Sequence[str], chats: Sequence[shapes.Chat], cfg: Config) -> dict[str, float]:
@@ -96,41 +94,36 @@ def main(cfg: Config) -> None:
     prompts = [encoder.prompt(shapes.prompt(row)) for row in held_out]
     chats = [shapes.conversation(row) for row in held_out]
 
-    def timed(setting: Setting | None, batch: int) -> Result:
+    def decode(setting: Setting | None, batch: int) -> Sequence[Sequence[Sequence[int]]]:
         stop = list(chunker.stop)
         options = Options(stop=stop, max_new_tokens=cfg.max_new_tokens, temperature=cfg.temperature, sample_batch=batch)
-        start = time.perf_counter()
         if setting:
-            answers = ChunkWriter(model, chunker, options, setting.confidence, setting.passes).write(prompts)
-        else:
-            answers = [[(token,) for token in one.ids] for one in sample(baseline, prompts, options)]
-        seconds = time.perf_counter() - start
-        ids = [list(itertools.chain(*chunks)) for chunks in answers]
-        n_tokens = sum(map(len, ids))
-        texts = encoder.tokenizer.batch_decode(ids, skip_special_tokens=True)
-        return Result(n_tokens / seconds, n_tokens / sum(map(len, answers)), texts)
+            return ChunkWriter(model, chunker, options, setting.confidence, setting.passes).write(prompts)
+        return [[(token,) for token in one.ids] for one in sample(baseline, prompts, options)]
 
     settings = [None, *itertools.starmap(Setting, itertools.product(cfg.passes, cfg.confidence))]
     records = []
     for batch in cfg.batches:
-        rounds = [{setting: timed(setting, batch) for setting in settings} for _ in range(cfg.rounds)]
-        for setting, first in rounds[0].items():
-            ratios = [results[setting].tokens_per_sec / results[None].tokens_per_sec for results in rounds]
+        turns = interleave({setting: partial(decode, setting, batch) for setting in settings}, cfg.rounds)
+        for setting in settings:
+            speeds, answers = tokens_per_sec(turns[setting]), turns[setting][0].value
+            ids = [list(itertools.chain(*chunks)) for chunks in answers]
+            texts = encoder.tokenizer.batch_decode(ids, skip_special_tokens=True)
             record = {
                 "decoder": f"--passes {setting.passes}" if setting else BASELINE,
                 "confidence": f"{setting.confidence:g}" if setting else "",
                 "batch": batch,
-                "tokens/s": round(statistics.median(results[setting].tokens_per_sec for results in rounds)),
-                "ratio": statistics.median(ratios),
-                "tokens a step": first.tokens_per_step,
+                "tokens/s": round(np.median(speeds)),
+                "ratio": np.median(speeds / tokens_per_sec(turns[None])),
+                "tokens a step": sum(map(len, ids)) / sum(map(len, answers)),
             }
-            records.append(record | quality(first.texts, chats, cfg))
-            for text in first.texts[: cfg.show] if batch == cfg.batches[0] else ():
+            records.append(record | quality(texts, chats, cfg))
+            for text in texts[: cfg.show] if batch == cfg.batches[0] else ():
                 say(f"{record['decoder']} {record['confidence']}: {text!r}")
-    say(table(records))
+    show(records)
     if cfg.plot:
         plot([record for record in records if record["batch"] == cfg.batches[0]], cfg.plot)
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    start(main, Config)

@@ -1,15 +1,55 @@
-"""The comparison with TRL: its arithmetic, its choice of settings, and its check that the sides do the same work."""
+"""The benchmarks' harness, and the comparison with TRL: its arithmetic, its settings, and that the work is the same."""
 
 import json
+import os
+import shutil
+import subprocess
+import sys
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
-from benchmarks import search, versus_trl
-from benchmarks.race import ROOT, Race, RaceFlags
+from benchmarks import harness, search, versus_trl
+from benchmarks.harness import ROOT, Timed
+from benchmarks.race import Race, RaceFlags
 from helpers import cases
 from helpers.runs import jsonl, run
-from onepan.errors import Failure
+from onepan.errors import UserError
+
+
+def test_sides_take_turns_in_an_order_that_reverses_and_the_warm_up_is_left_out():
+    order = []
+
+    def side(name):
+        order.append(name)
+        return len(order)
+
+    turns = harness.interleave({name: partial(side, name) for name in "ab"}, rounds=2, warm_up=1)
+    assert "".join(order) == "abbaab"
+    assert {name: [turn.value for turn in turns[name]] for name in turns} == {"a": [4, 5], "b": [3, 6]}
+
+
+def test_a_speed_up_is_the_median_of_the_rounds_ratios():
+    ours, baseline = ([Timed(seconds, None) for seconds in side] for side in ([1, 2, 4], [3, 2, 8]))
+    assert harness.speed_up(ours, baseline) == "2.00 (1.00-3.00)"
+
+
+def test_a_turn_does_not_count_the_wait_for_the_other_sides(monkeypatch):
+    monkeypatch.setattr(harness, "now", iter([0, 1, 100, 102, 200]).__next__)
+    records = []
+    turns = harness.Turns(records.append)
+    turns.end(loss=5)
+    turns.end(loss=4)
+    assert [(record["seconds"], record["loss"]) for record in records] == [(1, 5), (2, 4)]
+
+
+@pytest.mark.slow
+def test_the_added_peak_counts_what_was_freed_but_no_earlier_peak():
+    """In a process of its own, since it changes malloc's settings."""
+    script = "from benchmarks import harness; b'1' * 2**28; peak = harness.added_peak(); b'1' * 2**26; print(peak())"
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    assert 60 < float(subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=env)) < 80
 
 
 def test_a_speed_up_compares_the_same_updates_and_leaves_out_the_first():
@@ -41,7 +81,7 @@ def test_other_work_fails_the_comparison(saved, tmp_path):
         tmp_path,
     )
     race.check_same_work([dict(loss=1, grad_norm=1)], [dict(loss=1.001, grad_norm=1)])
-    with pytest.raises(Failure, match="the work differs: grad_norm"):
+    with pytest.raises(UserError, match="the work differs: grad_norm"):
         race.check_same_work([dict(loss=1, grad_norm=1)], [dict(loss=1, grad_norm=1.01)])
 
 
@@ -51,8 +91,12 @@ def test_both_sides_and_another_checkout_take_turns_on_the_same_updates(saved, t
     trl = {"per_device_train_batch_size": 2, "precompute_ref_log_probs": True}
     (tmp_path / "settings.json").write_text(json.dumps({"dpo": {"onepan": ["--micro-tokens", "64"], "trl": trl}}))
     files = dict(llmbar=jsonl(tmp_path / "rows.jsonl", cases.ROWS * 4), settings=tmp_path / "settings.json")
-    files |= dict(out=tmp_path / "out.json", plot=tmp_path / "speed.png", beside=ROOT)
+    files |= dict(out=tmp_path / "out.json", plot=tmp_path / "speed.png", beside=tmp_path / "other")
+    recipes = shutil.copytree(ROOT / "recipes", tmp_path / "other" / "recipes")  # and no benchmarks/ of its own
+    (recipes / "__init__.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w').close()")
+    for package in ("onepan", "common", "data_tools"):
+        (tmp_path / "other" / package).symlink_to(ROOT / package)
     printed = run("benchmarks.versus_trl", **files, cases="dpo", model=saved(), teacher=saved(), updates=2)
     runs = json.loads((tmp_path / "out.json").read_text())["dpo"]["runs"]
     assert {side: len(records) for side, records in runs.items()} == {"onepan": 3, "TRL best": 3, "other checkout": 3}
-    assert "times TRL best" in printed and (tmp_path / "speed.png").exists()
+    assert "times TRL best" in printed and (tmp_path / "speed.png").exists() and (tmp_path / "imported").exists()

@@ -1,18 +1,18 @@
-"""Models with different tokenizers on one text: the tokens that it takes, and the bytes a second that each writes.
+"""Compares models with different tokenizers: the tokens that a text takes, and the bytes a second that each writes.
 
-python benchmarks/bytes_per_second.py --models runs/original runs/swapped --data held_out.jsonl
+python launch/experiments/tokenizer_extension/bytes_per_second.py --models original swapped --data held_out.jsonl
 """
 
-import statistics
-import time
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from common import cli
-from common.console import say
+import numpy as np
+
+from benchmarks.harness import Timed, interleave, show, start
 from data_tools.rows import documents
 from data_tools.shared.inference import Sampler, SamplingFlags
-from data_tools.shared.table import table
 from onepan.weights import vocab
 
 PROMPT_WORDS = 12
@@ -30,35 +30,38 @@ class Config:
     dtype: Literal["auto", "fp32", "bf16"] = "auto"
 
 
-def bytes_per_second(sampler: Sampler, prompts: list[str], key: int) -> float:
-    ids = [sampler.tokenizer.encode(prompt) for prompt in prompts]
-    start = time.perf_counter()
-    samples = sampler.sample(ids, key=key)
-    seconds = time.perf_counter() - start
+def side_of(sampler: Sampler, prompts: list[str]) -> Callable[[], Any]:
+    """Return a function that continues the prompts, with other randomness at each call."""
+    ids, keys = [sampler.tokenizer.encode(prompt) for prompt in prompts], itertools.count()
+    return lambda: sampler.sample(ids, key=next(keys))
+
+
+def bytes_per_second(sampler: Sampler, turns: Sequence[Timed]) -> np.ndarray:
     token_bytes = vocab.token_bytes(sampler.tokenizer)
-    return sum(len(token_bytes[token]) for sample in samples for token in sample.ids) / seconds
+    written = [sum(len(token_bytes[token]) for sample in turn.value for token in sample.ids) for turn in turns]
+    return np.divide(written, [turn.seconds for turn in turns])
 
 
 def main(cfg: Config) -> None:
-    texts = [piece.text for piece in documents.read(cfg.data, None)]
+    texts = [document.text for document in documents.read(cfg.data, None)]
     prompts = [" ".join(text.split()[:PROMPT_WORDS]) for text in texts[: cfg.limit]]
     flags = SamplingFlags(temperature=1.0, max_new_tokens=cfg.max_new_tokens, dtype=cfg.dtype)
     samplers = [Sampler(model, flags) for model in cfg.models]
     counts = [sum(len(sampler.tokenizer.encode(text, verbose=False)) for text in texts) for sampler in samplers]
-    rounds = [[bytes_per_second(sampler, prompts, key) for sampler in samplers] for key in range(cfg.rounds + 1)]
-    del rounds[0]  # which loaded the weights
+    turns = interleave({n: side_of(sampler, prompts) for n, sampler in enumerate(samplers)}, cfg.rounds, warm_up=1)
+    speeds = [bytes_per_second(sampler, turns[n]) for n, sampler in enumerate(samplers)]
     records = [
         {
             "model": model,
             "tokens": counts[n],
             "times fewer": counts[0] / counts[n],
-            "bytes/s": round(statistics.median(speeds[n] for speeds in rounds)),
-            "times as fast": statistics.median(speeds[n] / speeds[0] for speeds in rounds),
+            "bytes/s": round(np.median(speeds[n])),
+            "times as fast": np.median(speeds[n] / speeds[0]),
         }
         for n, model in enumerate(cfg.models)
     ]
-    say(table(records))
+    show(records)
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    start(main, Config)

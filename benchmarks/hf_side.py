@@ -1,4 +1,4 @@
-"""Each method as a plain loop over stock transformers: padded rows, full logits, and `generate`."""
+"""Hugging Face's side of a comparison: each method as a plain loop, with padded rows, full logits, and `generate`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -9,18 +9,43 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from benchmarks.harness import Turns
 from benchmarks.reward import reward
-from onepan.tree.example import Branch, Example, branch
+from common import Example
+
+Load = Callable[[str, bool], Any]  # gives a model for its name, and whether it is frozen
 
 
-def _padded(rows: Sequence[Any], device: torch.device, side: str = "right") -> Tensor:
+def with_lora(lm: Any, cfg: Any) -> Any:
+    """Add the adapter that a recipe with these flags starts from."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(cfg.seed)
+    lora = LoraConfig("CAUSAL_LM", r=cfg.lora_r, lora_alpha=2 * cfg.lora_r, target_modules="all-linear")
+    return get_peft_model(lm, lora)
+
+
+def step(lm: Any, optimizer: torch.optim.Optimizer, max_norm: float = 1.0) -> Tensor:
+    """Clip and apply the gradient, and return its norm."""
+    norm = torch.nn.utils.clip_grad_norm_(lm.parameters(), max_norm)
+    optimizer.step()
+    optimizer.zero_grad()
+    return norm
+
+
+def prompt_of(example: Example) -> list[int]:
+    return example.branches[0].ids[~example.branches[0].is_target].tolist()
+
+
+def padded(rows: Sequence[Any], device: torch.device, side: str = "right") -> Tensor:
     return pad_sequence([torch.as_tensor(row) for row in rows], batch_first=True, padding_side=side).to(device)
 
 
-def _logp(lm: Any, branches: Sequence[Branch]) -> Tensor:
-    """[rows, length], and 0 at what is no target."""
-    ids = _padded([b.ids for b in branches], lm.device)
-    labels = ids.masked_fill(~_padded([b.is_target for b in branches], lm.device), -100)
+def _logp(lm: Any, examples: Sequence[Example]) -> Tensor:
+    """Return the log-probabilities as [branches, length], with 0 at what is no target."""
+    branches = [b for example in examples for b in example.branches]
+    ids = padded([b.ids for b in branches], lm.device)
+    labels = ids.masked_fill(~padded([b.is_target for b in branches], lm.device), -100)
     labels = F.pad(labels[:, 1:], (0, 1), value=-100)
     logits = lm(input_ids=ids, use_cache=False).logits.float()
     return -F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view(ids.shape)
@@ -34,62 +59,51 @@ def _micro_batches(examples: Sequence[Example], tokens: int) -> Iterator[slice]:
 def supervised(lm: Any, examples: Sequence[Example], tokens: int, **_: Any) -> Iterator[Tensor]:
     n_targets = sum(example.n_targets for example in examples)
     for some in _micro_batches(examples, tokens):
-        yield -_logp(lm, [example.branches[0] for example in examples[some]]).sum() / n_targets
+        yield -_logp(lm, examples[some]).sum() / n_targets
 
 
 def dpo(lm: Any, examples: Sequence[Example], tokens: int, reference: Any, cfg: Any) -> Iterator[Tensor]:
     for some in _micro_batches(examples, tokens):
-        branches = [b for example in examples[some] for b in example.branches]
         with torch.no_grad(), lm.disable_adapter() if reference is lm else nullcontext():
-            start = _logp(reference, branches).sum(1)
-        chosen, rejected = (_logp(lm, branches).sum(1) - start).view(-1, 2).T
+            start = _logp(reference, examples[some]).sum(1)
+        chosen, rejected = (_logp(lm, examples[some]).sum(1) - start).view(-1, 2).T
         yield -F.logsigmoid(cfg.beta * (chosen - rejected)).sum() / len(examples)
 
 
 def grpo(lm: Any, examples: Sequence[Example], tokens: int, cfg: Any, **_: Any) -> Iterator[Tensor]:
-    """Of `examples`, only the prompts count."""
-    prompts = [e.branches[0].ids[~e.branches[0].is_target].tolist() for e in examples]
-    ids = _padded(prompts, lm.device, "left")
-    mask = _padded([[1] * len(prompt) for prompt in prompts], lm.device, "left")
+    """Sample an answer to each example's prompt, and yield the losses on those samples."""
+    prompts = [prompt_of(example) for example in examples]
+    ids = padded(prompts, lm.device, "left")
+    mask = padded([[1] * len(prompt) for prompt in prompts], lm.device, "left")
     options = {"do_sample": True, "top_k": 0, "suppress_tokens": cfg.suppress_tokens, "use_cache": True}
     drawn = lm.generate(input_ids=ids, attention_mask=mask, max_new_tokens=cfg.max_new_tokens, **options)
     torch.clear_autocast_cache()  # its weights were cast without a gradient
     answers = drawn[:, ids.shape[1] :].tolist()
     rewards = torch.tensor(reward(answers), device=lm.device).view(-1, cfg.group_size)
     advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)).flatten()
-    samples = [branch(prompt + answer, len(prompt)) for prompt, answer in zip(prompts, answers)]
+    samples = [Example.of(prompt + answer, first_target=len(prompt)) for prompt, answer in zip(prompts, answers)]
     for some in _micro_batches(examples, tokens):
         logp = _logp(lm, samples[some])
         ratios = (logp - logp.detach()).exp() * (logp != 0)
         yield -(ratios.sum(1) * advantages[some]).sum() / (len(samples) * cfg.max_new_tokens)
 
 
-LOOPS: dict[str, Callable[..., Iterator[Tensor]]] = {
-    "cpt_packed": supervised,
-    "sft": supervised,
-    "dpo": dpo,
-    "grpo": grpo,
-}
+LOOPS: dict[str, Callable[..., Iterator[Tensor]]] = {"dpo": dpo, "grpo": grpo}
 
 
-def train(
-    recipe: str, load: Callable[[str, bool], Any], cfg: Any, updates: Sequence[Sequence[Example]], tokens: int
-) -> Iterator[float]:
-    """The loss of each update. `load(name, frozen)` gives a model, and `tokens` go through it at a time."""
-    from peft import LoraConfig, get_peft_model
-
+def train(turns: Turns, recipe: str, cfg: Any, updates: list[list[Example]], tokens: int, load: Load) -> None:
+    """End a turn once the model is ready, and then after each update. `tokens` go through the model at a time."""
     lm = reference = load(cfg.model, cfg.lora_r > 0)
     if cfg.lora_r:
-        torch.manual_seed(cfg.seed)
-        lora = LoraConfig("CAUSAL_LM", r=cfg.lora_r, lora_alpha=2 * cfg.lora_r, target_modules="all-linear")
-        lm = reference = get_peft_model(lm, lora)
+        lm = reference = with_lora(lm, cfg)
     elif recipe == "dpo":
         reference = load(cfg.model, True)
     trained = [parameter for parameter in lm.train().parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, cfg.lr, weight_decay=0.0, fused=True)
+    turns.end(reference=0.0)  # each update runs its own reference pass
     for examples in updates:
         total = torch.zeros((), device=lm.device)
-        losses = LOOPS[recipe](lm, examples, tokens, reference=reference, cfg=cfg)
+        losses = LOOPS.get(recipe, supervised)(lm, examples, tokens, reference=reference, cfg=cfg)
         while True:
             with torch.autocast(lm.device.type, torch.bfloat16, enabled=lm.device.type == "cuda"):
                 loss = next(losses, None)
@@ -97,7 +111,5 @@ def train(
                 break
             loss.backward()
             total += loss.detach()
-        torch.nn.utils.clip_grad_norm_(trained, cfg.max_grad_norm)
-        optimizer.step()
-        optimizer.zero_grad()
-        yield float(total)
+        step(lm, optimizer, cfg.max_grad_norm)
+        turns.end(loss=float(total))

@@ -1,0 +1,109 @@
+"""TRL's side of a comparison: its own trainers, on a recipe's token ids in the same order, one update a turn."""
+
+import os
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.harness import Record, Stopwatch, Turns, set_up_process
+from benchmarks.hf_side import Load, prompt_of, with_lora
+from benchmarks.reward import reward
+from common import Example, Source
+
+
+def _from_files(name: str, frozen: bool) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    half = frozen and torch.cuda.is_available()  # as onepan holds it
+    lm = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if half else torch.float32)
+    lm.config.use_cache = False  # an unused cache would need a compiled graph for each layer; sampling asks for its own
+    return lm
+
+
+def _classifier(cfg: Any) -> Any:
+    """Load a reward model, with the head that the recipe starts from."""
+    from transformers import AutoModelForSequenceClassification
+
+    from recipes.reward_model import make_head
+
+    classifier = AutoModelForSequenceClassification.from_pretrained(cfg.model, num_labels=1, dtype=torch.float32)
+    classifier.score = make_head(classifier, Source.of(cfg), cfg.seed)
+    return classifier
+
+
+def _trainer(recipe: str, cfg: Any, examples: list[Example], shared: Record, load: Load) -> Any:
+    import trl
+    from datasets import Dataset
+    from transformers import AutoTokenizer
+    from trl.experimental import gkd
+    from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+    lm = _classifier(cfg) if recipe == "reward_model" else load(cfg.model, cfg.lora_r > 0)
+    tokenizer = AutoTokenizer.from_pretrained(cfg.model)
+    lm = with_lora(lm, cfg) if cfg.lora_r else lm
+    prompts = [prompt_of(example) for example in examples]
+    if recipe == "grpo":
+        data = Dataset.from_dict({"prompt": tokenizer.batch_decode(prompts[:: cfg.group_size])})
+        shared |= {"num_generations": cfg.group_size, "max_completion_length": cfg.max_new_tokens}
+        shared |= {"generation_kwargs": {"suppress_tokens": cfg.suppress_tokens}, "shuffle_dataset": False}
+        return trl.GRPOTrainer(lm, reward, trl.GRPOConfig(**shared), data, processing_class=tokenizer)
+    shared |= {"train_sampling_strategy": "sequential", "max_length": None}
+    if recipe == "reward_model":
+        pairs = [{"chosen_ids": e.branches[0].ids, "rejected_ids": e.branches[1].ids} for e in examples]
+        data = Dataset.from_list(pairs)
+        return trl.RewardTrainer(lm, trl.RewardConfig(**shared), train_dataset=data, processing_class=tokenizer)
+    if recipe == "dpo":
+        chosen, rejected = ([e.branches[n].ids[e.branches[n].is_target].tolist() for e in examples] for n in (0, 1))
+        data = Dataset.from_dict({"prompt_ids": prompts, "chosen_ids": chosen, "rejected_ids": rejected})
+        trl.DPOTrainer._prepare_dataset = lambda _, dataset, *__: dataset  # these are token ids already
+        arguments = trl.DPOConfig(**shared)
+        reference = None if cfg.lora_r > 0 or arguments.precompute_ref_log_probs else load(cfg.model, True)
+        return trl.DPOTrainer(lm, reference, arguments, train_dataset=data, processing_class=tokenizer)
+    rows = [example.branches[0] for example in examples]
+    data = Dataset.from_list([{"input_ids": b.ids, "labels": np.where(b.is_target, b.ids, -100)} for b in rows])
+    if recipe == "distill":
+        pad = DataCollatorForLanguageModeling(tokenizer.pad_token_id)
+        arguments = gkd.GKDConfig(lmbda=0.0, beta=0.0, temperature=1.0, **shared)
+        return gkd.GKDTrainer(lm, load(cfg.teacher, True), arguments, pad, data, processing_class=tokenizer)
+    arguments = trl.SFTConfig(dataset_kwargs={"skip_prepare_dataset": True}, **shared)
+    return trl.SFTTrainer(lm, arguments, train_dataset=data, processing_class=tokenizer)
+
+
+def train(
+    turns: Turns, recipe: str, cfg: Any, updates: list[list[Example]], options: Record, load: Load = _from_files
+) -> None:
+    """End a turn once the trainer is ready, and then after each update. `options` go to its config."""
+    import trl
+    from transformers import PrinterCallback, TrainerCallback
+
+    warnings.simplefilter("ignore")
+    # For torch_compile: layer by layer and for any shape, as onepan compiles.
+    os.environ.update(ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION="1", ACCELERATE_DYNAMO_USE_DYNAMIC="1")
+    set_up_process()
+    torch.use_deterministic_algorithms(False)  # TRL gets onepan's malloc settings, and keeps its own kernels
+    reference = Stopwatch()
+    reference.watch(trl.DPOTrainer, "_precompute_ref_logps")
+    size, cuda = len(updates[0]), torch.cuda.is_available()
+    micro = min(size, options.get("per_device_train_batch_size", size))
+    shared = {"output_dir": f"{cfg.out}-trl", "use_cpu": not cuda, "learning_rate": cfg.lr}
+    shared |= {"lr_scheduler_type": "constant", "max_steps": len(updates), "logging_steps": 1, "save_strategy": "no"}
+    shared |= {"report_to": [], "disable_tqdm": True, **options}
+    shared |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": size // micro}
+    trainer = _trainer(recipe, cfg, [example for update in updates for example in update], shared, load)
+    seen = [0.0]
+
+    class InTurns(TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            turns.end(reference=reference.pop())
+
+        def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+            if "loss" not in logs:  # the summary at the end
+                return
+            seen.append(logs.get("num_tokens", 0))
+            turns.end(loss=float(logs["loss"]), grad_norm=float(logs["grad_norm"]), tokens=seen[-1] - seen[-2])
+
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(InTurns())
+    trainer.train()
