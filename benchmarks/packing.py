@@ -27,7 +27,7 @@ def measure(path: str, model: str, copies: int) -> Record:
     with tempfile.TemporaryDirectory() as folder:
         with open(f"{folder}/corpus.txt", "wb") as corpus:
             corpus.writelines([text] * copies)
-        cfg = pack.Config(data=[corpus.name], tokenizer=model, out=folder)
+        cfg = pack.Config(data=[corpus.name], tokenizer=model, out=folder, end_token=pack.end_token(tokenizer, None))
         seconds = timed(pack.write, cfg, tokenizer, Path(folder)).seconds
     return {"MB of text": len(text) * copies / 1e6, "seconds": seconds, "peak MB": round(peak_megabytes(on_host=True))}
 

@@ -44,7 +44,7 @@ def main(cfg: Config) -> None:
     options: Record = {"temperature": TEMPERATURE, "top_p": 0.95, "repetition_penalty": 1.15}
     options["max_new_tokens"] = cfg.new_tokens
     engine = engine_for(cfg.model, dtype=cfg.dtype)
-    sampler = Sampler(engine, suppress=Source(cfg.model).stop_ids, **options)
+    sampler = Sampler(engine, suppress=[Source(cfg.model).tokenizer.eos_token_id], **options)
     hf = AutoModelForCausalLM.from_pretrained(cfg.model, dtype=torch.float32).to(join().device)
     optimizer = torch.optim.AdamW(hf.parameters(), LR)
 
