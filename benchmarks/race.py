@@ -74,7 +74,7 @@ class Race:
             process = loop_in_process(recipe_side.train, self.case.recipe, words, checkout=checkout)
         else:
             options = {"bf16": self.dtype == torch.bfloat16, **setting}
-            process = loop_in_process(trl_side.train, self.case.recipe, self.flags, self.updates, options)
+            process = loop_in_process(trl_side.train_alone, self.case.recipe, self.flags, self.updates, options)
         with process as turn:
             reference = turn()["reference"]  # DPO's pass over all the updates, of which each bears its share
             shares = (reference * flops / sum(self.flops) for flops in self.flops)

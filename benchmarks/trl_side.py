@@ -81,8 +81,6 @@ def train(
     warnings.simplefilter("ignore")
     # For torch_compile: layer by layer and for any shape, as onepan compiles.
     os.environ.update(ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION="1", ACCELERATE_DYNAMO_USE_DYNAMIC="1")
-    set_up_process()
-    torch.use_deterministic_algorithms(False)  # TRL gets onepan's malloc settings, and keeps its own kernels
     reference = Stopwatch()
     reference.watch(trl.DPOTrainer, "_precompute_ref_logps")
     size, cuda = len(updates[0]), torch.cuda.is_available()
@@ -107,3 +105,10 @@ def train(
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(InTurns())
     trainer.train()
+
+
+def train_alone(turns: Turns, *args: Any) -> None:
+    """Call `train` in a process of its own, with onepan's malloc settings and torch's default kernels."""
+    set_up_process()
+    torch.use_deterministic_algorithms(False)
+    train(turns, *args)
