@@ -187,7 +187,7 @@ class Engine:
             output = self.forward(*self._last_call[0], **self._last_call[1])
         sizes = [x.float().abs() for x in pytree.tree_leaves(output) if isinstance(x, Tensor)]
         is_dead = any((x.isnan() | ((x > 1e20) & (x < 1e37))).any() for x in sizes)  # a mask's fill is larger still
-        if isinstance(output, Output):
+        if isinstance(output, Output) and "score" in self._last_call[1]:
             is_dead = is_dead or not (output.score.all() and all(state.any() for state in output.branch_ends))
         return self.world.any(is_dead)
 

@@ -57,6 +57,9 @@ class Remote:
         """Give the engine's own, which all its samplers share, since a server holds one model at a time."""
         if engine is None:
             return cls(source, cfg, None)
+        if engine.remote and not engine.remote.has_servers():
+            engine.remote.close()
+            engine.remote = None
         engine.remote = engine.remote or cls(source, cfg, engine)
         return engine.remote
 
@@ -173,10 +176,13 @@ class Remote:
                     f"{self.source.base}, with --logprobs-mode processed_logprobs"
                 )
 
+    def has_servers(self) -> bool:
+        """Say whether this is open, and no later one has taken the servers."""
+        return self._is_open and self.world.on_main(lambda: self.world.store.get(OWNER).decode() == self._name)
+
     def start(self, jobs: Sequence[Job[T]], options: Options) -> Callable[[], list[T]]:
         """Begin the jobs with the weights as they are now. All ranks call this, and then the function that waits."""
-        has_servers = self._is_open and self.world.on_main(lambda: self.world.store.get(OWNER).decode() == self._name)
-        require(has_servers, "--sampler-url can serve one model at a time, and another has taken the server")
+        require(self.has_servers(), "--sampler-url can serve one model at a time, and another has taken the server")
         if self.engine:
             self._write(self.engine)
         future: Future[list[T]] = Future()

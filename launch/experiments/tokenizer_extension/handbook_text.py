@@ -1,6 +1,6 @@
-"""The paragraphs of a translation of the Debian Administrator's Handbook, split by page, for tokenizer_extension.sh.
+"""Writes the paragraphs of a translation of the Debian Administrator's Handbook, split by page.
 
-python launch/handbook_text.py --html /usr/share/doc/debian-handbook/html --language fa-IR --out text
+python launch/experiments/tokenizer_extension/handbook_text.py --html FOLDER --language fa-IR --out text
 """
 
 import json
@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
-from common import cli
+from common import cli, require
+from common.launching import tool
+from common.paths import new_folder
 from onepan import files
-from onepan.errors import require
 
 
 @dataclass(kw_only=True)
@@ -40,11 +41,11 @@ def main(cfg: Config) -> None:
         splits[split].append("\n".join(filter(is_translated, paragraphs(page))))
         if split == "test":
             splits["english"].append("\n".join(paragraphs(Path(cfg.html, "en-US", page.name))))
-    with files.staged(files.new_folder(cfg.out)) as partial:
+    with files.staged(new_folder(cfg.out)) as partial:
         for name, texts in splits.items():
             lines = [json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts if text]
             files.write_text(partial / f"{name}.jsonl", "".join(lines))
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    tool(lambda: main(cli.parse(Config)))

@@ -1,17 +1,17 @@
-"""A file's first rows as train.jsonl, the next as test.jsonl, and the rest as dev.jsonl, for the scripts beside this.
+"""Writes a file's first rows as train.jsonl, the next as test.jsonl, and the rest as dev.jsonl.
 
-python launch/split_rows.py --data instructions.json --train 935 --test 110 --out rows
+python launch/experiments/split_rows.py --data instructions.json --train 935 --test 110 --out rows
 """
 
 import json
 from dataclasses import dataclass
 
-from common import cli
-from common.flags import flag
+from common import cli, flag, require
+from common.launching import tool
+from common.paths import new_folder
 from data_tools.chat import shapes
 from data_tools.rows import rows
 from onepan import files
-from onepan.errors import require
 
 
 @dataclass(kw_only=True)
@@ -27,10 +27,10 @@ def main(cfg: Config) -> None:
     end = cfg.train + cfg.test
     require(len(lines) >= end, f"{cfg.data} has {len(lines):,} rows, and the split needs {end:,}")
     splits = {"train": lines[: cfg.train], "test": lines[cfg.train : end], "dev": lines[end:]}
-    with files.staged(files.new_folder(cfg.out)) as partial:
+    with files.staged(new_folder(cfg.out)) as partial:
         for name, part in splits.items():
             files.write_text(partial / f"{name}.jsonl", "".join(part))
 
 
 if __name__ == "__main__":
-    cli.tool(lambda: main(cli.parse(Config)))
+    tool(lambda: main(cli.parse(Config)))
