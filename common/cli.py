@@ -23,7 +23,7 @@ _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no"
 
 
 def _normalised(arguments: Sequence[str], config: type, aliases: Mapping[str, str]) -> list[str]:
-    """The words as tyro takes them, with our own flag names."""
+    """Rewrite the arguments in the form that tyro takes, with aliases replaced by our own flag names."""
     types = {field.name: field.type for field in flag_fields(config)}
     switches = {name for name, kind in types.items() if kind is bool}
     optional = {name for name, kind in types.items() if kind == bool | None}
@@ -73,11 +73,11 @@ def _has_adapter(cfg: Flags) -> bool:
 
 
 def _parse_run(config: Any, words: list[str], fill: Callable[..., Any]) -> tuple[Any, list[str]]:
-    """Parse a recipe's flags, and give the words that the run in --out adds. An adapter has another default --lr."""
+    """Parse a recipe's flags; also return the arguments inherited from --out. An adapter has another default --lr."""
     typed = {word[2:].partition("=")[0] for word in words if word.startswith("--")}
     typed |= {name.removeprefix("no_") for name in typed}
     cfg = None
-    with suppress(UserError, SystemExit):  # the stored flags may make the command whole
+    with suppress(UserError, SystemExit):  # the stored flags may supply what the command lacks
         cfg = fill(words, console_outputs=False)
     stored = inherited(config, words, typed, cfg)
     if stored:

@@ -16,7 +16,7 @@ from onepan.errors import UserError, first_line, require
 
 
 def _value(node: yaml.Node) -> Any:
-    """A scalar stays as typed, and its flag decides what it means. YAML would turn the name 1.10 into 1.1."""
+    """Convert a YAML node, leaving scalars as text for their flags to parse. YAML would turn the name 1.10 into 1.1."""
     if isinstance(node, yaml.SequenceNode):
         return [_value(item) for item in node.value]
     if isinstance(node, yaml.MappingNode):  # for a flag that takes JSON
@@ -39,7 +39,7 @@ def _settings(path: Path) -> list[tuple[str, Any]]:
 def _words(
     path: Path, defaults: Mapping[str, object], aliases: Mapping[str, str], lists: Collection[str], typed: Sequence[str]
 ) -> list[str]:
-    """The file as a command line. `defaults` has every flag, and `lists` those that take several values."""
+    """Turn the file into arguments. `defaults` has every flag, and `lists` names those that take several values."""
     try:
         settings = _settings(path)
     except (OSError, ValueError, yaml.YAMLError) as error:
@@ -66,7 +66,7 @@ def _words(
 
 
 def expanded(argv: Sequence[str], config: type, aliases: Mapping[str, str]) -> list[str]:
-    """Each --config FILE becomes the flags in it. They go first, so that the others override them."""
+    """Replace each --config FILE with the flags in it. They go first, so that typed flags override them."""
     fields = flag_fields(config)
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     finder.add_argument("--config", action="append", type=Path, default=[])

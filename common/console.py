@@ -30,6 +30,6 @@ def say(text: str) -> None:
 
 
 def progress(**options: Any) -> tqdm:
-    """A progress bar on the first rank. In a log file it is redrawn seldom."""
+    """Make a progress bar that only the first rank shows. In a log file it is seldom redrawn."""
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(disable=not _is_main(), dynamic_ncols=True, mininterval=interval, maxinterval=60, **options)

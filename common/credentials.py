@@ -21,14 +21,14 @@ _known: set[str] = set()
 
 
 def redacted(text: str) -> str:
-    """The text without the credentials that `hidden` has seen."""
+    """Mask in the text every credential that `hidden` has seen."""
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, HIDDEN + "@" * secret.endswith("@"))
     return text
 
 
 def hidden(value: Any, flag: str = "") -> Any:
-    """A flag's value, or any JSON value, without its credentials. From now on they are kept out of messages too."""
+    """Mask the credentials in a flag's value, or in any JSON value, and remember them for `redacted`."""
     if isinstance(value, dict):
         return {name: hidden(inner, name) for name, inner in value.items()}
     if isinstance(value, list):

@@ -7,7 +7,7 @@ from typing import Self
 
 
 def digest(value: object) -> str:
-    """Of anything that JSON can hold."""
+    """Hash any value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 

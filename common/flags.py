@@ -55,9 +55,9 @@ def flag(
     may_change: bool = False,
     shapes_export: bool = False,
 ) -> T:
-    """A field of a Config, with its bounds. A resume refuses another value for it, unless it `may_change`.
+    """Declare a field of a Config, with its bounds. A resume refuses another value for it, unless `may_change`.
 
-    One that `shapes_export` may change too, and a finished run is then exported again.
+    A flag with `shapes_export=True` may change too, and a finished run then exports its model again.
     """
     metadata = {"rule": Rule(at_least, above, at_most, may_change or shapes_export, shapes_export)}
     if isinstance(default, list):
@@ -71,13 +71,13 @@ def flag_fields(config: Any) -> list[Field[Any]]:
 
 
 def settings_of(cfg: Any) -> dict[str, Any]:
-    """Give the flags' values as JSON holds them."""
+    """Return the flags' values as JSON values."""
     values = asdict(cfg)
     return dict(json.loads(json.dumps({one.name: values[one.name] for one in flag_fields(cfg)}, default=str)))
 
 
 def defaults_of(config: type) -> dict[str, Any]:
-    """Give the flags' defaults as JSON holds them. A required flag has none."""
+    """Return the flags' defaults as JSON values. A required flag has none."""
     found = {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in flag_fields(config)}
     return dict(json.loads(json.dumps({name: x for name, x in found.items() if x is not MISSING}, default=str)))
 
@@ -86,7 +86,7 @@ class CommandLine(NamedTuple):
     """What a Config was parsed from, without credentials."""
 
     words: tuple[str, ...] = ()  # the program and its arguments
-    settings: dict[str, Any] | None = None  # what they came to, before the recipe changed any
+    settings: dict[str, Any] | None = None  # the parsed values, before the recipe changed any
 
     def quoted(self, shown: Callable[[str], str] = str) -> str:
         """Write the command for a shell. `shown` may change each argument."""
@@ -186,7 +186,7 @@ class ModelFlags(Bounded):
     seed: int = 0
 
     def has_frozen_model(self) -> bool:
-        """Whether the recipe loads a teacher or a reference."""
+        """Say whether the recipe loads a teacher or a reference."""
         return False
 
 
@@ -306,11 +306,11 @@ class Flags(RunFlags, ModelFlags, EngineFlags, PlanFlags, SourceFlags):
     """For --dry-run: the GiB of each. By default this machine's, or 80."""
 
     def longest_sample(self) -> int:
-        """Give the most new tokens of a sample, for --dry-run."""
+        """Return the most new tokens that a sample may have, for --dry-run."""
         return 0
 
     def source_weights(self) -> Sequence[float]:
-        """Give each --data source's share of the rows. Without any, it is in proportion to size."""
+        """Return each --data source's share of the rows. Without any, the shares are in proportion to size."""
         return ()
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Running a program: on all ranks, and with one short message out when something is wrong."""
+"""Running a program on all ranks, and reporting an error in one short message."""
 
 import re
 import sys
@@ -18,8 +18,8 @@ _LOST_RANK = re.compile(r"Connection (closed|reset) by|Broken pipe|remote proces
 
 
 def _explained(error: Exception, memory_advice: str = "") -> Exception | None:
-    """The short form of an error, or None for a bug, which needs its traceback."""
-    frames = traceback.extract_tb(error.__traceback__)[1:]  # the first caught it
+    """Return the short form of an error, or None for a bug, which needs its traceback."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]  # without the frame that caught the error
     authors = [author_of(frame.filename) for frame in reversed(frames)]
     caller = next((author for author in authors if author != "library"), "user")
     if isinstance(error, Failure) or (isinstance(error, OSError) and caller == "onepan"):

@@ -11,7 +11,7 @@ from common.world import join
 
 
 class Metrics:
-    """Adding never waits for the device. All ranks must `pop` together."""
+    """Named sums over micro-batches and ranks. `add` never waits for the device. All ranks must `pop` together."""
 
     def __init__(self) -> None:
         self._sums: dict[str, Tensor | float] = defaultdict(float)
@@ -26,13 +26,13 @@ class Metrics:
                 self._sums[name] += float(np.sum(value, dtype=np.float64))
 
     def add_routing(self, balance: Tensor, load: Tensor) -> None:
-        """A mixture of experts' balance loss and tokens per expert. A dense model logs nothing."""
+        """Add a mixture of experts' balance loss and tokens per expert. A dense model logs nothing."""
         if load.numel():
             self.add(balance_loss=balance)
             self._loads.append(load)
 
     def pop(self, per: float = 1) -> dict[str, Any]:
-        """Each sum over all ranks, divided by `per`. The sums then start again."""
+        """Return each sum over all ranks, divided by `per`, and reset the sums."""
         sums = {name: float(value) for name, value in self._sums.items()}
         loads = [load.cpu().numpy() for load in self._loads]
         self._sums.clear()
@@ -48,7 +48,7 @@ class Metrics:
 
 
 def _load_metrics(counts: np.ndarray) -> dict[str, Any]:
-    """A load of 1 is an even share. `expert_load` is [layers][experts]."""
+    """Compute each expert's load, where 1 is an even share. `expert_load` is [layers][experts]."""
     load = counts / np.maximum(counts.mean(1, keepdims=True, dtype=np.float64), 1e-9)
     extremes = {"expert_load_min": float(load.min()), "expert_load_max": float(load.max())}
     return {**extremes, "expert_load": load.round(3).tolist()}

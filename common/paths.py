@@ -8,7 +8,7 @@ from onepan.errors import UserError, require
 
 
 def cache_folder(cache_dir: str | None) -> Path:
-    """For what onepan can compute again."""
+    """Return the folder for files that onepan can compute again."""
     usual = cache_dir or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.environ.get("ONEPAN_CACHE") or Path(usual, "onepan")).expanduser()
 

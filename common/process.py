@@ -1,4 +1,4 @@
-"""The settings of the whole process. `launch` makes them, and no import or other call does."""
+"""Process-wide settings. `launch` applies them, and no import or other call does."""
 
 import ctypes
 import logging
@@ -21,7 +21,7 @@ def print_library_notes() -> None:
 
 
 def quieten_libraries() -> None:
-    """Silence the libraries, but for the first rank's warnings from transformers and its download bars."""
+    """Silence the libraries, except for the first rank's warnings from transformers and its download bars."""
     import transformers
     from huggingface_hub.utils import enable_progress_bars
 
@@ -44,7 +44,7 @@ def _keep_freed_memory(up_to: int) -> None:
 
 
 def configure(gathers_layers: bool = False) -> None:
-    """Make every setting for a process that runs a model. With `gathers_layers`, its weights are in shards."""
+    """Apply every setting for a process that runs a model. `gathers_layers` says that its weights are sharded."""
     import torch
 
     print_library_notes()

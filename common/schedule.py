@@ -49,19 +49,19 @@ class Plan:
         self._last_order = (-1, np.empty(0, np.int64))
 
     def on(self, ranks: int) -> "Plan":
-        """The same flags on another number of ranks."""
+        """Make the plan that the same flags give on another number of ranks."""
         return Plan(self.cfg, ranks, self.sizes, self._weights, self.fill, self.reuse)
 
     @property
     def rows_seen(self) -> int:
-        """Over all updates."""
+        """The number of rows that all updates together see."""
         if self.fill:
             return self.steps * self.batch
         epochs, rest = divmod(-(-self.steps // self.reuse), math.ceil(self.epoch_rows / self.batch))
         return (epochs * self.epoch_rows + rest * self.batch) * self.reuse
 
     def rows(self, step: int) -> list[int]:
-        """The rows of update `step`, counted from 1."""
+        """Return the rows of update `step`, counted from 1."""
         draw = (step - 1) // self.reuse
         if self.fill:
             positions = (divmod(n, self.epoch_rows) for n in range(draw * self.batch, (draw + 1) * self.batch))
@@ -86,7 +86,7 @@ class Plan:
         return np.random.RandomState([self.cfg.seed % 2**32, *key])
 
     def lr(self, step: int) -> float:
-        """No update is wasted: the first is already above the start, and the last still above the floor."""
+        """Compute the learning rate. No update is wasted: the first is above the start, the last above the floor."""
         cfg = self.cfg
         warmup = math.ceil(round(cfg.warmup_ratio * self.steps, 9))
         if step <= warmup:

@@ -32,7 +32,7 @@ class Requests:
     def listen(self) -> None:
         for number in SIGNALS:
             before = signal.signal(number, self)
-            is_stale = isinstance(before, Requests)  # of a run that has failed in this process
+            is_stale = isinstance(before, Requests)  # the handler of a run that has failed in this process
             self._handlers[number] = before._handlers[number] if is_stale else before  # type: ignore[union-attr]
         tell_launcher("training")
 
@@ -41,7 +41,7 @@ class Requests:
 
     @property
     def signal(self) -> int:
-        """The signal that this rank has got, or 0. The launcher's `stop` counts as SIGUSR1."""
+        """The signal that this rank has received, or 0. The launcher's `stop` file counts as SIGUSR1."""
         folder = os.environ.get(LAUNCHER)
         return self._received or (signal.SIGUSR1 if folder and Path(folder, "stop").exists() else 0)
 

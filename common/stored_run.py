@@ -33,13 +33,13 @@ def read(path: Path) -> Record:
 
 
 def checkpoints(out: Path) -> list[tuple[int, Path]]:
-    """Their steps and folders, newest first."""
+    """List the steps and folders of the checkpoints in `out`, newest first."""
     found = [(re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in out.glob("checkpoint-*/")]
     return sorted(((int(match[1]), path) for match, path in found if match), reverse=True)
 
 
 def record_in(out: Path) -> Record | None:
-    """That of the run in the folder, if it has made an update. One that has not is simply replaced."""
+    """Read the record of the run in `out`, if it has made an update. A run that has not is simply replaced."""
     if not (out / CONFIG).is_file():
         return None
     record = read(out / CONFIG)
@@ -50,7 +50,7 @@ def record_in(out: Path) -> Record | None:
 
 
 def keeps_old_data_rules(cfg: RunFlags) -> bool:
-    """Whether --out holds a run that began without `data_rules`. It keeps its examples and its held-out split."""
+    """Say whether --out holds a run that began without `data_rules`, and so keeps its examples and held-out split."""
     out = Path(cfg.out)
     record = record_in(out)
     if not record or record.get("data_rules"):
@@ -61,12 +61,12 @@ def keeps_old_data_rules(cfg: RunFlags) -> bool:
 
 @cache
 def _first_asked(out: Path) -> date:
-    """So that a start which lasts past midnight has one date."""
+    """Return the date of the first call, so that a start which lasts past midnight has one date."""
     return date.today()
 
 
 def start_date(out: Path) -> date:
-    """The day on which the run in `out` began, or begins. Some chat templates put the date into every prompt."""
+    """Return the day on which the run in `out` began, or begins. Some chat templates put it into every prompt."""
     path = out / CONFIG
     if not path.is_file():
         return _first_asked(out.absolute())
@@ -75,13 +75,13 @@ def start_date(out: Path) -> date:
 
 
 def flags_of(record: Record) -> dict[str, Any]:
-    """As the recipe got them, before it changed any."""
+    """Return the stored flags as the recipe got them, before it changed any."""
     flags = record["settings"] | record.get("given", {})
     return {name: value for name, value in flags.items() if name not in OF_ONE_START}
 
 
 def inherited(config: type, words: Sequence[str], typed: Collection[str], alone: Any) -> dict[str, Any] | None:
-    """The stored flags that are not typed, or None for a new run. `alone` is the command's Config, if whole."""
+    """Return the stored flags that are not typed, or None for a new run. `alone` is the typed Config, if complete."""
     from common.world import join
 
     early = argparse.Namespace()

@@ -17,9 +17,9 @@ import torch.distributed as dist
 from onepan.errors import Failure, first_line, require
 from onepan.group import Group
 
-PATIENCE = timedelta(hours=2)  # with a rank that is alive, but still downloading, encoding or sampling
+PATIENCE = timedelta(hours=2)  # how long to wait for a rank that is alive, but still downloading, encoding or sampling
 
-TICKS = 20  # silent ones that make the timeout. They are counted, so a job that was suspended does not time out.
+TICKS = 20  # silent checks that make a timeout. They are counted, so a job that was suspended does not time out.
 _LEFT = 2**40  # added to the heartbeat of a rank that has finished
 
 
@@ -30,14 +30,14 @@ class World(Group):
     store: dist.Store
 
     def is_first_to_fail(self) -> bool:
-        """Needs no collective, which the other ranks might never reach."""
+        """Say whether this rank is the first to fail, without a collective, which the others might never reach."""
         try:
             return self.store.add("onepan/failed", 1) == 1
         except RuntimeError:  # the store has gone down with its node
             return os.environ.get("LOCAL_RANK", "0") == "0"
 
     def wait_to_leave(self, seconds: float = 10.0) -> None:
-        """Give the other ranks time to get here too. No collective either, since they may never come."""
+        """Give the other ranks time to get here too, without a collective, since they may never come."""
         deadline = time.monotonic() + seconds
         with suppress(RuntimeError):
             self.store.add("onepan/leaving", 1)
@@ -49,9 +49,10 @@ class World(Group):
 
 
 def _fresh_store(rank: int, size: int) -> dist.Store:
-    """torchrun keeps its store across restarts, and the ranks would wait for ever at their dead forerunners' addresses.
+    """Connect to the job's store under a new prefix, on which the ranks agree.
 
-    So they agree on a new prefix. The restart count cannot serve as one, because nodes count differently.
+    torchrun keeps its store across restarts, so the ranks would otherwise wait for ever at dead ranks' addresses.
+    The restart count cannot serve as the prefix, because nodes count differently.
     """
     store, name = next(dist.rendezvous("env://", timeout=PATIENCE))[0], uuid.uuid4().hex
     if rank:
@@ -96,7 +97,7 @@ def _start() -> World:
 
 
 def join() -> World:
-    """The ranks that torchrun or accelerate started, joined at the first call. Plain `python` is a world of one."""
+    """Return the ranks that torchrun or accelerate started, connected at the first call. Plain `python` is one rank."""
     world = _start()
     if world.device.type == "cuda":  # torch.cuda.set_device may have chosen another GPU since
         return replace(world, device=torch.device("cuda", torch.cuda.current_device()))
@@ -105,20 +106,20 @@ def join() -> World:
 
 @cache
 def cpu_group() -> Group:
-    """Give the same ranks on the host, for a thread whose collectives must not mix with those of training."""
+    """Return a CPU group of all ranks, for a thread whose collectives must not mix with those of training."""
     process_group = dist.new_group(backend="gloo", timeout=PATIENCE) if join().size > 1 else None
     return Group.of(process_group, torch.device("cpu"))
 
 
 @cache
 def subgroup(size: int) -> Group:
-    """Give this rank and its neighbours. All ranks call this together."""
+    """Return the group of `size` consecutive ranks that this rank is in. All ranks call this together."""
     process_group, _ = dist.new_subgroups(size, timeout=PATIENCE)
     return Group.of(process_group, join().device)
 
 
 class Heartbeat:
-    """Notices a silent rank: the first watches all others, and they watch the first.
+    """A watchdog for silent ranks: the first rank watches all others, and they watch the first.
 
     A node that dies closes no connection, and a limit on collectives cannot tell it from one that is still downloading.
     """
@@ -131,10 +132,10 @@ class Heartbeat:
         self._ended = threading.Event()
         self._beating = threading.Thread(target=self._beat, daemon=True)
         self._beating.start()
-        threading.Thread(target=self._watch, daemon=True).start()  # apart, since a dead store blocks the other
+        threading.Thread(target=self._watch, daemon=True).start()  # a second thread, since a dead store blocks `_beat`
 
     def _beat(self) -> None:
-        with suppress(RuntimeError):  # the store has gone, and so all will seem silent
+        with suppress(RuntimeError):  # the store has gone, so every rank will seem silent
             while True:
                 self._store.add(f"onepan/heartbeat/{self._rank}", 1)
                 self._heartbeats = {rank: self._store.add(f"onepan/heartbeat/{rank}", 0) for rank in self._heartbeats}

@@ -56,7 +56,7 @@ class Config(SamplerFlags, ChatFlags):
 
 
 def prompt_of(row: Row, encoder: Encoder) -> Example | None:
-    """With --student-samples, a row gives only its prompt."""
+    """Encode only a row's prompt, for --student-samples."""
     prompt = encoder.prompt(encoder.question(row))
     if len(prompt) >= encoder.max_length:
         encoder.note("dropped: prompt longer than --max-length")
@@ -65,7 +65,7 @@ def prompt_of(row: Row, encoder: Encoder) -> Example | None:
 
 
 def with_answers(examples: Sequence[Example], step: int, sampler: Sampler, limit: int, cfg: Config) -> list[Example]:
-    """With --student-samples, each prompt followed by what the student answers to it now."""
+    """Append the student's current answer to each prompt, with --student-samples."""
     if not cfg.student_samples:
         return list(examples)
     prompts = [example.branches[0].ids.tolist() for example in examples]
@@ -74,7 +74,7 @@ def with_answers(examples: Sequence[Example], step: int, sampler: Sampler, limit
 
 
 def token_terms(student: Tensor, teacher: Tensor, targets: Tensor, n_tokens: int, cfg: Config) -> Tensor:
-    """[targets, 3]: the loss, the cross-entropy and the KL. Heads are often padded past the last real token."""
+    """Compute the loss, the cross-entropy and the KL: [targets, 3]. Heads are often padded past the last real token."""
     a = cfg.kd_coef
     if a is None:
         a = 1.0 if cfg.student_samples else 0.4
@@ -87,13 +87,13 @@ def token_terms(student: Tensor, teacher: Tensor, targets: Tensor, n_tokens: int
 
 
 def against(teacher: Engine, batch: Batch, n_tokens: int, cfg: Config) -> Callable[[Tensor, slice], Tensor]:
-    """The score function that compares a chunk of the student's logits with the teacher's."""
+    """Make the score function that compares a chunk of the student's logits with the teacher's."""
     teacher_logits = teacher.logits(batch)
     return lambda logits, at: token_terms(logits, teacher_logits(at), batch.targets[at], n_tokens, cfg)
 
 
 def shared_vocabulary(student: Source, teacher: Source) -> int:
-    """How many of the first ids both heads have. They must mean the same to both."""
+    """Count the first ids that both heads have. They must mean the same to both models."""
     ours = {n: token for token, n in student.tokenizer.get_vocab().items()}
     theirs = {n: token for token, n in teacher.tokenizer.get_vocab().items()}
     same = student.vocabulary_fingerprint() == teacher.vocabulary_fingerprint()

@@ -36,7 +36,7 @@ class Config(ChatFlags):
 
 
 def example_of(row: Row, encoder: Encoder) -> Example | None:
-    """Both sides in one example, so that they meet in one micro-batch and share their prompt."""
+    """Encode both sides as one example, so that they meet in one micro-batch and share their prompt."""
     first, second = encoder.sides(row)
     if first != second:
         chosen = encoder.example(first)
@@ -51,13 +51,13 @@ def example_of(row: Row, encoder: Encoder) -> Example | None:
 
 
 def by_side(batch: Batch, values: Tensor) -> Tensor:
-    """[targets] -> [pairs, 2]: sums over the chosen and over the rejected answer."""
+    """Sum the values over the chosen and over the rejected answer: [targets] -> [pairs, 2]."""
     is_rejected = batch["is_rejected"]
     return batch.per_example(torch.stack([values * ~is_rejected, values * is_rejected], dim=1))
 
 
 def pair_terms(batch: Batch, logp: Tensor, cfg: Config) -> dict[str, Tensor]:
-    """The loss and the other metrics, each [pairs]."""
+    """Compute the loss and the other metrics, each [pairs]."""
     sums = by_side(batch, logp)
     lengths = by_side(batch, torch.ones_like(logp))
     chosen, rejected = (cfg.beta * (sums - batch.values("reference"))).T
@@ -75,7 +75,7 @@ def pair_terms(batch: Batch, logp: Tensor, cfg: Config) -> dict[str, Tensor]:
 
 
 def reference_table(engine: Engine, data: ChatData, run: Run, identity: str) -> np.ndarray:
-    """[pairs, 2] for the training pairs and then the held-out ones. The engine must still hold the starting model."""
+    """Compute [pairs, 2] log-probabilities, training pairs then held-out ones. The engine must not have trained yet."""
     path, stamp = run.out / REFERENCE_FILE, np.frombuffer(identity.encode(), np.uint8)
     stored = join().on_main(lambda: load(path.read_bytes()) if path.exists() else {})
     table = np.full((len(data) + len(data.held_out), 2), np.nan, np.float32)

@@ -123,7 +123,7 @@ class Rollout:
 
 
 def advantages_of(rewards: np.ndarray, scaled: bool) -> np.ndarray:
-    """[groups, group size]. A sample that no reward applies to (NaN) takes no part, and gets 0."""
+    """Compute advantages, [groups, group size]. A sample that no reward applies to (NaN) takes no part, and gets 0."""
     advantages = np.zeros_like(rewards)
     for row, group in zip(advantages, rewards):
         scored = group[~np.isnan(group)]
@@ -133,7 +133,7 @@ def advantages_of(rewards: np.ndarray, scaled: bool) -> np.ndarray:
 
 
 def weights_of(lengths: np.ndarray, counted: np.ndarray, cfg: Config) -> np.ndarray:
-    """The denominator of the loss, as a weight for each sample's tokens."""
+    """Express the denominator of the loss as a weight for each sample's tokens."""
     if cfg.average == "sequence":
         return counted / (lengths * len(lengths))
     return counted / (max(1, lengths @ counted) if cfg.average == "token" else len(lengths) * cfg.max_new_tokens)
@@ -142,7 +142,7 @@ def weights_of(lengths: np.ndarray, counted: np.ndarray, cfg: Config) -> np.ndar
 def token_losses(
     logp: Tensor, old: Tensor, reference: Tensor, advantage: Tensor, batch: Batch, cfg: Config
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss, whether the clip bit, and the KL: all [targets]."""
+    """Compute the loss, whether the ratio was clipped, and the KL: all [targets]."""
     log_ratio = logp - old
     if cfg.ratio == "sequence":
         log_ratio = (batch.per_example(log_ratio) / batch.per_example(torch.ones_like(old)))[batch.example_of]
@@ -154,7 +154,7 @@ def token_losses(
 
 
 def correction(old: Tensor, batch: Batch, cfg: Config) -> tuple[Tensor, Tensor]:
-    """The importance weight for tokens that were not drawn from p_old, and whether the cap cut it: both [targets]."""
+    """Compute the importance weight for tokens not drawn from p_old, and whether the cap cut it: both [targets]."""
     if cfg.correction == "none" or (cfg.correction == "auto" and not cfg.sampler_url):
         return torch.ones_like(old), torch.zeros_like(old)
     log_ratio = old - batch["sampled"]
@@ -165,12 +165,12 @@ def correction(old: Tensor, batch: Batch, cfg: Config) -> tuple[Tensor, Tensor]:
 
 
 def policy_logp(batch: Batch, sampler: Sampler) -> Callable[[Tensor, slice], Tensor]:
-    """The score function for log-probabilities at the temperature, and without the tokens, that sampling has."""
+    """Make the score function for log-probabilities with the sampler's temperature and suppressed tokens."""
     return lambda logits, at: log_prob(sampler.shaped(logits), batch.targets[at])
 
 
 def check_progress(has_advantage: bool, samples: list, rewards: np.ndarray, run: Run, cfg: Config) -> None:
-    """A rollout is idle if no sample in the loss has an advantage. A run that has only had such rollouts is ended."""
+    """End a run that has only had idle rollouts: those in which no sample in the loss has an advantage."""
     idle = run.state["all_tied"] = 0 if has_advantage else run.state.get("all_tied", 0) + 1
     if not idle:
         return
@@ -236,7 +236,10 @@ def logp_under(engine: Engine, rollout: Rollout, sampler: Sampler) -> list[list[
 def accumulate_gradient(
     engine: Engine, examples: list[Example], has_old_logp: bool, sampler: Sampler, metrics: Metrics, cfg: Config
 ) -> list[tuple[Batch, Tensor]]:
-    """Returns log p_old by micro-batch. Outside `main`, so that no graph is held while the next rollout is sampled."""
+    """Accumulate an update's gradient, and return log p_old by micro-batch.
+
+    This is outside `main`, so that no graph is held while the next rollout is sampled.
+    """
     n_targets = max(1, sum(example.n_targets for example in examples))
     old_logp = []
     for batch in engine.accumulate(examples):

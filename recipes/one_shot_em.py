@@ -100,7 +100,7 @@ def free_bytes(device: torch.device) -> float:
 
 
 def pass_bytes(engine: Engine, prompt: int, length: int, count: int, score: Score, cfg: Config) -> int:
-    """The memory of a real pass over `count` samples, whose loss weighs nothing."""
+    """Measure the memory of a real pass over `count` samples, whose loss is multiplied by 0."""
     device = join().device
     examples = [Example.of([0] * prompt + [n + 1] * length, first_target=prompt) for n in range(count)]
     saved: dict[int, int] = {}
@@ -123,7 +123,7 @@ def pass_bytes(engine: Engine, prompt: int, length: int, count: int, score: Scor
 
 
 def samples_that_fit(engine: Engine, prompt: int, length: int, most: int, score: Score, cfg: Config) -> int:
-    """The same on every rank. Trying sizes until one fails is no option: that kills a CPU and hangs sharded ranks."""
+    """Estimate a size that fits all ranks. Trying sizes until one fails would kill a CPU run and hang sharded ranks."""
     world = join()
     if most == 1:
         return 1

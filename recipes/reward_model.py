@@ -33,7 +33,7 @@ class Config(ChatFlags):
 
 
 def example_of(row: Row, encoder: Encoder) -> Example | None:
-    """Two branches without targets, the chosen one first."""
+    """Encode a pair as two branches without targets, the chosen one first."""
     chosen, rejected = (encoder.whole(chat) for chat in encoder.sides(row))
     longest = max(len(chosen), len(rejected))
     if chosen == rejected or longest > encoder.max_length:
@@ -43,7 +43,7 @@ def example_of(row: Row, encoder: Encoder) -> Example | None:
 
 
 def pair_terms(rewards: Tensor, cfg: Config) -> dict[str, Tensor]:
-    """From each branch's reward to the loss and the other metrics, each [pairs]."""
+    """Compute the loss and the other metrics, each [pairs], from each branch's reward."""
     chosen, rejected = rewards.view(-1, 2).T
     margin = chosen - rejected
     return {
@@ -56,7 +56,7 @@ def pair_terms(rewards: Tensor, cfg: Config) -> dict[str, Tensor]:
 
 
 def empty_classifier(model: Model, source: Source) -> PreTrainedModel:
-    """The stock class that the export is for, without weights."""
+    """Build the Hugging Face class that the export is for, without weights."""
     config = copy.deepcopy(model.base.config)
     config.num_labels = 1
     config.get_text_config().pad_token_id = source.tokenizer.pad_token_id
@@ -71,7 +71,7 @@ def empty_classifier(model: Model, source: Source) -> PreTrainedModel:
 
 
 def make_head(classifier: PreTrainedModel, source: Source, seed: int) -> nn.Linear:
-    """A new one, unless --model is a reward model already."""
+    """Make the reward head: a new one, unless --model is a reward model already."""
     torch.manual_seed(seed)
     head = nn.Linear(classifier.score.in_features, 1, bias=False)
     nn.init.normal_(head.weight, std=0.02)
@@ -95,7 +95,7 @@ def evaluate(engine: Engine, head: nn.Linear, pairs: Sequence[Example], cfg: Con
 def main(cfg: Config) -> None:
     encoder = Encoder.of(cfg)
     source = encoder.source
-    if encoder.tokenizer.pad_token is None:  # the stock class needs one to score a batch
+    if encoder.tokenizer.pad_token is None:  # the Hugging Face class needs one to score a batch
         encoder.tokenizer.pad_token = encoder.tokenizer.eos_token
     data = ChatData(cfg, encoder, partial(example_of, encoder=encoder))
     run = Run.open("reward_model", cfg, source, data)

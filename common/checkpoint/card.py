@@ -30,7 +30,7 @@ def may_replace(folder: Path) -> bool:
 
 
 def _without_folders(word: str) -> str:
-    """A card is published, and a path says much about a machine. A hub name stays."""
+    """Strip the folders from an argument, since a card is published and paths reveal much. A hub name stays."""
     flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
     is_hub_name = _HUB_NAME.fullmatch(value) and not Path(value.partition("/")[0]).exists()
     return word if is_hub_name else flag + equals + _FOLDERS.sub("", value)

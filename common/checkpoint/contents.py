@@ -1,4 +1,4 @@
-"""What a checkpoint holds: the model as stock readers know it, and beside it all else that a resume needs.
+"""What a checkpoint holds: the model in Hugging Face's format, and beside it all else that a resume needs.
 
 Tensors are whole and go by name, so any engine on any number of ranks can resume them. An index says which file has
 which. Nothing is pickled. docs/resume.md has the format.
@@ -35,7 +35,7 @@ _MODEL_FILES, _TRAINING_FILES = "model-{:05d}.safetensors", TRAINING + "/tensors
 
 
 def _state_as_json(value: object, name: str) -> Any:
-    """A recipe's state, such that a resume gets back exactly this, or else an error. `name` says where it stands."""
+    """Encode a recipe's state as JSON that a resume gets back exactly, or raise an error that calls it `name`."""
     if isinstance(value, dict):
         for key in value:
             require(isinstance(key, str), f"cannot save {name}: a resume would turn its key {key!r} into a string")
@@ -57,13 +57,13 @@ def state_from_json(value: Any) -> Any:
 
 
 def _of_first_rank(tensor: Tensor) -> Shard:
-    """For a tensor of which every rank has its own, such as a running mean."""
+    """Make a shard that only the first rank fills, for a tensor that differs by rank, such as a running mean."""
     shard = Shard.whole(tensor)
     return shard if join().is_main else shard._replace(values=shard.values[:0])
 
 
 def _encode(name: str, value: object, entries: dict[str, Entry]) -> object:
-    """Optimizer state as JSON, with its tensors added to `entries` under names that start with `name`."""
+    """Encode optimizer state as JSON, and add its tensors to `entries` under names that start with `name`."""
     if isinstance(value, Tensor | Shard):
         entries[name] = Entry(_TRAINING_FILES, name, value if isinstance(value, Shard) else _of_first_rank(value))
         return {"tensor": name}
@@ -76,20 +76,20 @@ def _encode(name: str, value: object, entries: dict[str, Entry]) -> object:
 
 
 def engines_of(engine: Engine, prefix: str = "") -> dict[str, Engine]:
-    """The engine and those among its extras, each under the prefix that its names get."""
+    """Collect the engine and its extra engines, each under the prefix that its tensors' names get."""
     found = {prefix: engine}
-    for name, companion in engine.extra_engines.items():
-        found |= engines_of(companion, f"{prefix}{name}.")
+    for name, extra_engine in engine.extra_engines.items():
+        found |= engines_of(extra_engine, f"{prefix}{name}.")
     return found
 
 
 def tensors_of(engine: Engine) -> dict[str, tuple[Engine, str]]:
-    """For every tensor, its engine and its name there."""
+    """Map every tensor's full name to its engine and its name in that engine."""
     return {prefix + name: (one, name) for prefix, one in engines_of(engine).items() for name in one.shapes}
 
 
 def changing(engine: Engine) -> list[str]:
-    """What a resume restores: all but the stock parameters that are still as they were loaded."""
+    """List the tensors that a resume restores: all but the Hugging Face parameters that are still as loaded."""
     names = []
     for prefix, one in engines_of(engine).items():
         as_loaded = set(one.hf_names).intersection(one.parameters).difference(one.trained, one.written)
@@ -107,7 +107,7 @@ def _counters(engine: Engine) -> dict[str, float]:
 
 
 def _weights(engine: Engine, keys: Mapping[str, str]) -> dict[str, Entry]:
-    """The model's lie where stock readers look, and the recipe's own where an export has them."""
+    """Give each weight a file: the model's where Hugging Face looks, and the recipe's own where an export has them."""
     is_adapter = engine.inner is not None and parts.is_adapted(engine.inner.lm)
     places = {name: (ADAPTER_WEIGHTS if is_adapter else _MODEL_FILES, key) for name, key in keys.items()}
     for name in changing(engine):
@@ -125,7 +125,7 @@ def _weights(engine: Engine, keys: Mapping[str, str]) -> dict[str, Entry]:
 
 
 def _unloaded(model: Model) -> dict[str, Entry]:
-    """The weights that came with the model and that its class does not load. The first rank has them."""
+    """Make entries for the weights that came with the model but that its class does not load. Rank 0 holds them."""
     held = {key: lazy.whole(tensor) for key, tensor in parts.unloaded(model.lm).items() if join().is_main}
     kinds = join().on_main(lambda: {key: (tensor.shape, tensor.dtype) for key, tensor in held.items()})
     shards = {
@@ -170,8 +170,8 @@ def save(
             "group": _encode(f"group/{name}", backend.optimizers.group_state(parameter), entries),
             "attributes": _encode(f"attribute/{name}", backend.optimizers.attribute_state(optimizer), entries),
         }
-    companions = {prefix: _counters(one) for prefix, one in engines_of(engine).items() if prefix}
-    counters = {"step": step, **_counters(engine), "companions": companions, "bf16": is_bf16(engine)}
+    extra_counters = {prefix: _counters(one) for prefix, one in engines_of(engine).items() if prefix}
+    counters = {"step": step, **_counters(engine), "companions": extra_counters, "bf16": is_bf16(engine)}
     contents = {"weights": changing(engine), "attached": list(attached), "optimizer": optimizer_state}
     own = {"recipe": _state_as_json(state.get("recipe", {}), "run.state")}
     as_of_now = json.dumps({**counters, **state, **own, **contents})

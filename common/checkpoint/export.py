@@ -28,12 +28,12 @@ Convert = Callable[[nn.Module, Path], PreTrainedModel]
 
 
 def _of_other_class(model: Model) -> list[str]:
-    """The extras that the class of `stored_config` has a place for."""
+    """List the extras that the class of `stored_config` has a place for."""
     return parts.beside_body(parts.empty_model(model.stored_config)) if model.stored_config else []
 
 
 def file_keys(engine: Engine) -> dict[str, str]:
-    """The tensors that the model's own files hold, and their keys there.
+    """Map the tensors that the model's own files hold to their keys there.
 
     An adapter's file also gets the base weights that are trained or written, or that the adapter came with.
     """
@@ -50,41 +50,41 @@ def file_keys(engine: Engine) -> dict[str, str]:
 
 
 def _unexpected_keys(engine: Engine, model: Model) -> list[str]:
-    """The tensors that a stock reader would not find, or would have no place for."""
+    """List the tensors that the Hugging Face class would not find, or would have no place for."""
     shapes = {name: engine.shapes[name] for name in engine.hf_names}
-    if parts.is_adapted(model.lm):  # which goes on the base model as it was loaded
+    if parts.is_adapted(model.lm):  # an adapter goes on the base model as it was loaded
         adapter = parts.adapter_keys(model.lm, engine.hf_names)
         loaded = {parts.unadapted(name): shape for name, shape in model.loaded_shapes.items()}
         return [name for name in shapes if name not in adapter and loaded.get(parts.unadapted(name)) != shapes[name]]
     with torch.device("meta"):
-        stock = parts.stored_tensors(type(model.base)(copy.deepcopy(model.base.config)))
-    return sorted({name for name, _ in shapes.items() ^ {(name, x.shape) for name, x in stock.items()}})
+        hf_tensors = parts.stored_tensors(type(model.base)(copy.deepcopy(model.base.config)))
+    return sorted({name for name, _ in shapes.items() ^ {(name, x.shape) for name, x in hf_tensors.items()}})
 
 
 def check_exportable(engine: Engine) -> None:
-    """Stock readers would drop a weight that a recipe has put inside the stock model."""
+    """Refuse a weight that a recipe has put inside the Hugging Face model, since loading the export would drop it."""
     unexpected_keys = _unexpected_keys(engine, engine.inner) if engine.inner and engine.reshaped else []
     require(
         not unexpected_keys,
-        f"the model could not be exported: {', '.join(unexpected_keys[:3])} would not load into its stock class. "
-        "Pass modules of your own to the Engine as extras=",
+        f"the model could not be exported: {', '.join(unexpected_keys[:3])} would not load into its Hugging Face "
+        "class. Pass modules of your own to the Engine as extras=",
     )
 
 
 def is_bf16(engine: Engine) -> bool:
-    """Whether the run or its starting model is in bf16. A server would round an fp32 export of it to nearest."""
+    """Say whether the run or its starting model is in bf16. A server would round an fp32 export of it to nearest."""
     source = engine.inner and engine.inner.source
     return engine.dtype == torch.bfloat16 or bool(source and engine.world.on_main(lambda: source.was_bf16))
 
 
 def name_base(model: Model) -> None:
-    """Let an adapter's config name the base where it is now, which may be its run's own copy."""
+    """Point an adapter's config at where its base is now, which may be its run's own copy."""
     if model.source and parts.is_adapted(model.lm):
         model.lm.peft_config["default"].base_model_name_or_path = model.source.base
 
 
 def extra_place(name: str) -> tuple[str, str]:
-    """A file for each of the recipe's own: a module's holds its state dict, and a tensor's holds it under its name."""
+    """Return an extra tensor's file and key: a module's file holds its state dict, and a lone tensor has its own."""
     owner, _, key = name.partition(".")
     return f"{owner}.safetensors", key or owner
 
@@ -125,7 +125,7 @@ def _restore_base(model: Model, source: Source, held: Collection[str]) -> None:
 def _export_model(
     engine: Engine, folder: Path, dtype: torch.dtype, convert: Convert | None, tokenizer: PreTrainedTokenizerBase
 ) -> None:
-    """Every rank takes the same steps, because reading a weight is a collective."""
+    """Write the whole model, with any adapter merged. All ranks take every step, since a read is a collective."""
     module = engine.lazy_copy()
     model = find_model(module)
     assert model
@@ -141,9 +141,9 @@ def _export_model(
     elif model.source:
         model.lm = with_towers(model.lm, model.source, engine.world)
     lazy.cast(module, dtype)
-    stock = set(model.lm.parameters())
+    hf_parameters = set(model.lm.parameters())
     for parameter in module.parameters():
-        if parameter not in stock:  # now, so that a failure in `convert` cannot leave the ranks out of step
+        if parameter not in hf_parameters:  # now, so that a failure in `convert` cannot leave the ranks out of step
             parameter.data = lazy.whole(parameter)
     with tempfile.TemporaryDirectory() as scratch:
         lm = convert(module, Path(scratch)) if convert else model.lm
@@ -185,7 +185,7 @@ def _write_on_main(engine: Engine, write: Callable[[], None], values: Iterator[o
 def export_weights(
     engine: Engine, folder: Path, dtype: torch.dtype, merge: bool = False, convert: Convert | None = None
 ) -> set[str]:
-    """The model or its adapter. Returns the tensors that the folder now stands for. All ranks call this."""
+    """Write the model or its adapter, and return the names of the tensors that it covers. All ranks call this."""
     model = engine.inner
     if model is None:
         _export_module(engine, folder, dtype)
@@ -201,9 +201,9 @@ def export_weights(
 def export(
     engine: Engine, folder: Path, dtype: torch.dtype, merge: bool = False, convert: Convert | None = None
 ) -> None:
-    """The same, and the recipe's own tensors in `extras/`."""
+    """Write the model or its adapter, and the recipe's own tensors and extra engines in `extras/`."""
     written = export_weights(engine, folder, dtype, merge, convert)
     extras = {name: engine.read(name).cpu() for name in engine.shapes if name not in written}
     engine.world.on_main(lambda: save_extras(extras, folder))
-    for name, companion in engine.extra_engines.items():
-        export(companion, folder / EXTRAS / name, dtype, merge)
+    for name, extra_engine in engine.extra_engines.items():
+        export(extra_engine, folder / EXTRAS / name, dtype, merge)

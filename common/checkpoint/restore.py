@@ -1,4 +1,4 @@
-"""From a checkpoint back into an engine. Each rank reads its own part of a tensor, if all see the files."""
+"""From a checkpoint back into an engine. Each rank reads its own shard of a tensor, if all see the files."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -18,7 +18,7 @@ from onepan.weights import lazy, tensor_files
 
 
 def as_format_2(folder: Path, state: dict[str, Any], engine: Engine, changing: list[str]) -> dict[str, Any]:
-    """It has AdamW's moments and no index, and names a parameter by its path in the engine's module."""
+    """Upgrade a format 1 state, which has AdamW's moments and no index, and names parameters by their module paths."""
     file_of = {key: file for file in state["files"] for key in tensor_files.contents(folder / file)}
     name_of = {old: name for name, path in engine.paths.items() for old in (parts.in_text_class(path), path)}
     towers = tuple(f".{name}." for name in parts.towers(engine.inner.base)) if engine.inner else ()
@@ -54,7 +54,7 @@ def restore(out: Path, state: dict[str, Any], engine: Engine, weights_only: bool
         state = world.on_main(lambda: as_format_2(folder, state, engine, changing(engine)))
     tensors, optimized, weights = tensors_of(engine), optimized_of(engine), set(state["weights"])
     unknown = weights.difference(tensors)
-    lacking = set(changing(engine)) - weights - engine.written  # those are as the recipe has just made them
+    lacking = set(changing(engine)) - weights - engine.written  # `written` weights stay as the recipe just made them
     differing = sorted(unknown | lacking | set(state["optimizer"]).symmetric_difference(optimized))
     require(not differing, f"{folder} holds other weights than this model trains, such as {differing[:2]}")
     for name, (backend, parameter) in optimized.items():
@@ -85,7 +85,7 @@ def restore(out: Path, state: dict[str, Any], engine: Engine, weights_only: bool
             owner.write(own_name, value)
     for name, (backend, parameter) in () if weights_only else optimized.items():
         stored = state["optimizer"][name]
-        own_state = {  # the backend reads its own part of each tensor
+        own_state = {  # the backend reads its own shard of each tensor
             key: read(value["tensor"]) if isinstance(value, dict) and "tensor" in value else _decode(value, read)
             for key, value in stored["state"]["dict"].items()
         }

@@ -28,7 +28,7 @@ def wait_for_all() -> None:
 
 
 class Save:
-    """All ranks make it, `start` it, and later `wait` for it."""
+    """One checkpoint being written. All ranks make it, `start` it, and later `wait` for it."""
 
     def __init__(self, out: Path, step: int) -> None:
         self.out, self.step, self.group = out, step, cpu_group()

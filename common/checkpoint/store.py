@@ -18,7 +18,7 @@ from onepan.group import ALONE, Group
 FORMAT = 2
 PARTIAL = ".checkpoint.partial"
 TRAINING = "training"  # the folder for what only a resume needs
-# What is ours in a folder whose STATE cannot be read.
+# The files that onepan has written in a folder whose STATE cannot be read.
 _TENSOR_FILES = ("tensors-[0-9]*.safetensors", "model-[0-9]*.safetensors", "training/tensors-[0-9]*.safetensors")
 
 
@@ -27,7 +27,7 @@ def _names(folder: Path) -> list[str]:
 
 
 def remove(folder: Path) -> None:
-    """Whatever else someone has put in the folder stays. STATE goes last, so that a kill leaves the list behind."""
+    """Delete a checkpoint, but no file that someone has added. STATE lists the files, so it goes last."""
     ours = {str(path.relative_to(folder)) for pattern in _TENSOR_FILES for path in folder.glob(pattern)}
     with suppress(FileNotFoundError, ValueError, KeyError):
         state = json.loads((folder / STATE).read_bytes())
@@ -44,7 +44,7 @@ def remove(folder: Path) -> None:
 
 
 def begin(out: Path, sign: Path) -> None:
-    """`sign` is a new name in the scratch folder, by which a rank can tell whether it sees that folder."""
+    """Make an empty scratch folder with the file `sign`, by which a rank can tell whether it sees that folder."""
     discard(out)
     (out / PARTIAL).mkdir()
     sign.touch()
@@ -78,7 +78,7 @@ def commit(out: Path, state: dict[str, Any], keep: int | None, spared: int | Non
 
 
 def holds(folder: Path, state: dict[str, Any]) -> bool:
-    """Whether this rank sees the checkpoint that the first rank has read `state` from."""
+    """Say whether this rank sees the checkpoint that the first rank has read `state` from."""
     with suppress(OSError, ValueError, KeyError):
         return json.loads((folder / STATE).read_bytes())["files"] == state["files"]
     return False
@@ -106,7 +106,7 @@ def _state(folder: Path) -> dict[str, Any]:
 
 
 def verified(folder: Path, world: Group = ALONE, model_only: bool = False) -> dict[str, Any]:
-    """Its state, if its tensor files are all there and unchanged. The ranks that see them share the reading."""
+    """Return a checkpoint's state, if its tensor files are all intact. The ranks that see them share the reading."""
     state = world.on_main(partial(_state, folder))
     readers = [rank for rank, sees in enumerate(world.gather(world.is_main or holds(folder, state))) if sees]
 
@@ -122,7 +122,7 @@ def verified(folder: Path, world: Group = ALONE, model_only: bool = False) -> di
 
 
 def newest(out: Path, world: Group = ALONE, model_only: Container[int] = ()) -> dict[str, Any] | None:
-    """The state of the newest intact checkpoint after step 0. At the steps `model_only`, TRAINING may be missing."""
+    """Return the state of the newest intact checkpoint after step 0. At `model_only` steps, TRAINING may be gone."""
     for step, folder in world.on_main(lambda: checkpoints(out)):
         try:
             return {**verified(folder, world, step in model_only), "step": step} if step else None
@@ -132,5 +132,5 @@ def newest(out: Path, world: Group = ALONE, model_only: Container[int] = ()) -> 
 
 
 def has_weights(out: Path) -> bool:
-    """Whether any checkpoint after step 0, intact or not, holds some."""
+    """Say whether any checkpoint after step 0, intact or not, holds weights."""
     return any(step and any(folder.glob("*.safetensors")) for step, folder in checkpoints(out))

@@ -30,7 +30,7 @@ def receive(module: nn.Module, world: World, parameters: Sequence[nn.Parameter])
 
 
 def readable_everywhere(model: nn.Module, world: World) -> set[nn.Parameter]:
-    """Those of which each rank can read its own shard: all see their file, and none has changed them."""
+    """Find the parameters whose shards each rank can read itself: all see the file, and none has changed the values."""
     mine = [isinstance(parameter, LazyParameter) and parameter.read is not None for parameter in model.parameters()]
     return {parameter for parameter, *votes in zip(model.parameters(), *world.gather(mine)) if all(votes)}
 
@@ -45,12 +45,12 @@ def is_like(value: object, shape: torch.Size) -> bool:
 
 def squared_norm(gradients: Sequence[Tensor]) -> float:
     # A CPU sums one long fp32 vector in sequence, and loses three digits on an embedding matrix.
-    pieces = [piece for g in gradients for piece in (g.flatten().split(2**16) if g.is_cpu else [g])]
-    return float(torch.stack(torch._foreach_norm(pieces)).double().square().sum()) if pieces else 0.0
+    chunks = [chunk for g in gradients for chunk in (g.flatten().split(2**16) if g.is_cpu else [g])]
+    return float(torch.stack(torch._foreach_norm(chunks)).double().square().sum()) if chunks else 0.0
 
 
 def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
-    """This rank's part of each. An idle expert gets zeros, so it decays and coasts under every engine."""
+    """Return this rank's gradient shards. Idle experts get zeros, so decay and momentum apply under every engine."""
     for parameter in parameters:
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
@@ -58,7 +58,10 @@ def gradients_of(parameters: Sequence[Tensor]) -> list[Tensor]:
 
 
 class Backend(ABC):
-    """Weights that are no longer unread get the first rank's values. `extras` are trained, and whole everywhere."""
+    """A model spread over the ranks. Weights that are no longer lazy get the first rank's values.
+
+    `extras` are trained too, and stay whole on every rank.
+    """
 
     sharded = False  # whether a rank holds only part of the weights
     optimizers: Optimizers
@@ -97,14 +100,14 @@ class Backend(ABC):
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        """Around each pass. The masters are rounded only if they have changed, so once an update."""
+        """Wrap a forward or backward pass. The masters are rounded only if they have changed, so once an update."""
         if self.dtype != torch.float32 and self._versions != (versions := [p._version for p in self._masters]):
             self._round_masters()
             self._versions = versions
         yield
 
     def deferred_sync(self) -> AbstractContextManager[object]:
-        """Around each micro-batch but the last."""
+        """Put off the gradient sync. The engine wraps each micro-batch but the last in this."""
         return nullcontext()
 
     def backward(self, loss: Tensor, loss_scale: float) -> None:
@@ -142,25 +145,25 @@ class Backend(ABC):
             optimizer.step()
 
     def read(self, tensor: Tensor) -> Tensor:
-        """A whole master weight. Here and below, all ranks call together."""
+        """Return a whole master weight. All ranks call this method, and those below, together."""
         return tensor.detach()
 
     @torch.no_grad()
     def write(self, tensor: Tensor, value: Tensor) -> None:
-        """If `value` is unread, a backend reads only what this rank holds."""
+        """Set a master weight. If `value` is lazy, a backend reads only this rank's shard."""
         tensor.copy_(whole(value))
 
     def shard(self, tensor: Tensor) -> Shard:
-        """This rank's part of a master weight."""
+        """Return this rank's shard of a master weight."""
         return Shard.whole(tensor)
 
     def state_shards(self, parameter: Tensor) -> State:
-        """As `read_state`, with this rank's Shard in place of each tensor of the parameter's shape."""
+        """Return what `read_state` does, with this rank's Shard in place of each tensor of the parameter's shape."""
         state = self.read_state(parameter)
         return state | {key: Shard.whole(value) for key, value in state.items() if is_like(value, parameter.shape)}
 
     def read_state(self, parameter: Tensor) -> State:
-        """The optimizer's state for one parameter, as it would be in one process."""
+        """Return the optimizer's state for one parameter, as it would be in one process."""
         optimizer, _ = self.optimizers.param_groups[parameter]
         return dict(optimizer.state.get(parameter, {}))
 
@@ -169,7 +172,7 @@ class Backend(ABC):
         optimizer.state[parameter] = self._placed(parameter, state, local(parameter).device)
 
     def _placed(self, parameter: Tensor, state: State, device: torch.device) -> State:
-        """torch keeps a step count on the host, unless the update is one kernel."""
+        """Move optimizer state to the device. torch keeps a step count on the host, unless the update is one kernel."""
         _, group = self.optimizers.param_groups[parameter]
         on_host = () if group.get("fused") or group.get("capturable") else ("step",)
         tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}

@@ -52,7 +52,7 @@ class DDP(Backend):
             )
 
     def _left_in_fp32(self, model: nn.Module) -> set[nn.Parameter]:
-        """In fp16, also the embeddings and vectors. They keep the residual stream in fp32, where it cannot overflow."""
+        """Find the weights that stay in fp32. In fp16, embeddings and vectors do, so the residuals cannot overflow."""
         if self.dtype != torch.float16:
             return self.in_fp32 if self.dtype == torch.bfloat16 else set(model.parameters())
         embeddings = {p for m in model.modules() if isinstance(m, nn.Embedding) for p in m.parameters()}
@@ -69,7 +69,7 @@ class DDP(Backend):
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        """Inside, the modules hold the rounded weights in place of the masters."""
+        """Give the modules the rounded weights in place of the masters, until the block ends."""
         before = [module._parameters[name] for module, name, _ in self._slots]
         try:
             with super().computing():

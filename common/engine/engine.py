@@ -66,7 +66,7 @@ class Engine:
         self.inner = find_model(model)
         self.micro_tokens = cfg.micro_tokens
         self.dtype = compute_dtype(cfg.dtype, self.world.device)
-        self.updates = 0  # those applied
+        self.updates = 0  # optimizer steps that were applied
         self.writes = 0  # calls of `write`, the other way in which weights change
         self.skips = 0
         self.written: set[str] = set()  # frozen parameters that have been changed, and which are therefore saved
@@ -86,7 +86,7 @@ class Engine:
             require(self.inner.tree or not self.tree, f"{type(model).__name__} needs the prefix tree")
         self._name_tensors()
         self._prepare(trains=make_optimizer is not None)
-        # The modules as they are before a backend changes them, without weights: the frame of every whole copy.
+        # The modules as they are before a backend changes them, without weights: the skeleton of every whole copy.
         self._skeleton = copy.deepcopy(model, {id(p): nn.Parameter(torch.empty(0), False) for p in model.parameters()})
         if cfg.compile:
             from onepan.model.compiling import compile_blocks
@@ -97,9 +97,9 @@ class Engine:
         self.parameters = self._parameters()
 
     def _name_tensors(self) -> None:
-        """The stock model's tensors keep its own names. The recipe's are named by the way to them."""
-        stock = self.inner.base if self.inner else None
-        prefix = next((f"{path}." for path, module in self.model.named_modules() if module is stock), "?")
+        """Name the tensors: the Hugging Face model's keep their own names, and the recipe's get their module paths."""
+        hf_model = self.inner.base if self.inner else None
+        prefix = next((f"{path}." for path, module in self.model.named_modules() if module is hf_model), "?")
         in_model, in_extras = parts.stored_tensors(self.model), parts.stored_tensors(self.extras)
         self.paths = {path.removeprefix(prefix): path for path in in_model}
         self.hf_names = [name for name, path in self.paths.items() if path.startswith(prefix)]
@@ -162,7 +162,7 @@ class Engine:
 
     @property
     def tree(self) -> bool:
-        """Whether a micro-batch is a prefix tree, or padded rows."""
+        """Whether a micro-batch is a prefix tree, rather than padded rows."""
         return getattr(self.model, "tree", self.inner is not None and self.inner.tree)
 
     def autocast(self) -> torch.autocast:
@@ -180,7 +180,7 @@ class Engine:
         return result
 
     def has_diverged(self) -> bool:
-        """Whether the last micro-batch now gives NaN, huge values, or an overflow's zeros. All ranks call this."""
+        """Say whether the last micro-batch now gives NaN, huge values, or an overflow's zeros. All ranks call this."""
         if not self._last_call:
             return False
         with self.reading():
@@ -208,7 +208,7 @@ class Engine:
         return self.forward(*args, method=function)
 
     def logits(self, batch: Batch) -> Callable[[slice], Tensor]:
-        """A teacher's view: a function that gives the logits of the batch's targets `at`."""
+        """Return a function that gives the logits of the batch's targets `at`, as a teacher needs to."""
         return self.forward(batch, method="logits")
 
     def _set_mode(self, training: bool) -> None:
@@ -217,7 +217,7 @@ class Engine:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """No dropout and no gradients. An update that is under way goes on afterwards."""
+        """Turn off dropout and gradients inside the block. An update that is under way goes on afterwards."""
         self._set_mode(training=False)
         try:
             yield
@@ -237,7 +237,7 @@ class Engine:
         return [Batch([examples[n] for n in indices], indices, self.world.device, examples) for indices in mine]
 
     def accumulate(self, examples: Sequence[Example], padded: bool = False) -> Iterator[Batch]:
-        """Give this rank's micro-batches of an update. Every rank passes all examples, and runs each batch it gets.
+        """Yield this rank's micro-batches of an update. Every rank passes all examples, and runs each batch it gets.
 
         With `padded`, --micro-tokens counts a batch as padded rows, for a call that shares no tokens.
         """
@@ -254,16 +254,16 @@ class Engine:
             self._in_update = False
 
     def evaluate(self, examples: Sequence[Example], padded: bool = False) -> Iterator[Batch]:
-        """The same, without dropout or gradients."""
+        """Yield this rank's micro-batches as `accumulate` does, but without dropout or gradients."""
         with self.reading():
             yield from self._batches(examples, padded)
 
     def collect(self, found: Sequence[tuple[Batch, Tensor]]) -> list[list[float]]:
-        """From this rank's batches, each with a value per target, to a list per example of all ranks' batches."""
+        """Gather all ranks' values as a list per example. `found` has this rank's batches and a value per target."""
         mine: dict[int, list[float]] = {}
         for batch, values in found:
-            pieces = values.detach().cpu().split([example.n_targets for example in batch.examples])
-            mine |= {index: piece.tolist() for index, piece in zip(batch.indices, pieces)}
+            per_example = values.detach().cpu().split([example.n_targets for example in batch.examples])
+            mine |= {index: own.tolist() for index, own in zip(batch.indices, per_example)}
         return self.world.in_order(mine)
 
     def backward(self, loss: Tensor) -> None:
@@ -311,15 +311,15 @@ class Engine:
         return self.model.get_buffer(self.paths[name]) if name in self.paths else self.extras.state_dict()[name]
 
     def read(self, name: str) -> Tensor:
-        """A whole weight, in fp32 if it is trained; it may be the live one. All ranks must call this together."""
+        """Return a whole weight, in fp32 if it is trained; it may be the live one. All ranks call this together."""
         return self.backend.read(self._tensor(name))
 
     def shard(self, name: str) -> Shard:
-        """This rank's part of what `read` would give."""
+        """Return this rank's shard of what `read` would give."""
         return self.backend.shard(self._tensor(name))
 
     def write(self, name: str, value: Tensor) -> None:
-        """The reverse of `read`. All ranks pass the same value."""
+        """Set a whole weight, the reverse of `read`. All ranks pass the same value."""
         tensor = self._tensor(name)
         if not tensor.requires_grad and tensor.dtype in LOST_BITS and value.dtype == torch.float32:
             value = rounded(lazy.whole(value).expand(self.shapes[name]), tensor.dtype, name)
@@ -330,7 +330,7 @@ class Engine:
             self.written.add(name)
 
     def whole_copy(self, names: Sequence[str], device: torch.device | None, dtype: torch.dtype) -> nn.Module:
-        """A plain, unsharded copy of the model with the named weights. A rank that passes no device only helps."""
+        """Make a plain, unsharded copy of the model with the named weights. A rank with no `device` keeps none."""
         model = self._empty_copy()
         parameters, in_fp32 = dict(model.named_parameters()), parts.kept_in_fp32(model, dtype)
         for name in names:
@@ -342,7 +342,7 @@ class Engine:
         return model.to(device).eval()
 
     def lazy_copy(self) -> nn.Module:
-        """A plain copy on the CPU, in fp32, whose weights are gathered when they are used. All ranks must use each."""
+        """Make a plain fp32 copy on the CPU, whose weights are gathered when they are used. All ranks must use each."""
 
         def read(name: str, span: slice) -> Tensor:
             return self.read(name).flatten()[span].to("cpu", torch.float32, copy=True)
@@ -357,20 +357,20 @@ class Engine:
 
     def _empty_copy(self) -> nn.Module:
         model = copy.deepcopy(self._skeleton)
-        for ours, live in zip(model.buffers(), self.model.buffers()):  # the frame's are uninitialised on most ranks
+        for ours, live in zip(model.buffers(), self.model.buffers()):  # the skeleton's are uninitialised on most ranks
             ours.copy_(live)
         return model
 
     @contextmanager
     def gathered(self) -> Iterator[Any]:
-        """The whole model on every rank, which can then generate at its own pace."""
+        """Gather the whole model on every rank, so that each can generate at its own pace."""
         model = self.whole_copy(list(self.paths), self.world.device, self.dtype) if self.sharded else self.model
         with self.backend.computing(), self.reading(), torch.no_grad(), self.autocast():
             yield model
 
 
 def _is_varied(logits: Tensor, _: slice) -> Tensor:
-    """1 for a target whose logits make a distribution other than the uniform one, and 0 otherwise."""
+    """Return 1 for a target whose logits make a distribution other than the uniform one, and 0 otherwise."""
     logp = logits.log_softmax(-1)
     return (logp.amin(-1) < logp.amax(-1)).float()
 

@@ -34,20 +34,20 @@ class FSDP(Backend):
         return init_device_mesh(world.device.type, (self.replicas, node), mesh_dim_names=("replicate", "shard"))
 
     def _span(self, shape: torch.Size) -> slice:
-        """This rank's elements. Each shard has as many rows, until none are left."""
+        """Return the span of elements in this rank's shard. Each shard has as many rows, until none are left."""
         each = -(-shape[0] // self.mesh.size(-1)) * shape[1:].numel()
         start = each * self.mesh.get_local_rank(self.mesh.ndim - 1)
         return slice(min(start, shape.numel()), min(start + each, shape.numel()))
 
     def _read_own_rows(self, parameter: Tensor) -> None:
-        """The others are never touched, and `fully_shard` drops them."""
+        """Load only this rank's rows of the parameter. `fully_shard` drops the others, which are never touched."""
         span = self._span(parameter.shape)
         values = torch.empty(parameter.numel(), dtype=parameter.dtype, device=self.world.device)
         values[span] = part(parameter, span)
         parameter.data = values.view(parameter.shape)
 
     def _refuse_hooks(self, model: nn.Module) -> None:
-        """Gradients reach gathered copies of the parameters, so a hook on one would silently never run."""
+        """Refuse gradient hooks, which would silently never run: gradients reach the parameters' gathered copies."""
         hooked = [name for name, p in model.named_parameters() if p._backward_hooks or p._post_accumulate_grad_hooks]
         require(not hooked, f"--engine fsdp cannot run a gradient hook, as on {hooked[:2]}; use ddp or zero3")
 
@@ -87,7 +87,7 @@ class FSDP(Backend):
         return model
 
     def _round_masters(self) -> None:
-        """FSDP would round a shard to nearest in every all-gather. It gathers a rounded copy instead."""
+        """Make rounded copies of the shards for FSDP to gather, or it would round to nearest in every all-gather."""
         self._reshard()
         states = [module._get_fsdp_state() for module in self.wrapped.modules() if isinstance(module, FSDPModule)]
         states[0]._lazy_init()  # which would undo the lines below
@@ -103,7 +103,7 @@ class FSDP(Backend):
 
     @contextmanager
     def deferred_sync(self) -> Iterator[None]:
-        """Gradients are always sharded at once. Replicas, which are on other nodes, add theirs up once an update."""
+        """Sum across replicas, which are on other nodes, only once an update. Gradients are always sharded at once."""
         assert isinstance(self.wrapped, FSDPModule)
         self.wrapped.set_requires_all_reduce(self.replicas == 1)
         try:
@@ -124,7 +124,7 @@ class FSDP(Backend):
                 optimizer.step()
 
     def _step_whole(self, optimizer: Optimizer) -> None:
-        """For Muon and its like: every rank gathers one matrix at a time, updates it, and keeps its shard."""
+        """Step an optimizer such as Muon: every rank gathers one matrix at a time, updates it, and keeps its shard."""
         for group, parameter in [(g, p) for g in optimizer.param_groups for p in g["params"]]:
             whole = nn.Parameter(self.read(parameter))
             whole.grad = self.read(parameter.grad)
@@ -134,7 +134,7 @@ class FSDP(Backend):
             self.write(parameter, whole.detach())
 
     def _reshard(self) -> None:
-        """After a forward without a backward the root stays gathered, and would not see a change of its shards."""
+        """Reshard the root. After a forward without a backward it stays gathered, and would miss changed shards."""
         assert isinstance(self.wrapped, FSDPModule)
         self.wrapped.reshard()
 

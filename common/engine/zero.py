@@ -36,7 +36,7 @@ def _prepare_process() -> None:
 
 
 class _Together(torch.autograd.Function):
-    """If any of the tensors gets a gradient, the others get zeros."""
+    """An identity on several tensors. If any of them gets a gradient, the others get zeros."""
 
     @staticmethod
     def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -48,7 +48,7 @@ class _Together(torch.autograd.Function):
 
 
 def _tie_outputs(module: nn.Module, inputs: object, output: object) -> object:
-    """ZeRO hangs unless every rank's backward pass takes the same way, whichever outputs its loss has used."""
+    """Give all outputs a gradient, whichever the loss uses. ZeRO hangs unless all ranks' backward passes are alike."""
     leaves, structure = pytree.tree_flatten(output)
     trained = [n for n, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
     if len(trained) < 2:
@@ -78,7 +78,7 @@ class ZeRO(Backend):
             "managed_gradient_accumulation": False,  # an update has as many micro-batches as its tokens need
             "gradient_clipping": 0.0,  # its norm would leave the extras out
             "zero_force_ds_cpu_optimizer": False,  # the same optimizer under every engine
-            "zero_allow_untested_optimizer": True,  # optimizers.py has tested it
+            "zero_allow_untested_optimizer": True,  # `_only_optimizer` has tested it
             "bf16": {"enabled": self.dtype == torch.bfloat16, "check_grad_overflow": True},
             "fp16": {"enabled": self.dtype == torch.float16, "loss_scale": 1.0},  # each backward sets it
             # At stage 1 this would switch DeepSpeed to another optimizer class, with another layout.
@@ -110,9 +110,7 @@ class ZeRO(Backend):
         deepspeed.init_distributed()
         self._names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self._shapes = {parameter: parameter.shape for parameter in self._names if parameter not in self._extra_set}
-        self._stashed_masters: list[
-            tuple[Tensor, Tensor]
-        ] = []  # masters and their values, while they hold rounded ones
+        self._stashed_masters: list[tuple[Tensor, Tensor]] = []  # masters and their values, while they are rounded
         whole_values = {p: p.data for p in self._names if p in self._extra_set}
         readable = readable_everywhere(model, self.world) if self.sharded else set()
         is_rounded = self.dtype != torch.float32  # DeepSpeed makes its masters from the rounded weights
@@ -160,7 +158,7 @@ class ZeRO(Backend):
         return math.hypot(float(self.zero._global_grad_norm), self._extra_norm)
 
     def _clipped_step(self) -> None:
-        """DeepSpeed calls this for each flat shard of the weights, once it knows their gradient's norm."""
+        """Clip and update one flat shard of the weights. DeepSpeed calls this once it knows the gradient's norm."""
         norm = self._norm()
         if math.isfinite(norm):
             if self._clip_factor(norm) != 1:
@@ -174,7 +172,7 @@ class ZeRO(Backend):
                     self._lend_rounded(master)
 
     def _lend_rounded(self, master: Tensor) -> None:
-        """DeepSpeed is about to round the master to nearest, so it gets a rounded one until its step ends."""
+        """Swap our rounded values into the master until DeepSpeed's step ends, or it would round to nearest."""
         members = [p for p in self.trained if self._master(p) is master]
         if members[0].dtype == torch.float32:  # stage 3 gives those that stay in fp32 a master of their own
             return
@@ -211,7 +209,7 @@ class ZeRO(Backend):
             return tensor.detach().clone()
 
     def _master(self, parameter: Tensor) -> Tensor:
-        """The flat tensor that the optimizer updates in place of this parameter and its neighbours."""
+        """Return the flat tensor that the optimizer updates in place of this parameter and its neighbours."""
         if self.sharded:
             index = self.zero.grad_position[self.zero.get_param_id(parameter)][0]
             return self.zero.fp32_partitioned_groups_flat[index]
@@ -219,13 +217,13 @@ class ZeRO(Backend):
         return group["params"][0]
 
     def _shard(self, parameter: Any, values: Tensor) -> Shard:
-        """At stage 3 each rank has an equal part of every parameter, and the last ones have padding."""
+        """Cut this rank's stage 3 shard from `values`. All ranks hold equally many, and the last ones have padding."""
         shape = self._shapes[parameter]
         start = min(parameter.ds_tensor.numel() * self.world.rank, shape.numel())
         return Shard(shape, start, values.detach()[: min(parameter.ds_tensor.numel(), shape.numel() - start)])
 
     def _within(self, flat: Tensor, parameter: Any) -> Shard:
-        """The parameter's part of its master, or of the optimizer's state for that."""
+        """Return the parameter's shard within a flat master, or within the optimizer's state for that master."""
         if self.sharded:
             return self._shard(parameter, flat[self.zero.grad_position[self.zero.get_param_id(parameter)][1] :])
         if parameter._hp_mapping is None:  # all of it is on other ranks

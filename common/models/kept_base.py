@@ -13,12 +13,12 @@ _MODEL_FILES = ("*.safetensors", "*.bin", "*.json", "*.jinja", "*.model", "*.txt
 
 
 def is_from_a_run(folder: Path) -> bool:
-    """Whether it is a run, or a checkpoint or export in one."""
+    """Say whether the folder is a run, or a checkpoint or export in one."""
     return any(path.is_file() for path in (folder / CONFIG, folder / STATE, folder / _MARK, folder.parent / CONFIG))
 
 
 def beside(adapter: Path) -> Path | None:
-    """The base that is kept in this adapter's folder, or in the run of which it is a checkpoint or an export."""
+    """Find the base that is kept in this adapter's folder, or in the run of which it is a checkpoint or an export."""
     adapter = adapter.resolve()
     is_in_run = adapter.name.startswith(("checkpoint-", "step-", "step_", "final")) and not (adapter / CONFIG).exists()
     kept = (adapter.parent if is_in_run else adapter) / FOLDER

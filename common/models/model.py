@@ -19,7 +19,7 @@ from onepan.weights.adapter_files import Lora
 
 
 def lora_of(cfg: ModelFlags, source: Source) -> Lora | None:
-    """Give the adapter that the flags ask for. A run that began without `lora_rules` keeps the one it got then."""
+    """Return the adapter that the flags ask for. A run that began without `lora_rules` keeps the one it got then."""
     if not cfg.lora_r:
         return None
     return Lora(

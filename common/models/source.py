@@ -24,7 +24,7 @@ from onepan.weights.source_files import weights_digest
 
 
 def _settings_digest(config: dict[str, Any]) -> str:
-    """Without the entries that say where the file lies, or what wrote it."""
+    """Hash a config, without the entries that say where the file lies or what wrote it."""
     about_file = ("name_or_path", "_version", "_commit_hash")
     return digest({name: value for name, value in config.items() if not name.endswith(about_file)})
 
@@ -34,13 +34,13 @@ class Source(library.Source):
     """A hub name or a folder. Everything but the weights is cheap, and can be checked before they load."""
 
     flag: str = "--model"
-    resumes: Record | None = None  # the stored run that it is for, which knows the model that it began with
+    resumes: Record | None = None  # the record of the run being resumed, which names the model that it began with
     stands_for: str | None = None  # the --model that has changed, if this is that run's own copy of it
     is_a_backbone = False  # set by code that knows what a semi-autoregressive export holds
 
     @classmethod
     def of(cls, cfg: SourceFlags) -> "Source":
-        """Give --model. For a resume, it is the one that the run began with. All ranks call this."""
+        """Return the source for --model, which on a resume is the one that the run began with. All ranks call this."""
         source = cls(cfg.model, cfg.trust_remote_code, cfg.cache_dir)
         if not isinstance(cfg, RunFlags) or cfg.overwrite:
             return source
@@ -59,7 +59,7 @@ class Source(library.Source):
         return source
 
     def pinned_commit(self, repository: str) -> str | None:
-        """Give the commit of a hub model that the resumed run began with."""
+        """Return the commit of a hub model that the resumed run began with."""
         recorded = (self.resumes or {}).get("parts", {}).values()
         return next(filter(None, (parts.get(f"commit of {repository}") for parts in recorded)), None)
 
@@ -68,7 +68,7 @@ class Source(library.Source):
         return f"{self.flag} {self.name}"
 
     def adapters_base(self) -> str:
-        """Give the copy that its run has kept, or else the one that it names, if that still has the same weights."""
+        """Return the adapter's base: the copy that its run has kept, or else the named one, if it is unchanged."""
         name = str(kept_base.beside(self.folder) or super().adapters_base())
         if not Path(name).is_absolute():
             return name
@@ -81,11 +81,11 @@ class Source(library.Source):
         return name
 
     def vocabulary_fingerprint(self) -> str:
-        """Equal for two models whose ordinary ids mean the same."""
+        """Hash the vocabulary. Two models whose ordinary ids mean the same get the same hash."""
         return vocab.fingerprint(self.tokenizer)
 
     def fingerprint(self) -> Fingerprint:
-        """Of the weights, with parts for all else that makes this the same model."""
+        """Hash the weights, and in the fingerprint's `parts` all else that makes this the same model."""
         with self.loading("config"):
             config, _ = PreTrainedConfig.get_config_dict(self.base, **self.hub)
         parts = {"config.json": _settings_digest(config)}
@@ -107,7 +107,7 @@ class Source(library.Source):
         return fingerprint
 
     def require_language_model(self, needs_head: bool = True) -> None:
-        """Refuse an export that would load as one, and give nonsense. A stored run goes on as it began."""
+        """Refuse an export that would load as a language model but give nonsense. A resumed run goes on as it began."""
         is_classifier = parts.is_classifier(self.config) or parts.base_key("score.weight") in self.adapter_keys()
         is_chunked = (self.folder / "seminat_config.json").exists() and not self.is_a_backbone
         if not self.resumes and self.seed is None:

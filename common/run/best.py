@@ -15,27 +15,27 @@ _LOWER_IS_BETTER = re.compile(r"(^|_)(loss|ppl|bits|nll|kl|entropy|error|cut_off
 
 
 def linked_step(out: Path) -> int | None:
-    """That of the checkpoint which `best` points at."""
+    """Return the step of the checkpoint that `best` points at."""
     found = re.fullmatch(r"checkpoint-(\d+)", str((out / LINK).readlink())) if (out / LINK).is_symlink() else None
     return int(found[1]) if found else None
 
 
 def comparable(lines: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """A log's evaluations since the last change to what is held out, or to how it is scored."""
+    """Select a log's evaluations since the last change to what is held out, or to how it is scored."""
     changes = [n for n, line in enumerate(lines) if line["event"] == "change" and not line.get("keeps_best")]
     return [line for line in lines[max(changes, default=0) :] if line["event"] in EVENTS]
 
 
 class Best:
-    """`figure` is the name of a held-out figure, after `min:` or `max:` if the name does not say which is better."""
+    """The best step by a held-out `metric`, whose name follows `min:` or `max:` if it does not say which is better."""
 
-    def __init__(self, figure: str) -> None:
-        stated = re.fullmatch("(min|max):(.*)", figure)
-        self.name = stated[2] if stated else figure
-        self.is_lowest = stated[1] == "min" if stated else bool(_LOWER_IS_BETTER.search(figure.rpartition("/")[2]))
+    def __init__(self, metric: str) -> None:
+        stated = re.fullmatch("(min|max):(.*)", metric)
+        self.name = stated[2] if stated else metric
+        self.is_lowest = stated[1] == "min" if stated else bool(_LOWER_IS_BETTER.search(metric.rpartition("/")[2]))
         self.step: int | None = None
         self.value = math.inf if self.is_lowest else -math.inf
-        self.waited = 0  # evaluations since
+        self.waited = 0  # evaluations since the best one
 
     def check(self, metrics: Mapping[str, Any]) -> None:
         require(metrics, "--keep-best and --patience need held-out data")
@@ -51,7 +51,7 @@ class Best:
             self.step, self.value, self.waited = step, metrics[self.name], 0
 
     def link(self, out: Path) -> None:
-        """Point `best` at its checkpoint. Anything else of that name is someone's own."""
+        """Point the link `best` at its checkpoint. A file or folder of that name is the user's, and stays."""
         path, scratch = out / LINK, out / f".{LINK}.partial"
         if self.step is not None and (path.is_symlink() or not path.exists()):
             with suppress(OSError):  # some cluster file systems have no links
@@ -65,22 +65,22 @@ class Best:
 
 
 class Goal:
-    """Thresholds that an evaluation must all reach, each given as FIGURE=VALUE. A loss reaches one from above."""
+    """Thresholds that an evaluation must all reach, each given as METRIC=VALUE. A loss reaches one from above."""
 
     def __init__(self, rules: Sequence[str]) -> None:
-        self._bars: list[Best] = []
+        self._goals: list[Best] = []
         for rule in rules:
             name, _, value = rule.rpartition("=")
-            bar = Best(name)
+            goal = Best(name)
             with suppress(ValueError):
-                bar.value = float(value)
-            require(name and math.isfinite(bar.value), "--stop-at takes FIGURE=VALUE, such as reward=0.9")
-            self._bars.append(bar)
+                goal.value = float(value)
+            require(name and math.isfinite(goal.value), "--stop-at takes METRIC=VALUE, such as reward=0.9")
+            self._goals.append(goal)
 
     def is_reached_by(self, metrics: Mapping[str, Any]) -> bool:
         require(
-            all(bar.name in metrics for bar in self._bars), f"--stop-at: an evaluation has only {', '.join(metrics)}"
+            all(goal.name in metrics for goal in self._goals), f"--stop-at: an evaluation has only {', '.join(metrics)}"
         )
-        return bool(self._bars) and all(
-            bar.is_beaten_by(metrics) or metrics[bar.name] == bar.value for bar in self._bars
+        return bool(self._goals) and all(
+            goal.is_beaten_by(metrics) or metrics[goal.name] == goal.value for goal in self._goals
         )

@@ -11,7 +11,7 @@ _OF_THE_OPTIMIZER = _OF_THE_SCHEDULE | {"weight_decay", "betas", "eps", "max_gra
 
 
 class Change(NamedTuple):
-    name: str  # of the flag, for --allow-change; empty for a change that needs no leave
+    name: str  # of the flag, for --allow-change; empty for a change that needs no permission
     text: str
     is_edit: bool = False  # whether the user expects another result from it, though a resume accepts it
     keeps_best: bool = False  # whether later evaluations can still be compared with earlier ones
@@ -32,7 +32,7 @@ def _recipe(before: Record, now: Record) -> Iterator[Change]:
 
 
 def _input(name: str, before: Record, now: Record) -> Change:
-    """For a fingerprint that differs."""
+    """Describe the change to an input whose fingerprint differs."""
     flag = name.partition(".")[0]
     old, new = before["fingerprints"].get(name), now["fingerprints"].get(name)
     old_files, new_files = (record.get("files", {}).get(flag) for record in (before, now))
@@ -60,7 +60,7 @@ def _inputs(before: Record, now: Record) -> Iterator[Change]:
 
 
 def _settings(before: Record, now: Record, defaults: Record, may_change: Collection[str]) -> Iterator[Change]:
-    """A flag that the run did not know behaved as its default does."""
+    """Yield the flags that have changed. A flag that the stored run did not know counts as having had its default."""
     for name, value in now["settings"].items():
         old = before["settings"].get(name, defaults.get(name))
         if name not in may_change and old != value:
@@ -75,7 +75,7 @@ def between(before: Record, now: Record, defaults: Record, may_change: Collectio
 
 
 def refusal(changes: list[Change], allowed: Collection[str]) -> str | None:
-    """Why the run cannot go on, with the way to go on all the same."""
+    """Say why the run cannot resume, and how to go on all the same. Return None if it can."""
     names = {name.lstrip("-").replace("-", "_") for name in allowed}
     refused = [change for change in changes if change.name and change.name not in names]
     if not refused:

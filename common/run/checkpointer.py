@@ -20,7 +20,7 @@ from onepan.errors import Failure
 
 
 class Checkpointer:
-    """All ranks call its methods together."""
+    """The schedule and the writer of a run's checkpoints. All ranks call its methods together."""
 
     def __init__(self, cfg: RunFlags) -> None:
         self._cfg, self._out = cfg, Path(cfg.out)
@@ -49,7 +49,7 @@ class Checkpointer:
         self._agreed_step, self._is_time = step, times > 0
 
     def signal(self, step: int) -> int:
-        """Give the signal that any rank had got by this step, or 0."""
+        """Return the signal that any rank had received by this step, or 0."""
         self._agree(step)
         return self._signal
 

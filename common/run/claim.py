@@ -21,12 +21,12 @@ class Claim(NamedTuple):
     finished: bool
     record: Record  # for CONFIG
     saved: dict[str, Any] | None = None  # the state of the checkpoint to resume from
-    changes: tuple[Change, ...] = ()  # in spite of which it resumes
+    changes: tuple[Change, ...] = ()  # the changes in spite of which the run resumes
     replaces_run: bool = False  # by --overwrite
 
 
 def _run_around(out: Path) -> Path | None:
-    """If this is a first phase, the run that has started from its export."""
+    """Find the run in the parent folder, if `out` is a first phase and that run has started from its export."""
     around = out.absolute().parent
     model = read(around / CONFIG).get("settings", {}).get("model", "") if (around / CONFIG).exists() else ""
     return around if Path(model).name == out.absolute().name else None
@@ -44,7 +44,7 @@ def _wants_export(out: Path, before: Record, now: Record, names: set[str]) -> bo
 
 
 def _earlier(out: Path) -> Record | None:
-    """The record of the run in the folder, if it has come far enough to be protected."""
+    """Read the record of the run in the folder, if it has come far enough to be protected."""
     if not (out / CONFIG).exists():
         taken = [path.name for pattern in (*_OUTPUTS, *RECORDS) for path in out.glob(pattern)]
         require(not taken, f"--out {out} holds files that a run would overwrite ({', '.join(taken[:3])})")
@@ -53,7 +53,7 @@ def _earlier(out: Path) -> Record | None:
 
 
 def _is_overwritten(out: Path, before: Record, now: Record, found: list[Change]) -> bool:
-    """A job that is queued again has --overwrite too, and must not lose what it has done."""
+    """Say whether --overwrite replaces the run. A requeued job has that flag too, and must not lose its work."""
     is_done = ((_run_around(out) or out) / DONE).exists()
     is_this_command = before["settings"] == now["settings"] and not found
     if not now["settings"].get("overwrite") or (is_this_command and not is_done):

@@ -9,15 +9,15 @@ MAKER = "onepan"  # in the PNG's metadata
 _COUNTS = ("step", "tokens", "elapsed_sec", "n")
 
 
-def plot(logs: Mapping[str, Sequence[dict[str, Any]]], path: Path, figures: Collection[str] = ()) -> None:
-    """`logs` maps each run's label to its lines. Held-out metrics are dots."""
+def plot(logs: Mapping[str, Sequence[dict[str, Any]]], path: Path, metrics: Collection[str] = ()) -> None:
+    """Draw a panel for each metric. `logs` maps each run's label to its lines. Held-out metrics are dots."""
     from matplotlib.figure import Figure
 
     panels: dict[str, dict[tuple[int, bool], list[tuple[int, float]]]] = {}
     for run, lines in enumerate(logs.values()):
         for line in lines:
             for name, value in line.items():
-                wanted = name in figures if figures else name.rpartition("/")[2] not in _COUNTS
+                wanted = name in metrics if metrics else name.rpartition("/")[2] not in _COUNTS
                 if wanted and isinstance(value, int | float):
                     curve = panels.setdefault(name, {}).setdefault((run, line["event"] != "train"), [])
                     curve.append((line["step"], value))

@@ -55,7 +55,7 @@ def clear(out: Path) -> None:
 
 
 def link_export(export: Path, other: Path) -> None:
-    """Hard links, so that each folder stays whole if the other is moved or removed."""
+    """Hard-link an export into another folder, so that each stays whole if the other is moved or removed."""
     if any(other.glob("*")) and not (other / _LINKED).exists():
         return say(f"warning: {other} is not from this run, and stays as it is")
     other.mkdir(exist_ok=True)
@@ -99,7 +99,7 @@ class Folder:
         self.world.on_main(prepare)
 
     def keep_base(self, source: Source, model_flag: str) -> None:
-        """Make the adapter one for the run's own copy of its base, if another run may change the original."""
+        """Point the adapter at the run's own copy of its base, if another run may change the original."""
         base, typed = Path(source.base), source.stands_for or model_flag
 
         def keep() -> Path | None:

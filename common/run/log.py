@@ -51,8 +51,8 @@ class Dashboard:
         except Exception as error:  # no dashboard is worth a run
             self._give_up(error)
 
-    def figures(self, section: str, step: int, figures: dict[str, Any]) -> None:
-        numbers = {f"{section}/{name}": value for name, value in figures.items() if isinstance(value, int | float)}
+    def metrics(self, section: str, step: int, metrics: dict[str, Any]) -> None:
+        numbers = {f"{section}/{name}": value for name, value in metrics.items() if isinstance(value, int | float)}
         self._send(lambda run: run.log({"step": step, **numbers}))
 
     def table(self, name: str, step: int, records: Sequence[dict[str, Any]]) -> None:
@@ -74,13 +74,13 @@ def _parsed(line: bytes, path: Path) -> Any:
 
 
 def read(path: Path) -> list[dict[str, Any]]:
-    """The complete lines of a log. A kill can leave half a line at the end."""
+    """Read the complete lines of a log. A kill can leave half a line at the end."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
     return [_parsed(line, path) for line in lines if line.strip()]
 
 
 def plain(value: Any) -> Any:
-    """As JSON can hold it: numpy's and torch's values as Python's, and null for a number that is not finite."""
+    """Convert to JSON values: numpy's and torch's become Python's, and a number that is not finite becomes None."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):
         return {name: plain(inner) for name, inner in value.items()}
@@ -94,7 +94,7 @@ def _line(record: dict[str, Any]) -> str:
 
 
 def _cut_after(path: Path, step: int) -> None:
-    """A line at a time, since a long run's samples outgrow the memory."""
+    """Drop the lines after `step`. They are read one at a time, since a long run's samples outgrow the memory."""
     with path.open("r+b") as stream:
         size = 0
         for line in stream if step else ():
@@ -130,10 +130,10 @@ class RunLog:
         with (self.out / name).open("a", encoding="utf-8") as stream:
             stream.writelines(map(_line, records))
 
-    def write(self, event: str, step: int, figures: dict[str, Any]) -> None:
-        self._append(LOG, [{"event": event, "step": step, **figures}])
+    def write(self, event: str, step: int, metrics: dict[str, Any]) -> None:
+        self._append(LOG, [{"event": event, "step": step, **metrics}])
         if self._dashboard:
-            self._dashboard.figures("train" if event == "train" else "eval", step, plain(figures))
+            self._dashboard.metrics("train" if event == "train" else "eval", step, plain(metrics))
 
     def evaluation(self, event: str, step: int, metrics: Mapping[str, float]) -> None:
         self.write(event, step, dict(metrics))

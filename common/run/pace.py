@@ -1,4 +1,4 @@
-"""How fast a run goes, and how much memory it takes. The first rank's figures stand for all."""
+"""How fast a run goes, and how much memory it takes. The first rank's metrics stand for all."""
 
 import resource
 import time
@@ -10,7 +10,7 @@ from onepan.model.cost import peak_flops
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most bytes so far: of tensors on a GPU, or else of the whole process."""
+    """Return the most bytes used so far: by tensors on a GPU, or else by the whole process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -56,7 +56,7 @@ def _sizes(source: Source, lora: Lora | None, is_quantized: bool) -> Sizes:
 
 
 def _remedy(setup: Setup, fits: Callable[[Setup], bool], remedies: Sequence[dict[str, Any]]) -> str | None:
-    """The flags of the least harmful set of remedies with which it fits."""
+    """Return the flags of the least harmful set of remedies with which the run fits."""
     for chosen in itertools.product([False, True], repeat=len(remedies)):
         changes = {name: value for one in itertools.compress(remedies, chosen[::-1]) for name, value in one.items()}
         if fits(setup._replace(**changes)):
@@ -66,7 +66,7 @@ def _remedy(setup: Setup, fits: Callable[[Setup], bool], remedies: Sequence[dict
 
 
 def _advice(setup: Setup, fits: Callable[[Setup], bool], smaller: dict[str, Callable[[Setup], bool]]) -> list[str]:
-    """`smaller`: flags that change the result, and what fits with them. Each is named, until one suffices."""
+    """List ways to fit. `smaller` maps flags that change the result to their `fits`, tried until one suffices."""
     ways = [_remedy(setup, fits, REMEDIES)]
     for change, then_fits in smaller.items():
         if (flags := _remedy(setup, then_fits, REMEDIES)) is not None:
@@ -112,7 +112,7 @@ def preview(
     require(gpus % split == 0, f"--context-parallel {split} does not divide the number of ranks, {gpus}")
     lora, sampling = lora_of(cfg, source), cfg if isinstance(cfg, SamplerFlags) else SamplerFlags()
     if lora:
-        token_ids(source, lora)  # which refuses unknown ones
+        token_ids(source, lora)  # refuses unknown tokens
     plan = plan.on(gpus)
     new_tokens = cfg.longest_sample() if samples else 0
     _say_size(plan, lengths, samples, new_tokens)

@@ -27,7 +27,7 @@ def _file(module: object) -> Path:
 
 
 def _sources(cfg: object) -> list[Path]:
-    """The file that defines the flags, and then the user's script and the modules beside them that are loaded."""
+    """List the file that defines the flags, and then the user's script and the loaded modules beside them."""
     recipe, script = _file(sys.modules.get(type(cfg).__module__)), _file(sys.modules["__main__"])
     roots = [path for path in (recipe, script) if author_of(str(path)) == "user" and not _is_shipped(path)]
     folders = {path.parent for path in roots if path.is_file()}
@@ -42,7 +42,7 @@ def _is_shipped(path: Path) -> bool:
 
 
 def _code_digests(cfg: object) -> dict[str, Any]:
-    """`onepan` is of the shared code. If it changes along with a recipe of onepan's own, that is an upgrade."""
+    """Hash the code. `onepan` is the shared code's hash: if it changes with a shipped recipe, that is an upgrade."""
     paths = _sources(cfg)
     recipe, *others = [digest(path.read_bytes().hex()) for path in paths] or [""]
     shared = digest([path.read_bytes().hex() for name in PACKAGES for path in sorted((_ROOT / name).rglob("*.py"))])
@@ -51,7 +51,7 @@ def _code_digests(cfg: object) -> dict[str, Any]:
 
 
 def keep_source(cfg: object, out: Path, step: int) -> None:
-    """An earlier version of a file stays too, under the last step that it made."""
+    """Copy the run's code to source/. An earlier version of a file stays too, named by the last step that it made."""
     for path in _sources(cfg):
         text, kept = hidden(path.read_text("utf-8", "replace")).encode(), out / SOURCE / path.name
         kept.parent.mkdir(exist_ok=True)
@@ -61,7 +61,7 @@ def keep_source(cfg: object, out: Path, step: int) -> None:
 
 
 def _given(cfg: RunFlags, settings: Record) -> Record:
-    """Give the flags that the recipe has changed, as it got them. --config has to start from those."""
+    """Return the flags that the recipe has changed, as it got them. --config has to start from those."""
     given = cfg.command_line.settings or {}
     return {name: value for name, value in given.items() if value != settings.get(name, value)}
 
@@ -71,7 +71,7 @@ def describe(recipe: str, cfg: RunFlags, plan: Plan, inputs: Mapping[str, str]) 
     settings = hidden(settings_of(cfg))
     return {
         "format": FORMAT,
-        "lora_rules": 1,  # see adapters.py
+        "lora_rules": 1,  # see `lora_of` in models/model.py
         "data_rules": int(not keeps_old_data_rules(cfg)),
         "recipe": recipe,
         **_code_digests(cfg),

@@ -148,7 +148,7 @@ class Run:
         return bool(saved)
 
     def remaining_steps(self) -> Iterator[int]:
-        """Count the updates still to do, from 1. After a signal, end the program once the step is saved.
+        """Yield the steps still to do, counted from 1. After a signal, end the program once the step is saved.
 
         Each step seeds torch anew, so no generator state needs saving.
         """
@@ -286,7 +286,7 @@ class Run:
         say(f"done: {self.out}" + (f"; {self._stopping.best}" if self._stopping.best.step is not None else ""))
 
     def close(self) -> None:
-        """Let go of the folder, the signals and any servers, without finishing."""
+        """Release the folder, the signals and any servers, without finishing."""
         engine, self._engine, self._pace = self._engine, None, None
         try:
             self.wait_for_save()

@@ -45,16 +45,16 @@ def _submit(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
 
 
 def _is_plain_lora(keys: Sequence[str]) -> bool:
-    """vLLM has no place for DoRA's magnitudes, trained rows or whole modules, so such an adapter is merged."""
+    """Say whether vLLM can load this adapter unmerged. It has no place for DoRA, trained rows or whole modules."""
     return bool(keys) and all(key.endswith((".lora_A.weight", ".lora_B.weight")) for key in keys)
 
 
 class Remote:
-    """With an `engine`, the servers get its weights as they change. Without one, they get the files of `source`."""
+    """A client of vLLM servers. They get an `engine`'s weights as they change, or else the files of `source`."""
 
     @classmethod
     def of(cls, source: Source, cfg: SamplerFlags, engine: Engine | None = None) -> "Remote":
-        """Give the engine's own, which all its samplers share, since a server holds one model at a time."""
+        """Return the engine's Remote, which all its samplers share, since a server holds one model at a time."""
         if engine is None:
             return cls(source, cfg, None)
         engine.remote = engine.remote or cls(source, cfg, engine)
@@ -86,7 +86,7 @@ class Remote:
             self._adapter = Weights(f"{OURS}adapter", str(path.resolve()))
 
     def _serve_base(self, half: torch.dtype | None) -> None:
-        """Send the base to servers that may lack it. A near relative, as from before SFT, would pass the comparison."""
+        """Send the base to servers that may lack it. A similar model, as from before SFT, would pass `_compare`."""
         source, servers = self.source, self._servers
         others = self.world.on_main(
             lambda: [(one.url, one.model["root"]) for one in servers.all if not is_base(one.model["root"], source)]
@@ -102,7 +102,7 @@ class Remote:
             servers.wanted.full = Weights(f"{OURS}base", source.base)
 
     def _connect(self) -> tuple[int, torch.dtype | None]:
-        """The servers' context, and their dtype if any has half precision."""
+        """Connect to the servers, and return their context length, and their dtype if any has half precision."""
         source, servers, config = self.source, self._servers, self.source.config.get_text_config()
         for server, shape in zip(servers.urls, _submit(servers.connect()).result()):
             ours = {name: getattr(config, name, size) for name, size in shape.items()}
@@ -115,7 +115,7 @@ class Remote:
         return servers.context, halves[0] if halves else None
 
     def _make_folder(self, cfg: SamplerFlags) -> Path:
-        """Without an engine, it is seldom needed."""
+        """Choose the folder in which the servers find weights. Without an engine, the folder is seldom needed."""
         if isinstance(cfg, RunFlags) and not cfg.sampler_folder:
             shutil.rmtree(Path(cfg.out, "sampler"), ignore_errors=True)  # what a killed run has left
             return Path(cfg.out, "sampler").resolve()
@@ -123,7 +123,7 @@ class Remote:
         return Path(cfg.sampler_folder or tempfile.gettempdir()).resolve() / f"{OURS}{uuid.uuid4().hex}"
 
     def _write(self, engine: Engine) -> None:
-        """Unless the weights are as they were."""
+        """Write the engine's weights for the servers, unless they are unchanged."""
         if self._state == (engine.updates, engine.writes):
             return
         self._state, self._count = (engine.updates, engine.writes), self._count + 1
@@ -145,7 +145,7 @@ class Remote:
             self._compare(engine)
 
     def _compare(self, engine: Engine) -> None:
-        """Each server writes a few tokens, and must give them the probabilities that the engine does."""
+        """Check that each server gives a few sampled tokens the probabilities that the engine does."""
         assert engine.inner
         servers, request = self._servers, Request(self.source.tokenizer.encode(PROBE), (0,))
         options = Options(stop=(), max_new_tokens=32, temperature=PROBE_TEMPERATURE)
@@ -163,7 +163,7 @@ class Remote:
         to_ours = gaps()
         with engine.inner.adapter_off():
             to_base = gaps() if self._sends_adapter else to_ours
-        error = UserError if self._count == 1 else ExternalFailure  # which lets the run save
+        error = UserError if self._count == 1 else ExternalFailure  # an ExternalFailure lets the run save
         for url, gap, gap_to_base in zip(servers.urls, to_ours, to_base):
             if gap > 3 * gap_to_base + LEAST_GAP:
                 raise error(f"--sampler-url {url} ignores the adapter: its samples are those of {self.source.base}")

@@ -67,22 +67,22 @@ class Sampler:
         return self.engine.updates
 
     def start(self, jobs: Sequence[Job[T]], greedy: bool = False) -> Callable[[], list[T]]:
-        """Gives a function that gives the jobs' results. A server begins at once, and the ranks when it is called."""
+        """Return a function that waits for the jobs' results. A server begins at once, and ranks when it is called."""
         return self._start(jobs, replace(self.options, temperature=0, with_entropy=False) if greedy else self.options)
 
     def sample(
         self, prompts: Sequence[Ids], keys: Sequence[Sequence[int]] | None = None, greedy: bool = False
     ) -> list[Sample]:
-        """A completion of each prompt, drawn with the randomness of its key. All ranks pass all, and get all."""
+        """Sample a completion of each prompt, seeded by its key. Every rank passes all prompts and gets all samples."""
         return self.start(jobs_of(prompts, keys), greedy)()
 
     def shaped(self, logits: Tensor) -> Tensor:
-        """The logits of the policy that is sampled from."""
+        """Turn the model's logits into those of the policy that is sampled from."""
         return self.options.shaped(logits)
 
     @staticmethod
     def metrics(samples: Sequence[Any]) -> dict[str, float]:
-        """The mean length, and the share that reached the limit."""
+        """Compute the samples' mean length, and the share that reached the limit."""
         return {
             "length": float(np.mean([len(one.ids) for one in samples])),
             "cut_off": float(np.mean([not one.finished for one in samples])),
@@ -94,7 +94,7 @@ def start_on_ranks(engine: Engine, jobs: Sequence[Job[T]], options: Options, sha
 
 
 def work_on_ranks(engine: Engine, jobs: Sequence[Job[T]], options: Options, sharded: bool = False) -> list[T]:
-    """The weights are gathered once. With `sharded` they stay in pieces, and the ranks take every step together."""
+    """Run the jobs on weights that are gathered once. With `sharded` they stay sharded, and the ranks go in step."""
     world = engine.world
     mine = jobs[world.share(len(jobs))]
     assert engine.inner
@@ -121,6 +121,6 @@ def _in_step(engine: Engine, jobs: Sequence[Job[T]], options: Options) -> list[T
     try:
         return work(model, jobs, options, forward, world.device)
     finally:
-        while world.any(False):  # another rank is still going, and needs our part of the weights
+        while world.any(False):  # another rank is still going, and needs our shard of the weights
             idle = (as_tree if model.features.decoder else as_rows)([branch([0, 0])])
             engine.forward(idle, world.device, method="next_logits")
