@@ -1,4 +1,4 @@
-"""Errors that are told in one line, because they are no bug: a wrong argument, a bad file, a full disk."""
+"""Errors that are reported in one line, because they are not bugs: a wrong argument, a bad file, a full disk."""
 
 import logging
 import math
@@ -18,7 +18,7 @@ log = logging.getLogger("onepan")  # for fallbacks and other notes
 
 
 class Failure(Exception):
-    """The run cannot go on, and the message says why. Any notes are printed before it."""
+    """An error that stops the program, with a message that says why. Any notes are printed before it."""
 
     exit_code = 1
 
@@ -30,15 +30,15 @@ class UserError(Failure):
 
 
 class ExternalFailure(Failure):
-    """Something that the run relies on has failed, such as a server or a judge. All ranks know, and can still save."""
+    """A failure of something external, such as a server or a judge. All ranks know of it, and can still save."""
 
 
 class UserCodeError(UserError, ExternalFailure):
-    """A reward, tool or environment of the user's has failed."""
+    """A failure in the user's reward, tool or environment."""
 
 
 def require(condition: object, message: str) -> None:
-    """Unless the condition holds, end the program with this message and exit code 2."""
+    """Raise a UserError with this message unless the condition holds."""
     if not condition:
         raise UserError(message)
 
@@ -65,7 +65,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def keep_traceback(error: BaseException) -> None:
-    """If the switch is on, make the traceback a note, which can travel to the rank that prints."""
+    """Attach the traceback as a note if ONEPAN_TRACEBACK is on. A note can be sent to the rank that prints."""
     if os.environ.get(TRACEBACK_SWITCH, "0") not in ("", "0") and not hasattr(error, "__notes__"):
         error.__suppress_context__ = False
         error.add_note("".join(traceback.format_exception(error)))
@@ -73,7 +73,7 @@ def keep_traceback(error: BaseException) -> None:
 
 @cache
 def _is_installed(folder: Path) -> bool:
-    """Whether pip manages this folder. With `--target`, a package lies anywhere, beside its own metadata."""
+    """Tell whether pip manages this folder. pip can put a package in any target folder, beside its metadata."""
     if folder.name in ("site-packages", "dist-packages"):
         return True
     return folder.name.isidentifier() and any(folder.parent.glob(f"{folder.name}-*.dist-info"))
@@ -81,7 +81,7 @@ def _is_installed(folder: Path) -> bool:
 
 @cache
 def author_of(file: str) -> str:
-    """Whose code a file is: onepan's, a library's or the user's."""
+    """Tell whose code a file is: "onepan", "library" or "user"."""
     root = Path(__file__).parent.parent
     if file.startswith(tuple(str(root / package) + os.sep for package in PACKAGES)):
         return "onepan"

@@ -50,7 +50,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def link(path: Path, other: Path, or_copy: bool = True) -> bool:
-    """A hard link, which keeps its content when the file is replaced or removed. Returns whether `other` exists now."""
+    """Hard-link `other` to the file, to outlast its replacement or removal. Return whether `other` exists now."""
     try:
         other.hardlink_to(path.resolve())
     except OSError:  # they do not cross file systems, and some have none
@@ -61,7 +61,7 @@ def link(path: Path, other: Path, or_copy: bool = True) -> bool:
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """A scratch folder whose files move into `folder` once all of them are written."""
+    """Yield a scratch folder whose files move into `folder` once all of them are written."""
     partial = folder / ".export.partial"
     shutil.rmtree(partial, ignore_errors=True)
     try:

@@ -16,14 +16,14 @@ T = TypeVar("T")
 
 
 def to_device(values: ArrayLike, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """An array or list as a tensor. A plain copy to a GPU would make the host wait for all the work queued there."""
+    """Copy an array or list to the device. Unlike a plain copy, this does not wait for a GPU's queued work."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor if device.type == "cpu" else tensor.contiguous().pin_memory().to(device, non_blocking=True)
 
 
 @contextmanager
 def all_cores() -> Iterator[None]:
-    """This rank's share of the host's cores. torchrun leaves it one thread, which suits only work on a GPU."""
+    """Use this rank's share of the host's cores. torchrun gives it one thread, which suits only work on a GPU."""
     before = torch.get_num_threads()
     share = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     torch.set_num_threads(max(before, share))
@@ -68,32 +68,32 @@ class Group:
         return self.rank == 0
 
     def tensor(self, values: ArrayLike, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """An array or list on this rank's device, without waiting for it."""
+        """Copy an array or list to this rank's device, without blocking."""
         return to_device(values, self.device, dtype)
 
     def sum(self, *values: float | torch.Tensor) -> list[float]:
-        """Each value summed over the ranks, in double precision."""
+        """Sum each value over the ranks, in double precision."""
         total = torch.tensor([float(value) for value in values], dtype=torch.float64, device=self.device)
         if self.size > 1:
             dist.all_reduce(total, group=self.process_group)
         return total.tolist()
 
     def share(self, count: int) -> slice:
-        """This rank's part of a list."""
+        """Return this rank's slice of a list of `count` items."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def any(self, flag: bool) -> bool:
         return self.sum(flag)[0] > 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Gather every rank's value on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.process_group)
         return values
 
     def broadcast(self, tensor: torch.Tensor | None) -> torch.Tensor:
-        """The first rank's tensor, on every rank's device. The others pass None."""
+        """Send the first rank's tensor to every rank's device. The other ranks pass None."""
         shape, dtype = self.on_main(lambda: (tensor.shape, tensor.dtype))  # type: ignore[union-attr]
         shared = torch.empty(shape, dtype=dtype, device=self.device)
         if tensor is not None:
@@ -103,7 +103,7 @@ class Group:
         return shared
 
     def in_order(self, mine: dict[int, T]) -> list[T]:
-        """Values that the ranks hold under their numbers, as one list on every rank."""
+        """Merge the ranks' {index: value} dicts into one list, sorted by index, on every rank."""
         numbered = {number: value for part in self.gather(mine) for number, value in part.items()}
         return [numbered[number] for number in sorted(numbered)]
 
@@ -112,7 +112,7 @@ class Group:
         return [_result(outcome) for outcome in self.gather(_outcome(work))]
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Run `work` on the first rank alone. Every rank gets its result, or its failure. The first waits for none."""
+        """Run `work` on the first rank, which waits for no other. Every rank gets its result or its failure."""
         outcome: list[Any] = [_outcome(work) if self.is_main else None]
         if self.size > 1:
             dist.broadcast_object_list(outcome, group=self.process_group, group_src=0)

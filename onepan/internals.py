@@ -29,7 +29,7 @@ compile_chat_template = _compile_jinja_template
 
 
 def hub_file(repository: str, name: str, needed: bool, **hub: Any) -> str:
-    """Find or download a model's file. One that is missing and not `needed` gives None."""
+    """Find or download a model's file. Return None if it is missing and not `needed`."""
     return cached_file(repository, name, _raise_exceptions_for_missing_entries=needed, **hub)
 
 
@@ -82,7 +82,7 @@ def set_checkpoint_function(module: nn.Module, function: Callable[..., Any]) -> 
 
 
 def disable_adapters(model: nn.Module, is_disabled: bool) -> None:
-    """Switch PEFT's layers off or on. Its own switch also flips requires_grad, which sharded weights do not survive."""
+    """Switch PEFT's layers off or on. PEFT's own switch also flips requires_grad, which breaks sharded weights."""
     for module in model.modules():
         if hasattr(module, "_disable_adapters"):
             vars(module)["_disable_adapters"] = is_disabled

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def public_names(init_file: str) -> tuple[list[str], Callable[[str], object]]:
-    """The package's `__all__` and `__getattr__`, from the imports that it makes for type checkers."""
+    """Build a package's `__all__` and `__getattr__` from the imports that it makes for type checkers."""
     (block, *_) = (node for node in ast.parse(Path(init_file).read_bytes()).body if isinstance(node, ast.If))
     imports = [node for node in block.body if isinstance(node, ast.ImportFrom)]
     modules = {alias.name: str(node.module) for node in imports for alias in node.names}

@@ -19,7 +19,7 @@ def is_adapted(lm: nn.Module) -> bool:
 
 
 def base_of(lm: PreTrainedModel) -> PreTrainedModel:
-    """The stock model, without PEFT's wrapper around it."""
+    """Return the Hugging Face model, without PEFT's wrapper around it."""
     return lm.get_base_model() if is_adapted(lm) else lm
 
 
@@ -32,25 +32,25 @@ def head_name(lm: PreTrainedModel) -> str:
 
 
 def token_tables(lm: PreTrainedModel) -> dict[str, Any]:
-    """The modules with a row for each token: the embeddings, the head, and Gemma's embeddings for each layer."""
+    """Find the modules with a row for each token: the embeddings, the head, and Gemma's per-layer embeddings."""
     per_layer = [module for name, module in lm.named_modules() if name.endswith(".embed_tokens_per_layer")]
     return {name_of(table, lm): table for table in [lm.get_input_embeddings(), lm.get_output_embeddings(), *per_layer]}
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:
-    """The repeated layers: the units of sharding and compilation."""
+    """List the repeated layers, which are the units of sharding and compilation."""
     if isinstance(model, nn.ModuleList):
         return list(model)
     return [block for child in model.children() for block in blocks(child)]
 
 
 def mixers(block: nn.Module) -> list[nn.Module]:
-    """Its recurrent parts. Gated delta nets, Mamba and convolution layers all have a convolution of their own."""
+    """List a block's recurrent modules. Gated delta nets, Mamba and convolution layers each hold a Conv1d."""
     return [module for module in block.modules() if any(isinstance(child, nn.Conv1d) for child in module.children())]
 
 
 def body(lm: PreTrainedModel) -> nn.Module:
-    """What turns tokens into the states that the head reads."""
+    """Find the module that turns tokens into the hidden states that the head reads."""
     if lm.base_model is not lm:
         return lm.base_model
     embeddings, head = lm.get_input_embeddings(), lm.get_output_embeddings()
@@ -59,7 +59,7 @@ def body(lm: PreTrainedModel) -> nn.Module:
 
 
 def towers(lm: PreTrainedModel) -> list[str]:
-    """The names of the modules for images or sound, in a model that has a language model among its parts."""
+    """List the names of a multimodal model's modules for images or sound."""
     decoder = lm.get_decoder()
     if lm.config.get_text_config() is lm.config or decoder is lm:
         return []
@@ -73,17 +73,17 @@ def towers(lm: PreTrainedModel) -> list[str]:
 
 
 def in_text_class(name: str) -> str:
-    """What a tensor of a model with a tower is called in the class that has its text part alone."""
+    """Convert a tensor's name in a model with a tower to its name in the text-only class."""
     return name.replace("language_model.", "")
 
 
 def unadapted(name: str) -> str:
-    """What a base weight is called without PEFT's wrappers."""
+    """Strip PEFT's wrappers from a base weight's name."""
     return re.sub(r"\.(base_layer|original_module|token_adapter)\b", "", name)
 
 
 def kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> set[nn.Parameter]:
-    """The parameters that transformers never holds in this dtype, such as a router's."""
+    """Find the parameters that transformers keeps in fp32 in a model of this dtype, such as a router's."""
     lm: Any = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
     patterns = [pattern.replace("*", ".*") for pattern in internals.fp32_patterns(lm, dtype)] if lm else []
     named = lm.named_parameters() if patterns else ()
@@ -95,7 +95,7 @@ def text_blocks(lm: PreTrainedModel) -> list[nn.Module]:
 
 
 def quantizable(lm: PreTrainedModel) -> dict[str, nn.Linear]:
-    """The frozen linear layers in the language model's blocks, but not an adapter's own, or any kept in fp32."""
+    """Find the frozen linear layers in the language model's blocks, except an adapter's own and any kept in fp32."""
     inside = {module for block in text_blocks(lm) for module in block.modules()}
     found = {}
     for name, module in lm.named_modules():
@@ -108,19 +108,19 @@ def quantizable(lm: PreTrainedModel) -> dict[str, nn.Linear]:
 
 
 def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Parameters and persistent buffers. A tied weight appears once."""
+    """Return the parameters and persistent buffers by name. A tied weight appears once."""
     persistent = module.state_dict(keep_vars=True)
     buffers = {path: buffer for path, buffer in module.named_buffers() if path in persistent}
     return {**dict(module.named_parameters()), **buffers}
 
 
 def unloaded(lm: PreTrainedModel) -> dict[str, Tensor]:
-    """What its files hold and its class has no place for, such as `mtp.*`, by key. An export keeps them."""
+    """Return, by key, the files' tensors that the class has no place for, such as `mtp.*`. An export keeps them."""
     return getattr(lm, "unloaded_weights", {})
 
 
 def attention_sizes(config: PreTrainedConfig) -> list[tuple[int, int, int]]:
-    """For each layer, its heads, key heads and their width. A model without attention has no heads."""
+    """List each layer's (heads, key heads, head width). A model without attention has 0 heads."""
     sizes = []
     for layer in config.per_layer_config if config.is_heterogeneous else [config] * config.num_hidden_layers:
         heads = getattr(layer, "num_attention_heads", 0)
@@ -130,14 +130,14 @@ def attention_sizes(config: PreTrainedConfig) -> list[tuple[int, int, int]]:
 
 
 def top_k(config: PreTrainedConfig) -> int:
-    """Experts per token; 0 for a dense model."""
+    """Return the number of experts per token, or 0 for a dense model."""
     if any(getattr(config, name, None) == 0 for name in ("num_local_experts", "num_experts", "n_routed_experts")):
         return 0
     return getattr(config, "num_experts_per_tok", None) or getattr(config, "moe_k", None) or 0
 
 
 def rescales_rope(lm: nn.Module) -> bool:
-    """Whether its RoPE depends on the input's length, in any kind of layer."""
+    """Tell whether the model's RoPE depends on the input's length, in any kind of layer."""
     kinds = str([module.rope_type for module in lm.modules() if hasattr(module, "rope_type")])
     return "dynamic" in kinds or "longrope" in kinds
 
@@ -147,19 +147,19 @@ def is_classifier(config: PreTrainedConfig) -> bool:
 
 
 def empty_model(config: PreTrainedConfig) -> PreTrainedModel:
-    """The stock class that the config names, on the meta device."""
+    """Build the Hugging Face class that the config names, on the meta device."""
     with torch.device("meta"):
         model_class = getattr(transformers, config.architectures[0])
         return internals.from_config(model_class, copy.deepcopy(config), attn_implementation="eager")
 
 
 def beside_body(model: PreTrainedModel) -> list[str]:
-    """The tensors of its head."""
+    """List the names of the tensors outside the model's body, which are those of its head."""
     return [name for name in stored_tensors(model) if not name.startswith(f"{model.base_model_prefix}.")]
 
 
 def around_body(lm: PreTrainedModel, config: PreTrainedConfig, head: Mapping[str, Tensor]) -> PreTrainedModel:
-    """The class that the config names, with the body of `lm` and another head."""
+    """Build the class that the config names, with the body of `lm` and the given head."""
     other = empty_model(config)
     other.load_state_dict(head, strict=False, assign=True)
     setattr(other, other.base_model_prefix, lm.base_model)
@@ -167,14 +167,14 @@ def around_body(lm: PreTrainedModel, config: PreTrainedConfig, head: Mapping[str
 
 
 def first_names(module: nn.Module) -> dict[str, str]:
-    """For each later name of a tied weight, its first."""
+    """Map each later name of a tied weight to its first name."""
     first_of = {parameter: name for name, parameter in module.named_parameters()}
     every = module.named_parameters(remove_duplicate=False)
     return {name: first_of[parameter] for name, parameter in every if name != first_of[parameter]}
 
 
 def adapter_keys(lm: PreTrainedModel, names: list[str]) -> dict[str, str]:
-    """For those of the stock model's tensors that belong to its adapter, the keys that PEFT stores them under.
+    """Map those of the tensor names that belong to the adapter to the keys that PEFT stores them under.
 
     PEFT stores a tied weight under each of its names.
     """
@@ -187,12 +187,12 @@ def adapter_keys(lm: PreTrainedModel, names: list[str]) -> dict[str, str]:
 
 
 def base_key(name: str) -> str:
-    """Under this key in an adapter's file, PEFT loads a tensor over the base model's own."""
+    """Return the key in an adapter's file from which PEFT loads a tensor over the base model's own."""
     return f"base_model.model.{name}"
 
 
 def is_untrained_row(head: Tensor, token: int) -> bool:
-    """Rows that pretraining never saw as targets end up almost parallel, which trained rows do not."""
+    """Tell whether pretraining never had the token as a target. Only such tokens' rows end up almost parallel."""
     row = head[token].float()
-    twins = sum(int((F.cosine_similarity(part.float(), row[None]) > 0.999).sum()) for part in head.split(4096))
-    return twins > 3 or not row.any()
+    parallel_rows = sum(int((F.cosine_similarity(part.float(), row[None]) > 0.999).sum()) for part in head.split(4096))
+    return parallel_rows > 3 or not row.any()

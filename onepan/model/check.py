@@ -38,11 +38,11 @@ M = TypeVar("M", bound=nn.Module)
 Logits = Callable[[Features, Batch], Tensor]
 
 VARLEN_TOLERANCE = 0.03  # of a result's norm; bf16's rounding stays some five times below
-VARLEN_WINDOW = 3  # so short that a key more or less shows
+VARLEN_WINDOW = 3  # so short that an off-by-one in the window shows
 
 
 def _kind(block: nn.Module) -> tuple:
-    """Equal for two layers with the same modules, shapes and switches."""
+    """Return a key that is equal for two layers with the same modules, shapes and settings."""
     described = []
     for name, module in block.named_modules():
         switches = tuple((key, value) for key, value in vars(module).items() if isinstance(value, _SWITCH))
@@ -52,7 +52,7 @@ def _kind(block: nn.Module) -> tuple:
 
 
 def _repeats(lm: PreTrainedModel) -> dict[nn.Module, nn.Module]:
-    """For each layer that is not the first of its kind, the one that is."""
+    """Map each layer that is not the first of its kind to the one that is."""
     stated = getattr(lm.config.get_text_config(), "layer_types", None) or [None]
     firsts: dict[tuple, nn.Module] = {}
     layers = enumerate(text_blocks(lm))
@@ -61,20 +61,20 @@ def _repeats(lm: PreTrainedModel) -> dict[nn.Module, nn.Module]:
 
 
 def _skip(outputs: list[Any], *args: Any, **options: Any) -> Any:
-    """Hands the hidden states on, in the form that a layer of this kind last returned."""
+    """Pass the hidden states through unchanged, in the form that a layer of this kind last returned."""
     hidden = args[0] if args else options["hidden_states"]
     return hidden if isinstance(outputs[-1], Tensor) else (hidden, *outputs[-1][1:])
 
 
 def _in_fp32(parameter: Tensor, rows: int | None = None) -> nn.Parameter:
-    """A copy of its first rows. Half precision would drown a small fault in noise."""
+    """Return the parameter, or its first `rows`, in fp32. Half precision would hide a small error in noise."""
     shape = parameter.shape if rows is None else torch.Size([min(rows, len(parameter)), *parameter.shape[1:]])
     values = lazy.part(parameter, slice(shape.numel())).view(shape)
     return nn.Parameter(values.float() if values.is_floating_point() else values, requires_grad=False)
 
 
 def _copy(model: M, lm: PreTrainedModel, copies: dict[int, Any]) -> M:
-    """`copies` has what stands in for some of its parts, by their ids."""
+    """Copy the model to the CPU in fp32, without tower weights. `copies` maps ids of its parts to replacements."""
     in_towers = {parameter for name in towers(lm) for parameter in lm.get_submodule(name).parameters()}
     for parameter in model.parameters():
         if id(parameter) not in copies:
@@ -83,7 +83,7 @@ def _copy(model: M, lm: PreTrainedModel, copies: dict[int, Any]) -> M:
 
 
 def cut(model: M, lm: PreTrainedModel) -> M:
-    """A copy of `model`, in which `lm` is cut down and in fp32."""
+    """Copy `model` in fp32, with `lm` cut to one layer of each kind and the first rows of the vocabulary."""
     repeats = _repeats(lm)
     skipped = {parameter for block in repeats for parameter in block.parameters()}
     skipped -= {parameter for block in repeats.values() for parameter in block.parameters()}
@@ -104,7 +104,7 @@ def cut(model: M, lm: PreTrainedModel) -> M:
 
 
 def uncut(model: M, lm: PreTrainedModel) -> M:
-    """A copy in which every layer runs. One whose weights are still in their files has those of its kind's first."""
+    """Copy `model` in fp32 with every layer. A layer with lazy weights shares those of the first layer of its kind."""
     copies: dict[int, Any] = {}
     for block, first in _repeats(lm).items():
         for own, lent in zip(block.parameters(), first.parameters()):
@@ -117,7 +117,7 @@ def uncut(model: M, lm: PreTrainedModel) -> M:
 
 @contextmanager
 def without_zeros(*modules: nn.Module) -> Iterator[None]:
-    """A part that starts at zero would hide what it does once it has learned."""
+    """Fill all-zero parameters with noise for a while, since zeros would hide what a module does once trained."""
     zeros = [p.data for module in modules for p in module.parameters() if p.is_floating_point() and not p.any()]
     try:
         for values in zeros:
@@ -133,7 +133,7 @@ def _of(rows: list[np.ndarray]) -> Batch:
 
 
 def _batch(vocab_size: int, is_recurrent: bool) -> Batch:
-    """Branches that fork, nest and stand apart. The fourth is the start of the first."""
+    """Build a test batch of branches that fork, nest and share nothing. The fourth is a prefix of the first."""
     a, b, c = np.random.RandomState(0).randint(0, vocab_size, (3, 10))
     rows = [a, np.concatenate([a[:7], b[:3]]), np.concatenate([a[:2], b[2:]]), a[:5], c]
     if is_recurrent:  # its state is forked only after a long prefix
@@ -154,12 +154,12 @@ def _gap(ours: Tensor, stock: Tensor) -> float:
 def _compare(names: list[str], batch: Batch, logits: Logits, is_training: bool) -> dict[str, str]:
     """Try all features at once. If that fails, add one at a time, and keep those that do no harm."""
     try:
-        stock = logits(Features(), batch).log_softmax(-1)
+        hf = logits(Features(), batch).log_softmax(-1)
         start = logits(Features(), _of([batch.branches[3].ids])).log_softmax(-1)
     except Exception as error:  # such as kernels that need a GPU
         return dict.fromkeys(names, _reason(error))
     before = sum(len(one.ids) - 1 for one in batch.branches[:3])
-    followed, padded = stock[: len(start)], stock[before : before + len(start)]
+    followed, padded = hf[: len(start)], hf[before : before + len(start)]
     found: dict[str, str] = {}
     if not is_training and max(_gap(start, followed), _gap(start, padded)) > TOLERANCE:  # training may add noise
         found["tree"] = NOT_CAUSAL
@@ -170,7 +170,7 @@ def _compare(names: list[str], batch: Batch, logits: Logits, is_training: bool) 
             ours = logits(Features(**dict.fromkeys(on, True)), batch).log_softmax(-1)
         except Exception as error:  # unknown model code can fail in any way, and its own forward still works
             return _reason(error)
-        gap = _gap(ours, stock)
+        gap = _gap(ours, hf)
         return None if gap <= TOLERANCE else f"its logits would differ from its own by {gap:.1e}"
 
     working: list[str] = []
@@ -183,7 +183,7 @@ def _compare(names: list[str], batch: Batch, logits: Logits, is_training: bool) 
 
 
 def unsupported(lm: PreTrainedModel, logits: Logits, known: Mapping[str, str]) -> dict[str, str]:
-    """The features that would not be exact, and why: those `known` already, and any others. `lm` is a copy."""
+    """Map each feature that would not be exact to the reason, those `known` included. `lm` must be a copy."""
     config = lm.config.get_text_config()
     found = dict(known)
 
@@ -210,7 +210,7 @@ def unsupported(lm: PreTrainedModel, logits: Logits, known: Mapping[str, str]) -
 def _attention_results(
     sizes: tuple[int, int, int], device: torch.device, dtype: torch.dtype, rules: Rules
 ) -> list[Tensor]:
-    """The output, and the gradients of q, k and v, for branches that fork, nest, stand apart and span several tiles."""
+    """Compute the output and the q, k, v gradients for branches that fork, nest, stand apart and span tiles."""
     heads, key_heads, width = sizes
     a, b, c = np.random.RandomState(0).randint(0, 1000, (3, 300))
     rows = [a, np.concatenate([a[:170], b[:3]]), np.concatenate([a[:2], b[2:20]]), a[:5], c[:9], b[:1]]
@@ -225,7 +225,7 @@ def _attention_results(
 
 @torch.enable_grad()
 def varlen_unsupported(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why varlen attention would not give what SDPA gives, forward and backward, for these heads on this device."""
+    """Return why varlen attention would differ from SDPA, forward or backward, for these heads on this device."""
     cases = {
         (sizes, window_of(config, n) and VARLEN_WINDOW) for n, sizes in enumerate(attention_sizes(config)) if sizes[0]
     }

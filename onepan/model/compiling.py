@@ -46,13 +46,13 @@ torch.library.register_fake("onepan::attention", _empty_result)
 
 
 def _attend_in_graph(mask_key: Tensor, q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> Tensor:
-    """`mask_key` is the layer's window and chunk. As numbers, they would be compiled in."""
+    """Call the attention operator. `mask_key` holds the window and chunk, which as ints would be compiled in."""
     options = given.get("s_aux"), given.get("scaling"), given.get("softcap"), given.get("varlen", False)
     return torch.ops.onepan.attention(q.to(v.dtype), k.to(v.dtype), v, mask_key, *options)
 
 
 def _is_plain(module: Any) -> bool:
-    """Whether its config says all that its attention needs to know."""
+    """Tell whether the module's config fully describes its attention."""
     has_layer = hasattr(module, "config") and getattr(module, "layer_idx", None) is not None
     return has_layer and not patches.is_tuned_by_position(module)
 

@@ -33,7 +33,7 @@ def peak_flops(device: torch.device) -> float | None:
 
 
 def _per_row(module: nn.Module, top_k: int = 0) -> float:
-    """A weight takes 2 in the forward pass, 2 in the backward pass, and 2 more if it is trained."""
+    """Count the FLOPs per token: for each weight, 2 forward, 2 backward, and 2 more if it is trained."""
     flops = 0.0
     for name, weight in module.named_parameters():
         used = top_k / len(weight) if top_k and weight.ndim == 3 and "experts" in name else 1
@@ -60,7 +60,7 @@ class Cost(NamedTuple):
         return Cost(in_layers, _per_row(lm.get_output_embeddings()), per_key)
 
     def flops(self, positions: np.ndarray, targets: int) -> float:
-        """For tokens at these positions, each of which attends to itself and those before it."""
+        """Count the FLOPs for tokens at these positions, each of which attends to itself and those before it."""
         attention = sum(
             each * np.minimum(positions + 1, window or np.inf).sum() for window, each in self.per_key.items()
         )

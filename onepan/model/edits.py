@@ -13,8 +13,8 @@ Snapshot = dict[str, tuple[int, dict[str, bool]]]  # each module's identity and 
 
 HOOK, BACKWARD_HOOK, OWN_FORWARD = "has a hook", "has a backward hook", "has a forward of its own"
 PATCHED, PATCHED_FORWARD = "is patched", "has a patched forward"
-CODE = (HOOK, BACKWARD_HOOK, OWN_FORWARD, PATCHED, PATCHED_FORWARD)  # what no trial on a few tokens can vouch for
-# Whose hooks leave a model's results as they are.
+CODE = (HOOK, BACKWARD_HOOK, OWN_FORWARD, PATCHED, PATCHED_FORWARD)  # edits that no short trial can prove safe
+# The packages whose hooks do not change a model's results.
 _HARMLESS = (
     "onepan.",
     "deepspeed.",
@@ -41,7 +41,7 @@ def _has_hook(*tables: Mapping[int, object]) -> bool:
 
 
 def is_users(function: object) -> bool:
-    """Whether the function is from no installed package, and is not code that came with the model."""
+    """Tell whether the function is the user's: neither from an installed package nor the model's remote code."""
     while isinstance(function, FunctionType):
         is_remote_code = "transformers_modules" in function.__code__.co_filename
         if author_of(function.__code__.co_filename) == "user" and not is_remote_code:
@@ -65,7 +65,7 @@ def _of_module(module: nn.Module, identity: int, switches: Mapping[str, bool]) -
 
 
 def find(lm: nn.Module, before: Snapshot) -> list[tuple[str, str]]:
-    """Each edited module or function, and what has been done to it. The model itself has no name."""
+    """List each edited module or function, with what was done to it. The model itself has the name ""."""
     modules = dict(lm.named_modules())
     found = [(name, edit) for name, one in modules.items() for edit in _of_module(one, *before.get(name, (0, {})))]
     found += [(name, "was removed") for name in before if name not in modules]

@@ -12,11 +12,11 @@ from onepan.tree.layout import Layout
 
 
 def balance(routers: Sequence[Tensor], k: int, batch: Batch, layout: Layout) -> tuple[Tensor, Tensor]:
-    """The loss summed over layers and examples, and the tokens that each expert got, [layers, experts].
+    """Return the loss summed over layers and examples, and each expert's token count, [layers, experts].
 
     For one layer and one example of L tokens, it is the sum over the E experts of
-    (picks x E / (L k)) x mean router probability, which is 1 when the load is even. The stock classes pool the
-    tokens of a batch instead, which would make the result depend on how the examples are dealt out.
+    (picks x E / (L k)) x mean router probability, which is 1 when the load is even. Hugging Face's classes pool the
+    tokens of a batch instead, which would make the result depend on how the examples are partitioned.
     """
     device = batch.targets.device
     if not routers:

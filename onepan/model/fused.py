@@ -1,6 +1,6 @@
 """RMSNorm, the gated MLP and LoRA with fewer passes over memory and fewer saved tensors.
 
-These are `forward` methods for stock modules. patches.py decides which modules get them. The compiler gets the stock
+These are `forward` methods for the Hugging Face modules that patches.py chooses. The compiler gets the original
 norm and MLP, which it fuses itself: torch 2.11 compiles a Function whose result is made in place to a gradient of zero.
 """
 
@@ -44,14 +44,14 @@ class _Gate(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """With the few rows of a decoding step, a CPU's BLAS is up to twice as fast if the weight comes first."""
+    """Compute `F.linear`. For a decoding step's few rows on a CPU, use `W @ x.T`, which is up to twice as fast."""
     if torch.is_grad_enabled() or bias is not None or not (x.is_cpu and 4 < x.shape[:-1].numel() <= 32):
         return F.linear(x, weight, bias)
     return (weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
 
 
 def linear_forward(self: Any, x: Tensor, onto: Tensor | None = None) -> Tensor:
-    """`onto` is a matrix that the product is added to in place, which spares a tensor of its size and a pass."""
+    """Apply the linear layer. With `onto`, add the product to that matrix in place, to save a tensor and a pass."""
     if onto is None:
         return linear(x, self.weight, self.bias)
     return onto.addmm_(x.to(onto.dtype), self.weight.T.to(onto.dtype))
@@ -70,7 +70,7 @@ def mlp_forward(self: Any, x: Tensor) -> Tensor:
 
 
 def lora_forward(self: Any, x: Tensor, **options: Any) -> Tensor:
-    """PEFT scales the wide output, and then adds it. We scale the narrow middle, and add within the product."""
+    """Apply LoRA. Unlike PEFT, scale the low-rank activations, and add the result within the matrix product."""
     if options or self.disable_adapters or self.merged or self.active_adapters != ["default"]:
         return self.hf_class.forward(self, x, **options)
     a, b, rows = self.lora_A["default"], self.lora_B["default"], x.flatten(0, -2)

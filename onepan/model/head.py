@@ -16,7 +16,7 @@ Score = Callable[[Tensor, slice], Tensor]
 
 CPU_CHUNK, GPU_CHUNK = 2**24, 2**27  # logits at a time: 64 MB and 512 MB
 MIN_ROWS = 128  # with fewer, reading the weights costs more than the product
-KEPT_CHUNKS = 2  # whose logit gradients wait for the backward pass; any later chunk is computed again there
+KEPT_CHUNKS = 2  # chunks that keep their logit gradients for the backward pass, which recomputes the later ones
 
 
 class _LogProb(torch.autograd.Function):
@@ -35,7 +35,7 @@ class _LogProb(torch.autograd.Function):
 
 
 def log_prob(logits: Tensor, targets: Tensor) -> Tensor:
-    """[targets, vocabulary], [targets] -> [targets]"""
+    """Return each target's log-probability: [targets, vocabulary], [targets] -> [targets]."""
     return _LogProb.apply(logits, targets)
 
 
@@ -88,7 +88,7 @@ class _Pass:
         return values.detach(), torch.autograd.grad(total, logits)[0].to(self.hidden.dtype)
 
     def checkpointed(self, at: slice) -> Tensor:
-        """Plain autograd, which reaches every tensor that the score uses, and computes the chunk twice."""
+        """Score a chunk with plain autograd, which reaches every tensor that the score uses but runs it twice."""
 
         def scores(hidden: Tensor) -> Tensor:
             return columns(self.score(linear(hidden, self.weight, self.bias).float(), at))
@@ -96,7 +96,7 @@ class _Pass:
         return checkpoint(scores, self.hidden[at], use_reentrant=False)
 
     def add_gradients(self, at: slice, d_logits: Tensor, upstream: Tensor, needs: tuple[bool, ...]) -> None:
-        """`upstream` is [chunk, 1]. It scales the narrow side of each product, never `d_logits`."""
+        """Accumulate a chunk's gradients. `upstream`, [chunk, 1], scales each product's narrow side, not `d_logits`."""
         d_hidden, d_weight, d_bias = self.gradients
         if needs[0]:
             d_hidden = torch.empty_like(self.hidden, dtype=torch.float32) if d_hidden is None else d_hidden
@@ -115,7 +115,7 @@ class _Pass:
 
 
 class _Summed(torch.autograd.Function):
-    """Every target of a sum has the same gradient, so it can be taken while the chunk's logits are at hand."""
+    """Summed scores. All targets have the same upstream gradient, so the forward pass can compute the gradients."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, score: Score) -> Tensor:
@@ -156,7 +156,7 @@ class _PerTarget(torch.autograd.Function):
 
 
 def chunked(hidden: Tensor, weight: Tensor, bias: Tensor | None, score: Score, summed: bool = False) -> Tensor:
-    """`score(hidden @ weight.T + bias)` as [targets, columns], or summed to [1, columns], which needs less memory."""
+    """Compute `score(hidden @ weight.T + bias)` as [targets, columns], or in less memory summed to [1, columns]."""
     kind = hidden.device.type
     if torch.is_autocast_enabled(kind):
         hidden = hidden.to(torch.get_autocast_dtype(kind))
@@ -172,7 +172,7 @@ def chunked(hidden: Tensor, weight: Tensor, bias: Tensor | None, score: Score, s
 
 
 class Head(torch.nn.Linear):
-    """A Linear that can lend its weights to `work`. ZeRO-3 has them in one piece only during this call."""
+    """A Linear that can pass its weights to `work`. ZeRO-3 gathers them only for the duration of this call."""
 
     def forward(self, input: Tensor, work: Callable[[Tensor, Tensor, Tensor | None], Any] | None = None) -> Any:
         return (work or linear)(input, self.weight, self.bias)

@@ -18,15 +18,15 @@ class Sizes(NamedTuple):
     trained: int
     frozen: int
     gathered: int  # the embeddings, the head and the largest layer
-    largest: int  # tensor
+    largest: int  # the size of the largest tensor
     trained_head: int
     layers: int
     width: int
     queries: int
     keys: int
-    mlp: int  # that one token goes through
+    mlp: int  # the MLP width that one token goes through
     vocabulary: int
-    quantized: int = 0  # of the frozen
+    quantized: int = 0  # how many of the frozen weights are in NF4
 
     def frozen_bytes(self, b: int) -> float:
         return b * (self.frozen - self.quantized) + NF4_BYTES * self.quantized
@@ -66,12 +66,12 @@ class Setup(NamedTuple):
     b: int  # bytes of a number in the compute dtype
     micro_tokens: int
     gradient_checkpointing: bool = False
-    longest: int = 0  # example, which is never cut
+    longest: int = 0  # tokens in the longest example, which is never split
     offload: bool = False
     offload_params: bool = False
     shard_within_node: bool = False
     context_parallel: int = 1
-    samples: int = 0  # that the ranks draw for an update
+    samples: int = 0  # how many all ranks together draw for an update
     sample_batch: int = 128
     sample_sharded: bool = False
     cache_gib: float = 16.0
@@ -80,7 +80,7 @@ class Setup(NamedTuple):
 
     @property
     def shards(self) -> int:
-        """Of the weights."""
+        """The number of shards that the weights are split into."""
         if self.engine not in ("fsdp", "zero3"):
             return 1
         return min(self.gpus, GPUS_PER_NODE) if self.shard_within_node else self.gpus
@@ -90,7 +90,7 @@ GPUS_PER_NODE = 8
 
 
 def _trained(model: Sizes, setup: Setup) -> float:
-    """Their weights, gradients and AdamW's state."""
+    """Count the bytes of the trained weights, their gradients and AdamW's state."""
     p, b, n = model.trained, setup.b, setup.gpus
     buckets = 4 * min(2e8, 4 * model.largest)
     on_gpu = not (setup.offload or setup.offload_params)
@@ -107,7 +107,7 @@ def _trained(model: Sizes, setup: Setup) -> float:
 
 
 def _read_only(model: Sizes, size: float, setup: Setup, engine: str) -> float:
-    """Frozen weights of this `size`, and the copies that a sharding engine gathers."""
+    """Count the bytes for frozen weights of this `size`, with the copies that a sharding engine gathers."""
     is_offloaded = setup.offload_params or (setup.offload and setup.engine == "fsdp")
     gathered = {"fsdp": 2, "zero3": 1}.get(engine, 0) * model.gathered
     return size / setup.shards * (not is_offloaded) + setup.b * gathered
@@ -122,7 +122,7 @@ def _activations(model: Sizes, setup: Setup) -> float:
 
 
 def head_bytes(model: Sizes, setup: Setup) -> float:
-    """A chunk's logits in their several forms, and the head's gradient in fp32 with the product that is added to it."""
+    """Count the bytes of a chunk's logits in all their forms, the head's fp32 gradient, and the product added to it."""
     logits = max(setup.micro_tokens, setup.longest) * model.vocabulary
     chunk = min(logits, max(setup.chunk, head.MIN_ROWS * model.vocabulary))
     waiting = min(logits - chunk, head.KEPT_CHUNKS * chunk)
@@ -144,7 +144,7 @@ def _sampling(model: Sizes, setup: Setup) -> dict[str, float]:
 
 
 def need(model: Sizes, setup: Setup, others: Sequence[Sizes] = ()) -> dict[str, float]:
-    """The bytes at the peak, by what they hold. `others` are models that are only read, such as a teacher."""
+    """Estimate the peak bytes, by what they hold. `others` are models that are only read, such as a teacher."""
     own = _trained(model, setup) + _read_only(model, model.frozen_bytes(setup.b), setup, setup.engine)
     engine = "fsdp" if setup.engine == "zero3" else setup.engine
     held = {

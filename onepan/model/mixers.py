@@ -2,7 +2,7 @@
 
 Such a mixer treats each token by itself, except in a convolution and a scan. transformers calls both as functions of
 the model's module, which use fused kernels where those are installed. Here each function gets a wrapper. While a layer
-runs with `onepan=`, the wrapper describes the call to that object's `recurrence`; at any other time it does nothing.
+runs with `onepan=`, the wrapper passes the call to that object's `recurrence`; otherwise it calls the original.
 """
 
 import math
@@ -27,14 +27,14 @@ Kernel = Callable[..., Any]
 
 
 def _chunk_size(x: Tensor, usual: int) -> int:
-    """The plain kernels pad every row to whole chunks."""
+    """Cap the chunk size at the row length on a CPU, since the plain kernels pad every row to whole chunks."""
     return min(usual, x.shape[1]) if x.is_cpu else usual
 
 
 def _convolve(
     recurrence: Recurrence, kernel: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None = None, **given: Any
 ) -> Tensor:
-    """[rows, channels, tokens] in and out."""
+    """Run a causal convolution through `recurrence`. Input and output are [rows, channels, tokens]."""
     options = {name: given[name] for name in ("activation", "dilation") if name in given}
 
     def run(rows: Tensor, *weights: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ def _delta_rule(
 
 
 def _mamba2(recurrence: Recurrence, kernel: Kernel, step_kernel: Kernel, *inputs: Tensor, **given: Any) -> Tensor:
-    """The time step is finished first, so that padding can have one of zero."""
+    """Run Mamba-2's scan through `recurrence`. The time step is computed first, so that padding's can be zero."""
     x, dt, a, b, c = inputs
     dt = F.softplus(dt.float() + given["dt_bias"]).clamp(*given.get("dt_limit", (0.0, math.inf)))
 
@@ -78,7 +78,7 @@ def _mamba2(recurrence: Recurrence, kernel: Kernel, step_kernel: Kernel, *inputs
 
 
 def _mamba1(recurrence: Recurrence, kernel: Kernel, step_kernel: Kernel, *inputs: Tensor, **given: Any) -> Tensor:
-    """[rows, channels, tokens] in and out. Each channel is a head, and all share B and C."""
+    """Run Mamba's scan on [rows, channels, tokens] through `recurrence`. Each channel is a head; all share B and C."""
     x, dt, a, b, c = inputs
     dt = F.softplus(dt.mT.float() + given["delta_bias"]).to(x.dtype)
 
@@ -95,10 +95,10 @@ def _mamba1(recurrence: Recurrence, kernel: Kernel, step_kernel: Kernel, *inputs
 
 
 def _decline(*args: object, **given: object) -> None:
-    """In place of a kernel for the whole mixer, which then calls the separate ones."""
+    """Return None in place of a kernel for the whole mixer, so that the mixer calls the separate kernels."""
 
 
-# A function's name -> what stands in for it, and the name of its twin for one token.
+# A function's name -> its replacement, and the name of its single-token counterpart.
 _KERNELS: dict[str, tuple[Kernel, ...] | tuple[Kernel, str]] = {
     "causal_conv1d_fn": (_convolve,),
     "torch_chunk_gated_delta_rule": (_delta_rule, "torch_recurrent_gated_delta_rule"),
@@ -120,21 +120,21 @@ def _wrapper(ours: Kernel, kernels: list[Kernel], /, *args: Any, **given: Any) -
 
 
 def _wrap_kernels(module: ModuleType) -> None:
-    for name, (ours, *twins) in _KERNELS.items():
-        kernels = [getattr(module, str(one), None) for one in (name, *twins)]
+    for name, (ours, *step_names) in _KERNELS.items():
+        kernels = [getattr(module, str(one), None) for one in (name, *step_names)]
         if all(kernels) and getattr(kernels[0], "func", None) is not _wrapper:
             setattr(module, name, partial(_wrapper, ours, kernels))
 
 
 @torch.compiler.disable
 def _check(mixer: nn.Module, *hook_arguments: object) -> None:
-    """The start-up check runs on a CPU, and a mixer might take another way on a GPU."""
+    """Raise if the mixer bypassed the wrappers, as it might on a GPU even after passing the start-up check on a CPU."""
     if (call := running.current.get()) and not call.has_convolved:
         raise NotImplementedError(f"its {type(mixer).__name__} mixes tokens in a way of its own")
 
 
 def slow_kernels(lm: nn.Module) -> str | None:
-    """Why a GPU would run the model's delta rule in plain torch, if it would."""
+    """Return why a GPU would run the model's delta rule in plain torch, or None if it would not."""
     files = {type(mixer).__module__ for block in text_blocks(lm) for mixer in mixers(block)}
     kernels = [name for name, (ours, *_) in _KERNELS.items() if ours is _delta_rule]
     if not any(hasattr(sys.modules[file], name) for file in files for name in kernels):
@@ -147,7 +147,7 @@ def slow_kernels(lm: nn.Module) -> str | None:
 
 
 def route(lm: nn.Module) -> None:
-    """Let the model's mixers follow `onepan=`."""
+    """Route the kernels of the model's mixers through each call's `onepan=` object."""
     for block in text_blocks(lm):
         for mixer in mixers(block):
             running.follow(block)

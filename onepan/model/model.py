@@ -53,7 +53,7 @@ class Output(NamedTuple):
 
 
 class Model(nn.Module):
-    """`lm` is the stock model, or its PEFT wrapper. Made directly, it has no feature on until `use`."""
+    """A Hugging Face or PEFT model `lm` that takes batches. Made directly, it has no feature on until `use`."""
 
     def __init__(self, lm: PreTrainedModel, source: Source | None = None, group: Group = ALONE) -> None:
         super().__init__()
@@ -61,19 +61,19 @@ class Model(nn.Module):
         self.source, self.group = source, group
         self.config = self.base.config.get_text_config()
         self.top_k = parts.top_k(self.config)
-        # The config of another stock class to store it as, such as a classifier whose head is among the extras.
+        # The config of another Hugging Face class to save as, such as a classifier whose head is among the extras.
         self.stored_config: PreTrainedConfig | None = None
         self.cost: Cost | None = None  # an engine sets it
-        self.flops = 0.0  # that this rank has spent on training
+        self.flops = 0.0  # spent on training by this rank
         self.varlen = False  # whether the tree may go through the kernel of tree/varlen.py
         self.context_group: Group | None = None  # the ranks that run each micro-batch together
-        self.balance_coef = 0.0  # of `router_loss`
+        self.balance_coef = 0.0  # the weight of `router_loss`
         self.is_quantized = False
         self.sees_padding = False  # whether an edit lets a token see those after it
-        self.edits: list[tuple[str, str]] = []  # that the recipe has made
-        self.tokenwise_edits = False  # the recipe's word that its hooks and patches treat each token alone
-        self.has_late_edits = False  # made after the check
-        self.watches_edits = False  # whether each call looks for those; an engine does so once an update
+        self.edits: list[tuple[str, str]] = []  # the recipe's changes to the model
+        self.tokenwise_edits = False  # the recipe's promise that its hooks and patches treat each token alone
+        self.has_late_edits = False  # whether an edit was made after the check
+        self.watches_edits = False  # whether each call looks for late edits; an engine does so once an update
         self._is_in_call = False
         self.loaded_shapes = self.hf_shapes()
         if getattr(self.config, "attn_logit_softcapping", None):  # which SDPA cannot do
@@ -88,20 +88,20 @@ class Model(nn.Module):
             mixers.route(self.base)
             if cause := mixers.slow_kernels(self.base):
                 log.warning(f"warning: on a GPU, {self.name} is slow and needs far more memory, since {cause}")
-        self._wanted: tuple[torch.dtype, Collection[str]] | None = None  # by which `check` chooses the features
+        self._wanted: tuple[torch.dtype, Collection[str]] | None = None  # the arguments of `check_later`
         self._features: Features | None = None
-        self._said = ""
+        self._logged_fallbacks = ""
         self._snapshot = edits.snapshot(self.base)
         self.use(Features())
         self.train(lm.training)
 
     def check_later(self, dtype: torch.dtype, disable: Collection[str] = ()) -> None:
-        """Leave the features to `check`, for arithmetic in this dtype. Those in `disable` stay off."""
+        """Let a later `check` choose the features, for arithmetic in this dtype. Those in `disable` stay off."""
         self._wanted, self._features = (dtype, disable), None
 
     @property
     def features(self) -> Features:
-        """A loaded model is checked by its engine, or else when this is first needed."""
+        """The features that are on. If no engine has checked the model yet, the first access does."""
         if self._features is None:
             self.check()
         assert self._features is not None
@@ -118,20 +118,20 @@ class Model(nn.Module):
         self.sees_padding = unsupported.get("tree", "").startswith(check.NOT_CAUSAL)
         refusal = f"{self.name} is not a causal language model: {check.NOT_CAUSAL}"
         require(self.edits or not self.sees_padding, refusal)
-        self._say_fallbacks({name: reason for name, reason in unsupported.items() if name not in disable})
+        self._log_fallbacks({name: reason for name, reason in unsupported.items() if name not in disable})
         self._set_features(Features.without(unsupported, disable))
         device = self.group.device
         if self.tree and device.type == "cuda" and dtype != torch.float32 and "varlen" not in disable:
             self.try_varlen(device, dtype)
 
-    def _say_fallbacks(self, unsupported: dict[str, str]) -> None:
+    def _log_fallbacks(self, unsupported: dict[str, str]) -> None:
         fallbacks = "; and with ".join(f"{FALLBACKS[name]}: {reason}" for name, reason in unsupported.items())
-        if fallbacks and fallbacks != self._said:
+        if fallbacks and fallbacks != self._logged_fallbacks:
             log.warning(f"{self.name} runs with {fallbacks}")
-        self._said = fallbacks
+        self._logged_fallbacks = fallbacks
 
     def notice_edits(self) -> None:
-        """An engine's weights may be in shards, where no check can run. So a new edit turns every feature off."""
+        """Turn every feature off if the model has a new edit, since no check can run on an engine's sharded weights."""
         found = [] if self.has_late_edits else edits.find(self.base, self._snapshot)
         if new := [edit for edit in found if edit not in self.edits]:
             cause = f"{edits.described(new)} since its check; edit it before `wrap` or the Engine"
@@ -157,7 +157,7 @@ class Model(nn.Module):
         self.context_group = group
 
     def _bypassed_edits(self) -> dict[str, str]:
-        """The features that would go around an edit, which a comparison of logits need not show."""
+        """Map each feature that would bypass an edit to the reason. A comparison of logits might not show these."""
         head, embeddings = parts.head_name(self.base), parts.name_of(self.base.get_input_embeddings(), self.base)
         at_head = [(name, edit) for name, edit in self.edits if not name or f"{name}.".startswith(f"{head}.")]
         unsafe = (edits.BACKWARD_HOOK,) if self.tokenwise_edits else edits.CODE  # a tree has all examples in one row
@@ -171,7 +171,7 @@ class Model(nn.Module):
         return {name: edits.described(found) + hint.get(name, "") for name, found in by_feature.items() if found}
 
     def unsupported(self, *extras: nn.Module) -> dict[str, str]:
-        """The start-up check: the features that would change this model's results, and why."""
+        """Run the start-up check, and map each feature that would change this model's results to the reason."""
         small = (check.uncut if self.edits else check.cut)(self, self.base)
         attends = getattr(self.config, "num_attention_heads", 0) or not self.is_recurrent
 
@@ -192,7 +192,7 @@ class Model(nn.Module):
         return {name: reason + since * (reason != bypassed.get(name)) for name, reason in found.items()}
 
     def use(self, features: Features) -> None:
-        """Take these features, in place of those that a check would choose."""
+        """Use these features, in place of those that a check would choose."""
         self._wanted = None
         self._set_features(features)
 
@@ -208,7 +208,7 @@ class Model(nn.Module):
 
     @property
     def base(self) -> PreTrainedModel:
-        """The stock model, with any LoRA layers in it. Its parameters have the names that recipes see."""
+        """The Hugging Face model, with any LoRA layers in it. Its parameters have the names that recipes see."""
         return parts.base_of(self.lm)
 
     @property
@@ -237,7 +237,7 @@ class Model(nn.Module):
             )
 
     def finish_logits(self, logits: Tensor) -> Tensor:
-        """What some architectures do between the head and the softmax. The start-up check catches any other."""
+        """Scale, cut and softcap the logits as the config asks. The start-up check catches any other transform."""
 
         def stated(*names: str) -> Any:
             return next(filter(None, (getattr(self.config, name, None) for name in names)), None)
@@ -250,7 +250,7 @@ class Model(nn.Module):
         return torch.tanh(logits / cap) * cap if cap else logits
 
     def _run(self, layout: Layout, device: torch.device, **options: object) -> ModelOutput:
-        """The stock output: of the body for the chunked head, or else of the whole model."""
+        """Run the model's body if the chunked head is on, or else the whole model, and return Hugging Face's output."""
         rows = self.config.vocab_size
         require(layout.ids.max() < rows, f"token {layout.ids.max()} has no row among the {rows:,} of {self.name}")
         inputs = {"input_ids": to_device(layout.ids, device), "use_cache": False, **options}
@@ -259,7 +259,7 @@ class Model(nn.Module):
         return parts.body(self.base)(**inputs) if self.features.head else self.lm(**inputs)
 
     def _run_batch(self, layout: Layout, device: torch.device, **options: object) -> ModelOutput:
-        """The same, together with the other ranks of any context-parallel group."""
+        """Call `_run`, together with the other ranks of any context-parallel group."""
         if not self.context_group:
             return self._run(layout, device, **options)
         from onepan.tree.context_parallel import SharedTree
@@ -272,17 +272,17 @@ class Model(nn.Module):
         return MoeModelOutputWithPast(last_hidden_state=last[None], hidden_states=layers, router_logits=routers)
 
     def _layout(self, batch: Batch, whole: bool = False, shared: bool = True) -> Layout:
-        """A branch's last tokens predict nothing. They run only where they would change a result all the same."""
+        """Lay out the batch. A branch's last tokens predict nothing, so they run only if they would change a result."""
         are_counted = self.top_k > 0 or self._has_dropout  # by the balance loss, or by the random draws
         whole = whole or self._rescales_rope or (self.training and are_counted)
         return batch.layout(self.features.tree, whole, shared)
 
     def _at_sources(self, output: ModelOutput, layout: Layout) -> Tensor:
-        """Hidden vectors for the chunked head, or else logits."""
+        """Select, at the layout's sources, the hidden states if the chunked head is on, or else the logits."""
         return _at(output.last_hidden_state if self.features.head else output.logits, layout.sources)
 
     def _through_head(self, states: Tensor, score: head.Score, summed: bool) -> Tensor:
-        """`score` of the states' logits, as [states, columns] or summed to [1, columns]."""
+        """Apply `score` to the states' logits, and return [states, columns], or the sum as [1, columns]."""
         if not self.features.head:
             with torch.autocast(states.device.type, enabled=False):
                 values = head.columns(score(states.float(), slice(0, len(states))))
@@ -378,7 +378,7 @@ class Model(nn.Module):
         )
 
     def logits(self, batch: Batch) -> Callable[[slice], Tensor]:
-        """A teacher's view: a function that gives the logits of any chunk of the batch's targets."""
+        """Run the batch as a teacher: return a function that gives the logits of any slice of its targets."""
         layout = self._layout(batch)
         states = self._at_sources(self._run_batch(layout, batch.targets.device), layout)
         if not self.features.head:
@@ -387,7 +387,7 @@ class Model(nn.Module):
         return lambda at: self.finish_logits(F.linear(states[at].to(weight.dtype), weight, bias).float())
 
     def next_logits(self, layout: Layout, device: torch.device, **options: object) -> tuple[Tensor, ModelOutput]:
-        """A sampler's view: the logits at the layout's sources, and the stock output, which may hold a cache."""
+        """Return a sampler's logits at the layout's sources, and Hugging Face's output, which may hold a cache."""
         output = self._run(layout, device, **options)
         states = self._at_sources(output, layout)
         if self.features.head:

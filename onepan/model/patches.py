@@ -1,4 +1,4 @@
-"""Every change that onepan makes to a stock model. None touches a stock class, a weight or a name.
+"""Every change that onepan makes to a Hugging Face model. None touches a Hugging Face class, a weight or a name.
 
 A module is patched by giving it a subclass of its class, so copies keep the patch and no reference cycle arises.
 """
@@ -34,13 +34,13 @@ class Features(NamedTuple):
 
     @classmethod
     def without(cls, unsupported: Collection[str], disabled: Collection[str] = ()) -> "Features":
-        """All the others. The decoder attends as the tree does, so an obstacle to that is one to both."""
+        """Turn on all other features. The decoder attends as the tree does, so it is unsupported if the tree is."""
         off = {*unsupported, *disabled, *(["decoder"] if "tree" in unsupported else [])}
         return cls(*(name not in off for name in cls._fields))
 
 
 def window_of(config: PreTrainedConfig, layer: int) -> int | None:
-    """Read from the config, because some models apply their window only through the mask that we replace."""
+    """Read a layer's sliding window from the config, since some models apply it only in the mask that we replace."""
     kinds = getattr(config, "layer_types", None)
     if kinds and kinds[layer] != "sliding_attention":
         return None
@@ -57,7 +57,7 @@ def is_tuned_by_position(module: Any) -> bool:
 
 
 def _tuned_by_position(module: Any, q: Tensor, positions: Tensor) -> Tensor:
-    """Llama 4 has scaled each query by its index in the row, which on a tree is not its position."""
+    """Rescale Llama 4's queries by position. It scaled them by their index in the row, which differs on a tree."""
 
     def scale(at: Tensor) -> Tensor:
         return torch.log1p(torch.floor((at.float() + 1) / module.floor_scale)) * module.attn_scale + 1
@@ -68,7 +68,7 @@ def _tuned_by_position(module: Any, q: Tensor, positions: Tensor) -> Tensor:
 def attention_forward(
     module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *, onepan: Any = None, **given: Any
 ) -> tuple[Tensor, None]:
-    """transformers calls this in every layer, with the `onepan=` object that the model was called with."""
+    """Attend through the `onepan=` object that the model was called with. transformers calls this in every layer."""
     if hasattr(module, "attend_in_graph") and torch.compiler.is_compiling() and not torch.is_grad_enabled():
         return module.attend_in_graph(q, k, v, given), None  # see compiling.py
     return _attend(module, q, k, v, mask, onepan, given), None
@@ -96,14 +96,14 @@ def register_attention() -> None:
 
 
 def takes_attention(lm: PreTrainedModel) -> bool:
-    """Whether the language model uses transformers' attention interface. One that does not silently keeps its own."""
+    """Tell whether the language model uses transformers' attention interface. If not, it silently keeps its own."""
     text = lm.config.get_text_config()
     models = [module for module in lm.modules() if isinstance(module, PreTrainedModel) and module.config is text]
     return all(internals.can_set_attention(model) for model in models)
 
 
 def _token_rows_forward(self: Any, x: Tensor, work: Callable[..., Any] | None = None) -> Any:
-    """For PEFT's wrapper of a head with some trained rows."""
+    """Do as `Head.forward` does, for PEFT's wrapper of a head with some trained rows."""
     layer = self.token_adapter
     if work is None:
         return layer(x)
@@ -111,7 +111,7 @@ def _token_rows_forward(self: Any, x: Tensor, work: Callable[..., Any] | None = 
 
 
 def lend_head(lm: PreTrainedModel) -> None:
-    """Also through the wrappers in which PEFT trains a copy of the head, or some of its rows."""
+    """Let the head pass its weights to `work`, also inside PEFT's wrappers that train a copy of it or some rows."""
     head = lm.get_output_embeddings()
     if type(head).__name__ == "TrainableTokensWrapper" and type(head).forward is not _token_rows_forward:
         head.__class__ = type(type(head).__name__, (type(head),), {"forward": _token_rows_forward})
@@ -125,21 +125,21 @@ def lends_weights(head: nn.Module) -> bool:
 
 
 def _behaves_like(module: nn.Module, forward: Callable[..., Tensor], width: int, **parts: nn.Module | Tensor) -> bool:
-    """Does the module's own forward give the values and gradients of ours? `parts` stand in for its weights."""
-    twin = copy.copy(module)
-    twin._modules, twin._parameters, twin.training = dict(module._modules), dict(module._parameters), True
+    """Tell whether `forward` gives the same values and gradients as the module's own. `parts` replace its weights."""
+    copied = copy.copy(module)
+    copied._modules, copied._parameters, copied.training = dict(module._modules), dict(module._parameters), True
     for name, part in parts.items():
-        setattr(twin, name, part)
+        setattr(copied, name, part)
     x = torch.randn(3, width) * torch.tensor([[1e-3], [1.0], [1e3]])  # small shows an epsilon, and large a clamp
     upstream = torch.randn(3, width)
 
     def results(function: Callable[..., Tensor]) -> Tensor:
         inputs = x.clone().requires_grad_()
-        outputs = function(twin, inputs[None])[0]
+        outputs = function(copied, inputs[None])[0]
         return torch.stack([outputs.detach(), torch.autograd.grad(outputs, inputs, upstream)[0]])
 
     def half_dtype(function: Callable[..., Tensor]) -> torch.dtype:
-        return function(twin, x[None].bfloat16()).dtype
+        return function(copied, x[None].bfloat16()).dtype
 
     own = type(module).forward
     try:
@@ -175,19 +175,19 @@ def _subclass(stock: type, forward: Callable[..., Tensor]) -> type:
 
 @torch.enable_grad()
 def fuse(model: nn.Module, on: bool) -> None:
-    """A norm or MLP is fused only if it computes what the fused one does, which a small trial of each decides."""
+    """Turn the fused layers on or off. A norm or MLP is fused only if a small trial shows that the results agree."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # every rank must reach the same verdicts
         for module in model.modules():
-            stock = getattr(type(module), "hf_class", None)
-            if stock and not on:
-                module.__class__ = stock
-            elif on and not stock and (forward := _fused_forward(module)):
+            hf_class = getattr(type(module), "hf_class", None)
+            if hf_class and not on:
+                module.__class__ = hf_class
+            elif on and not hf_class and (forward := _fused_forward(module)):
                 module.__class__ = _subclass(type(module), forward)  # type: ignore[arg-type]
 
 
 def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
-    """Each module and attribute that holds a rate above 0."""
+    """List the (module, attribute name) of each dropout or jitter rate above 0."""
     found = []
     for module in model.modules():
         for name, value in vars(module).items():
@@ -198,13 +198,13 @@ def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
 
 
 def without_dropout(model: nn.Module) -> None:
-    """Unlike `eval()`, this leaves gradient checkpointing on."""
+    """Set every dropout rate to 0. Unlike `eval()`, this leaves gradient checkpointing on."""
     for module, name in dropout_rates(model):
         setattr(module, name, 0.0)
 
 
 def without_input_casts(model: nn.Module) -> None:
-    """Autocast would only undo LoRA's cast of its input."""
+    """Turn off LoRA's cast of its input, which autocast would only undo."""
     for module in model.modules():
         if hasattr(module, "cast_input_dtype_enabled"):
             module.cast_input_dtype_enabled = False  # type: ignore[assignment]
@@ -220,7 +220,7 @@ def _in_own_dtype(stock: Any) -> type:
 
 
 def without_autocast(model: nn.Module, in_fp32: set[nn.Parameter]) -> None:
-    """Autocast would round a router's fp32 weights after all."""
+    """Turn autocast off in modules whose weights are all `in_fp32`, such as a router, or it would round them."""
     for module in model.modules():
         if any(p.ndim > 1 for p in module.parameters(recurse=False)) and in_fp32.issuperset(module.parameters()):
             module.__class__ = _in_own_dtype(type(module))  # type: ignore[arg-type]

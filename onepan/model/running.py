@@ -81,7 +81,7 @@ class AttentionSwitch:
 
     @torch.compiler.disable
     def _checkpoint(self, checkpoint: Callable[..., Any], forward: Callable[..., Any], *args: Any, **given: Any) -> Any:
-        """Gradient checkpointing repeats a layer's forward without its hooks, perhaps after other batches have run."""
+        """Checkpoint a layer with this call's state, since recomputation skips hooks and may follow other batches."""
         call, names = current.get(), [internals.attention_of(config) for config in self._configs]
 
         def as_in_this_call(*args: Any) -> Any:

@@ -17,7 +17,7 @@ State = dict[str, Any]
 def decay_groups(
     parameters: Mapping[str, Tensor], weight_decay: float, lrs: Mapping[str, float] | None = None
 ) -> list[dict[str, Any]]:
-    """Matrices decay; vectors, norms and biases do not. `lrs` gives a peak rate to the names that start with a key."""
+    """Group parameters so that matrices decay, but no vector, norm or bias. `lrs` maps name prefixes to peak rates."""
     lrs = lrs or {}
     for prefix in lrs:
         matches = any(name.startswith(prefix) for name in parameters)
@@ -34,7 +34,7 @@ def decay_groups(
 
 
 class Optimizers:
-    """What `make_optimizer` returned. A group's own `lr` is its peak, and follows the schedule from there."""
+    """The optimizers that `make_optimizer` returned. A group's own `lr` is its peak, which the schedule scales."""
 
     def __init__(self, made: Optimizer | Sequence[Optimizer], trained: Mapping[str, Tensor], peak_lr: float) -> None:
         self.all = [made] if isinstance(made, Optimizer) else list(made)
@@ -73,7 +73,7 @@ class Optimizers:
         require(peak_lr or not any(group.get("lr") for group in groups), "a group's own lr needs a `lr` above 0")
 
     def _index(self) -> None:
-        """Engines may go on to change a group's parameters, so remember now whose group it is."""
+        """Record each parameter's optimizer and group now, since an engine may later change a group's parameters."""
         groups = [(optimizer, group) for optimizer in self.all for group in optimizer.param_groups]
         self.param_groups = {
             parameter: (optimizer, group) for optimizer, group in groups for parameter in group["params"]
@@ -87,32 +87,32 @@ class Optimizers:
                 group["lr"] = lr * (initial["lr"] / self._peak_lr if self._peak_lr else 1)
 
     def group_state(self, parameter: Tensor) -> State:
-        """Some optimizers keep counters in their groups: whatever has changed there, or may have."""
+        """Return what has changed, or may have, in the parameter's group, where some optimizers keep counters."""
         group = self.param_groups[parameter][1]
         initial = next(initial for same, initial in self._initial if same is group)
         return {key: value for key, value in _changed(group, initial).items() if key not in ("params", "lr")}
 
     def attribute_state(self, optimizer: Optimizer) -> State:
-        """Others keep them on themselves."""
+        """Return what has changed, or may have, in the optimizer's attributes, where some keep counters."""
         return _changed(scalars(optimizer), self._initial_scalars[optimizer])
 
     def needs_beside(self, parameters: Collection[Tensor]) -> dict[Optimizer, Needs]:
-        """The needs of the optimizers that hold anything but these parameters."""
+        """Return the needs of the optimizers that hold any parameter other than these."""
         return {one: need for one, need in self.needs.items() if _filtered(one, set(parameters), inside=False)}
 
     def split_off(self, parameters: Collection[Tensor]) -> list[Optimizer]:
         """Give these parameters optimizers of their own, of the same classes and settings, and return those."""
-        apart, twins = set(parameters), []
+        apart, separate = set(parameters), []
         for optimizer in list(self.all):
             theirs, rest = (_filtered(optimizer, apart, keep) for keep in (True, False))
             if theirs and rest:
                 optimizer.param_groups = rest
-                twins.append(rebuilt(optimizer, theirs))
-                self.all.append(twins[-1])
+                separate.append(rebuilt(optimizer, theirs))
+                self.all.append(separate[-1])
             elif theirs:
-                twins.append(optimizer)
+                separate.append(optimizer)
         self._index()
-        return twins
+        return separate
 
 
 def _changed(now: State, initial: State) -> State:

@@ -1,4 +1,4 @@
-"""Any optimizer class may come, so a trial on made-up weights shows how much of them it must see at once."""
+"""A trial on random weights that shows how much of them an optimizer of any class must see at once."""
 
 import copy
 import inspect
@@ -14,7 +14,7 @@ from onepan.errors import require
 ParamGroup = dict[str, Any]
 Needs = Literal["elements", "tensors", "everything"]
 
-PIECES = 3  # that the trial cuts a tensor into
+PIECES = 3  # the number of shards that the trial cuts a tensor into
 
 
 def kind(optimizer: Optimizer) -> str:
@@ -22,7 +22,7 @@ def kind(optimizer: Optimizer) -> str:
 
 
 def scalars(optimizer: Optimizer) -> dict[str, Any]:
-    """The settings and counters that it keeps as attributes."""
+    """Return the settings and counters that the optimizer keeps as attributes."""
     return {
         name: value
         for name, value in vars(optimizer).items()
@@ -31,12 +31,12 @@ def scalars(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def rebuilt(optimizer: Optimizer, groups: list[ParamGroup]) -> Optimizer:
-    """A twin of the same class and settings, for other parameters."""
+    """Build an optimizer of the same class and settings, for other parameters."""
     known = vars(optimizer) | optimizer.defaults
     arguments = list(inspect.signature(type(optimizer)).parameters)[1:]
-    twin = type(optimizer)(groups, **{name: known[name] for name in arguments if name in known})
-    vars(twin).update(copy.deepcopy(scalars(optimizer)))
-    return twin
+    optimizer_copy = type(optimizer)(groups, **{name: known[name] for name in arguments if name in known})
+    vars(optimizer_copy).update(copy.deepcopy(scalars(optimizer)))
+    return optimizer_copy
 
 
 def step_alone(optimizer: Optimizer, group: ParamGroup, parameter: Tensor) -> None:
@@ -47,7 +47,7 @@ def step_alone(optimizer: Optimizer, group: ParamGroup, parameter: Tensor) -> No
 
 
 def _trial(optimizer: Optimizer, way: Needs, piece: int = 0) -> list[Tensor]:
-    """Three updates of made-up weights by a twin that sees them all, one tensor at a time, or a flat piece of each."""
+    """Step a copy of the optimizer three times on random weights: all at once, tensor by tensor, or one flat shard."""
     random = torch.Generator().manual_seed(0)
     device = optimizer.param_groups[0]["params"][0].device
     groups, tensors = [], []
@@ -61,33 +61,33 @@ def _trial(optimizer: Optimizer, way: Needs, piece: int = 0) -> list[Tensor]:
         settings = {"lr": 0.01} if group.get("lr") is not None else {}
         groups.append({**group, **settings, "params": [parameter for parameter, _, _ in members]})
         tensors += members
-    twin = rebuilt(optimizer, groups)
-    before = _other_attributes(twin)
+    optimizer_copy = rebuilt(optimizer, groups)
+    before = _other_attributes(optimizer_copy)
     for step in range(3):
         for parameter, _, gradients in tensors:
             parameter.grad = gradients[step].clone()
         if way == "tensors":
-            for group, parameter in [(g, p) for g in twin.param_groups for p in g["params"]]:
-                step_alone(twin, group, parameter)
+            for group, parameter in [(g, p) for g in optimizer_copy.param_groups for p in g["params"]]:
+                step_alone(optimizer_copy, group, parameter)
         else:
-            twin.step()
-    for name, value in _other_attributes(twin).items():
+            optimizer_copy.step()
+    for name, value in _other_attributes(optimizer_copy).items():
         is_same = value == before.get(name)
         require(is_same, f"{kind(optimizer)} keeps state in self.{name}, which no checkpoint can hold")
-    for state in twin.state.values():
+    for state in optimizer_copy.state.values():
         unstorable = _unstorable(state)
         require(not unstorable, f"{kind(optimizer)} keeps a {unstorable} in its state, which no checkpoint can hold")
     return [(parameter.detach() - start).flatten() for parameter, start, _ in tensors]
 
 
 def _trial_update(optimizer: Optimizer, way: Needs) -> Tensor:
-    """Each piece has a twin of its own, as it would have a rank of its own."""
-    by_piece = [_trial(optimizer, way, piece) for piece in range(PIECES if way == "elements" else 1)]
-    return torch.cat([torch.cat(pieces) for pieces in zip(*by_piece)])
+    """Return the trial's update as one vector. Each shard gets its own copy of the optimizer, as each rank would."""
+    by_shard = [_trial(optimizer, way, piece) for piece in range(PIECES if way == "elements" else 1)]
+    return torch.cat([torch.cat(shards) for shards in zip(*by_shard)])
 
 
 def _other_attributes(optimizer: Optimizer) -> dict[str, str]:
-    """What a checkpoint does not hold, as text in which a change shows."""
+    """Return the attributes that a checkpoint does not hold, as text in which a change shows."""
     others = {}
     for name, value in vars(optimizer).items():
         if isinstance(value, Optimizer):  # one that it wraps
@@ -98,7 +98,7 @@ def _other_attributes(optimizer: Optimizer) -> dict[str, str]:
 
 
 def _unstorable(value: object) -> str:
-    """The name of a type in it that is no tensor and has no place in JSON."""
+    """Name a type in the value that is neither a tensor nor storable in JSON, or return ""."""
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         value = list(value.values())
     if isinstance(value, list | tuple):
@@ -107,7 +107,7 @@ def _unstorable(value: object) -> str:
 
 
 def needs_of(optimizer: Optimizer) -> Needs:
-    """The least that it must see at once to give its usual update. ZeRO-3 also steps one part after another."""
+    """Find the least that the optimizer must see at once to give its usual update. ZeRO-3 also steps part by part."""
     needs: Needs = "everything"
     lesser: tuple[Needs, ...] = ("tensors", "elements")
     with suppress(ValueError, RuntimeError, TypeError, KeyError, IndexError, AttributeError, AssertionError):

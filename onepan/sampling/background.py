@@ -29,7 +29,7 @@ def _serve(name: str) -> None:
 
 
 def submit(coroutine: Coroutine[Any, Any, T], loop: str) -> Future[T]:
-    """Run it in the loop's own thread, which never keeps the program from ending."""
+    """Start the coroutine in the loop's own thread, which never keeps the program from ending."""
     with _starting:
         events = _loop(loop)
         if loop not in _threads:
@@ -39,7 +39,7 @@ def submit(coroutine: Coroutine[Any, Any, T], loop: str) -> Future[T]:
 
 
 def run(coroutine: Coroutine[Any, Any, T], loop: str) -> T:
-    """Wait for it. Unless the loop has a thread by now, it runs in this one, where it can use signals."""
+    """Run the coroutine to its end. Unless the loop has its own thread, it runs in this one, where signals work."""
     with _starting:
         events = _loop(loop)
         is_ours = loop not in _threads and _driving[loop].acquire()

@@ -20,7 +20,7 @@ PROMPT_PAGE, OWN_PAGE = 128, 32  # tokens
 
 
 class PagedCache:
-    """`forward` gives the logits at a layout's sources. `budget` is in bytes."""
+    """A KV cache in pages. `forward` gives the logits at a layout's sources, and `budget` is in bytes."""
 
     def __init__(self, forward: Callable[[Layout], Tensor], device: torch.device, budget: float = math.inf) -> None:
         self._forward, self._budget = forward, budget
@@ -35,22 +35,22 @@ class PagedCache:
         return sum(tensor.nbytes for pool in self._pools for tensor in pool.tensors)
 
     def measure(self) -> None:
-        """Run one token, since only a pass shows what a page takes."""
+        """Run one token, since only a forward pass shows how many bytes a page takes."""
         row = self.add([0])
         self.advance([row])
         self.drop(row)
 
     def has_room(self, spare_rows: int = 0) -> bool:
-        """Whether the rows fit, with a further page for so many."""
+        """Tell whether the rows fit the budget, with one more page for each of `spare_rows`."""
         in_use = sum(pool.used * pool.page_bytes for pool in self._pools)
         return SLACK * (in_use + spare_rows * self._pools.own.page_bytes) <= self._budget
 
     def takes(self, prompt: Sequence[int]) -> bool:
-        """Any rows can share a pass."""
+        """Accept any prompt, since any rows can share a pass."""
         return True
 
     def add(self, prompt: Sequence[int], drawn: Sequence[int] = ()) -> Row:
-        """The last token of the prompt is the row's own, so that a row which joins later still gets its logits."""
+        """Add a row. It owns its prompt's last token, so that a row which joins later still gets those logits."""
         ids = tuple(prompt[:-1])
         shared = self._prompts.setdefault(ids, Prompt(ids))
         shared.users += 1
@@ -69,7 +69,7 @@ class PagedCache:
         self._fit(row)
 
     def go_on(self, row: Row, ids: Sequence[int]) -> bool:
-        """Turn a row into these ids, and keep what they share. False if it has to start afresh."""
+        """Continue a row with these ids, keeping the cache of their shared prefix. Return False if it must restart."""
         kept = min(row.cached, len(ids) - 1, shared_length(np.array(row.ids), np.array(ids)))
         has_state_there = kept in (row.cached, len(row.prompt.ids)) or not self._pools.states.tensors
         if not has_state_there or 2 * kept < row.start:  # most of its prompt would be held for nothing
@@ -88,12 +88,12 @@ class PagedCache:
             del self._prompts[row.prompt.ids]
 
     def to_compute(self, row: Row) -> int:
-        """The tokens that a row adds to the next pass. Its prompt counts for the first row that has it."""
+        """Count the tokens that a row adds to the next pass. A prompt counts only for the first row that has it."""
         is_first = not row.prompt.is_computed and row.prompt.users == 1
         return len(row.ids) - row.cached + is_first * len(row.prompt.ids)
 
     def advance(self, rows: Sequence[Row]) -> Tensor:
-        """Compute what the rows lack, and give the logits after each."""
+        """Compute the rows' uncached tokens, and return each row's next-token logits."""
         for pool in self._pools:
             pool.settle()
         logits = self._forward(Pass(rows, self._pools).layout())
@@ -108,11 +108,11 @@ class HFRow:
 
 
 class HFCache:
-    """It has the methods of a PagedCache, but no budget, and rows can only join a batch before its first pass."""
+    """Hugging Face's cache with PagedCache's methods. It has no budget, and rows join only before the first pass."""
 
     def __init__(self, forward: Callable[..., Any], device: torch.device) -> None:
         self._forward, self._device = forward, device
-        self._rows: list[HFRow] = []  # that are running
+        self._rows: list[HFRow] = []  # the running rows
         self._cached: list[HFRow] = []  # in the cache's order
         self._cache: dict[str, Cache] = {}  # under the name that the model gives it
 

@@ -1,4 +1,4 @@
-"""What is asked of a sampler, how it draws a token, and what it answers."""
+"""A sampler's requests, options and results, and how it draws a token."""
 
 import math
 from collections.abc import Generator, Sequence
@@ -41,7 +41,7 @@ class Sample(NamedTuple):
     entropy: float = 0.0  # of the policy, summed over the ids; only `with_entropy`
 
     def text(self, tokenizer: PreTrainedTokenizerBase) -> str:
-        """What the model wrote, special tokens included, but for the stop token, BOS, EOS and padding."""
+        """Decode the sample with its special tokens, except the stop token, BOS, EOS and padding."""
         written = self.ids[:-1] if self.finished else self.ids
         silent = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
         before = tokenizer.encode("a", add_special_tokens=False)  # SentencePiece drops the space at a text's start
@@ -50,7 +50,7 @@ class Sample(NamedTuple):
 
 
 class EndedByString(Sample):
-    """Its last token completes a stop string, and so belongs to the text."""
+    """A sample whose last token completes a stop string, and so belongs to the text."""
 
     def text(self, tokenizer: PreTrainedTokenizerBase) -> str:
         return Sample(self.ids, self.logp, finished=False).text(tokenizer)
@@ -67,7 +67,7 @@ def ask_once(request: Request) -> Job[Sample]:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Only these apply: a checkpoint's generation config has no say."""
+    """The sampling settings. Only these apply: a checkpoint's generation config is ignored."""
 
     stop: Sequence[int]
     max_new_tokens: int = 256
@@ -87,19 +87,19 @@ class Options:
         require(all(self.stop_strings), "`stop_strings`: one of them is empty")
 
     def limit(self, request: Request, context: float) -> int:
-        """The most tokens that a request can get."""
+        """Return the most new tokens that a request can get."""
         length = len(request.prompt)
         require(0 < length < context, f"a prompt is empty, or fills the model's context of {context}")
         return int(min(self.max_new_tokens, request.max_new_tokens or math.inf, context - length))
 
     def shaped(self, logits: Tensor) -> Tensor:
-        """The logits of the policy: temperature and suppression count, while top-k and top-p only guide the draw."""
+        """Apply temperature and suppression, which define the policy's logits. Top-k and top-p only guide the draw."""
         if self.suppress:
             logits = logits.index_fill(-1, to_device(self.suppress, logits.device), -math.inf)
         return logits if self.temperature in (0, 1) else logits / self.temperature
 
     def draw(self, logits: Tensor, randoms: Sequence[np.random.Generator]) -> Tensor:
-        """One token a row by the Gumbel-max trick, first a block of the vocabulary and then a token in it.
+        """Draw one token a row by the Gumbel-max trick: first a block of the vocabulary, then a token in it.
 
         That needs few random numbers. Unlike a search in cumulative sums, it is seldom swayed by rounding.
         """
@@ -120,7 +120,7 @@ class Options:
 
 
 def _nucleus_floor(logits: Tensor, top_p: float, width: int) -> Tensor:
-    """The lowest logit of the smallest set with mass `top_p`, which is nearly always among the first `width`."""
+    """Find the lowest logit of the smallest set with mass `top_p`, which is nearly always among the top `width`."""
     top = logits.topk(min(width, logits.shape[1])).values
     short = ((top - logits.logsumexp(-1, keepdim=True)).exp().cumsum(-1) < top_p).sum(-1, keepdim=True)
     floor, beyond = top.gather(-1, short.clamp(max=top.shape[1] - 1)), short[:, 0] == width

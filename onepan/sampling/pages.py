@@ -23,7 +23,7 @@ class Pool:
         self.size, self.device = size, device
         self.tensors: list[Tensor] = []  # each [pages, ...]
         self.used = 0
-        self._holders: dict[int, list[int]] = {}  # the list in which each page stands
+        self._holders: dict[int, list[int]] = {}  # the list that holds each page
         self._free: list[int] = []
 
     def pages_for(self, tokens: int) -> int:
@@ -44,7 +44,7 @@ class Pool:
         self.used = len(self._holders)
 
     def settle(self) -> None:
-        """Move the last pages into the gaps, so that those in use come first, and let the tensors grow or shrink."""
+        """Move the last pages into the gaps, so that those in use come first, and grow or shrink the tensors."""
         capacity = len(self.tensors[0]) if self.tensors else 0
         gaps = [page for page in self._free if page < self.used]
         lasts = [page for page in self._holders if page >= self.used] if gaps else []
@@ -69,7 +69,7 @@ class Pool:
         return resized
 
     def tensor(self, n: int, like: Tensor, shape: Sequence[int]) -> Tensor:
-        """The pages in use of the nth tensor, which is made at its first use, with pages of that `shape`."""
+        """Return the pages in use of the nth tensor, which is created on first use with pages of this `shape`."""
         if n == len(self.tensors):
             self.tensors.append(like.new_zeros(len(self.tensors[0]) if n else self.used, *shape))
         return self.tensors[n][: self.used]
@@ -102,13 +102,13 @@ class Readers:
         self._ends, self._positions = ends[self.row, None], positions[self.row, None]
 
     def slot_rows(self) -> np.ndarray:
-        """[pages, slots] the row in each slot. An empty slot has row 0, and its result is never used."""
+        """Return the row in each slot, [pages, slots]. An empty slot has row 0, and its result is never used."""
         rows = np.zeros(self.shape, np.int64)
         rows[self.page, self.slot] = self.row
         return rows
 
     def bias(self, rules: Rules) -> np.ndarray:
-        """[pages, 1, slots, 1, tokens] to add to the scores."""
+        """Build the mask to add to the scores, [pages, 1, slots, 1, tokens]."""
         is_seen = (self._keys < self._ends) & (self._keys >= rules.first_seen(self._positions))
         bias = np.zeros((*self.shape, self._keys.shape[1]), np.float32)
         bias[self.page, self.slot] = np.where(is_seen, 0, UNSEEN)
@@ -120,12 +120,12 @@ class _Indices(NamedTuple):
     biases: list[Tensor]
     table: Tensor  # [rows x heads, parts] each head's parts among all pools' results; the rest point past them
     filled: Tensor  # the places in that table that have a part
-    parts: Tensor  # what stands in them
+    parts: Tensor  # the parts in those places
     offsets: Tensor  # where each head's parts begin, and the last one's end
 
 
 class PagedAttention:
-    """One query a row. Each page is read once for all of its readers, and a row's parts are then weighed together."""
+    """Attention for one query a row. Each page is read once for all its readers, then a row's results are merged."""
 
     def __init__(self, readers: Sequence[Readers], rows: int) -> None:
         self._readers, self._rows = readers, rows
@@ -149,7 +149,7 @@ class PagedAttention:
         return _Indices(queries, biases, *(to_device(x, device) for x in (*arrays, np.append(0, counts.cumsum()))))
 
     def __call__(self, q: Tensor, pools: Sequence[Sequence[Tensor]], rules: Rules) -> Tensor:
-        """`q` is [rows, heads, dim], as is the result. `pools` are keys and values, [pages, key heads, tokens, dim]."""
+        """Attend, [rows, heads, dim] in and out. `pools` holds keys and values, [pages, key heads, tokens, dim]."""
         rows, heads, dim = q.shape
         key_heads = pools[0][0].shape[1]
         group = heads // key_heads
@@ -184,7 +184,7 @@ if TYPE_CHECKING:
 
 
 class Recurrence:
-    """For the parts of one pass. The model calls its kernels in a fixed order, and each has a tensor in the pool."""
+    """The recurrent kernels of one pass. The model calls them in a fixed order, and each has a tensor in the pool."""
 
     def __init__(self, parts: Sequence[Any], pool: Pool) -> None:
         self._pool, self._calls = pool, 0
@@ -200,7 +200,7 @@ class Recurrence:
                 self._parts.append((None, to_device(before, pool.device), to_device(after, pool.device)))
 
     def _read(self, pages: Tensor) -> Tensor | None:
-        """None before the first pass has written any."""
+        """Read these pages' states for the current kernel call, or return None if no pass has written any yet."""
         return self._pool.tensors[self._calls][pages] if self._calls < len(self._pool.tensors) else None
 
     def _write(self, pages: Tensor, states: Tensor) -> None:
@@ -226,12 +226,14 @@ class Recurrence:
     @torch.compiler.disable
     def scan(self, scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
         outputs = []
-        for (tree, before, after), *piece in zip(self._parts, *(x.split(self._sizes, dim=1) for x in inputs)):
+        for (tree, before, after), *part_inputs in zip(self._parts, *(x.split(self._sizes, dim=1) for x in inputs)):
             if tree and tree.attention:
-                output, ends = tree.attention.recurrence.scan_with_states(scan, piece)
+                output, ends = tree.attention.recurrence.scan_with_states(scan, part_inputs)
                 state = torch.stack([ends[segment] for segment in _segments(tree)])
             else:
-                output, state = _go_on(scan, [x[0].unflatten(0, (len(after), -1)) for x in piece], self._read(before))
+                output, state = _go_on(
+                    scan, [x[0].unflatten(0, (len(after), -1)) for x in part_inputs], self._read(before)
+                )
             self._write(after, state)
             outputs.append(output.flatten(0, 1)[None])
         self._calls += 1
@@ -239,7 +241,7 @@ class Recurrence:
 
 
 def _segments(tree: "Layout") -> np.ndarray:
-    """The segment of the tree in which each prompt ends."""
+    """Find the segment of the tree in which each prompt ends."""
     return np.unique([path[-1] for path in tree.paths], return_inverse=True)[1]
 
 

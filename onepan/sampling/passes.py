@@ -55,12 +55,12 @@ class Row:
     state: list[int] = field(default_factory=list)
 
     def state_before(self, position: int) -> int:
-        """The page with the recurrent state there: the row's own, once it has a token of its own."""
+        """Return the page with the recurrent state there: the prompt's, until the row has a token of its own."""
         return (self.state if position > self.start else self.prompt.state)[0]
 
 
 def _slots(span: Span, pool: Pool, first: int) -> np.ndarray:
-    """[2, tokens] the page, and the place in it, of the span's positions from `first` on."""
+    """Return the page and the offset in it, [2, tokens], of the span's positions from `first` on."""
     nth, place = np.divmod(np.arange(first, span.end) - span.start, pool.size)
     return np.stack([np.array(span.pages, np.int64)[nth], place])
 
@@ -89,7 +89,7 @@ class Prefill:
 
 
 class CatchUp:
-    """One row's uncached tokens, but for its last."""
+    """One row's uncached tokens, except its last."""
 
     def __init__(self, row: Row, pools: Pools) -> None:
         self.rows, self.first = [row], row.cached
@@ -103,7 +103,7 @@ class CatchUp:
         ]
 
     def _read(self, tensors: Sequence[Tensor]) -> Tensor:
-        """[1, key heads, tokens, dim] all of the row's keys, or values, from that tensor of each pool."""
+        """Gather all of the row's keys, or values, from that tensor of each pool, as [1, key heads, tokens, dim]."""
         found = [tensor[page, :, place] for tensor, (page, place) in zip(tensors, self._all)]
         return torch.cat(found).transpose(0, 1)[None]
 
@@ -137,7 +137,7 @@ class Step:
 
 
 class Pass:
-    """Stands in for attention. A layer may call that several times, so the calls are counted, and not the layers."""
+    """The attention of one forward pass. It counts calls, not layers, since a layer may attend several times."""
 
     def __init__(self, rows: Sequence[Row], pools: Pools) -> None:
         self.rows, self.pools = rows, pools
@@ -179,5 +179,5 @@ class Pass:
         self._calls += 1
         if len(self.parts) == 1:
             return self.parts[0].attend(q, k, v, pairs, rules)
-        pieces = map(partial(torch.split, split_size_or_sections=self.sizes, dim=2), (q, k, v))
-        return torch.cat([part.attend(*piece, pairs, rules) for part, *piece in zip(self.parts, *pieces)], dim=1)
+        splits = map(partial(torch.split, split_size_or_sections=self.sizes, dim=2), (q, k, v))
+        return torch.cat([part.attend(*qkv, pairs, rules) for part, *qkv in zip(self.parts, *splits)], dim=1)

@@ -42,7 +42,7 @@ class Draw:
 
 
 class Scheduler:
-    """Decides which rows run. One that is short of memory loses its cache, and later computes it again."""
+    """The choice of which rows run. When memory is short, a row loses its cache and later recomputes it."""
 
     def __init__(self, model: Model, options: Options, forward: Callable[..., Any], device: torch.device) -> None:
         self.model, self.options = model, options
@@ -82,7 +82,7 @@ class Scheduler:
         self.forget(self.waiting[0].job)
 
     def _admit(self) -> None:
-        """A row that is alone runs, whatever the budget."""
+        """Evict or start rows to fit the budget and the batch size. A single row runs whatever the budget."""
         while not self._make_room() and len(self.running) > 1:
             self._evict_newest()
         tokens = 0
@@ -125,17 +125,19 @@ class Scheduler:
         return None
 
     def step(self) -> dict[int, Sample]:
-        """One token for each running row. Returns the samples that it ends, by job."""
+        """Draw one token for each running row, and return the samples that have ended, by job."""
         self._admit()
         options = self.options
         policy = options.shaped(self.cache.advance([self.rows[draw.job] for draw in self.running]))
         guided = policy if options.repetition_penalty == 1 else self._penalised(policy)
         tokens = options.draw(guided, [draw.random for draw in self.running])
         chosen = head.log_prob(policy, tokens)
-        spread = head.entropy(policy) if options.with_entropy else torch.zeros_like(chosen)
+        entropies = head.entropy(policy) if options.with_entropy else torch.zeros_like(chosen)
         ended = {}
         # The one point in a step where the host waits: it has to know which rows have finished.
-        for draw, (token, logp, nats) in zip(self.running, torch.stack([tokens.double(), chosen, spread], 1).tolist()):
+        for draw, (token, logp, nats) in zip(
+            self.running, torch.stack([tokens.double(), chosen, entropies], 1).tolist()
+        ):
             if math.isnan(logp):
                 raise Failure("the model's logits are NaN, so nothing can be sampled")
             draw.ids.append(int(token))
@@ -146,7 +148,7 @@ class Scheduler:
             else:
                 self.cache.append(self.rows[draw.job], int(token))
         self.running = [draw for draw in self.running if draw.job not in ended]
-        for job in () if self.model.features.decoder else ended:  # a stock cache cannot serve a next turn
+        for job in () if self.model.features.decoder else ended:  # Hugging Face's cache cannot serve a next turn
             self.forget(job)
         return ended
 
@@ -159,7 +161,7 @@ def work(
     forward: Callable[..., Any] | None = None,
     device: torch.device | None = None,
 ) -> list[T]:
-    """Run the jobs to their ends. One that waits for a future holds up no other."""
+    """Run the jobs to their ends. A job that waits for a future holds up no other."""
     require(model.source or not options.stop_strings, "stop strings need a model with its tokenizer")
     scheduler = Scheduler(model, options, forward or model, device or next(model.parameters()).device)
     results: dict[int, T] = {}
@@ -179,7 +181,7 @@ def work(
 
     for job in range(len(jobs)):
         resume(job, None)
-    scheduler.waiting = deque(sorted(scheduler.waiting, key=lambda draw: draw.prompt))  # like prompts run together
+    scheduler.waiting = deque(sorted(scheduler.waiting, key=lambda draw: draw.prompt))  # similar prompts run together
     while len(results) < len(jobs):
         if scheduler.running or scheduler.waiting:
             for job, found in scheduler.step().items():
@@ -192,7 +194,7 @@ def work(
 
 
 def jobs_of(prompts: Sequence[Any], keys: Sequence[Sequence[int]] | None = None) -> list[Job[Sample]]:
-    """One turn for each prompt. Without keys, a prompt's number is its key."""
+    """Make a single-turn job for each prompt. Without `keys`, a prompt's index is its key."""
     keys = keys or [(n,) for n in range(len(prompts))]
     return [ask_once(Request(np.asarray(prompt).tolist(), key)) for prompt, key in zip(prompts, keys, strict=True)]
 

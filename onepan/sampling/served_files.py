@@ -17,7 +17,7 @@ from onepan.weights.source_files import weight_files, weights_digest
 
 
 def is_base(root: str, source: Source) -> bool:
-    """Whether a server that was started on this name or folder has the source's base."""
+    """Tell whether a server that was started on this name or folder has the source's base model."""
     if root == source.base:
         return True
     folders = {path.parent for path in weight_files(source)}
@@ -25,7 +25,7 @@ def is_base(root: str, source: Source) -> bool:
 
 
 def is_stored_in_fp32(source: Source) -> bool:
-    """Say whether its base is stored in fp32, which a server in half precision would round to nearest."""
+    """Tell whether the source's base is stored in fp32, which a server in half precision would round to nearest."""
     tensors = [tensor for path in weight_files(source) for tensor in tensor_files.contents(path).values()]
     return bool(tensors) and max(tensors, key=torch.numel).dtype == torch.float32
 
@@ -38,7 +38,7 @@ def write_rounded_base(source: Source, dtype: torch.dtype, folder: Path, group: 
 
 
 def for_served_class(adapter: Path, source: Source, folder: Path) -> Path:
-    """vLLM runs a model with its tower, and silently ignores an adapter whose keys are for the text part alone."""
+    """Rename an adapter's keys for the class with a tower, which vLLM runs. It silently ignores text-only keys."""
     if not ships_with_tower(source.config):
         return adapter
     tensors = load_file(adapter / ADAPTER_WEIGHTS)

@@ -37,7 +37,7 @@ class Weights(NamedTuple):
 
 
 def body_of(request: Request, options: Options, limit: int) -> dict[str, Any]:
-    """Every setting is stated, or the server would take it from the model's generation config."""
+    """Build a request's JSON with every setting, or the server would take some from the model's generation config."""
     return {
         "prompt": request.prompt,
         "seed": int(np.random.SeedSequence(list(request.key)).generate_state(1)[0]),
@@ -60,7 +60,7 @@ def body_of(request: Request, options: Options, limit: int) -> dict[str, Any]:
 
 
 def sample_of(answer: dict[str, Any], options: Options) -> Sample:
-    """A server gives no entropy, but minus a drawn token's log-probability is an unbiased estimate of it."""
+    """Convert a server's answer. It lacks the entropy, of which minus the log-probability is an unbiased estimate."""
     (choice,) = answer["choices"]
     ids, logp = choice["token_ids"], choice["logprobs"]["token_logprobs"]
     entropy = -sum(logp) if options.with_entropy else 0.0
@@ -70,7 +70,7 @@ def sample_of(answer: dict[str, Any], options: Options) -> Sample:
 
 
 def shape_of(modules: str) -> dict[str, int]:
-    """What the printed modules of a server's model say of it, under the names that a config has."""
+    """Parse the model's sizes from a server's printed modules, under the names that a config uses."""
     shape = {}
     if embedding := re.search(r"embedding_dim=(\d+), org_vocab_size=(\d+)", modules):
         shape = {"hidden_size": int(embedding[1]), "vocab_size": int(embedding[2])}
@@ -81,18 +81,18 @@ def shape_of(modules: str) -> dict[str, int]:
 
 
 class Server:
-    """Weights are sent when a request needs them, so a server that has restarted gets them again."""
+    """One vLLM server. Weights are sent when a request needs them, so a server that has restarted gets them again."""
 
     def __init__(self, url: str, session: aiohttp.ClientSession, patience: float, most: int) -> None:
         self.url, self.patience = url.rstrip("/").removesuffix("/v1"), patience
         self._session = session
         self._slots = asyncio.Semaphore(most)
         self._updating = asyncio.Lock()
-        self._answered = 0.0  # when it last did
+        self._answered = 0.0  # the time of its last answer
         self._down_since: float | None = None
         self.model: dict[str, Any] = {}  # its entry in /v1/models
         self.dtype = ""  # of its weights, such as torch.bfloat16
-        self._is_known = False  # whether the next two are true of it
+        self._is_known = False  # whether `_full` and `_adapters` are up to date
         self._full = ""  # the name of its weights
         self._adapters: set[str] = set()
         self._restarts = 0
@@ -102,7 +102,7 @@ class Server:
         return self._down_since is not None and time.monotonic() - self._down_since >= self.patience
 
     async def _call(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        """A request may wait its turn for any time, as long as the server answers others."""
+        """Send a request and return its JSON. It may queue for any time, as long as the server answers others."""
 
         async def call() -> tuple[int, str]:
             async with self._session.request("GET" if body is None else "POST", self.url + path, json=body) as response:
@@ -138,10 +138,10 @@ class Server:
             raise ExternalFailure(f"`sampler_url` {self.url}: {problem}{advice}")
 
     def failed(self) -> bool:
-        """Note that it was unavailable, and say whether that is news."""
-        is_news = self._down_since is None
+        """Record that the server is unavailable, and return True unless that was already known."""
+        is_new = self._down_since is None
         self._is_known, self._down_since = False, self._down_since or time.monotonic()
-        return is_news
+        return is_new
 
     async def _look(self) -> None:
         models = (await self._call("/v1/models")).get("data")
@@ -153,7 +153,7 @@ class Server:
         self._full, self._is_known = full, True
 
     async def connect(self) -> dict[str, int]:
-        """Forget what an earlier program has left there, and give the shape of its model."""
+        """Clear what an earlier program left on the server, and return the sizes of its model."""
         await self._look()
         await self._unload_all_but(())
         await self._call("/reset_prefix_cache?reset_running_requests=true", {})
@@ -173,7 +173,7 @@ class Server:
             self._adapters.remove(name)
 
     async def _reload(self, full: Weights) -> None:
-        """Samples that are under way wait, and go on with the new weights. No keys and values outlive the old ones."""
+        """Load new full weights and clear the KV cache. Samples under way pause, and continue with the new weights."""
         await self._call("/pause?mode=keep&clear_cache=true", {})
         await self._call("/update_weight_version", {"new_version": f"{OURS}loading"})
         await self._call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": full.path}})
@@ -211,7 +211,7 @@ class Server:
 
 
 class Wanted:
-    """What every server should have. Without `full`, it keeps the weights that it was started with."""
+    """The weights that every server should have. Without `full`, a server keeps those that it was started with."""
 
     def __init__(self) -> None:
         self.full: Weights | None = None
@@ -219,7 +219,7 @@ class Wanted:
 
 
 async def retried(work: Callable[[Server], Awaitable[T]], servers: Sequence[Server], first: int = 0) -> T:
-    """On each of the servers in turn, until it succeeds or all of them are dead."""
+    """Try `work` on each server in turn, until it succeeds or all of them are dead."""
     for attempt in itertools.count(1):
         server = servers[(first + attempt - 1) % len(servers)]
         try:
@@ -246,7 +246,7 @@ class Servers:
         self._tasks: set[asyncio.Task] = set()
 
     async def connect(self) -> list[dict[str, int]]:
-        """Wait for each server, and give the shapes of their models."""
+        """Wait for each server, and return the sizes of their models."""
         key = os.environ.get("VLLM_API_KEY")
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else None,
@@ -277,7 +277,7 @@ class Servers:
                 answer = asked
 
     async def work(self, jobs: Sequence[Job[T]], options: Options, adapter: Weights | None) -> list[T]:
-        """Neighbours go to one server, whose prefix cache then has their prompt."""
+        """Run the jobs on the servers. Adjacent jobs go to one server, whose prefix cache then has their prompt."""
         firsts = [n * len(self.all) // len(jobs) for n in range(len(jobs))]
         tasks = [asyncio.create_task(self._finish(job, options, adapter, first)) for job, first in zip(jobs, firsts)]
         self._tasks.update(tasks)

@@ -1,7 +1,7 @@
 """Attention over a prefix tree, as a few batched SDPA calls on CPU and GPU alike.
 
 The tree lies in depth-first order, so a stretch of it can only see itself and the ancestors of its first token.
-Each stretch becomes one attention row, and rows of like size run together. The cost follows the examples'
+Each stretch becomes one attention row, and rows of similar size run together. The cost follows the examples'
 lengths and never the square of the micro-batch.
 """
 
@@ -37,7 +37,10 @@ def _stack(rows: Sequence[np.ndarray]) -> np.ndarray:
 
 
 class TreeAttention:
-    """`segments`: for each branch in order, its tokens' indices and how many of them are new. `depth`: per token."""
+    """Attention over one tree, whose tokens have the positions `depth`.
+
+    `segments` has, for each branch in order, its tokens' indices and how many of them are new.
+    """
 
     def __init__(self, segments: Sequence[tuple[np.ndarray, int]], depth: np.ndarray) -> None:
         self.segments, self.depth = segments, depth
@@ -83,7 +86,7 @@ class TreeAttention:
         return VarlenAttention(self.segments)
 
     def _mask(self, group: int, rules: Rules, device: torch.device, at: slice = ALL, seen: slice = ALL) -> Tensor:
-        """Which of a group's keys `seen` its queries `at` may see."""
+        """Build the mask of which of a group's keys `seen` its queries `at` may see."""
         causal, queries, keys, n_keys = self.groups[group]
         columns = torch.arange(keys.shape[1], device=device)
         if causal:
@@ -109,7 +112,7 @@ class TreeAttention:
         return attend(q, k, v, self._masks.get((group, rules.mask_key)), rules)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
-        """[1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
+        """Attend over the tree: [1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
         if rules.varlen and self._varlen.suits(q, v, rules):
             return self._varlen(q, k, v, rules.scale, rules.window)
         if not self._indices:

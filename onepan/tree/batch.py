@@ -1,4 +1,4 @@
-"""Micro-batches: dealing an update's examples into them, and their targets and values as tensors on the device."""
+"""Micro-batches: packing an update's examples into them, and their targets and values as tensors on the device."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -17,7 +17,7 @@ _NO_TARGETS = [branch([0, 0], first_target=2)]  # for a batch without examples, 
 class Batch:
     """One forward pass. Per-target tensors run through the examples, their branches and their targets in order.
 
-    A batch may have no examples, and only keep its rank in step. `like`, the whole update, has their values.
+    An empty batch only keeps its rank in step. It takes its values' shapes from `like`, the whole update's examples.
     """
 
     def __init__(
@@ -42,16 +42,16 @@ class Batch:
 
     @cached_property
     def example_of(self) -> Tensor:
-        """[targets] the example of each."""
+        """The index of each target's example, [targets]."""
         counts = np.array([example.n_targets for example in self.examples], np.int64)
         return to_device(np.arange(len(counts)).repeat(counts), self._device)
 
     def values(self, name: str) -> Tensor:
-        """[examples, ...] what `Example.with_values` gave each."""
+        """Stack the value that `Example.with_values` gave each example, as [examples, ...]."""
         return self._joined([_value(example.values, name)[None] for example in self._samples])
 
     def __getitem__(self, name: str) -> Tensor:
-        """[targets, ...] what `with_target_values` gave each target, or `with_values` gave its example."""
+        """Return, as [targets, ...], what `with_target_values` gave each target or `with_values` gave its example."""
         if not any(name in example.target_values for example in self._samples):
             return self.values(name)[self.example_of]
         return self._joined([_value(example.target_values, name) for example in self._samples])
@@ -62,11 +62,11 @@ class Batch:
         return to_device(joined if self.examples else joined[:0], self._device, dtype)
 
     def per_branch(self, values: Tensor) -> Tensor:
-        """[targets, ...] -> [branches, ...], summed."""
+        """Sum over each branch's targets: [targets, ...] -> [branches, ...]."""
         return values.new_zeros(len(self.branches), *values.shape[1:]).index_add(0, self.owner, values)
 
     def per_example(self, values: Tensor) -> Tensor:
-        """[targets, ...] -> [examples, ...], summed."""
+        """Sum over each example's targets: [targets, ...] -> [examples, ...]."""
         return values.new_zeros(len(self.examples), *values.shape[1:]).index_add(0, self.example_of, values)
 
     def layout(self, tree: bool, whole: bool = True, shared: bool = True) -> Layout:
@@ -74,7 +74,7 @@ class Batch:
         return as_tree(branches, whole, shared) if tree else as_rows(branches)
 
     def padded(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Give `ids`, `is_token` and `is_target`, each [branches, length] and padded on the right.
+        """Return `ids`, `is_token` and `is_target`, each [branches, length] and padded on the right.
 
         A batch without examples has one row, with no target.
         """
@@ -98,7 +98,7 @@ def _tree_size(example: Example) -> int:
 
 
 def pack(examples: Sequence[Example], ranks: int, micro_tokens: int, tree: bool = True) -> list[list[list[int]]]:
-    """Deal examples into `[rank][micro-batch]` lists of indices. Every rank gets as many lists; some may be empty.
+    """Partition examples into `[rank][micro-batch]` lists of indices. All ranks get equally many; some may be empty.
 
     Sorting puts examples with a common prefix side by side. That order is cut into the fewest rounds that fit
     `micro_tokens`, and then as evenly as it can be, so that one prompt with many samples still uses every rank.
@@ -115,26 +115,26 @@ def pack(examples: Sequence[Example], ranks: int, micro_tokens: int, tree: bool 
 
     def cut(limit: int) -> list[tuple[int, list[int]]]:
         sizes: list[int] = []
-        pieces: list[list[int]] = []
+        packs: list[list[int]] = []
         for position, index in enumerate(order):
-            if pieces:
+            if packs:
                 more = (
-                    alone[position] - saved[position] if tree else widths[pieces[-1][0]] * len(examples[index].branches)
+                    alone[position] - saved[position] if tree else widths[packs[-1][0]] * len(examples[index].branches)
                 )
                 if sizes[-1] + more <= limit:
                     sizes[-1] += more
-                    pieces[-1].append(index)
+                    packs[-1].append(index)
                     continue
             sizes.append(alone[position])
-            pieces.append([index])
-        return list(zip(sizes, pieces))
+            packs.append([index])
+        return list(zip(sizes, packs))
 
     rounds = max(1, -(-len(cut(micro_tokens)) // ranks))
     low, high = 0, micro_tokens
     while low < high:
         middle = (low + high) // 2
         low, high = (low, middle) if len(cut(middle)) <= rounds * ranks else (middle + 1, high)
-    # Sharded ranks wait for each other in every round, so a round gets pieces of like size.
-    pieces = [sorted(piece) for _, piece in sorted(cut(high), reverse=True)]
-    pieces += [[] for _ in range(rounds * ranks - len(pieces))]
-    return [[pieces[n * ranks + (~rank % ranks if n % 2 else rank)] for n in range(rounds)] for rank in range(ranks)]
+    # Sharded ranks wait for each other in every round, so a round gets micro-batches of similar size.
+    packs = [sorted(indices) for _, indices in sorted(cut(high), reverse=True)]
+    packs += [[] for _ in range(rounds * ranks - len(packs))]
+    return [[packs[n * ranks + (~rank % ranks if n % 2 else rank)] for n in range(rounds)] for rank in range(ranks)]

@@ -1,8 +1,8 @@
 """Context parallelism: a group of ranks runs one tree together, each on an equal run of its tokens.
 
-Around attention and the recurrent kernels they trade tokens for heads (DeepSpeed-Ulysses, arXiv 2309.14509), so each
-sees the whole tree, for some of the heads. Every example still belongs to one rank, which gets its last hidden states
-and computes its loss. A recipe therefore sees no difference.
+Around attention and the recurrent kernels they exchange tokens for heads (DeepSpeed-Ulysses, arXiv 2309.14509), so
+each sees the whole tree, for some of the heads. Every example still belongs to one rank, which gets its last hidden
+states and computes its loss. A recipe therefore sees no difference.
 """
 
 import math
@@ -23,7 +23,7 @@ from onepan.tree.sdpa import Rules
 
 
 def partition(examples: Sequence[Example], world: Group, size: int, micro_tokens: int) -> list[list[int]]:
-    """This rank's examples in each micro-batch of its group. The group shares their targets out evenly."""
+    """List this rank's examples in each micro-batch of its group, whose ranks get about equally many targets."""
     mine = []
     for together in pack(examples, world.size // size, micro_tokens * size)[world.rank // size]:
         shares: list[list[int]] = [[] for _ in range(size)]
@@ -36,7 +36,7 @@ def partition(examples: Sequence[Example], world: Group, size: int, micro_tokens
 
 
 class _AllToAll(torch.autograd.Function):
-    """Each rank in turn is sent so many rows, and so many come from each."""
+    """A differentiable all-to-all. `sent` and `received` count the rows that go to each rank and come from it."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
@@ -52,14 +52,14 @@ class _AllToAll(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class UlyssesExchange:
-    """Between [1, this rank's tokens and a spare one, heads, ...] and [1, all tokens, this rank's heads, ...]."""
+    """The exchange of [1, this rank's tokens and a spare, heads, ...] with [1, all tokens, this rank's heads, ...]."""
 
     group: Group
     tokens: int  # of the tree, without the padding that makes the ranks' runs equal
     heads: int
 
     def _heads_of_ranks(self, count: int) -> np.ndarray:
-        """[ranks, heads each] of a tensor with `count` heads, which the others share as they share key heads."""
+        """List each rank's heads, [ranks, heads each], of a tensor whose `count` heads are shared as in GQA."""
         each, sharing = -(-self.heads // self.group.size), self.heads // count
         heads = np.arange(self.group.size * each).reshape(-1, each).clip(max=self.heads - 1)
         return heads[:, :: math.gcd(each, sharing)] // sharing
@@ -69,7 +69,7 @@ class UlyssesExchange:
         return _AllToAll.apply(x, ones, ones, self.group)
 
     def own(self, weight: Tensor) -> Tensor:
-        """This rank's part of a [heads, ...] tensor."""
+        """Select this rank's heads of a [heads, ...] tensor."""
         return weight.index_select(0, to_device(self._heads_of_ranks(len(weight))[self.group.rank], weight.device))
 
     def for_heads(self, x: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ class UlyssesExchange:
 
 @dataclass(frozen=True)
 class _Split:
-    """Stands in for attention and the recurrent kernels on one rank's tokens, with those of the whole tree."""
+    """Attention and the recurrent kernels for one rank's tokens, computed over the whole tree."""
 
     whole: Attention
     group: Group
@@ -119,7 +119,7 @@ class _Split:
 
 
 class SharedTree:
-    """One tree of the layouts of a group's ranks, which make it together. `part` is what this rank feeds its model."""
+    """The layouts of a group's ranks as one tree, which they build together. `part` is this rank's model input."""
 
     def __init__(self, layout: Layout, group: Group) -> None:
         self.group, size = group, group.size
@@ -139,7 +139,7 @@ class SharedTree:
         self._received = np.bincount(wanted[self.group.rank] // each, minlength=size).tolist()
 
     def to_owners(self, results: Sequence[Tensor]) -> list[Tensor]:
-        """From [..., width] for each token of `part`, to [tokens, width] for those of this rank's own layout.
+        """Exchange results, [..., width] for the tokens of `part`, for [tokens, width] for this rank's own layout.
 
         They travel as one tensor, so that the backward pass is the same on all ranks, whichever of them each has used.
         """

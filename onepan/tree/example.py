@@ -17,7 +17,7 @@ class Branch(NamedTuple):
 
 
 def branch(ids: Sequence[int] | np.ndarray, first_target: int = 1) -> Branch:
-    """A branch whose targets are all tokens from `first_target` on. The first token has nothing to follow."""
+    """Make a branch whose targets are all tokens from `first_target` on. The first token is never a target."""
     return Branch(np.asarray(ids, np.int64), np.arange(len(ids)) >= max(1, first_target))
 
 
@@ -39,12 +39,15 @@ class Example:
 
     @staticmethod
     def of(*sequences: Sequence[int] | np.ndarray, first_target: int = 1) -> "Example":
-        """A branch for each sequence of ids, with targets from `first_target` on."""
+        """Make an example with a branch for each sequence of ids, and targets from `first_target` on."""
         return Example([branch(ids, first_target) for ids in sequences])
 
     @staticmethod
     def of_turns(turns: Sequence[Sequence[Sequence[int]]]) -> "Example":
-        """From (prompt, answer) pairs, with the answers as targets. A turn that adds to the last shares its branch."""
+        """Make an example whose targets are the answers of (prompt, answer) pairs.
+
+        A turn that extends the previous one shares its branch.
+        """
         branches: list[Branch] = []
         for prompt, answer in turns:
             turn = branch([*prompt, *answer], len(prompt))
@@ -55,7 +58,7 @@ class Example:
         return Example(branches)
 
     def with_branches(self, branches: Sequence[tuple[ArrayLike, ArrayLike]]) -> "Example":
-        """Other (ids, is_target) pairs, under the same values for the whole example."""
+        """Return an example with other (ids, is_target) pairs. It keeps `values`, but not `target_values`."""
         made = [Branch(np.asarray(ids, np.int64), np.asarray(is_target, bool)) for ids, is_target in branches]
         return Example(made, self.values)
 

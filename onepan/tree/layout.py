@@ -13,7 +13,7 @@ from onepan.tree.sdpa import Rules
 
 
 class Attention(Protocol):
-    """Stands in for each layer's attention. Its `recurrence` does so for the kernels of recurrent layers."""
+    """A replacement for each layer's attention. Its `recurrence` replaces the kernels of recurrent layers."""
 
     @property
     def depth(self) -> np.ndarray:
@@ -27,7 +27,7 @@ class Attention(Protocol):
 
 @dataclass
 class Layout:
-    """What the model is fed. Indices count through `ids` flattened."""
+    """The model's input. Indices refer to the flattened `ids`."""
 
     ids: np.ndarray  # [rows, length]
     positions: np.ndarray | None  # [rows, length]; None for padded rows
@@ -43,7 +43,7 @@ class Layout:
         return np.concatenate([np.arange(len(path)) for path in self.paths])
 
     def latest(self, count: int) -> np.ndarray:
-        """[targets, count] each source and the tokens before it, oldest first, with -1 for those that are not here."""
+        """Index each source and the tokens before it, oldest first, as [targets, count]. An absent token is -1."""
         parents = np.full(self.ids.size + 1, -1)  # the last entry is the parent of -1
         for path in self.paths:
             parents[path[1:]] = path[:-1]
@@ -68,12 +68,12 @@ def _sources(branches: Sequence[Branch], paths: Sequence[np.ndarray]) -> np.ndar
 
 
 def _before_last_target(b: Branch) -> np.ndarray:
-    """The ids that some target is predicted from, and at least one."""
+    """Return the ids before the branch's last target, and at least one."""
     return b.ids[: np.flatnonzero(b.is_target).max(initial=1)]
 
 
 def as_tree(branches: Sequence[Branch], whole: bool = True, shared: bool = True) -> Layout:
-    """One row in depth-first order. Once sorted, a branch shares the most with the branch just before it.
+    """Lay out branches as one row in depth-first order. Once sorted, each shares the most with the one before it.
 
     Unless `whole`, a branch stops short of its last target, whose state predicts nothing. Unless `shared`, every
     branch has all of its own tokens.
@@ -99,7 +99,7 @@ def as_tree(branches: Sequence[Branch], whole: bool = True, shared: bool = True)
 
 
 def as_rows(branches: Sequence[Branch]) -> Layout:
-    """One row a branch. Padding goes on the right, where a causal model cannot see it."""
+    """Lay out one row a branch. Padding goes on the right, where a causal model cannot see it."""
     ids = np.zeros((len(branches), max(len(b.ids) for b in branches)), np.int64)
     for row, b in zip(ids, branches):
         row[: len(b.ids)] = b.ids

@@ -21,7 +21,7 @@ Segments = Sequence[tuple[np.ndarray, int]]  # for each branch in order, its tok
 
 
 class Convolution(NamedTuple):
-    """Causal, and of each channel by itself. Inputs and outputs are [rows, tokens, channels]."""
+    """A causal depthwise convolution. Inputs and outputs are [rows, tokens, channels]."""
 
     run: Callable[..., Tensor]  # (input, *weights)
     weights: Sequence[Tensor]  # each [channels, ...]
@@ -29,7 +29,7 @@ class Convolution(NamedTuple):
 
 
 class Scan(NamedTuple):
-    """Inputs and outputs are [rows, tokens, heads, ...]. A token whose inputs are zeros leaves the state as it is."""
+    """A recurrent scan over [rows, tokens, heads, ...]. A token whose inputs are zeros leaves the state unchanged."""
 
     run: Callable[..., tuple[Tensor, Tensor]]  # (*inputs, *weights, state=) -> outputs, and the last state
     step: Callable[..., tuple[Tensor, Tensor]]  # the same for one token, without gradient
@@ -38,7 +38,7 @@ class Scan(NamedTuple):
 
 
 class Recurrence(Protocol):
-    """What stands in for a recurrent layer's kernels."""
+    """A replacement for a recurrent layer's kernels."""
 
     def convolve(self, convolution: Convolution, x: Tensor) -> Tensor: ...
 
@@ -54,7 +54,7 @@ class Stretch(NamedTuple):
 
 
 def _stretches(segments: Segments, forks: bool) -> tuple[list[Stretch], list[int]]:
-    """The tree cut at its forks, and the stretch in which each segment ends."""
+    """Cut the tree at its forks. Return the stretches, and the one in which each segment ends."""
     shared = [len(path) - new for path, new in segments]
     stretches: list[Stretch] = []
     ends_in = [0] * len(segments)
@@ -77,7 +77,7 @@ def _stretches(segments: Segments, forks: bool) -> tuple[list[Stretch], list[int
 
 
 def _calls(stretches: Sequence[Stretch]) -> list[list[int]]:
-    """Stretches of like length run together, after their parents."""
+    """Group stretches of similar length into kernel calls, each after those of their parents."""
     calls: list[list[int]] = []
     for n in sorted(range(len(stretches)), key=lambda n: (stretches[n].ancestors, -len(stretches[n].tokens))):
         stretch, longest = stretches[n], stretches[calls[-1][0]] if calls else None
@@ -90,15 +90,15 @@ def _calls(stretches: Sequence[Stretch]) -> list[list[int]]:
 
 
 def last_tokens(path: np.ndarray, count: int) -> np.ndarray:
-    """Padded on the left if there are too few."""
+    """Return the path's last `count` tokens, padded on the left if there are too few."""
     return np.concatenate([np.full(count, PADDING), path])[len(path) :]
 
 
 class Rows:
-    """Lays a tree's tokens out as rows, in which some appear twice, and brings the rows' results back."""
+    """A mapping of a tree's tokens to rows, in which some appear twice, and of the rows' results back to the tree."""
 
     def __init__(self, groups: Sequence[np.ndarray], results: np.ndarray, device: torch.device) -> None:
-        """Each of `groups` is [rows, length]. `results` says where among all of them each token's result is."""
+        """Take token indices in `groups`, each [rows, length], and each token's place among them all in `results`."""
         self._shapes = [group.shape for group in groups]
         indices = np.concatenate([group.ravel() for group in groups])
         self._indices = to_device(np.where(indices == PADDING, len(results), indices), device)
@@ -132,7 +132,7 @@ class ScanOrder:
 
 
 class TreeRecurrence:
-    """Inputs and outputs are one row, which holds the tree."""
+    """Convolutions and scans whose inputs and outputs are one row that holds the tree."""
 
     def __init__(self, segments: Segments) -> None:
         self._segments = segments
@@ -152,7 +152,7 @@ class TreeRecurrence:
         return self.scan_with_states(scan, inputs)[0]
 
     def scan_with_states(self, scan: Scan, inputs: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """The outputs, and the state at the end of each segment."""
+        """Scan the tree, and return the outputs and the state at the end of each segment."""
         if scan.forks not in self._orders:
             self._orders[scan.forks] = ScanOrder(self._segments, scan.forks, inputs[0].device)
         order = self._orders[scan.forks]

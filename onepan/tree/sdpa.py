@@ -30,30 +30,30 @@ class Rules:
 
     @property
     def mask_key(self) -> tuple[int | None, int | None]:
-        """Equal for layers that need the same masks."""
+        """A key that is equal for layers that need the same masks."""
         return self.window, self.chunk
 
     def first_seen(self, position: Any) -> Any:
-        """The first position that a token at this one sees, for a number or an array. It may be negative."""
+        """Return the first position, perhaps negative, that a token sees. `position` is a number or an array."""
         if self.chunk:
             return position // self.chunk * self.chunk
         return position - (self.window - 1) if self.window else position * 0
 
 
 def _holds_scores(q: Tensor, v: Tensor, rules: Rules) -> bool:
-    """Whether no fused kernel can do this, so that every head's scores exist in memory."""
+    """Tell whether no fused kernel applies, so that every head's scores exist in memory."""
     return bool(rules.softcap) or (q.is_cpu and (rules.dropout > 0 or q.shape[-1] != v.shape[-1]))
 
 
 def block_size(q: Tensor, k: Tensor, v: Tensor, is_masked: bool, rules: Rules) -> int:
-    """How many queries of each row can attend at a time."""
+    """Return how many queries of each row can attend at a time."""
     copies = q.shape[1] if _holds_scores(q, v, rules) else int(is_masked)
     most = CPU_BLOCK if q.is_cpu else GPU_BLOCK
     return max(MIN_QUERIES, most // (copies * len(k) * k.shape[2])) if copies else q.shape[2]
 
 
 def _with_sinks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rules: Rules) -> Tensor:
-    """A sink is a first key that all see. It lies along an added dimension, in which each query holds its logit."""
+    """Attend with a sink as a first key that all see. It lies along an added dimension, where q holds its logit."""
     assert rules.sinks is not None
     width, scale = v.shape[-1], rules.scale or q.shape[-1] ** -0.5
     logits = (rules.sinks / scale).to(q.dtype).view(1, q.shape[1], -1, 1).expand(*q.shape[:3], 1)
@@ -67,7 +67,7 @@ def _with_sinks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rules: Rul
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rules: Rules) -> Tensor:
-    """[rows, heads, length, dim] in and out. No mask means causal."""
+    """Compute attention, [rows, heads, length, dim] in and out. Without a mask, it is causal."""
     if rules.sinks is not None:
         return _with_sinks(q, k, v, mask, rules)
     if q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad and q.shape[2] < FEW_QUERIES:
@@ -99,7 +99,7 @@ def attend_in_blocks(
     keys_of: Callable[[slice], slice],
     mask_of: Callable[[slice, slice], Tensor],
 ) -> Tensor:
-    """`size` queries at a time. A block's mask and scores are made again in the backward pass, and never kept."""
+    """Attend `size` queries at a time. The backward pass recomputes a block's mask and scores, so none is kept."""
 
     def block(queries: Tensor, k: Tensor, v: Tensor, at: slice) -> Tensor:
         seen = keys_of(at)

@@ -15,7 +15,7 @@ from torch import Tensor
 from onepan.group import to_device
 from onepan.tree.sdpa import Rules
 
-MOST_COPIES = 16  # of the keys, on average. Many short segments on a long prefix are left to SDPA, which shares it.
+MOST_COPIES = 16  # mean copies of a key. Many short segments on a long prefix are left to SDPA, which shares it.
 
 
 @cache
@@ -27,7 +27,7 @@ def kernel() -> Callable[..., Tensor]:
 
 @cache
 def _shares_keys(function: Callable[..., Tensor]) -> bool:
-    """Among query heads, which torch 2.11 cannot."""
+    """Tell whether the kernel can share key heads among query heads (GQA), which that of torch 2.11 cannot."""
     return "enable_gqa" in inspect.signature(function).parameters
 
 
@@ -36,7 +36,7 @@ def takes(q: Tensor, v: Tensor) -> bool:
 
 
 class VarlenAttention:
-    """`segments`: for each branch in order, its tokens' indices and how many of them are new."""
+    """Flash attention over `segments`: for each branch in order, its tokens' indices and how many of them are new."""
 
     def __init__(self, segments: Sequence[tuple[np.ndarray, int]]) -> None:
         self._paths = [path for path, _ in segments]
@@ -50,7 +50,7 @@ class VarlenAttention:
         return is_plain and takes(q, v) and self.copies <= MOST_COPIES
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
-        """[1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
+        """Attend over the tree: [1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
         if not self._tensors:
             edges = [np.cumsum([0, *lengths], dtype=np.int32) for lengths in (self._queries, self._keys)]
             self._tensors = [to_device(x, q.device) for x in (*edges, np.concatenate(self._paths))]

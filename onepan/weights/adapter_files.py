@@ -27,7 +27,7 @@ class Lora:
     dropout: float = 0.0
     targets: Sequence[str] = ()  # by default every projection; in a mixture of experts, those of attention
     modules_to_save: Sequence[str] = ()  # trained whole
-    tokens: Sequence[str] = ()  # whose rows of the embeddings and the head are trained too
+    tokens: Sequence[str] = ()  # tokens whose rows of the embeddings and the head are trained too
     dora: bool = False
     rslora: bool = False
     seed: int = 0
@@ -35,14 +35,14 @@ class Lora:
 
 
 def tensors(folder: Path) -> dict[str, Tensor]:
-    """Without their values."""
+    """Return the adapter's tensors on the meta device, without reading their values."""
     if (folder / OLD_WEIGHTS).is_file() and not (folder / WEIGHTS).is_file():
         return torch.load(folder / OLD_WEIGHTS, map_location="meta", weights_only=True)
     return tensor_files.contents(folder / WEIGHTS)
 
 
 def rows_needed(config: Mapping[str, Any], held: Mapping[str, Tensor]) -> int:
-    """Of the embeddings: for the single rows that it trains, or to equal a whole matrix that it holds."""
+    """Count the embedding rows that an adapter needs for the single rows it trains, or a whole matrix it holds."""
     tokens = config.get("trainable_token_indices") or []
     if isinstance(tokens, dict):
         tokens = [token for ids in tokens.values() for token in ids]
@@ -51,7 +51,7 @@ def rows_needed(config: Mapping[str, Any], held: Mapping[str, Tensor]) -> int:
 
 
 def put_on(lm: PreTrainedModel, folder: Path, keys: Collection[str], trainable: bool) -> PreTrainedModel:
-    """PEFT only warns if the file's weights find no place, and would run the base model as it is."""
+    """Load an adapter onto the model. Raise if its weights match no layer, where PEFT would warn and run the base."""
     from peft import PeftModel
 
     with lazy.only_looking(lm), warnings.catch_warnings(record=True) as caught:

@@ -20,7 +20,7 @@ _WITHOUT_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h
 
 
 def _linear_names(lm: PreTrainedModel) -> list[str]:
-    """The projections that PEFT can adapt."""
+    """List the projections that PEFT can adapt."""
     head = lm.get_output_embeddings()
     linear = [name for name, module in lm.named_modules() if isinstance(module, nn.Linear) and module is not head]
     if lm.config.model_type in _WITHOUT_OUT_PROJ:
@@ -29,7 +29,10 @@ def _linear_names(lm: PreTrainedModel) -> list[str]:
 
 
 def _targets(lm: PreTrainedModel, named: Sequence[str]) -> list[str] | str:
-    """By default every projection. In a mixture, for whose experts PEFT has no dropout, those of attention."""
+    """Choose the modules to adapt: by default all projections, but in an MoE only attention's.
+
+    PEFT has no dropout for experts.
+    """
     others, linear = [name for name in named if name != ALL_LINEAR], _linear_names(lm)
     attention = [name for name in linear if "attn" in name or "attention" in name]
     if named and ALL_LINEAR not in named:
@@ -42,13 +45,13 @@ def _targets(lm: PreTrainedModel, named: Sequence[str]) -> list[str] | str:
 
 
 def _fused_experts(lm: PreTrainedModel, named: Sequence[str]) -> list[str]:
-    """The named weights that hold a matrix for each expert. They are no modules, so PEFT would pass them over."""
+    """List the named weights that hold a matrix for each expert. They are not modules, so PEFT would skip them."""
     stacks = [name for name, weight in lm.named_parameters() if weight.ndim == 3]
     return [end for end in named if any(_is_named(name, [end]) for name in stacks)]
 
 
 def _require_matches(adapted: PreTrainedModel, named: Sequence[str]) -> None:
-    """PEFT is content if one target matches. It has renamed those that older files had for a mixture's experts."""
+    """Require every target to match, where PEFT needs only one. Old expert names that PEFT has renamed are exempt."""
     config, tuner = adapted.peft_config["default"], adapted.base_model
     names = [*tuner.targeted_module_names, *tuner.targeted_parameter_names]
     absent = [
@@ -59,7 +62,7 @@ def _require_matches(adapted: PreTrainedModel, named: Sequence[str]) -> None:
 
 
 def token_ids(source: Source, lora: Lora) -> list[int]:
-    """The rows to train: those that were asked for, and the new ones."""
+    """List the ids whose rows are trained: the tokens that were asked for, and the new ones."""
     tokens = [*lora.tokens, *source.new_tokens]
     vocabulary = source.tokenizer.get_vocab() if tokens else {}
     unknown = [token for token in tokens if token not in vocabulary]
@@ -72,7 +75,7 @@ def _is_named(module: str, ends: Sequence[str]) -> bool:
 
 
 def _vocabulary_options(lm: PreTrainedModel, saved: Sequence[str], tokens: list[int]) -> dict[str, Any]:
-    """Tied embeddings stay tied. Where a whole matrix is trained, its single rows need not be."""
+    """Choose LoraConfig options that keep tied embeddings tied, and train single rows unless the whole matrix is."""
     names = list(parts.token_tables(lm))
     not_saved = [name for name in names if not _is_named(name, saved)]
     if lm.get_input_embeddings().weight is lm.get_output_embeddings().weight and names[:2] != not_saved[:2]:
@@ -113,7 +116,7 @@ def add_lora(lm: PreTrainedModel, lora: Lora, tokens: Sequence[int] = ()) -> Pre
 
 
 def _untrained_end_token(lm: PreTrainedModel, source: Source, lora: Lora, group: Group) -> list[int]:
-    """With its row frozen, the model could not learn to stop."""
+    """List the end token if it is untrained and its row would be frozen, since the model could not learn to stop."""
     is_adapted = any(_is_named(name, lora.targets) for name in parts.token_tables(lm))
     if is_adapted or not source.stop_ids or source.stop_ids[0] in token_ids(source, lora):
         return []

@@ -20,7 +20,7 @@ def ships_with_tower(config: PreTrainedConfig) -> bool:
 
 
 def auto_class_of(config: PreTrainedConfig) -> Any:
-    """A model with a vision tower keeps its own class, where AutoModelForCausalLM would give its text part."""
+    """Choose the auto class. For a model with a vision tower, AutoModelForCausalLM would give only the text part."""
     return AutoModelForImageTextToText if ships_with_tower(config) else AutoModelForCausalLM
 
 

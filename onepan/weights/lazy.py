@@ -22,7 +22,7 @@ _VIEWS = [getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real
 
 
 class LazyParameter(nn.Parameter):
-    """It has a shape and a dtype. Any other use reads it whole, and it is then an ordinary parameter.
+    """A parameter with only a shape and a dtype. Any other use reads it whole, and makes it an ordinary parameter.
 
     On the meta device, a recipe's change to a weight would silently be lost. `read` is None on a rank that cannot see
     the files; the engine gives that rank the first one's values.
@@ -88,7 +88,7 @@ def only_looking(module: nn.Module) -> Iterator[None]:
 
 
 def part(tensor: Tensor, span: slice) -> Tensor:
-    """Some of any tensor's elements, flat. One that is unread stays so."""
+    """Return a span of any tensor's elements, flat. A lazy parameter stays lazy."""
     if not isinstance(tensor, LazyParameter):
         return tensor.detach().flatten()[span]
     if tensor.read is None:
@@ -116,7 +116,7 @@ def _read_rounded(read: Read, weight: Tensor, name: str, span: slice) -> Tensor:
 
 
 def cast(module: nn.Module, dtype: torch.dtype, keep: Collection[nn.Parameter] = ()) -> None:
-    """Round the parameters but those in `keep` to this dtype, without bias. One that is unread stays so."""
+    """Round the parameters, except those in `keep`, to this dtype without bias. A lazy parameter stays lazy."""
     kept = {*keep, *kept_in_fp32(module, dtype)}
 
     def new(name: str, old: nn.Parameter) -> nn.Parameter:

@@ -31,8 +31,8 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-def _made_up(like: Tensor) -> lazy.LazyParameter:
-    """A head that only the start-up check will use."""
+def _random_head(like: Tensor) -> lazy.LazyParameter:
+    """Make a random head, which only the start-up check will use."""
 
     def read(span: slice) -> Tensor:
         return 0.02 * torch.randn(len(range(like.numel())[span]), generator=torch.Generator().manual_seed(0))
@@ -41,7 +41,7 @@ def _made_up(like: Tensor) -> lazy.LazyParameter:
 
 
 def _stamps(paths: list[Path]) -> list[tuple[int, int]]:
-    """Equal on two nodes that see the same files."""
+    """List the files' sizes and modification times, which are equal on two nodes that see the same files."""
     return [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
 
 
@@ -54,7 +54,7 @@ def _from_files(source: Source, group: Group, needs_head: bool, with_towers: boo
         return building.on_first_rank(source, group, needs_head, with_towers)
 
     def has_tower() -> bool:
-        """Some files have lost theirs, under a config that still describes it."""
+        """Tell whether the files hold a tower. Some have lost theirs, under a config that still describes it."""
         with source.loading("weights"):
             return any("vision" in key or "visual" in key for key in stored.in_files(paths))
 
@@ -71,7 +71,7 @@ def _from_files(source: Source, group: Group, needs_head: bool, with_towers: boo
             everything = stored.tensors(lm, by_key)
             found.update(stored.by_first_name(lm, everything))
         if not needs_head and (head := f"{parts.head_name(lm)}.weight") not in everything:
-            found.setdefault(head, _made_up(lm.get_parameter(head)))
+            found.setdefault(head, _random_head(lm.get_parameter(head)))
         return found.keys() >= parts.stored_tensors(lm).keys()
 
     sees_files = _stamps(paths) == group.on_main(lambda: _stamps(paths))
@@ -84,7 +84,7 @@ def _from_files(source: Source, group: Group, needs_head: bool, with_towers: boo
 
 @torch.no_grad()
 def _add_rows(lm: PreTrainedModel, new: list[int], group: Group) -> None:
-    """New tokens start at the mean of the others, which leaves the model's predictions nearly as they were."""
+    """Add rows for new tokens at the mean of the others, which leaves the model's predictions nearly unchanged."""
     lm.resize_token_embeddings(max(lm.config.get_text_config().vocab_size, max(new) + 1), mean_resizing=False)
     for layer in parts.token_tables(lm).values() if group.is_main else ():
         layer.weight[new] = layer.weight[: min(new)].mean(0)
@@ -188,7 +188,7 @@ def base_under(lm: PreTrainedModel, source: Source, group: Group) -> PreTrainedM
 
 
 def changed_base_weights(lm: PreTrainedModel, source: Source, group: Group) -> set[str]:
-    """Name the frozen weights under an adapter that no longer equal their files."""
+    """Find the frozen weights under an adapter that no longer equal their files."""
     frozen_weights = {name: p for name, p in lm.named_parameters() if not p.requires_grad}
     read = {name: p for name, p in frozen_weights.items() if not isinstance(p, lazy.LazyParameter)}
     if not group.on_main(lambda: bool(read)):

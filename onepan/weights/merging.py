@@ -26,7 +26,7 @@ def _adapted_layers(module: nn.Module) -> Iterator[Any]:
 
 
 def merged(lm: PreTrainedModel) -> PreTrainedModel:
-    """The stock model that `lm` amounts to. If that is a PEFT model, it is taken apart."""
+    """Return the Hugging Face model with any adapter merged in. A PEFT model `lm` is taken apart in the process."""
     if not parts.is_adapted(lm):
         return lm
 
@@ -51,7 +51,7 @@ def merged(lm: PreTrainedModel) -> PreTrainedModel:
         for name, child in list(parent.named_children()):
             if "modules_to_save" in dict(child.named_children()):  # a trained copy, which unloading would drop
                 setattr(parent, name, child.modules_to_save["default"])
-    stock = lm.unload()
-    if stock.get_input_embeddings().weight is not stock.get_output_embeddings().weight:
-        stock.config.tie_word_embeddings = False
-    return stock
+    hf_model = lm.unload()
+    if hf_model.get_input_embeddings().weight is not hf_model.get_output_embeddings().weight:
+        hf_model.config.tie_word_embeddings = False
+    return hf_model

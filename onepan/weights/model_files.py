@@ -1,4 +1,4 @@
-"""A model's folder, such that stock transformers and PEFT load it, and older readers get the same model."""
+"""Writing a model's folder so that plain transformers and PEFT load it, and older readers get the same model."""
 
 import copy
 import itertools
@@ -27,7 +27,7 @@ _WEIGHT_FILES = (WEIGHTS, "model-?????-of-?????.safetensors", INDEX)
 
 
 def add_old_spellings(folder: Path) -> None:
-    """Readers from before transformers 5 ignore `rope_parameters`, and would silently use a RoPE base of 10000."""
+    """Add the config keys of transformers 4, which ignores `rope_parameters` and silently uses a RoPE base of 10000."""
     if (path := folder / "config.json").exists():
         config = json.loads(path.read_bytes())
         rope = dict(config.get("rope_parameters") or {})
@@ -49,7 +49,7 @@ def add_old_spellings(folder: Path) -> None:
 
 
 def _new_stop_id(lm: PreTrainedModel | None) -> int | None:
-    """The token that now ends the model's turn, if its config does not name it as an end yet."""
+    """Return the token that now ends the model's turn, if its config does not name it as an end token yet."""
     if lm is None or not lm.can_generate():
         return None
     stops, declared = lm.generation_config.eos_token_id, getattr(lm.config.get_text_config(), "eos_token_id", None)
@@ -68,7 +68,10 @@ def _name_in_config(path: Path, stop: int) -> None:
 
 
 def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, lm: PreTrainedModel | None) -> None:
-    """With what transformers 4 and llama.cpp need. Readers look for the stop token in three files, so all name it."""
+    """Save the tokenizer, also for transformers 4 and llama.cpp.
+
+    Readers look for the stop token in three files, so all of them name it.
+    """
     tokenizer.save_pretrained(folder)
     config = json.loads((folder / "tokenizer_config.json").read_bytes())
     config["model_input_names"] = tokenizer.model_input_names  # transformers 4 would add token_type_ids
@@ -87,7 +90,7 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, lm: PreTrai
 
 
 def save_configs(lm: PreTrainedModel, folder: Path, config: PreTrainedConfig | None = None) -> None:
-    """All that `from_pretrained` needs beside the weights. `config` stands in for that of a model without adapter."""
+    """Save all that `from_pretrained` needs beside the weights. `config` replaces that of a model without adapter."""
     base = parts.base_of(lm)
     if parts.is_adapted(lm):
         config = copy.copy(lm.peft_config["default"])
@@ -110,7 +113,7 @@ def save_index(folder: Path, file_of: Mapping[str, str], total_bytes: int) -> No
 
 
 def values_of(lm: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor in turn. Those that are unread stay so, and only one is in memory at a time."""
+    """Yield each stored tensor's name and values. Lazy ones stay lazy, so only one is in memory at a time."""
     for name, tensor in parts.stored_tensors(lm).items():
         yield name, lazy.whole(tensor)
 
@@ -120,7 +123,7 @@ def _layer(item: tuple[str, Tensor]) -> str:
 
 
 def _as_published(lm: PreTrainedModel, tensors: Named) -> Named:
-    """Under the keys that other programs know, such as one for each expert. Some keys join several of a layer."""
+    """Convert tensors to their published keys, such as one per expert. A key may join several tensors of a layer."""
     for _, layer in itertools.groupby(tensors, _layer):
         yield from revert_weight_conversion(lm, dict(layer)).items()
 
@@ -174,7 +177,7 @@ def _save_adapter(lm: PreTrainedModel, base_weights: Mapping[str, Tensor] | None
 
 
 def _remove_earlier_weights(folder: Path, written: set[str]) -> None:
-    """An earlier export may have had another number of shards, and readers prefer a single file to an index."""
+    """Delete an earlier export's weight files. Its shard count may differ, and readers prefer one file to an index."""
     for path in [path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)]:
         if path.name not in written:
             path.unlink()
@@ -187,7 +190,7 @@ def save_pretrained(
     base_weights: Mapping[str, Tensor] | None = None,
     values: Named | None = None,
 ) -> None:
-    """Write a stock model, a PEFT model's adapter with any `base_weights`, or the tokenizer alone.
+    """Write a Hugging Face model, a PEFT model's adapter with any `base_weights`, or the tokenizer alone.
 
     `values` is `values_of(lm)`, for a caller that has to finish it even if writing fails.
     """

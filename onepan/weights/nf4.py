@@ -41,7 +41,7 @@ def _unpacked(packed: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Ten
 
 
 class _Product(torch.autograd.Function):
-    """The weight is unpacked again for the backward pass, so only one layer's exists at a time."""
+    """A product with a packed weight. The backward pass unpacks it again, so only one layer is unpacked at a time."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, packed: Tensor, shape: tuple[int, int]) -> Tensor:
@@ -60,15 +60,15 @@ class NF4Linear(nn.Module):
         weight = linear.weight
         self.in_features, self.out_features = linear.in_features, linear.out_features
         like = tensor_files.like([weight.numel() // BLOCK, BLOCK_BYTES], torch.uint8)
-        is_blind = isinstance(weight, LazyParameter) and weight.read is None
-        self.packed: nn.Parameter = LazyParameter(like, None if is_blind else partial(_read_packed, weight, device))
+        lacks_files = isinstance(weight, LazyParameter) and weight.read is None
+        self.packed: nn.Parameter = LazyParameter(like, None if lacks_files else partial(_read_packed, weight, device))
         if not isinstance(weight, LazyParameter):  # it is in memory, and perhaps on the first rank alone
             self.packed.data = lazy.whole(self.packed)
         self.bias, self.dtype = linear.bias, weight.dtype
 
     @property
     def weight(self) -> Tensor:
-        """For code that reads it directly, such as DoRA."""
+        """The dequantized weight, for code that reads it directly, such as DoRA."""
         return _unpacked(self.packed, (self.out_features, self.in_features), self.dtype)
 
     @torch.compiler.disable
@@ -78,7 +78,7 @@ class NF4Linear(nn.Module):
 
 
 def quantize(lm: PreTrainedModel, source: Source, device: torch.device) -> None:
-    """All of `parts.quantizable`, except those whose weights the source's adapter holds."""
+    """Convert the layers of `parts.quantizable` to NF4, except those whose weights the source's adapter holds."""
     require(parts.quantizable(lm), f"`quantize` finds no linear layer in the blocks of {source.name}")
     if parts.top_k(lm.config.get_text_config()):
         log.info(f"`quantize` leaves the experts of {source.name} as they are: they are not linear layers")
@@ -91,7 +91,7 @@ def quantize(lm: PreTrainedModel, source: Source, device: torch.device) -> None:
 
 
 def _restart_dora(lm: PreTrainedModel) -> None:
-    """A new DoRA adapter changes nothing only if its magnitudes are those of the weights that it now sits on."""
+    """Reset a new DoRA adapter's magnitudes to those of the quantized weights, so that it starts as a no-op."""
     for layer in lm.modules():
         if getattr(layer, "lora_magnitude_vector", None) and isinstance(base := layer.base_layer, NF4Linear):
             weight = _unpacked(lazy.whole(base.packed), (base.out_features, base.in_features), base.dtype)

@@ -21,14 +21,14 @@ _FROM_LAYER_NUMBER_OR_MODULE = re.compile(r"\b\d+\..*|[^.]*\.?[^.]*$")
 
 @cache
 def _dither(dtype: torch.dtype, device: torch.device, chunk: int) -> Tensor:
-    """Enough periods for a chunk to start anywhere in the first."""
+    """Build the dither, with enough periods for a chunk to start anywhere in the first."""
     period = np.random.RandomState(0).permutation(PERIOD) % 2 ** LOST_BITS[dtype]
     return torch.tensor(np.tile(period, chunk // PERIOD + 1), dtype=torch.int32, device=device)
 
 
 @cache
 def _offset(name: str) -> int:
-    """Where a weight's dither starts. The wrappers and the classes around a weight do not change it."""
+    """Return where a weight's dither starts. The wrappers and the classes around a weight do not change it."""
     (stem, *_) = _FROM_LAYER_NUMBER_OR_MODULE.findall(_PEFT_WRAPPERS.sub("", name))
     return zlib.crc32(stem.encode())
 
@@ -47,5 +47,5 @@ def round_into(out: Tensor, values: Tensor, name: str, start: int = 0) -> Tensor
 
 
 def rounded(values: Tensor, dtype: torch.dtype, name: str, start: int = 0) -> Tensor:
-    """A copy of the values in that dtype."""
+    """Return a copy of the values in this dtype, rounded without bias."""
     return round_into(values.new_empty(values.shape, dtype=dtype), values, name, start)

@@ -25,7 +25,7 @@ class Shard(NamedTuple):
 
     shape: torch.Size  # of the whole
     start: int
-    values: Tensor  # flat, and live
+    values: Tensor  # flat; may share memory with the tensor
 
     @property
     def span(self) -> slice:
@@ -56,12 +56,12 @@ class _Move(NamedTuple):
 
 
 def _on_host(values: Tensor) -> Tensor:
-    """A copy. numpy asks for huge pages, and so fresh memory takes far fewer faults to fill."""
+    """Copy the values to the host through numpy, which asks for huge pages and so takes far fewer page faults."""
     return torch.from_numpy(np.empty(values.nbytes, np.uint8)).view(values.dtype).copy_(values)
 
 
 def _into_files(entries: Mapping[str, Entry], writers: int, most_bytes: int) -> dict[str, list[str]]:
-    """The names in each file. A numbered series is cut evenly, and gives each writer as many files."""
+    """Assign the entries' names to files. A numbered series is cut evenly, into a multiple of `writers` files."""
     contents: dict[str, list[str]] = {}
     for pattern in dict.fromkeys(entry.file for entry in entries.values()):
         sizes = {name: entry.nbytes for name, entry in entries.items() if entry.file == pattern}
@@ -73,7 +73,7 @@ def _into_files(entries: Mapping[str, Entry], writers: int, most_bytes: int) -> 
 
 
 def _partition(sizes: Mapping[str, int], writers: list[int]) -> dict[str, int]:
-    """Each file goes to the writer that has least so far."""
+    """Assign each file, largest first, to the writer that has the fewest bytes so far."""
     loads, writer_of = dict.fromkeys(writers, 0), {}
     for file in sorted(sizes, key=lambda file: -sizes[file]):
         writer_of[file] = min(loads, key=lambda rank: loads[rank])
@@ -82,14 +82,14 @@ def _partition(sizes: Mapping[str, int], writers: list[int]) -> dict[str, int]:
 
 
 def _moves(name: str, spans: list[slice], writer: int) -> list[_Move]:
-    """Of replicas that hold the same shard, the one nearest to the writer gives it."""
+    """List the transfers of a tensor's shards. Of the replicas of a shard, the one nearest to the writer sends it."""
     nearest_last = sorted(range(len(spans)), key=lambda rank: -abs(rank - writer))
     holders = {spans[rank].start: rank for rank in nearest_last if spans[rank].stop > spans[rank].start}
     return [_Move(name, holders[start], spans[holders[start]]) for start in sorted(holders)]
 
 
 class ShardedWriter:
-    """All ranks of the group, which is on the host, make one and then `write`. In between, the tensors may change."""
+    """A writer that all ranks of a CPU group create, and then `write`. In between, the tensors may change."""
 
     def __init__(
         self, entries: Mapping[str, Entry], folder: Path, group: Group, writers: list[int], most_bytes: int
@@ -110,7 +110,7 @@ class ShardedWriter:
         self._finite = {name for name, entry in entries.items() if entry.must_be_finite}
 
     def write(self) -> dict[str, int]:
-        """Send this rank's shards, write its files, and give their CRCs. It may run in another thread."""
+        """Send this rank's shards, write its files, and return their CRCs. It may run in another thread."""
         rank = self.group.rank
         sends = [
             dist.isend(

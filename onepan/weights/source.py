@@ -28,7 +28,7 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = adapter_files.CONFIG, adapter_files.WEIGHTS
 
 
 def _with_link(line: str, message: str) -> str:
-    """The page on which to ask for access to a gated model comes later in the hub's message."""
+    """Append the page for requesting access to a gated model, which comes later in the hub's message."""
     link = re.search(r"access to it at (\S+?)\.?(\s|$)", message)
     return f"{line} Ask for access at {link[1]}, and log in with `hf auth login`." if link else line
 
@@ -42,7 +42,7 @@ class Source:
     cache_dir: str | None = None
     new_tokens: list[str] = field(default_factory=list)  # added to the tokenizer, and still without embeddings
     seed: int | None = None  # if set, the weights are drawn afresh instead of read
-    stop_ids: list[int] = field(default_factory=list)  # that end an answer, if a chat template has settled them
+    stop_ids: list[int] = field(default_factory=list)  # the ids that end an answer, if a chat template sets them
     on_base: str | None = None  # for an adapter, the model to put it on in place of the one that it names
     _quantization = None
 
@@ -52,11 +52,11 @@ class Source:
 
     @property
     def title(self) -> str:
-        """What messages call it."""
+        """The name that messages use for the model."""
         return self.name
 
     def pinned_commit(self, repository: str) -> str | None:
-        """Give the commit at which to read a hub repository, or None for its newest."""
+        """Return the commit at which to read a hub repository, or None for its newest."""
         return None
 
     def adapters_base(self) -> str:
@@ -65,7 +65,7 @@ class Source:
 
     @cached_property
     def commit(self) -> str | None:
-        """That of the base, if it is on the hub. All its files are then taken from this one."""
+        """The base model's commit, if it is on the hub. All its files are then taken from this commit."""
         if Path(self.base).is_dir():
             return None
         stated = self.pinned_commit(self.base) or self.adapter_config.get("revision")
@@ -78,7 +78,7 @@ class Source:
 
     @contextmanager
     def loading(self, what: str) -> Iterator[dict[str, Any]]:
-        """Gives the options for `from_pretrained`, and tells any error inside as one line about this model."""
+        """Yield the options for `from_pretrained`, and turn any error inside into a one-line error about this model."""
         try:
             yield {"trust_remote_code": self.trust_remote_code, "cache_dir": self.cache_dir}
         except UserError:
@@ -92,7 +92,7 @@ class Source:
 
     @cached_property
     def folder(self) -> Path:
-        """Its name as a path; or, for an adapter on the hub, where that has been downloaded."""
+        """The name as a path; or, for an adapter on the hub, the folder that it was downloaded to."""
         if Path(self.name).is_dir():
             return Path(self.name)
         with self.loading("config"):
@@ -122,7 +122,7 @@ class Source:
 
     @cached_property
     def config(self) -> PreTrainedConfig:
-        """Of the model as it will be loaded, which is never quantized as its files may be."""
+        """The config of the model as it will be loaded: never quantized, even if its files are."""
         with self.loading(f"base model {self.base}" if self.is_adapter else "config") as options:
             config = AutoConfig.from_pretrained(self.base, **options | self.hub)
         for part in (config.get_text_config(), config):
@@ -131,7 +131,7 @@ class Source:
 
     @property
     def quantization(self) -> dict[str, Any] | None:
-        """How the files are quantized. Only FP8 and MXFP4 are taken."""
+        """The files' quantization settings. Only FP8 and MXFP4 are accepted."""
         settings = self.config and self._quantization
         if settings:
             kind = settings.get("format") or settings.get("quant_algo") or settings.get("quant_method")
@@ -142,7 +142,7 @@ class Source:
 
     @cached_property
     def generation_config(self) -> GenerationConfig:
-        """The one that the model will have once it is loaded."""
+        """The generation config that the model will have once it is loaded."""
         with self.loading("generation config"):
             if self.is_adapter and (self.folder / "generation_config.json").is_file():  # with its stop tokens
                 return GenerationConfig.from_pretrained(self.folder)
@@ -157,7 +157,7 @@ class Source:
 
     @property
     def vocab_size(self) -> int:
-        """With any rows that the adapter has added."""
+        """The number of embedding rows, with any that the adapter has added."""
         own = int(self.config.get_text_config().vocab_size)
         return max(own, adapter_files.rows_needed(self.adapter_config, self.adapter_tensors))
 
@@ -172,7 +172,7 @@ class Source:
         return tokenizer
 
     def stretch_context(self, factor: float) -> None:
-        """With YaRN (arXiv 2309.00071), before the weights load."""
+        """Extend the context by this factor with YaRN (arXiv 2309.00071). Call this before the weights load."""
         config = self.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
         require(
@@ -184,7 +184,7 @@ class Source:
         config.rope_parameters = {**rope, "rope_type": "yarn", **stretched}
 
     def add_rows_for(self, token_id: int) -> None:
-        """If this id is in use and has no row in the embeddings, all of the tokenizer's that have none get one."""
+        """Add every token without an embedding row to `new_tokens`, if this id is one of them."""
         if token_id >= self.vocab_size:
             lacking = [token for token, n in self.tokenizer.get_vocab().items() if n >= self.vocab_size]
             self.new_tokens = sorted({*self.new_tokens, *lacking})
@@ -195,5 +195,5 @@ class Source:
             return adapter_files.tensors(self.folder) if self.is_adapter else {}
 
     def adapter_keys(self) -> set[str]:
-        """What the adapter's file holds, which may include some of the base model's weights."""
+        """Return the keys in the adapter's file, which may include some of the base model's weights."""
         return set(self.adapter_tensors)

@@ -19,7 +19,7 @@ EXTRAS = "extras"  # the folder for a recipe's own tensors
 
 
 def weights_digest(name: str) -> str:
-    """A hub model's name, or a digest of samples from a folder's weights, which survives moving the folder."""
+    """Return a hub model's name, or a digest of samples from a folder's weights, which survives moving the folder."""
     if not Path(name).is_dir():
         return name
     samples = hashlib.sha256()

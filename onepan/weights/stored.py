@@ -55,7 +55,7 @@ def in_files(paths: Sequence[Path]) -> dict[str, LazyParameter]:
 
 
 def tensors(lm: PreTrainedModel, by_key: Mapping[str, LazyParameter]) -> dict[str, LazyParameter]:
-    """What the files hold, under the names that `from_pretrained` would give it. The rest is `parts.unloaded`."""
+    """Rename and convert the files' tensors as `from_pretrained` would, lazily. The rest go to `parts.unloaded`."""
     transforms = get_model_conversion_mapping(lm)
     renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
     converters = [one for one in transforms if isinstance(one, WeightConverter)]
@@ -85,7 +85,7 @@ def tensors(lm: PreTrainedModel, by_key: Mapping[str, LazyParameter]) -> dict[st
 
 
 def by_first_name(lm: PreTrainedModel, found: dict[str, LazyParameter]) -> dict[str, LazyParameter]:
-    """Files may hold a tied weight under any of its names. If they hold two that differ, it is left out."""
+    """Key each tensor by its first name, as files may hold a tied one under any. Drop it if its copies differ."""
     names = defaultdict(list)
     for name, tensor in lm.state_dict(keep_vars=True).items():
         names[tensor].append(name)
@@ -103,7 +103,7 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
 
 
 def attach(lm: PreTrainedModel, found: dict[str, LazyParameter]) -> None:
-    """Turn a model on the meta device into one whose weights are unread. Its buffers are small, and are read now."""
+    """Give a model on the meta device lazy weights. Its buffers are small, and are read now."""
 
     def weight(name: str, parameter: nn.Parameter) -> LazyParameter:
         read = found[name].read if name in found else None
@@ -116,7 +116,7 @@ def attach(lm: PreTrainedModel, found: dict[str, LazyParameter]) -> None:
 
 
 def _scale_keys(key: str) -> list[str]:
-    """Despite its name, the first is a factor too."""
+    """List the keys under which a weight's FP8 scale may be stored. Despite its name, `_scale_inv` is a factor too."""
     return [f"{key}_scale_inv", f"{key}_scale", f"{key.removesuffix('.weight')}.scale"]
 
 
@@ -127,7 +127,7 @@ def _block_shape(settings: Mapping[str, Any]) -> Sequence[int] | None:
 
 
 def _read_fp8(weight: LazyParameter, scales: LazyParameter, block: Sequence[int] | None, span: slice) -> Tensor:
-    """A scale is for the tensor, a row, or a block. The last blocks may be cut short."""
+    """Dequantize a span of an FP8 weight. A scale covers the tensor, a row or a block; the last blocks may be short."""
     values, factors = lazy.whole(weight).float(), lazy.whole(scales)
     factors = (factors.float() - 127).exp2() if factors.dtype == torch.uint8 else factors.float()
     factors = factors.view(*factors.shape, *[1] * (values.ndim - factors.ndim))
@@ -142,7 +142,7 @@ def _read_fp8(weight: LazyParameter, scales: LazyParameter, block: Sequence[int]
 
 
 def _read_mxfp4(blocks: LazyParameter, scales: LazyParameter, span: slice) -> Tensor:
-    """Only the experts that the span touches."""
+    """Dequantize a span of an MXFP4 weight, reading only the experts that it touches."""
     each = 2 * blocks.shape[1:].numel()
     start, stop, _ = span.indices(len(blocks) * each)
     first, last = start // each, -(-stop // each)
@@ -156,7 +156,7 @@ def _read_mxfp4(blocks: LazyParameter, scales: LazyParameter, span: slice) -> Te
 
 
 def dequantized(stored: Mapping[str, LazyParameter], settings: Mapping[str, Any]) -> dict[str, LazyParameter]:
-    """`settings` is the `quantization_config`."""
+    """Replace FP8 and MXFP4 tensors by lazy fp32 ones. `settings` is the `quantization_config`."""
     plain = dict(stored)
     for key, tensor in stored.items():
         if tensor.dtype in FP8:

@@ -17,12 +17,12 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def like(shape: torch.Size | list[int], dtype: torch.dtype) -> Tensor:
-    """A tensor on the meta device, which has a shape and a dtype but no memory."""
+    """Make a tensor on the meta device, which has a shape and a dtype but no memory."""
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def contents(path: Path) -> dict[str, Tensor]:
-    """The file's tensors, on the meta device."""
+    """Return the file's tensors on the meta device."""
     with safe_open(path, "pt") as file:
         slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
         if unknown := {one.get_dtype() for one in slices.values()} - _DTYPES.keys():
@@ -31,7 +31,7 @@ def contents(path: Path) -> dict[str, Tensor]:
 
 
 def read(path: Path, key: str, span: slice) -> Tensor:
-    """Only the rows that the span touches are read."""
+    """Read a span of a stored tensor, loading only the rows that it touches."""
     with safe_open(path, "pt") as file:
         stored = file.get_slice(key)
         shape = stored.get_shape()
@@ -44,7 +44,7 @@ def read(path: Path, key: str, span: slice) -> Tensor:
 
 
 class Writer:
-    """Lays a file out for tensors like these, and takes their values in any order. The library's own needs them all."""
+    """A file writer for tensors like these, which takes values in any order. safetensors' own needs all at once."""
 
     def __init__(self, stream: BinaryIO, tensors: Mapping[str, Tensor]) -> None:
         header: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -59,6 +59,6 @@ class Writer:
         self._data = 8 + len(text)
 
     def write(self, key: str, values: Tensor, start: int = 0) -> None:
-        """The tensor's elements from `start` on."""
+        """Write the tensor's elements from `start` on."""
         self._stream.seek(self._data + self._offsets[key] + start * values.itemsize)
         self._stream.write(values.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

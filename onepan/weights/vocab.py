@@ -17,7 +17,7 @@ def special_ids(tokenizer: PreTrainedTokenizerBase) -> set[int]:
 
 
 def token_bytes(tokenizer: PreTrainedTokenizerBase) -> list[bytes]:
-    """The text of each id, which may be part of a character. A special token stands for no text."""
+    """List the bytes of each id, which may be part of a character. A special token has none."""
     vocabulary = tokenizer.get_vocab()
     backend = getattr(tokenizer, "backend_tokenizer", None)
     byte_level = backend is not None and "ByteLevel" in json.dumps(json.loads(backend.to_str())["decoder"])
@@ -37,12 +37,12 @@ def token_bytes(tokenizer: PreTrainedTokenizerBase) -> list[bytes]:
 
 
 def fingerprint(tokenizer: PreTrainedTokenizerBase) -> str:
-    """What the ordinary ids mean. A chat template, or tokens added later, do not change it."""
+    """Hash what the ordinary ids mean. A chat template, or tokens added later, do not change the hash."""
     added = tokenizer.added_tokens_decoder
     entries = sorted((n, token) for token, n in tokenizer.get_vocab().items() if n not in added)
     return hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:16]
 
 
 def leading_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The BOS token, if this tokenizer starts a text with one."""
+    """List the BOS token if this tokenizer starts a text with one, or else nothing."""
     return [n for n in tokenizer.encode("a")[:1] if n == tokenizer.bos_token_id]
