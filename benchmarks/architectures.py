@@ -25,7 +25,6 @@ from benchmarks.tiny_configs import tiny_model
 from common import Batch, Example, Model, Source, launch, require, say
 from common.flags import ModelFlags
 from onepan.errors import UserError, first_line
-from onepan.sampling.options import Options
 from onepan.sampling.scheduler import sample
 from onepan.tree.example import Branch, branch
 from onepan.weights.building import auto_class_of
@@ -94,7 +93,7 @@ def _differences(model: Model, lm: PreTrainedModel) -> dict[str, Tensor]:
 
 def _sampling_difference(model: Model, lm: PreTrainedModel) -> Tensor:
     prompts = [one.ids.tolist() for one in _batch().branches]
-    samples = sample(model, prompts, Options(stop=[0], max_new_tokens=3, temperature=1.0))
+    samples = sample(model, prompts, stop=[0], max_new_tokens=3, temperature=1.0)
     drawn = [branch(prompt + one.ids, len(prompt)) for prompt, one in zip(prompts, samples)]
     return (torch.tensor([logp for one in samples for logp in one.logp]) - _hf_logp(lm, drawn)).abs().max()
 

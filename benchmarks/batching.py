@@ -18,7 +18,7 @@ from benchmarks.training import read_prompts
 from common import Flags, Model, Source, join, launch
 from data_tools import Encoder
 from onepan.sampling.options import Options, Request
-from onepan.sampling.scheduler import Scheduler, sample
+from onepan.sampling.scheduler import Scheduler, jobs_of, work
 
 Side = Callable[[], list[int]]  # samples, and gives the lengths
 
@@ -92,7 +92,7 @@ def main(cfg: Config) -> None:
     read = read_prompts(cfg.model, cfg.data, 100 * cfg.prompts)
     rows = [ids for ids in read[: cfg.prompts] for _ in range(cfg.group_size)]
     options = Options(stop=[encoder.end_of_turn], max_new_tokens=cfg.max_new_tokens, temperature=cfg.temperature)
-    sides = {"onepan": lambda: [len(one.ids) for one in sample(model, rows, options)]}
+    sides = {"onepan": lambda: [len(one.ids) for one in work(model, jobs_of(rows), options)]}
     sides |= hf_sides(rows, options, like, cfg)
 
     records = []

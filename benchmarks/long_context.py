@@ -46,7 +46,7 @@ def attention_megabytes(case: str, length: int) -> float:
     attention = as_tree(Example.of(*([*range(fork), *end] for end in ends)).branches).attention
     assert attention
     q, k, v = (torch.randn(1, n, length, WIDTH, device=device, requires_grad=True) for n in (HEADS, *[KEY_HEADS] * 2))
-    rules = replace(Rules(0, None, 0.0, None, None), **CASES[case])
+    rules = replace(Rules(None, 0.0, None, None), **CASES[case])
     if rules.sinks is not None:
         rules = replace(rules, sinks=rules.sinks.to(device))
     peak = added_peak()

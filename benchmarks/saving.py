@@ -19,6 +19,7 @@ from benchmarks.harness import now, peak_megabytes, quietly, show
 from benchmarks.shapes import save_with_tokenizer
 from common import Run, Source, join, launch
 from onepan.weights import tensor_files
+from onepan.weights.building import on_meta
 from recipes import cpt_packed
 
 
@@ -35,7 +36,7 @@ def save_model(folder: Path, layers: int) -> int:
     """Write random weights a tensor at a time, so that this rank's peak stays low. Return their bytes."""
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
     save_with_tokenizer(AutoConfig.for_model("llama", vocab_size=4096, num_hidden_layers=layers, **sizes), folder)
-    tensors = Source(str(folder)).on_meta().state_dict()
+    tensors = on_meta(Source(str(folder))).state_dict()
     with (folder / "model.safetensors").open("wb") as stream:
         writer = tensor_files.Writer(stream, tensors)
         for name, like in tensors.items():

@@ -19,7 +19,7 @@ from data_tools.chat import shapes
 from data_tools.rows import rows
 from launch.experiments import toy_tasks
 from onepan.sampling.options import Options
-from onepan.sampling.scheduler import sample
+from onepan.sampling.scheduler import jobs_of, work
 from recipes import seminat_fsdp
 from recipes.seminat_fsdp import ChunkWriter
 
@@ -99,7 +99,7 @@ def main(cfg: Config) -> None:
         options = Options(stop=stop, max_new_tokens=cfg.max_new_tokens, temperature=cfg.temperature, sample_batch=batch)
         if setting:
             return ChunkWriter(model, chunker, options, setting.confidence, setting.passes).write(prompts)
-        return [[(token,) for token in one.ids] for one in sample(baseline, prompts, options)]
+        return [[(token,) for token in one.ids] for one in work(baseline, jobs_of(prompts), options)]
 
     settings = [None, *itertools.starmap(Setting, itertools.product(cfg.passes, cfg.confidence))]
     records = []

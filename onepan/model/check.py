@@ -147,8 +147,8 @@ def _reason(error: Exception) -> str:
     return first_line(error)
 
 
-def _gap(ours: Tensor, stock: Tensor) -> float:
-    return float(((ours - stock).std(-1) / stock.std(-1).clamp(min=1e-6)).max())
+def _gap(ours: Tensor, hf_logp: Tensor) -> float:
+    return float(((ours - hf_logp).std(-1) / hf_logp.std(-1).clamp(min=1e-6)).max())
 
 
 def _compare(names: list[str], batch: Batch, logits: Logits, is_training: bool) -> dict[str, str]:
@@ -230,9 +230,9 @@ def varlen_unsupported(config: PreTrainedConfig, device: torch.device, dtype: to
         (sizes, window_of(config, n) and VARLEN_WINDOW) for n, sizes in enumerate(attention_sizes(config)) if sizes[0]
     }
     for sizes, window in cases:
-        expected = _attention_results(sizes, device, torch.float32, Rules(0, None, 0.0, window, None))
+        expected = _attention_results(sizes, device, torch.float32, Rules(None, 0.0, window, None))
         try:
-            found = _attention_results(sizes, device, dtype, Rules(0, None, 0.0, window, None, varlen=True))
+            found = _attention_results(sizes, device, dtype, Rules(None, 0.0, window, None, varlen=True))
         except Exception as error:  # an old GPU, or a torch without the kernel
             if is_out_of_memory(error):
                 raise

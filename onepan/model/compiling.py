@@ -30,7 +30,7 @@ def _attention(
     varlen: bool,
 ) -> Tensor:
     window, chunk = (size or None for size in mask_key.tolist())
-    rules = Rules(None, scale, 0.0, window, softcap, varlen, chunk, sinks)
+    rules = Rules(scale, 0.0, window, softcap, varlen, chunk, sinks)
     call = running.current.get()
     assert call
     return call.onepan(q, k, v, rules).contiguous()  # an operator takes only tensors and numbers

@@ -25,7 +25,7 @@ from onepan.weights import lazy
 from onepan.weights.source import Source
 
 FALLBACKS = {
-    "tree": "stock padded rows, not a prefix tree",
+    "tree": "padded rows, not a prefix tree",
     "head": "full logits, not the chunked head",
     "fused": "its own layers, not the fused ones",
 }

@@ -86,7 +86,7 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, onepan: Any
     if hasattr(module, "config") and module.layer_idx is not None:  # Zamba's layers share one attention
         window, chunk = window_of(module.config, module.layer_idx), chunk_of(module.config, module.layer_idx)
     scale, dropout, varlen = given.get("scaling"), given.get("dropout", 0.0), given.get("varlen", False)
-    rules = Rules(module, scale, dropout, window, given.get("softcap"), varlen, chunk, given.get("s_aux"))
+    rules = Rules(scale, dropout, window, given.get("softcap"), varlen, chunk, given.get("s_aux"))
     return onepan(q.to(v.dtype), k.to(v.dtype), v, rules)
 
 
@@ -169,8 +169,8 @@ def _fused_forward(module: Any) -> Callable[..., Tensor] | None:
 
 
 @cache
-def _subclass(stock: type, forward: Callable[..., Tensor]) -> type:
-    return type(stock.__name__, (stock,), {"forward": forward, "hf_class": stock})
+def _subclass(hf_class: type, forward: Callable[..., Tensor]) -> type:
+    return type(hf_class.__name__, (hf_class,), {"forward": forward, "hf_class": hf_class})
 
 
 @torch.enable_grad()
@@ -211,12 +211,12 @@ def without_input_casts(model: nn.Module) -> None:
 
 
 @cache
-def _in_own_dtype(stock: Any) -> type:
+def _in_own_dtype(hf_class: Any) -> type:
     def forward(self: nn.Module, *args: Any, **options: Any) -> Any:
         with torch.autocast(next(self.parameters()).device.type, enabled=False):
-            return stock.forward(self, *args, **options)
+            return hf_class.forward(self, *args, **options)
 
-    return type(stock.__name__, (stock,), {"forward": forward})
+    return type(hf_class.__name__, (hf_class,), {"forward": forward})
 
 
 def without_autocast(model: nn.Module, in_fp32: set[nn.Parameter]) -> None:

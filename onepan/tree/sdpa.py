@@ -1,6 +1,6 @@
 """Attention over plain rows, in memory that grows with their length and never with its square."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,6 @@ WIDEST_FLASH = 256
 class Rules:
     """What one layer asks of attention."""
 
-    layer: Hashable
     scale: float | None
     dropout: float
     window: int | None
@@ -60,7 +59,7 @@ def _with_sinks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rules: Rul
     q = F.pad(torch.cat([q, logits], dim=-1), (0, 7, 1 if mask is None else 0, 0))  # kernels take widths in eights
     k, v = (F.pad(x, (0, 8, 1, 0)) for x in (k, v))
     k[:, :, 0, -8] = 1
-    plain = Rules(rules.layer, scale, rules.dropout, None, rules.softcap)
+    plain = Rules(scale, rules.dropout, None, rules.softcap)
     if mask is None:
         return attend(q, k, v, None, plain)[:, :, 1:, :width]
     return attend(q, k, v, F.pad(mask, (1, 0), value=True), plain)[..., :width]

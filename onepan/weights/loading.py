@@ -154,7 +154,7 @@ def trainable(
         source.add_rows_for(max(source.tokenizer.get_vocab().get(token, 0) for token in lora.tokens))
     require(
         not (source.is_adapter and source.new_tokens),
-        f"{source.name} lacks the tokens {' '.join(source.new_tokens)}; merge it first, with export.py",
+        f"{source.name} lacks the tokens {' '.join(source.new_tokens)}; merge the adapter first",
     )
     lm = lazy_model(source, head, towers_for(source, lora), group)
     if source.stop_ids:  # so that the export's `generate` stops at the end of a turn

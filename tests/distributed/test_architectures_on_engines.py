@@ -35,6 +35,6 @@ def test_two_ranks_equal_padded_rows(ranks, flags_of, alone, saved, forking, fam
 @pytest.mark.parametrize(("family", "engine"), [("qwen3_5_text", "fsdp"), ("falcon_h1", "zero3"), ("gpt_oss", "ddp")])
 def test_grpo_draws_the_samples_of_the_models_own_cache(ranks, flags_of, alone, saved, family, engine, tmp_path):
     ranks.run("grpo", **flags_of("grpo", model=saved(family), engine=engine), sample_sharded=True, out=tmp_path)
-    stock = alone("grpo", model=saved(family), disable=("tree", "decoder"))
-    assert samples(tmp_path) == samples(stock)
-    assert_same_log(tmp_path, stock, rel=1e-3)  # Adam enlarges the rounding some thirty times a step
+    hf = alone("grpo", model=saved(family), disable=("tree", "decoder"))
+    assert samples(tmp_path) == samples(hf)
+    assert_same_log(tmp_path, hf, rel=1e-3)  # Adam enlarges the rounding some thirty times a step

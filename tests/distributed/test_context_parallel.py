@@ -6,7 +6,7 @@ import torch
 from common import Engine, Example, Flags, Model, Source, join
 from helpers import cases, tiny
 from helpers.cases import ENGINES
-from helpers.oracle import random_examples, stock_logp
+from helpers.oracle import hf_logp, random_examples
 from helpers.ranks import Job
 from helpers.runs import assert_same_gradients, assert_same_log, samples, words
 from onepan.errors import UserError
@@ -45,14 +45,14 @@ def gradients_and_tokens(folder, examples):
     ],
     ids=str,
 )
-def test_log_probabilities_and_gradients_equal_the_stock_models(ranks, family, changes, tmp_path):
+def test_log_probabilities_and_gradients_equal_the_hf_models(ranks, family, changes, tmp_path):
     changes = changes | (dict(attn_pdrop=0, embd_pdrop=0, resid_pdrop=0) if family == "gpt2" else {})
     folder = tiny.save(tmp_path, family, **changes)
     runs_last_tokens = family in MIXTURES or "rope_parameters" in changes
     for examples in (LONG, random_examples(2)):
         (logp, gradients, fed), _ = ranks.call(gradients_and_tokens, folder, examples)
         lm = tiny.model(family, **changes)
-        expected = stock_logp(lm, [b for example in examples for b in example.branches])
+        expected = hf_logp(lm, [b for example in examples for b in example.branches])
         expected.sum().backward()
         torch.testing.assert_close(torch.tensor([x for one in logp for x in one]), expected, rtol=1e-5, atol=5e-5)
         assert_same_gradients({name: torch.tensor(value) for name, value in gradients.items()}, lm, rel=3e-5)
@@ -91,7 +91,7 @@ def test_four_ranks_with_two_key_heads(flags_of, alone, split, tmp_path):
 
 
 def test_what_cannot_be_split_is_refused_by_name(ranks, flags_of, saved, tmp_path):
-    with pytest.raises(UserError, match=f"cannot split {saved('alibi')}, which runs with stock padded rows"):
+    with pytest.raises(UserError, match=f"cannot split {saved('alibi')}, which runs with padded rows"):
         ranks.run("sft", **flags_of("sft", model=saved("alibi")), context_parallel=2, out=tmp_path / "a")
     with pytest.raises(UserError, match="3 does not divide the number of ranks, 2"):
         ranks.run("sft", **flags_of("sft"), context_parallel=3, out=tmp_path / "b")

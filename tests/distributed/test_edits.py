@@ -15,7 +15,7 @@ from transformers.models.llama import modeling_llama
 from common import Engine, Example, Flags, Model, Sampler, Source
 from helpers import tiny
 from helpers.cases import adamw
-from helpers.oracle import stock_logp
+from helpers.oracle import hf_logp
 from helpers.runs import assert_same_gradients
 from onepan.errors import author_of
 
@@ -133,18 +133,18 @@ def loss_of(engine):
     return engine.world.sum(total)[0]
 
 
-def stock_with(folder, edit, patch):
+def hf_with(folder, edit, patch):
     lm, branches = AutoModelForCausalLM.from_pretrained(folder).train(), [e.branches[0] for e in EXAMPLES]
     edit(lm, patch)
-    loss = -stock_logp(lm, branches).sum()
+    loss = -hf_logp(lm, branches).sum()
     loss.backward()
     return lm, loss.item()
 
 
 @pytest.mark.parametrize(("edit", "off", "cause"), EDITS, ids=[edit.__name__ for edit, *_ in EDITS])
-def test_an_edit_gives_the_loss_and_gradients_of_the_edited_stock_model(folder, edit, off, cause, capsys):
+def test_an_edit_gives_the_loss_and_gradients_of_the_edited_hf_model(folder, edit, off, cause, capsys):
     with pytest.MonkeyPatch.context() as patch:
-        lm, expected = stock_with(folder, edit, patch)
+        lm, expected = hf_with(folder, edit, patch)
     with pytest.MonkeyPatch.context() as patch:
         engine = edited(folder, edit, patch, tokenwise=True)
         assert loss_of(engine) == pytest.approx(expected, rel=1e-5)
@@ -187,7 +187,7 @@ def test_neftune_has_the_noise_of_padded_rows(folder):
         torch.manual_seed(0)
         losses.append(loss_of(engine))
     assert losses[0] == pytest.approx(losses[1], rel=1e-5) and len(engine._batches(EXAMPLES)) == 1
-    assert losses[0] != pytest.approx(stock_with(folder, lambda *_: None, None)[1], rel=1e-3)
+    assert losses[0] != pytest.approx(hf_with(folder, lambda *_: None, None)[1], rel=1e-3)
 
 
 def test_a_leak_that_starts_at_zero_is_found(folder):
@@ -206,7 +206,7 @@ def test_a_hook_that_the_loop_switches_on_later_does_not_leak(folder):
     steps = []
     engine = edited(folder, warming_up, None)
     steps.append(1)
-    assert loss_of(engine) == pytest.approx(stock_with(folder, warming_up, None)[1], rel=1e-5)
+    assert loss_of(engine) == pytest.approx(hf_with(folder, warming_up, None)[1], rel=1e-5)
 
 
 @pytest.mark.parametrize("is_global", [False, True])
@@ -215,7 +215,7 @@ def test_a_hook_that_acts_far_along_a_row_does_not_act_on_short_ones(folder, is_
         return torch.cat([x[:, :64], 3 * x[:, 64:]], 1) if isinstance(module, modeling_llama.LlamaMLP) else None
 
     rows = [Example.of(range(n, n + 30)) for n in range(10, 100, 10)]
-    expected = stock_logp(AutoModelForCausalLM.from_pretrained(folder), [row.branches[0] for row in rows]).sum()
+    expected = hf_logp(AutoModelForCausalLM.from_pretrained(folder), [row.branches[0] for row in rows]).sum()
     with contextlib.ExitStack() as hooks:
 
         def hook(lm, patch):
@@ -248,7 +248,7 @@ def test_a_module_of_torchs_keeps_the_tree_without_the_recipes_word(folder):
 
 def test_a_patch_counts_after_an_unpatched_start_and_before_the_model_loads(folder, monkeypatch):
     assert all(edited(folder, lambda *_: None, None).inner.features)
-    expected = stock_with(folder, patched_rope, monkeypatch)[1]
+    expected = hf_with(folder, patched_rope, monkeypatch)[1]
     assert loss_of(edited(folder, lambda *_: None, None)) == pytest.approx(expected, rel=1e-5)
 
 
@@ -260,7 +260,7 @@ def test_a_plain_call_is_the_plain_model_even_between_a_forward_and_its_backward
     inputs = dict(
         input_ids=ids, attention_mask=(ids > 22).long(), labels=ids.masked_fill(ids < 24, -100), use_cache=False
     )
-    expected = lm(**inputs).loss - stock_logp(lm, [e.branches[0] for e in EXAMPLES]).mean()
+    expected = lm(**inputs).loss - hf_logp(lm, [e.branches[0] for e in EXAMPLES]).mean()
     expected.backward()
     for batch in engine.accumulate(EXAMPLES):
         loss = -engine(batch).logp.mean() + engine.inner.base(**inputs).loss

@@ -202,7 +202,7 @@ print(json.dumps(found))
 """
 
 
-def test_stock_readers_in_a_new_process_get_the_live_models_logits(ranks, saved, tmp_path):
+def test_hf_readers_in_a_new_process_get_the_live_models_logits(ranks, saved, tmp_path):
     live = {
         name: ranks.call(live_logits_and_exports, saved("tied"), name, tmp_path / name) for name in ("fsdp", "zero3")
     }

@@ -236,7 +236,7 @@ def adapt(model):
         (adapt, 0, None),
     ],
 )
-def test_a_change_that_stock_readers_would_lose_is_refused(saved, change, lora_r, refused):
+def test_a_change_that_hf_readers_would_lose_is_refused(saved, change, lora_r, refused):
     cfg = Flags(model=saved(), data=["-"], out="-", lora_r=lora_r)
     model = Model.load(Source(saved()), cfg)
     change(model)

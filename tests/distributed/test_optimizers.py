@@ -12,7 +12,7 @@ from common.checkpoint import store
 from common.checkpoint.restore import restore
 from helpers import tiny
 from helpers.cases import save_checkpoint, start
-from helpers.oracle import stock_logp
+from helpers.oracle import hf_logp
 from helpers.runs import assert_identical, assert_same_log, column, run, run_until, weights
 from onepan.errors import UserError
 
@@ -136,7 +136,7 @@ def test_it_gives_the_plain_result_through_a_resume_on_each_engine(ranks, saved,
     before = {key: p.detach().clone() for key, p in parameters.items()}
     optimizer, expected = make(name, parameters), []
     for _ in WALKS[name]:
-        logp = stock_logp(lm, [example.branches[0] for example in EXAMPLES])
+        logp = hf_logp(lm, [example.branches[0] for example in EXAMPLES])
         (-logp.sum() * parameters["scale"].prod() / 50).backward()
         expected.append(torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0).item())
         optimizer.step()
@@ -212,7 +212,7 @@ def test_an_empty_group_is_pointed_out(saved, capsys):
     assert "a group of SGD has no parameter" in capsys.readouterr().out
 
 
-def test_under_lora_parameters_keep_the_stock_models_names(saved):
+def test_under_lora_parameters_keep_the_hf_models_names(saved):
     assert start(saved(), lora_r=2).trained[0] == "model.layers.0.self_attn.q_proj.lora_A.default.weight"
 
 

@@ -170,7 +170,7 @@ def test_a_run_whose_gradients_are_never_finite_is_no_success(flags, tmp_path):
 
 
 @pytest.mark.slow
-def test_wandb_offline_gets_the_logged_figures(flags):
+def test_wandb_offline_gets_the_logged_metrics(flags):
     from wandb.proto.wandb_internal_pb2 import Record
 
     run("cpt_packed", **flags, use_wandb=True, wandb_mode="offline")

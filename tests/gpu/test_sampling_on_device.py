@@ -1,4 +1,4 @@
-"""The sampler on this machine's GPU, against the stock model on its CPU. Without a GPU, both are the CPU."""
+"""The sampler on this machine's GPU, against the Hugging Face model on its CPU. Without a GPU, both are the CPU."""
 
 import numpy as np
 import pytest
@@ -29,15 +29,15 @@ def conversation(seed):
 @pytest.mark.parametrize("dtype", MEAN_GAP)
 @pytest.mark.parametrize("family", FAMILIES if torch.cuda.is_available() else FAMILIES[:1])
 @torch.no_grad()
-def test_samples_have_the_probabilities_that_the_stock_model_gives_them(saved, family, dtype):
+def test_samples_have_the_probabilities_that_the_hf_model_gives_them(saved, family, dtype):
     model = Model.frozen(Source(saved(family)), ModelFlags(dtype=dtype)).to(join().device)
     guidance = dict(top_k=50, top_p=0.95, repetition_penalty=1.1)
     options = Options(stop=(), temperature=1.0, sample_batch=4, with_entropy=True, **guidance)
     conversations = work(model, [conversation(seed) for seed in range(6)], options)
-    stock = AutoModelForCausalLM.from_pretrained(saved(family), attn_implementation="eager")
+    hf = AutoModelForCausalLM.from_pretrained(saved(family), attn_implementation="eager")
     gaps = []
     for prompt, found in (turn for turns in conversations for turn in turns):
-        logits = stock(torch.tensor([prompt + found.ids]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+        logits = hf(torch.tensor([prompt + found.ids]), use_cache=False).logits[0, len(prompt) - 1 : -1]
         expected = logits.log_softmax(-1)[range(len(found.ids)), found.ids]
         gaps += (expected - torch.tensor(found.logp)).abs().tolist()
     assert np.mean(gaps) < MEAN_GAP[dtype]

@@ -1,4 +1,4 @@
-"""Independent answers: the stock model's forward, one row at a time, and TRL."""
+"""Independent answers: the Hugging Face model's forward, one row at a time, and TRL."""
 
 import copy
 
@@ -29,7 +29,7 @@ def random_examples(seed, count=9, longest=30):
     return [Example(branches[:2]), *(Example([b]) for b in branches[2:])]
 
 
-def stock_logp(lm, branches):
+def hf_logp(lm, branches):
     parts = []
     for ids, is_target in branches:
         ids = torch.as_tensor(ids)

@@ -1,4 +1,4 @@
-"""The cookbook's methods as plain PyTorch on the stock model: one row at a time, and nothing from onepan."""
+"""The cookbook's methods as plain PyTorch on the Hugging Face model: one row at a time, and nothing from onepan."""
 
 import copy
 

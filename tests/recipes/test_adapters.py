@@ -1,4 +1,4 @@
-"""PEFT's variants by flag: stock PEFT must read from the export what was trained."""
+"""PEFT's variants by flag: Hugging Face PEFT must read from the export what was trained."""
 
 import shutil
 from types import SimpleNamespace
@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from common import Batch, Model, Source
 from common.flags import ModelFlags
 from helpers import tiny
-from helpers.oracle import CPU, random_examples, stock_logp
+from helpers.oracle import CPU, hf_logp, random_examples
 from helpers.runs import assert_identical, assert_same_gradients, assert_same_log, column, run, run_until, weights
 from onepan.errors import UserError
 from onepan.model.patches import Features
@@ -36,19 +36,19 @@ def changes_of(saved, variant):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_stock_peft_reads_what_was_trained(saved, flags_of, alone, variant, tmp_path):
+def test_hf_peft_reads_what_was_trained(saved, flags_of, alone, variant, tmp_path):
     family, _, key = VARIANTS[variant]
     out = alone("sft", **changes_of(saved, variant))
     assert any(key in name for name in weights(out))
-    stock = AutoPeftModelForCausalLM.from_pretrained(out, is_trainable=True)
-    assert stock.peft_config["default"].use_rslora == (variant == "rslora")
-    expected = stock_logp(stock, BATCH.branches)
+    hf = AutoPeftModelForCausalLM.from_pretrained(out, is_trainable=True)
+    assert hf.peft_config["default"].use_rslora == (variant == "rslora")
+    expected = hf_logp(hf, BATCH.branches)
     model = Model.load(Source(str(out)), ModelFlags())
     assert model.features == Features(True, True, True, True)
     (model(BATCH).logp.sum() + expected.sum()).backward()
-    assert_same_gradients({name: p.grad for name, p in model.lm.named_parameters()}, stock)
+    assert_same_gradients({name: p.grad for name, p in model.lm.named_parameters()}, hf)
     with model.adapter_off():
-        torch.testing.assert_close(model(BATCH).logp, stock_logp(tiny.model(family), BATCH.branches), rtol=0, atol=5e-5)
+        torch.testing.assert_close(model(BATCH).logp, hf_logp(tiny.model(family), BATCH.branches), rtol=0, atol=5e-5)
 
     run("data_tools.export", out, out=tmp_path / "exported")
     run("data_tools.export", out, "--no-merge", out=tmp_path / "adapter")
@@ -56,7 +56,7 @@ def test_stock_peft_reads_what_was_trained(saved, flags_of, alone, variant, tmp_
     for folder in (out / "merged", tmp_path / "exported"):
         merged = AutoModelForCausalLM.from_pretrained(folder)
         assert merged.config.tie_word_embeddings == (family == "tied")
-        torch.testing.assert_close(stock_logp(merged, BATCH.branches), expected, rtol=0, atol=5e-5)
+        torch.testing.assert_close(hf_logp(merged, BATCH.branches), expected, rtol=0, atol=5e-5)
     run("sft", **flags_of("sft", model=out / "merged", max_steps=1), out=tmp_path / "next")
     assert column(tmp_path / "next", "loss", "initial_eval") == pytest.approx(column(out, "loss", "final_eval"), 1e-5)
 
@@ -109,9 +109,9 @@ def test_lora_learns_a_templates_new_tokens(flags_of, family, whole, tmp_path):
     rows = merged.lm_head.weight
     assert rows[:400].equal(tiny.model(family).lm_head.weight) != bool(whole)
     assert (rows[400] - rows[401]).abs().max() > 1e-2
-    expected = stock_logp(merged, batch.branches)
-    stock = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "whole")
-    torch.testing.assert_close(stock_logp(stock, batch.branches), expected, rtol=0, atol=5e-5)
+    expected = hf_logp(merged, batch.branches)
+    hf = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "whole")
+    torch.testing.assert_close(hf_logp(hf, batch.branches), expected, rtol=0, atol=5e-5)
     ours = Model.frozen(Source(str(tmp_path / "whole" / "checkpoint-3")), ModelFlags())
     torch.testing.assert_close(ours(batch).logp, expected, rtol=0, atol=5e-5)
 

@@ -109,7 +109,7 @@ def test_saving_by_time(flags, monkeypatch):
 
 
 @pytest.mark.parametrize("recipe", cases.RECIPES)
-def test_each_source_has_the_figures_that_it_has_alone(flags_of, recipe, tmp_path):
+def test_each_source_has_the_metrics_that_it_has_alone(flags_of, recipe, tmp_path):
     if recipe == "cpt_packed":
         blocks = np.random.RandomState(0).randint(0, 60, (2, 3, 16))
         sources = [in_memory.packed(some, tmp_path / name, held_out=3) for some, name in zip(blocks, "ab")]

@@ -1,4 +1,4 @@
-"""A checkpoint is a model: for stock readers, for every recipe and tool, and for the export tool."""
+"""A checkpoint is a model: for Hugging Face readers, for every recipe and tool, and for the export tool."""
 
 import json
 import shutil
@@ -81,7 +81,7 @@ def test_the_tools_take_a_checkpoint(alone, lora_r, pairs, tmp_path):
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_merged_export_gives_the_logits_of_stock_peft(saved, family, options, tmp_path):
+def test_a_merged_export_gives_the_logits_of_hf_peft(saved, family, options, tmp_path):
     lm = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(saved(family)), peft.LoraConfig(r=2, **options))
     for parameter in lm.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter) * parameter.requires_grad

@@ -30,23 +30,23 @@ def documents(blocks, plain=False):
             yield document
 
 
-def stock_nats(lm, rows):
+def hf_nats(lm, rows):
     rows = [torch.tensor([row]) for row in rows if len(row) > 1]
     return sum(lm(row, labels=row).loss * (row.shape[1] - 1) for row in rows), sum(row.shape[1] - 1 for row in rows)
 
 
 @pytest.mark.parametrize("plain", [False, True])
-def test_loss_gradient_and_bits_per_byte_equal_the_stock_models(flags, plain):
+def test_loss_gradient_and_bits_per_byte_equal_the_hf_models(flags, plain):
     run("cpt_packed", **flags, global_batch=22, max_grad_norm=0, plain_blocks=plain, micro_tokens=100)
     lm, out = tiny.model(), flags["out"]
-    nats, count = stock_nats(lm, documents(np.load(flags["data"] / "train-00000.npy"), plain))
+    nats, count = hf_nats(lm, documents(np.load(flags["data"] / "train-00000.npy"), plain))
     (nats / count).backward()
     assert column(out, "loss") == pytest.approx([nats.item() / count], rel=1e-5)
     assert_same_gradients(gradients(out), lm)
     held = list(documents(np.load(flags["data"] / "eval-00000.npy"), plain))
     size = sum(len(token) for row in held for token in tiny.tokenizer().convert_ids_to_tokens(row[1:], True))
     for event, model in (("initial_eval", lm), ("final_eval", AutoModelForCausalLM.from_pretrained(out))):
-        nats, count = stock_nats(model, held)
+        nats, count = hf_nats(model, held)
         expected = dict(loss=nats.item() / count, bits_per_byte=nats.item() / math.log(2) / size)
         assert {name: log(out, event)[0][name] for name in expected} == pytest.approx(expected, rel=1e-5)
 
@@ -58,7 +58,7 @@ def test_updates_equal_a_plain_pytorch_loop(flags, saved):
     groups = [{"params": [p for p in lm.parameters() if p.ndim == n], "weight_decay": (n - 1) / 2} for n in (1, 2)]
     optimizer, expected = torch.optim.AdamW(groups, 1e-2), []
     for _ in range(3):
-        nats, count = stock_nats(lm, documents(np.load(flags["data"] / "train-00000.npy")))
+        nats, count = hf_nats(lm, documents(np.load(flags["data"] / "train-00000.npy")))
         (nats / count).backward()
         expected.append(torch.nn.utils.clip_grad_norm_(lm.parameters(), 1.0).item())
         optimizer.step()
@@ -166,5 +166,5 @@ def test_yarn_extends_the_context_and_the_export_agrees(flags, tmp_path):
     config = json.loads((flags["out"] / "config.json").read_text())
     assert config["max_position_embeddings"] == 2048
     assert config["rope_scaling"] == {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512}
-    nats, count = stock_nats(AutoModelForCausalLM.from_pretrained(flags["out"]), blocks.tolist())
+    nats, count = hf_nats(AutoModelForCausalLM.from_pretrained(flags["out"]), blocks.tolist())
     assert column(flags["out"], "loss", "final_eval") == pytest.approx([nats.item() / count], rel=1e-5)

@@ -9,7 +9,7 @@ from data_tools.rows.row import Row
 from helpers import tiny
 from helpers.cases import reworded
 from helpers.chats import FORGETFUL, TIGHT, messages
-from helpers.oracle import checked, first_batch, stock_logp, trl_arguments
+from helpers.oracle import checked, first_batch, hf_logp, trl_arguments
 from helpers.runs import assert_same_gradients, column, gradients, jsonl, log, run, run_until
 from onepan.tree.batch import Batch
 from recipes import dpo
@@ -64,7 +64,7 @@ def test_a_real_update_with_the_nll_term_and_sides_of_several_branches(flags, tm
     assert "2 of 3 rows kept; 1 dropped: equal sides" in printed
     lm, encoder, loss = tiny.model(), Encoder(tiny.tokenizer(template=FORGETFUL)), 0
     for row in rows:
-        chosen, rejected = (stock_logp(lm, encoder.example(side).branches) for side in sides_of(Row("", row)))
+        chosen, rejected = (hf_logp(lm, encoder.example(side).branches) for side in sides_of(Row("", row)))
         h = chosen.sum() - rejected.sum()
         loss = loss + (-(0.1 * (h - h.detach())).sigmoid().log() - 0.2 * chosen.mean()) / 2
     loss.backward()

@@ -14,7 +14,7 @@ from common import Source
 from data_tools import ChatFlags, Encoder
 from helpers import cases, tiny
 from helpers.chats import INPUTS
-from helpers.oracle import stock_logp
+from helpers.oracle import hf_logp
 from helpers.runs import column, jsonl, run, run_until, weights
 from onepan.errors import UserError
 
@@ -24,11 +24,11 @@ def flags(flags_of, tmp_path):
     return flags_of("sft", out=tmp_path / "run")
 
 
-def assert_stock_gives_the_final_loss(lm, flags):
+def assert_hf_gives_the_final_loss(lm, flags):
     encoder = Encoder.of(ChatFlags(model="-", data=["-"], out="-"), Source(str(flags["out"])))
     rows = [json.loads(line) for line in flags["eval_data"].read_text().splitlines()]
     branches = [encoder.exchange(row["prompt"], row["completion"]).branches[0] for row in rows]
-    assert -stock_logp(lm, branches).mean().item() == pytest.approx(column(flags["out"], "loss", "final_eval")[0], 1e-4)
+    assert -hf_logp(lm, branches).mean().item() == pytest.approx(column(flags["out"], "loss", "final_eval")[0], 1e-4)
 
 
 def adapted(out):
@@ -52,7 +52,7 @@ def test_fused_experts_get_an_adapter(ranks, flags, saved, family, engine):
     ends = {name.removesuffix(".weight").rpartition(".")[2] for name in changed}
     assert ends == {"q_proj", "v_proj", "gate_up_proj", "down_proj"}
     for lm in (after, AutoPeftModelForCausalLM.from_pretrained(flags["out"])):
-        assert_stock_gives_the_final_loss(lm, flags)
+        assert_hf_gives_the_final_loss(lm, flags)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_all_linear(flags, saved, family, expected):
     flags |= dict(model=saved(family), lr=1e-2)
     run("sft", **flags, lora_r=2, lora_targets="all-linear")
     assert {"q_proj", expected} <= adapted(flags["out"]) and "lm_head" not in adapted(flags["out"])
-    assert_stock_gives_the_final_loss(AutoPeftModelForCausalLM.from_pretrained(flags["out"]), flags)
+    assert_hf_gives_the_final_loss(AutoPeftModelForCausalLM.from_pretrained(flags["out"]), flags)
 
 
 @pytest.mark.parametrize("family", ["llama", "tied"])
@@ -75,7 +75,7 @@ def test_an_end_token_that_was_never_trained_gets_its_row_trained(flags, family,
     assert "never learned <|im_end|>, so its row is trained" in run("sft", **flags)
     head = AutoModelForCausalLM.from_pretrained(flags["out"] / "merged").lm_head.weight
     assert (head != lm.lm_head.weight).any(1).nonzero().tolist() == [[3]]
-    assert_stock_gives_the_final_loss(AutoPeftModelForCausalLM.from_pretrained(flags["out"]), flags)
+    assert_hf_gives_the_final_loss(AutoPeftModelForCausalLM.from_pretrained(flags["out"]), flags)
 
 
 @pytest.mark.parametrize("lora_r", [0, 2])
@@ -93,7 +93,7 @@ def test_tokens_without_rows_get_them_if_the_data_has_them(flags, lora_r, tmp_pa
     )
     assert unused.config.vocab_size == 400 and lm.config.vocab_size == 402
     assert not lm.lm_head.weight[400].equal(lm.lm_head.weight[401])
-    assert_stock_gives_the_final_loss(lm, flags)
+    assert_hf_gives_the_final_loss(lm, flags)
 
 
 def every_export(flags, lora_r):

@@ -72,8 +72,8 @@ def test_an_adapter_keeps_a_base_that_is_extended_and_pruned(flags, start, tmp_p
         run("sft", **second)
     shutil.rmtree(tmp_path / "a")
 
-    stock = AutoPeftModelForCausalLM.from_pretrained(flags["out"]).merge_and_unload()
-    torch.testing.assert_close(stock.state_dict(), weights(tmp_path / "expected" / "merged"))
+    hf = AutoPeftModelForCausalLM.from_pretrained(flags["out"]).merge_and_unload()
+    torch.testing.assert_close(hf.state_dict(), weights(tmp_path / "expected" / "merged"))
     run("sft", **second, merge=True)
     run("data_tools.export", flags["out"], merge=False, out=tmp_path / "adapter")
     moved = flags["out"].rename(tmp_path / "moved")
@@ -98,8 +98,8 @@ def test_a_frozen_weight_that_a_recipe_changes_goes_into_the_adapter(flags, tmp_
     loaded = "    model = Model.load(source, cfg)\n"
     mine = copy_of(tmp_path, (loaded, loaded + "    model.base.model.norm.weight.data.mul_(2)\n"))
     run(mine, **flags, lora_r=2, merge=True, dtype="bf16")
-    stock = AutoPeftModelForCausalLM.from_pretrained(flags["out"])
-    assert (stock.base_model.model.model.norm.weight == 2).all()
+    hf = AutoPeftModelForCausalLM.from_pretrained(flags["out"])
+    assert (hf.base_model.model.model.norm.weight == 2).all()
     assert (weights(flags["out"] / "merged")["model.norm.weight"] == 2).all()
 
 

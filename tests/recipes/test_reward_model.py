@@ -25,7 +25,7 @@ def chats(pairs):
     return [{side: messages(row["prompt"], row[side]) for side in ("chosen", "rejected")} for row in rows]
 
 
-def stock_rewards(folder, pairs):
+def hf_rewards(folder, pairs):
     """[pairs, 2], from one padded batch."""
     tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForSequenceClassification.from_pretrained(folder)
     sides = [chat for pair in chats(pairs) for chat in pair.values()]
@@ -59,13 +59,13 @@ def test_loss_and_gradients_equal_trls(flags, pairs, tmp_path):
     ],
     ids=["llama", "ends in the pad token", "gpt2", "padded rows", "moe on its own code"],
 )
-def test_it_learns_and_the_stock_class_gives_the_same_scores(flags, pairs, family, template, changes, tmp_path):
+def test_it_learns_and_the_hf_class_gives_the_same_scores(flags, pairs, family, template, changes, tmp_path):
     tokenizer = tiny.tokenizer(template=template)
     tokenizer.pad_token = None
     flags |= dict(model=tiny.save(tmp_path / "model", family, tokenizer), max_steps=12, lr=5e-3)
     run("reward_model", **flags | changes)
     (final,) = log(flags["out"], "final_eval")
-    chosen, rejected = stock_rewards(flags["out"], pairs).T
+    chosen, rejected = hf_rewards(flags["out"], pairs).T
     expected = dict(chosen_reward=chosen, rejected_reward=rejected, loss=-F.logsigmoid(chosen - rejected))
     assert {name: final[name] for name in expected} == pytest.approx(
         {name: values.mean().item() for name, values in expected.items()}, rel=1e-4, abs=1e-5
@@ -79,7 +79,7 @@ def test_an_export_from_sharded_ranks_is_continued_with_its_head(ranks, flags, p
     ranks.run("reward_model", **flags | dict(model=flags["out"], out=tmp_path / "next"), lr=0, engine="fsdp")
     before, after = log(flags["out"], "final_eval")[0], log(tmp_path / "next", "initial_eval")[0]
     assert after["margin"] == pytest.approx(before["margin"], rel=1e-4)
-    assert torch.equal(stock_rewards(flags["out"], pairs), stock_rewards(tmp_path / "next", pairs))
+    assert torch.equal(hf_rewards(flags["out"], pairs), hf_rewards(tmp_path / "next", pairs))
 
 
 def test_a_prompt_is_computed_once_and_unusable_pairs_are_counted(flags, tmp_path, monkeypatch):
@@ -102,7 +102,7 @@ def test_a_prompt_is_computed_once_and_unusable_pairs_are_counted(flags, tmp_pat
     assert sizes[-1] == column(flags["out"], "tokens")[0] / 2 + 3  # b, the end of its turn, and a line break
 
 
-def test_a_model_without_a_stock_classifier_is_refused_before_training(flags, saved):
+def test_a_model_without_a_hf_classifier_is_refused_before_training(flags, saved):
     with pytest.raises(UserError, match="class for sequence classification"):
         run("reward_model", **flags | dict(model=saved("mamba")))
     assert not (flags["out"] / "train_log.jsonl").exists()

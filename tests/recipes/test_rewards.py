@@ -190,7 +190,7 @@ def judge(saved, pairs, tmp_path):
     return tmp_path / "judge"
 
 
-def test_a_reward_models_folder_scores_as_the_stock_class_does(flags, judge, saved, tmp_path):
+def test_a_reward_models_folder_scores_as_the_hf_class_does(flags, judge, saved, tmp_path):
     run("grpo", **flags, reward=judge, suppress_tokens=list(range(9)))
     tokenizer, model = AutoTokenizer.from_pretrained(judge), AutoModelForSequenceClassification.from_pretrained(judge)
     run("data_tools.generate", model=saved(), data=flags["data"], reward=judge, max_new_tokens=2, out=tmp_path / "g")

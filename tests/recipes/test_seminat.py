@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from helpers import tiny
-from helpers.oracle import checked, stock_logp
+from helpers.oracle import checked, hf_logp
 from helpers.runs import assert_same_gradients, column, jsonl, log, run
 from launch.experiments import toy_tasks
 from onepan.errors import UserError
@@ -67,7 +67,7 @@ def test_with_chunks_of_one_a_new_model_is_the_original(family):
     (model, chunker), lm = built(family, limit=1, trained=False), tiny.model(family)
     examples = [Example([branch(np.arange(30, 30 + n), 4)]) for n in (9, 14)]
     length_nll, token_nll, _ = model(Batch([chunker.example(e) for e in examples], [0, 1], CPU), chunker)
-    expected = -stock_logp(lm, [e.branches[0] for e in examples]).sum()
+    expected = -hf_logp(lm, [e.branches[0] for e in examples]).sum()
     token_nll.backward()
     expected.backward()
     assert length_nll == 0 and token_nll.item() == pytest.approx(expected.item(), rel=1e-5)

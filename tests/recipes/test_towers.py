@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from common import Batch, Example, Model, Source
 from common.flags import ModelFlags
 from helpers import tiny
-from helpers.oracle import CPU, random_examples, stock_logp
+from helpers.oracle import CPU, hf_logp, random_examples
 from helpers.runs import assert_same_gradients, assert_same_log, column, run, weights
 from onepan.errors import UserError
 from onepan.model.patches import Features
@@ -40,10 +40,10 @@ def is_text(key):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_tree_equals_the_stock_class(shipped, family):
+def test_the_tree_equals_the_hf_class(shipped, family):
     model, lm = Model.load(Source(shipped(family)), ModelFlags()), tiny.model(family)
     assert model.features == Features(True, True, True, True) and type(model.base) is type(lm)
-    found, expected = model(BATCH).logp, stock_logp(lm, BATCH.branches)
+    found, expected = model(BATCH).logp, hf_logp(lm, BATCH.branches)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=5e-5)
     (found.sum() + expected.sum()).backward()
     assert_same_gradients({name: p.grad for name, p in model.base.named_parameters()}, lm, rel=1e-4)
@@ -67,11 +67,11 @@ def test_every_export_is_whole_and_only_its_text_part_has_changed(shipped, flags
         trained = PeftModel.from_pretrained(base, out)
     else:
         trained = (AutoPeftModelForCausalLM if lora_r else type(base)).from_pretrained(out)
-    expected = stock_logp(trained, BATCH.branches)
+    expected = hf_logp(trained, BATCH.branches)
     for folder in folders + [out / "checkpoint-3"] * (not lora_r):
         assert json.loads((folder / "config.json").read_text())["architectures"] == [type(base).__name__]
         assert (folder / "preprocessor_config.json").read_text() == '{"do_resize": false}'
-        found = stock_logp(AutoModelForImageTextToText.from_pretrained(folder), BATCH.branches)
+        found = hf_logp(AutoModelForImageTextToText.from_pretrained(folder), BATCH.branches)
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -89,12 +89,12 @@ def test_two_ranks_equal_one_process(ranks, shipped, flags_of, alone, family, re
     assert min(column(tmp_path, "grad_norm")) > 0
 
 
-def stock_adapter(folder, out, auto_class, targets="all-linear", **options):
+def hf_adapter(folder, out, auto_class, targets="all-linear", **options):
     lora = LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
-    stock = get_peft_model(auto_class.from_pretrained(folder), lora)
-    stock.peft_config["default"].base_model_name_or_path = folder
-    stock.save_pretrained(out, save_embedding_layers=False, **options)
-    return stock_logp(stock, BATCH.branches)
+    hf = get_peft_model(auto_class.from_pretrained(folder), lora)
+    hf.peft_config["default"].base_model_name_or_path = folder
+    hf.save_pretrained(out, save_embedding_layers=False, **options)
+    return hf_logp(hf, BATCH.branches)
 
 
 @pytest.mark.parametrize(
@@ -108,13 +108,13 @@ def stock_adapter(folder, out, auto_class, targets="all-linear", **options):
     ],
 )
 def test_an_adapter_goes_on_the_class_that_it_was_made_for(shipped, family, auto_class, options, tmp_path):
-    expected = stock_adapter(shipped(family), tmp_path, auto_class, **options)
+    expected = hf_adapter(shipped(family), tmp_path, auto_class, **options)
     found = Model.frozen(Source(str(tmp_path)), ModelFlags())(BATCH).logp
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_an_adapter_whose_weights_find_no_place_is_refused(shipped, saved, tmp_path):
-    stock_adapter(shipped("gemma3"), tmp_path, AutoModelForCausalLM, ["down_proj"])
+    hf_adapter(shipped("gemma3"), tmp_path, AutoModelForCausalLM, ["down_proj"])
     with pytest.raises(UserError, match=r"weights are for layers that .* lacks"):
         Model.frozen(Source(str(tmp_path), on_base=saved("llama")), ModelFlags())
 
@@ -139,8 +139,8 @@ def test_an_adapter_with_new_tokens_is_one_model_for_every_reader(flags_of, fami
     batch = Batch([Example.of([400, 5, 6, 401, 400, 7])], [0], CPU)
     found = Model.frozen(Source(str(tmp_path / "run")), ModelFlags())(batch).logp
     merged = AutoModelForImageTextToText.from_pretrained(tmp_path / "run" / "merged")
-    for stock in (merged, AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run")):
-        torch.testing.assert_close(found, stock_logp(stock, batch.branches), rtol=0, atol=1e-4)
+    for hf in (merged, AutoPeftModelForCausalLM.from_pretrained(tmp_path / "run")):
+        torch.testing.assert_close(found, hf_logp(hf, batch.branches), rtol=0, atol=1e-4)
 
 
 def test_a_swap_that_only_renumbers_leaves_gemma_4_as_it_was(tmp_path):
@@ -154,4 +154,4 @@ def test_a_swap_that_only_renumbers_leaves_gemma_4_as_it_was(tmp_path):
     old, new = (AutoModelForImageTextToText.from_pretrained(tmp_path / name) for name in ("base", "swapped"))
     assert new.config.image_token_id == 10
     row = np.arange(10, 40)
-    torch.testing.assert_close(stock_logp(new, [branch(new_id[row])]), stock_logp(old, [branch(row)]))
+    torch.testing.assert_close(hf_logp(new, [branch(new_id[row])]), hf_logp(old, [branch(row)]))

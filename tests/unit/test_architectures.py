@@ -1,4 +1,4 @@
-"""Recurrent layers, sinks and chunked attention on the tree, against the stock model on one row at a time."""
+"""Recurrent layers, sinks and chunked attention on the tree, against the Hugging Face model on one row at a time."""
 
 import copy
 import sys
@@ -12,7 +12,7 @@ from common import Batch, Example, Model, Source
 from common.flags import ModelFlags
 from helpers import tiny
 from helpers.cases import ARCHITECTURES
-from helpers.oracle import CPU, checked, random_examples, sample, stock_logp
+from helpers.oracle import CPU, checked, hf_logp, random_examples, sample
 from helpers.runs import ROOT, assert_same_gradients, column, run
 from onepan.errors import UserError
 from onepan.model import mixers, running
@@ -28,7 +28,7 @@ KINDS = ["qwen3_5_text", "granitemoehybrid", "lfm2"]
 
 def compare(model, lm, examples):
     batch = Batch(examples, range(len(examples)), CPU)
-    expected, found = stock_logp(lm, batch.branches), model(batch).logp
+    expected, found = hf_logp(lm, batch.branches), model(batch).logp
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=5e-5)
     weights = torch.rand(len(expected))
     for module, logp in ((lm, expected), (model, found)):
@@ -70,15 +70,15 @@ def test_lora_with_gradient_checkpointing_and_another_forward_before_the_backwar
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     for parameter in trained.values():
         parameter.data.normal_(std=0.1)
-    stock = copy.deepcopy(model)
-    stock.use(Features())
+    hf = copy.deepcopy(model)
+    hf.use(Features())
     batch = Batch(one_prompt(), range(4), CPU)
     logp = model.train()(batch).logp
     model(Batch(random_examples(0), range(8), CPU))
     logp.sum().backward()
-    stock_logp(stock.lm, batch.branches).sum().backward()
+    hf_logp(hf.lm, batch.branches).sum().backward()
     assert [name for name, p in trained.items() if p.grad is None or not p.grad.any()] == []
-    assert_same_gradients({name: p.grad for name, p in trained.items()}, stock, rel=3e-5)
+    assert_same_gradients({name: p.grad for name, p in trained.items()}, hf, rel=3e-5)
 
 
 @pytest.mark.parametrize("family", ARCHITECTURES)
@@ -91,7 +91,7 @@ def test_prompts_are_sampled_together_and_a_shared_one_is_prefilled_once(family)
     lengths = [len(one.ids) for one in samples]
     assert fed[1] == (1, 54 + 1 + len(prompts))  # a prompt's last token is its row's own
     assert len(fed) - 1 == max(lengths) > min(lengths)
-    expected = stock_logp(lm, [branch(prompt + one.ids, len(prompt)) for prompt, one in zip(prompts, samples)])
+    expected = hf_logp(lm, [branch(prompt + one.ids, len(prompt)) for prompt, one in zip(prompts, samples)])
     found = torch.tensor([logp for one in samples for logp in one.logp])
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=5e-5)
 

@@ -63,17 +63,17 @@ def load(flags, encode=None, config=ChatFlags):
     return [data[n].branches[0].ids.tolist() for n in range(len(data))]
 
 
-def stock(flags):
+def hf(flags):
     tokenizer = tiny.tokenizer()
     chats = [[{"role": "user", "content": r["question"]}, {"role": "assistant", "content": r["answer"]}] for r in ROWS]
     return [tokenizer.apply_chat_template(chat)["input_ids"][:-1] for chat in chats if chat[1]["content"]]
 
 
-def test_workers_and_a_second_start_give_the_stock_ids_and_the_same_counts(flags, capsys):
-    assert load(flags) == stock(flags)
+def test_workers_and_a_second_start_give_the_hf_ids_and_the_same_counts(flags, capsys):
+    assert load(flags) == hf(flags)
     first, written = capsys.readouterr().out, entries()
     assert "80 of 90 rows kept; 10 dropped: no answer; 45 with an unused column 'id'" in first
-    assert load(flags) == stock(flags)
+    assert load(flags) == hf(flags)
     used, second = capsys.readouterr().out.split("\n", 1)
     assert "read from the cache" in used and second == first and entries() == written and len(written) == 1
 
@@ -99,7 +99,7 @@ def test_rows_are_encoded_whatever_the_default_start_method(flags, method):
     before = multiprocessing.get_start_method(allow_none=True)
     multiprocessing.set_start_method(method, force=True)
     try:
-        assert load(flags) == stock(flags)
+        assert load(flags) == hf(flags)
     finally:
         multiprocessing.set_start_method(before, force=True)
 
@@ -226,7 +226,7 @@ def test_a_patch_to_the_reader_runs_at_every_start(flags, owner, monkeypatch):
     name = "conversation" if owner is shapes else "turn"
     own = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments: own(*arguments))
-    assert load(flags) == stock(flags) and not entries()
+    assert load(flags) == hf(flags) and not entries()
 
 
 def test_an_error_in_a_worker_names_its_row_and_leaves_no_entry(flags):
@@ -243,9 +243,9 @@ def test_a_damaged_entry_is_replaced_and_an_unwritable_cache_is_done_without(fla
     load(flags)
     (path,) = entries()
     path.write_bytes(path.read_bytes()[:-100])
-    assert load(flags) == stock(flags)
+    assert load(flags) == hf(flags)
     monkeypatch.setenv("ONEPAN_CACHE", flags["data"][0])
-    assert load(flags) == stock(flags) and "is kept in memory" in capsys.readouterr().out
+    assert load(flags) == hf(flags) and "is kept in memory" in capsys.readouterr().out
 
 
 def slowly(row, encoder):
@@ -266,7 +266,7 @@ def writer(flags):
 def test_a_second_writer_waits_for_the_first(flags, monkeypatch):
     first = writer(flags)
     monkeypatch.setattr(batches, "write", lambda *_: pytest.fail("encoded twice"))
-    assert load(flags | CACHED, slowly) == stock(flags)
+    assert load(flags | CACHED, slowly) == hf(flags)
     first.join()
     assert first.exitcode == 0 and len(entries()) == 1
 
@@ -277,7 +277,7 @@ def test_a_killed_writer_leaves_no_entry_and_no_worker(flags):
     os.kill(first.pid, signal.SIGKILL)
     first.join()
     assert not entries()
-    assert load(flags | CACHED, slowly) == stock(flags)  # the workers have let go of the lock
+    assert load(flags | CACHED, slowly) == hf(flags)  # the workers have let go of the lock
     assert all(not child.is_running() or child.status() == psutil.STATUS_ZOMBIE for child in children)
 
 
@@ -296,7 +296,7 @@ def on_a_node_of_its_own(flags, folder):
 
 
 def test_each_node_fills_its_own_disk(ranks, flags, tmp_path):
-    assert ranks.call(on_a_node_of_its_own, flags, tmp_path) == [(stock(flags), 1)] * 2
+    assert ranks.call(on_a_node_of_its_own, flags, tmp_path) == [(hf(flags), 1)] * 2
 
 
 @pytest.mark.slow

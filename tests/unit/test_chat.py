@@ -42,11 +42,11 @@ def test_targets_are_the_answers_and_their_end_tokens(template, end):
     encoder, example = encode(turns, template, bos=True)
     assert targets(turns, template, bos=True) == [f"the answer{end}", f"assistant{end}"]
     ((ids, is_target),) = example.branches
-    stock = encoder.tokenizer.apply_chat_template(turns, return_assistant_tokens_mask=template == TAGGED)
-    assert ids.tolist() == stock["input_ids"][: len(ids)] and len(stock["input_ids"]) - len(ids) <= 1
+    hf = encoder.tokenizer.apply_chat_template(turns, return_assistant_tokens_mask=template == TAGGED)
+    assert ids.tolist() == hf["input_ids"][: len(ids)] and len(hf["input_ids"]) - len(ids) <= 1
     assert ids.tolist().count(1) == ("bos_token" in template)
     if template == TAGGED:
-        assert is_target.tolist() == stock["assistant_masks"][: len(ids)]
+        assert is_target.tolist() == hf["assistant_masks"][: len(ids)]
     assert targets(turns, template, bos=True, last_turn_only=True) == [f"assistant{end}"]
 
 

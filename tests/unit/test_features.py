@@ -11,7 +11,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from common import Batch, Example, Model, Source, log_prob
 from common.flags import ModelFlags
 from helpers import tiny
-from helpers.oracle import CPU, checked, random_examples, sample, stock_logp
+from helpers.oracle import CPU, checked, hf_logp, random_examples, sample
 from helpers.runs import assert_same_gradients
 from onepan.model import head, patches
 from onepan.model.patches import Features
@@ -21,19 +21,19 @@ PROMPTS = [[5, 6, 7, 8], [5, 6], [30]]
 
 
 @pytest.mark.parametrize("on", list(itertools.product([False, True], repeat=4)), ids=str)
-def test_every_combination_gives_the_stock_models_states_gradients_and_samples(saved, on):
+def test_every_combination_gives_the_hf_models_states_gradients_and_samples(saved, on):
     disable = [name for name, is_on in zip(Features._fields, on) if not is_on]
     model, lm = Model.load(Source(saved("qwen2")), ModelFlags(disable=disable)), tiny.model("qwen2")
     assert model.features == on
     for prompt, found in zip(PROMPTS, sample(model, PROMPTS, Options(stop=(), max_new_tokens=6))):
-        stock = lm.generate(torch.tensor([prompt]), max_new_tokens=6, min_new_tokens=6, pad_token_id=1)
-        assert found.ids == stock[0, len(prompt) :].tolist()
+        hf = lm.generate(torch.tensor([prompt]), max_new_tokens=6, min_new_tokens=6, pad_token_id=1)
+        assert found.ids == hf[0, len(prompt) :].tolist()
 
     batch = Batch(random_examples(4), range(8), CPU)
     states = [lm.model(torch.tensor(ids)[None]).last_hidden_state[0] for ids, _ in batch.branches]
     hidden = torch.cat([x[:-1][torch.tensor(b.is_target[1:])] for x, b in zip(states, batch.branches)])
     ends = torch.stack([x[-1] for x in states])
-    expected = [stock_logp(lm, batch.branches), hidden, ends, ends[1:]]  # the first example has two branches
+    expected = [hf_logp(lm, batch.branches), hidden, ends, ends[1:]]  # the first example has two branches
     out = model(batch, hidden=True)
     ours = [out.logp, out.hidden, out.branch_ends, out.example_ends]
     torch.testing.assert_close(ours, expected, rtol=1e-5, atol=5e-5)

@@ -104,9 +104,8 @@ def test_that_page_has_every_member_that_a_recipe_uses():
     others = [np, dict, list, torch.nn.Linear(1, 1), torch.Tensor, np.ndarray, np.random.Generator, tiny.model().config]
     undocumented = shared - page - flags - {name for other in others for name in dir(other)}
     assert len(shared & attributes("recipes.sft")) > 15
-    assert {
-        (recipe, name) for recipe in RECIPES for name in attributes(recipe) & undocumented - members(recipe)
-    } == set()
+    for recipe in RECIPES:
+        assert attributes(recipe) & undocumented <= members(recipe), recipe
 
 
 def test_the_library_speaks_of_no_flag():
@@ -121,6 +120,7 @@ def test_private_names_of_other_libraries_are_gathered():
     torchs += [(2 * torchs[-1]).grad_fn, os, namedtuple("Any", [])]
     known = {name for module in FILES for name in members(module)} | {name for one in torchs for name in dir(one)}
     internal = re.compile(r"(?m)^ *from (transformers\.(?!utils |modeling_outputs |utils.chat_template_utils )|peft\.)")
+    known |= {node.name for nodes in TREES.values() for node in nodes if isinstance(node, ast.FunctionDef)}
     users = {module for module in FILES if any(re.match("_[a-z]", name) for name in attributes(module) - known)}
     users |= {module for module, path in FILES.items() if internal.search(path.read_text())}
     assert users == {"onepan.internals", "common.engine.zero", "common.engine.fsdp"}

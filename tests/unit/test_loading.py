@@ -28,32 +28,32 @@ from onepan.weights.loading import lazy_model
 from onepan.weights.rounding import rounded
 
 
-def assert_as_stock(folder, dtype=torch.float32):
+def assert_as_hf(folder, dtype=torch.float32):
     ours = lazy_model(Source(str(folder)), with_towers=False)
     lazy.cast(ours, dtype)
-    stock = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    hf = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     n_unread = sum(isinstance(parameter, LazyParameter) for parameter in ours.parameters())
-    assert [p.requires_grad for p in ours.parameters()] == [p.requires_grad for p in stock.parameters()]
+    assert [p.requires_grad for p in ours.parameters()] == [p.requires_grad for p in hf.parameters()]
     for kind in ("named_parameters", "named_buffers"):
-        found, expected = ({name: x.detach() for name, x in getattr(lm, kind)()} for lm in (ours, stock))
+        found, expected = ({name: x.detach() for name, x in getattr(lm, kind)()} for lm in (ours, hf))
         if kind == "named_buffers":  # ours stay in fp32; Gemma rounds its scale when it uses it
             found = {name: x.to(expected[name].dtype) for name, x in found.items()}
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    return n_unread / len(list(stock.parameters()))
+    return n_unread / len(list(hf.parameters()))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_unread_weights_are_those_of_from_pretrained(family, dtype, tmp_path):
     tiny.model(family).bfloat16().save_pretrained(tmp_path, max_shard_size="20KB")
-    assert assert_as_stock(tmp_path, dtype) == 1
+    assert assert_as_hf(tmp_path, dtype) == 1
 
 
 def test_files_that_join_q_k_and_v(tmp_path):
     sizes = dict(vocab_size=64, head_dim=8, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8)
     AutoModelForCausalLM.from_config(AutoConfig.for_model("sarvam_moe", **tiny.BODY, **sizes)).save_pretrained(tmp_path)
     assert any("query_key_value" in key for key in weights(tmp_path))
-    assert assert_as_stock(tmp_path) == 1
+    assert assert_as_hf(tmp_path) == 1
 
 
 def rewritten(folder, change):
@@ -65,21 +65,21 @@ def rewritten(folder, change):
 def test_keys_without_their_prefix(tmp_path):
     tiny.model("gpt2").save_pretrained(tmp_path / "gpt2")
     rewritten(tmp_path / "gpt2", lambda old: {key.removeprefix("transformer."): x for key, x in old.items()})
-    assert assert_as_stock(tmp_path / "gpt2") == 1
+    assert assert_as_hf(tmp_path / "gpt2") == 1
 
 
 @pytest.mark.parametrize(("factor", "share_unread"), [(1, 1), (2, 0)])
 def test_a_tied_weight_that_is_stored_twice(factor, share_unread, tmp_path):
     tiny.model("tied").save_pretrained(tmp_path)
     rewritten(tmp_path, lambda old: old | {"lm_head.weight": factor * old["model.embed_tokens.weight"]})
-    assert assert_as_stock(tmp_path) == share_unread
+    assert assert_as_hf(tmp_path) == share_unread
 
 
 def test_other_formats_load_whole_and_faulty_files_are_refused(tmp_path):
     lm = tiny.model()
     lm.config.save_pretrained(tmp_path)
     torch.save(lm.state_dict(), tmp_path / "pytorch_model.bin")
-    assert assert_as_stock(tmp_path) == 0
+    assert assert_as_hf(tmp_path) == 0
     lm.save_pretrained(tmp_path)
     rewritten(tmp_path, lambda old: {key: x for key, x in old.items() if key != "model.norm.weight"})
     with pytest.raises(UserError, match="lacks 1 weights"):
@@ -212,7 +212,7 @@ def test_an_adapter_on_the_text_part_of_a_larger_model_names_its_base(flags_of, 
     config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
     AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
-    assert assert_as_stock(tmp_path / "model") == 1
+    assert assert_as_hf(tmp_path / "model") == 1
     run("sft", **flags_of("sft", model=tmp_path / "model", max_steps=1), lora_r=2, out=tmp_path / "out")
     assert Source(str(tmp_path / "out" / "checkpoint-1")).base == str(tmp_path / "out" / "base")
     shutil.rmtree(tmp_path / "model")

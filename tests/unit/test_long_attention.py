@@ -31,7 +31,7 @@ def inputs(tokens, sinks=False, value_width=WIDTH, **rules):
     tensors = [torch.randn(1, heads, tokens, width, requires_grad=True) for heads, width in sizes]
     tensors += [torch.randn(HEADS, requires_grad=True)] * sinks
     defaults = dict(scale=0.3, dropout=0.0, window=None, softcap=None, sinks=tensors[3] if sinks else None)
-    return tensors, Rules(0, **defaults | rules)
+    return tensors, Rules(**defaults | rules)
 
 
 def naive(layout, q, k, v, rules):
@@ -107,5 +107,5 @@ def test_a_gpu_is_asked_to_share_key_heads_only_where_flash_attention_can(width,
     monkeypatch.setattr(sdpa.F, "scaled_dot_product_attention", lambda q, k, *_, **__: asked.append(k.shape[1]))
     sizes = [(4, width), (2, width), (2, value_width)]
     q, k, v = (torch.empty(1, heads, 9, last, dtype=torch.bfloat16, device="meta") for heads, last in sizes)
-    sdpa.attend(q, k, v, None, Rules(0, None, 0.0, None, None))
+    sdpa.attend(q, k, v, None, Rules(None, 0.0, None, None))
     assert asked == [key_heads]

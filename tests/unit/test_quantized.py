@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP
 from common import Batch, Model, Source
 from common.flags import ModelFlags
 from helpers import cases, tiny
-from helpers.oracle import CPU, random_examples, stock_logp
+from helpers.oracle import CPU, hf_logp, random_examples
 from helpers.runs import assert_identical, assert_same_gradients, assert_same_log, column, run, weights
 from onepan.errors import UserError
 from onepan.weights import lazy, loading
@@ -21,7 +21,7 @@ from onepan.weights import lazy, loading
 BATCH = Batch(random_examples(0), range(8), CPU)
 
 
-def stock_nf4(folder, dtype=torch.float32):
+def hf_nf4(folder, dtype=torch.float32):
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     lm = AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings, dtype=dtype, device_map="cpu")
     for layer in lm.modules():
@@ -31,18 +31,18 @@ def stock_nf4(folder, dtype=torch.float32):
 
 
 @pytest.mark.parametrize(("family", "dora"), [("qwen2", False), ("qwen2", True), ("qwen3_5_text", False)])
-def test_gradients_equal_the_stock_librarys_after_an_evaluation(saved, flags_of, family, dora, tmp_path):
+def test_gradients_equal_the_hf_librarys_after_an_evaluation(saved, flags_of, family, dora, tmp_path):
     changes = dict(model=saved(family), quantize="nf4", lora_r=2, dora=dora, lr=1e-2)
     run("sft", **flags_of("sft", **changes), out=tmp_path)
     model = Model.load(Source(str(tmp_path)), ModelFlags(quantize="nf4"))
     assert model.tree and not any(isinstance(m, torch.nn.Linear) for n, m in model.named_modules() if "base_layer" in n)
     with torch.no_grad():
         model.eval()(BATCH)
-    stock = PeftModel.from_pretrained(stock_nf4(saved(family)), tmp_path, is_trainable=True)
-    found, expected = model.train()(BATCH).logp, stock_logp(stock, BATCH.branches)
+    hf = PeftModel.from_pretrained(hf_nf4(saved(family)), tmp_path, is_trainable=True)
+    found, expected = model.train()(BATCH).logp, hf_logp(hf, BATCH.branches)
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=5e-5)
     (found.sum() + expected.sum()).backward()
-    assert_same_gradients({name: p.grad for name, p in model.lm.named_parameters()}, stock, rel=3e-5)
+    assert_same_gradients({name: p.grad for name, p in model.lm.named_parameters()}, hf, rel=3e-5)
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
@@ -57,7 +57,7 @@ def test_weights_are_quantised_as_they_are_read_in_any_part(dtype, tmp_path):
     whole = lazy.whole(layer.packed).flatten()
     for span in (slice(0, 0), slice(4, 5), slice(7, 100), slice(200, None)):
         assert lazy.part(layer.packed, span).view(torch.uint8).equal(whole[span].view(torch.uint8))
-    theirs = stock_nf4(tmp_path, loading.DTYPES[dtype]).model.layers[1].mlp.up_proj.weight
+    theirs = hf_nf4(tmp_path, loading.DTYPES[dtype]).model.layers[1].mlp.up_proj.weight
     assert whole.view(torch.uint8).view(-1, 36)[:, :32].flatten().equal(theirs.data.flatten())
 
 
@@ -109,8 +109,8 @@ def test_a_resume_is_exact_and_the_adapter_merges_into_the_unquantised_base(rank
     ranks.run("sft", **flags, out=tmp_path / "broken")
     assert_identical(tmp_path / "whole", tmp_path / "broken")
     assert column(tmp_path / "whole", "loss", "final_eval") < column(tmp_path / "whole", "loss", "initial_eval")
-    stock = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(saved()), tmp_path / "whole")
-    expected = stock.merge_and_unload().state_dict()
+    hf = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(saved()), tmp_path / "whole")
+    expected = hf.merge_and_unload().state_dict()
     run("data_tools.export", tmp_path / "whole", dtype="fp32", out=tmp_path / "exported")
     torch.testing.assert_close(weights(tmp_path / "exported"), expected)
     torch.testing.assert_close(weights(tmp_path / "whole" / "merged"), expected)
@@ -195,11 +195,11 @@ def test_quantized_files_load_as_transformers_dequantises_them_and_export_plain(
     else:
         settings, request = dict(quant_method="mxfp4"), Mxfp4Config(dequantize=True)
         folder = rewritten(saved("gpt_oss", intermediate_size=32), tmp_path / "model", settings, in_mxfp4)
-    stock = AutoModelForCausalLM.from_pretrained(folder, quantization_config=request, dtype=torch.float32)
+    hf = AutoModelForCausalLM.from_pretrained(folder, quantization_config=request, dtype=torch.float32)
     ranks.run("sft", **flags_of("sft", model=folder, engine="zero3", lr=0, max_steps=1), out=tmp_path / "run")
     for exported in (tmp_path / "run", tmp_path / "run" / "checkpoint-1"):
         assert "quantization_config" not in (exported / "config.json").read_text()
-        torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(exported).state_dict(), stock.state_dict())
+        torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(exported).state_dict(), hf.state_dict())
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import transformers as hf
 from common.sampling.sampler import work_on_ranks
 from helpers import tiny
 from helpers.cases import start
-from helpers.oracle import checked, sample, stock_logp
+from helpers.oracle import checked, hf_logp, sample
 from onepan.sampling.options import Options
 from onepan.sampling.scheduler import jobs_of
 from onepan.tree.example import branch
@@ -22,11 +22,11 @@ def test_greedy_equals_generate(family):
     lm = tiny.model(family)
     options = Options(stop=STOP, max_new_tokens=12, repetition_penalty=1.3, sample_batch=4)
     for prompt, one in zip(PROMPTS, sample(checked(lm), PROMPTS, options)):
-        stock = lm.generate(
+        hf = lm.generate(
             torch.tensor([prompt]), max_new_tokens=12, eos_token_id=STOP, pad_token_id=1, repetition_penalty=1.3
         )
-        assert one.ids == stock[0, len(prompt) :].tolist() and one.finished == (one.ids[-1] in STOP)
-        assert one.logp == pytest.approx(stock_logp(lm, [branch(prompt + one.ids, len(prompt))]).tolist(), abs=2e-4)
+        assert one.ids == hf[0, len(prompt) :].tolist() and one.finished == (one.ids[-1] in STOP)
+        assert one.logp == pytest.approx(hf_logp(lm, [branch(prompt + one.ids, len(prompt))]).tolist(), abs=2e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "hybrid", "alibi"])

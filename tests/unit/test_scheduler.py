@@ -27,7 +27,7 @@ def passes_of(model):
 
 @torch.no_grad()
 def without_cache(lm, request, options):
-    """The stock model on the whole text, for every token."""
+    """The Hugging Face model on the whole text, for every token."""
     random, ids = np.random.default_rng(list(request.key)), []
     while len(ids) < (request.max_new_tokens or options.max_new_tokens) and not (ids and ids[-1] in options.stop):
         logits = lm(torch.tensor([request.prompt + ids]), use_cache=False).logits[:, -1]

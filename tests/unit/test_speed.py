@@ -15,7 +15,7 @@ from common import Engine, Example, Model, Sampler, Source
 from common.flags import ModelFlags
 from helpers import tiny
 from helpers.cases import RECIPES, start
-from helpers.oracle import CPU, checked, random_examples, stock_logp
+from helpers.oracle import CPU, checked, hf_logp, random_examples
 from helpers.runs import assert_same_gradients, run
 from onepan.tree.batch import Batch
 
@@ -53,14 +53,14 @@ def test_the_head_makes_three_products_and_recomputes_none(summed):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_the_fused_layers_save_less_and_give_the_stock_gradients(family):
+def test_the_fused_layers_save_less_and_give_the_hf_gradients(family):
     torch.manual_seed(0)
     lm = get_peft_model(tiny.model(family), LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
     for name, parameter in lm.named_parameters():
         if "norm" in name:
             parameter.requires_grad_().data.uniform_(0.5, 1.5)
     model, batch = checked(lm), Batch(random_examples(1), range(8), CPU)
-    stock_logp(lm, batch.branches).sum().backward()
+    hf_logp(lm, batch.branches).sum().backward()
 
     def saved_bytes():
         sizes = {}
@@ -75,7 +75,7 @@ def test_the_fused_layers_save_less_and_give_the_stock_gradients(family):
     assert model.tree
     assert_same_gradients({name: p.grad for name, p in model.lm.named_parameters()}, lm)
     with model.lm.disable_adapter(), lm.disable_adapter():
-        torch.testing.assert_close(model(batch).score, stock_logp(lm, batch.branches), rtol=1e-5, atol=5e-5)
+        torch.testing.assert_close(model(batch).score, hf_logp(lm, batch.branches), rtol=1e-5, atol=5e-5)
     model.use(model.features._replace(fused=False))
     assert fused_bytes < 0.9 * saved_bytes()
 
@@ -97,17 +97,17 @@ def test_a_token_that_predicts_no_target_runs_only_if_something_else_reads_it(fa
     pair = Example([]).with_branches([([1, 2, 3, 4, 5], [0, 0, 1, 1, 0]), ([1, 2, 6, 7, 8, 9], [0, 0, 0, 0, 1, 0])])
     found = model(Batch([pair], [0], CPU), hidden=hidden).logp
     assert fed == [tokens]
-    torch.testing.assert_close(found, stock_logp(lm, pair.branches), rtol=1e-5, atol=5e-5)
+    torch.testing.assert_close(found, hf_logp(lm, pair.branches), rtol=1e-5, atol=5e-5)
 
 
 def test_last_tokens_still_set_the_scale_of_a_dynamic_rope():
     lm = tiny.model(max_position_embeddings=16, rope_parameters=dict(rope_type="dynamic", factor=4.0, rope_theta=100.0))
     model, batch = checked(lm), Batch([Example.of(range(20))], [0], CPU)
-    torch.testing.assert_close(model(batch).logp, stock_logp(lm, batch.branches), rtol=1e-5, atol=5e-5)
+    torch.testing.assert_close(model(batch).logp, hf_logp(lm, batch.branches), rtol=1e-5, atol=5e-5)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma2", "gpt_oss", "llama4_text", "qwen3_5_text"])
-def test_compiled_layers_give_the_stock_result_without_gradients(saved, family, monkeypatch):
+def test_compiled_layers_give_the_hf_result_without_gradients(saved, family, monkeypatch):
     """Windows, soft caps, sinks and chunks all have to reach the operator that stands for attention."""
     monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(torch.nn.Module.compile, backend="eager"))
     torch._dynamo.reset()
@@ -116,8 +116,8 @@ def test_compiled_layers_give_the_stock_result_without_gradients(saved, family, 
     with engine.reading(), torch.profiler.profile() as profile:
         found = engine(batch).logp
     assert "onepan::attention" in {event.key for event in profile.key_averages()}
-    stock = AutoModelForCausalLM.from_pretrained(saved(family), attn_implementation="eager")
-    torch.testing.assert_close(found, stock_logp(stock, batch.branches), rtol=1e-4, atol=1e-4)
+    hf = AutoModelForCausalLM.from_pretrained(saved(family), attn_implementation="eager")
+    torch.testing.assert_close(found, hf_logp(hf, batch.branches), rtol=1e-4, atol=1e-4)
 
 
 def test_a_compiled_decoding_step_is_one_graph_for_all_layers(saved, monkeypatch):

@@ -199,10 +199,10 @@ def test_templated_prompts_and_think_and_tool_tags_keep_their_tokens():
     tokenizer = templates.tokenizer("qwen3")
     call = json.dumps({"name": "tide", "arguments": {}})
     turns = messages("Q", f"<think>\nT\n</think>\n\n<tool_call>\n{call}\n</tool_call>")
-    stock = tokenizer.apply_chat_template(turns)["input_ids"][:-1]
+    hf = tokenizer.apply_chat_template(turns)["input_ids"][:-1]
     prompt = tokenizer.apply_chat_template(turns[:1], add_generation_prompt=True, tokenize=False)
     _, example, remarks = encoded(tokenizer, turns)
-    assert example.branches[0].ids.tolist() == stock and not remarks
+    assert example.branches[0].ids.tolist() == hf and not remarks
     encoder = Encoder(tokenizer)
     ids = encoder.prompt(encoder.question(row_of("row 1", {"prompt": prompt})))
     assert ids == tokenizer(prompt)["input_ids"]

@@ -40,7 +40,7 @@ def tokenizer_that_opens(opener=""):
 
 @every_channel
 @pytest.mark.parametrize("thought", ["18", "So \\boxed{18}", "Answer: 18", "<answer>18</answer>"])
-def test_only_what_follows_a_thought_is_graded(opener, closer, thought):
+def test_only_what_follows_a_reasoning_is_graded(opener, closer, thought):
     for check in (is_right, is_exact):
         assert not check(opener + thought, "18")
         assert not check(opener + thought + closer, "18")
@@ -58,7 +58,7 @@ def test_gpt_oss_has_no_answer_without_a_final_message(rest):
 
 
 @every_channel
-def test_which_prompts_leave_a_thought_open(opener, closer):
+def test_which_prompts_leave_a_reasoning_open(opener, closer):
     tokenizer = tokenizer_that_opens()
     turn = "<|im_end|>\n<|im_start|>assistant\n"
 
@@ -108,7 +108,7 @@ def scripted(tmp_path, monkeypatch):
 
 @every_channel
 @pytest.mark.parametrize("in_prompt", [False, True])
-def test_no_recipe_or_tool_rewards_an_unfinished_thought(scripted, tmp_path, opener, closer, in_prompt):
+def test_no_recipe_or_tool_rewards_an_unfinished_reasoning(scripted, tmp_path, opener, closer, in_prompt):
     start = "" if in_prompt else opener
     texts = [f"{start}It could be 18", f"{start}Hm{closer}18"]
     flags = scripted(opener if in_prompt else "", texts)
@@ -136,7 +136,7 @@ def test_a_reward_of_ones_own_gets_special_tokens_and_the_cells_as_they_are(scri
 
 
 @every_channel
-def test_a_thinking_budget_closes_the_thought_in_its_own_channel(scripted, opener, closer):
+def test_a_thinking_budget_closes_the_reasoning_in_its_own_channel(scripted, opener, closer):
     model = scripted(opener, ["Hm"])["model"]
     printed = run("data_tools.generate", model=model, prompt="Q", thinking_budget=2)
     assert printed.strip() == f"Hm{reasoning.unclosed(opener).closer}Hm"

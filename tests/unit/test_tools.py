@@ -98,8 +98,8 @@ def test_an_episode_is_the_chat_that_the_template_renders_and_only_sampled_ids_a
     tokenizer = agent.encoder.tokenizer
     assert results(episode) == ["5", "HI", "10"] and episode.finished and episode.text(tokenizer) == "10"
     (only,) = Example.of_turns(episode.pairs).branches
-    stock = tokenizer.apply_chat_template(episode.asked + episode.messages, agent.toolbox.schemas, tokenize=False)
-    assert tokenizer.decode(only.ids) == stock.removesuffix("\n") and only.ids[only.is_target].tolist() == episode.ids
+    hf = tokenizer.apply_chat_template(episode.asked + episode.messages, agent.toolbox.schemas, tokenize=False)
+    assert tokenizer.decode(only.ids) == hf.removesuffix("\n") and only.ids[only.is_target].tolist() == episode.ids
     assert [request.key for request in agent.sampler.requests] == [(5, 1), (5, 1, 1), (5, 1, 2)]
     assert agent.metrics([episode])["tool_calls"] == 3
 

@@ -1,4 +1,4 @@
-"""The prefix tree and the chunked head against the stock model's forward, one row at a time."""
+"""The prefix tree and the chunked head against the Hugging Face model's forward, one row at a time."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ import torch
 from common import Model, Source
 from common.flags import ModelFlags
 from helpers import tiny
-from helpers.oracle import CPU, checked, random_examples, stock_logp
+from helpers.oracle import CPU, checked, hf_logp, random_examples
 from helpers.runs import assert_same_gradients
 from onepan.model import head
 from onepan.model.patches import Features
@@ -25,7 +25,7 @@ def compare(lm, model, examples, summed):
     lm.zero_grad()
     model.zero_grad()
     batch = Batch(examples, range(len(examples)), CPU)
-    expected = stock_logp(lm, batch.branches)
+    expected = hf_logp(lm, batch.branches)
     weights = torch.ones(len(expected)) if summed else torch.rand(len(expected))
     (expected * weights).sum().backward()
     score = model(batch, summed=summed).score
@@ -43,7 +43,7 @@ def small_chunks(monkeypatch):
 
 
 @pytest.mark.parametrize("family", EXACT + INEXACT)
-def test_loss_and_gradients_equal_the_stock_models(family):
+def test_loss_and_gradients_equal_the_hf_models(family):
     lm = tiny.model(family)
     model = checked(lm)
     assert model.tree == (family in EXACT), model.unsupported()
@@ -115,7 +115,7 @@ def test_the_check_catches_a_head_it_does_not_know():
     model = checked(lm)
     assert model.features == Features(tree=True, head=False, fused=True, decoder=True)
     batch = Batch(random_examples(0), range(8), CPU)
-    torch.testing.assert_close(model(batch).logp, stock_logp(lm, batch.branches), rtol=1e-5, atol=5e-5)
+    torch.testing.assert_close(model(batch).logp, hf_logp(lm, batch.branches), rtol=1e-5, atol=5e-5)
 
 
 def test_the_check_catches_a_window_that_the_model_ignores():
@@ -133,7 +133,7 @@ def test_a_fall_back_is_said_in_one_line(saved, capsys):
     capsys.readouterr()
     assert Model.frozen(source, ModelFlags()).features == Features(head=True, fused=True)
     (line,) = capsys.readouterr().out.splitlines()
-    assert "stock padded rows" in line and "attention" in line
+    assert "padded rows" in line and "attention" in line
 
 
 @pytest.mark.parametrize("family", ["moe", "mixtral"])

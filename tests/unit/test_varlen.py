@@ -48,7 +48,7 @@ def test_each_branch_attends_as_if_it_were_alone(kernel, window, seed, monkeypat
     layout = as_tree([branch(row) for row in rows])
     torch.manual_seed(seed)
     q, k, v = inputs = [torch.randn(1, heads, layout.ids.size, 8, requires_grad=True) for heads in (4, 2, 2)]
-    output = layout.attention(q, k, v, Rules(0, 0.7, 0.0, window, None, varlen=True))[0]
+    output = layout.attention(q, k, v, Rules(0.7, 0.0, window, None, varlen=True))[0]
     assert layout.attention._varlen._tensors
     found, expected = [], []
     for path in layout.paths:
