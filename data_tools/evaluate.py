@@ -43,7 +43,7 @@ class Config(AgentFlags, SamplingFlags):
     template: Literal["both", "chat", "none"] = "both"
     check: Literal["math", "exact"] = "math"
     out: str | None = None
-    """Write every sample and its mark to this new JSONL file."""
+    """Write every sample and its score to this new JSONL file."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,13 +56,13 @@ class Config(AgentFlags, SamplingFlags):
 
 
 def wilson(share: float, count: int, z: float = 1.96) -> tuple[float, float]:
-    """The 95% interval. It counts questions, not samples, so with k above 1 it errs on the wide side."""
+    """Return the 95% Wilson interval. `count` is questions, not samples, so with k above 1 it errs on the wide side."""
     centre, spread = share + z * z / (2 * count), z * math.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2)
     return max(0.0, (centre - spread) / (1 + z * z / count)), (centre + spread) / (1 + z * z / count)
 
 
 def summary(records: Sequence[dict[str, Any]], k: int, too_long: int = 0) -> dict[str, Any]:
-    """Questions that are `too_long` to ask count as wrong. A sample whose grading ran out of time does not count."""
+    """Summarise records as a table row. `too_long` questions count as wrong, and grading timeouts do not count."""
     right = np.array([record["right"] for record in records] + [False] * k * too_long, float).reshape(-1, k)
     share = float(np.nanmean(right))
     accuracy = {
@@ -104,7 +104,7 @@ def main(cfg: Config) -> None:
 
 
 def _order(name: str, names: Sequence[str]) -> tuple[int, int]:
-    """As given, except that step-5 comes before step-10, which a shell's glob gets wrong."""
+    """Return a sort key that keeps the given order, but puts step-5 before step-10, unlike a shell's glob."""
     match = re.fullmatch(r"(.*(?:step-|step_|checkpoint-))(\d+)/?", name)
     return (
         (next(n for n, other in enumerate(names) if other.startswith(match[1])), int(match[2]))

@@ -50,7 +50,7 @@ class Config(Bounded):
 
 
 def find(path: Path) -> tuple[Path, dict[str, Any]]:
-    """The folder to read, and its state if it is a checkpoint."""
+    """Return the folder to read, and its state if it is a checkpoint."""
     require(path.is_dir(), f"{path} is not a folder")
     settings = read(path / CONFIG).get("settings", {}) if (path / CONFIG).is_file() else {}
     if (settings.get("keep_best") or settings.get("patience")) and (path / best.LINK / STATE).is_file():
@@ -65,7 +65,7 @@ def find(path: Path) -> tuple[Path, dict[str, Any]]:
 
 
 def classifier_config(source: Source) -> Any:
-    """The config of a reward model, or None."""
+    """Return a reward model's config, or None for any other model."""
     for name in (contents.STORED_CLASS, store.TRAINING):  # older checkpoints have it in the second
         if Path(source.name, name, "config.json").is_file():
             return AutoConfig.from_pretrained(Path(source.name, name))
@@ -78,13 +78,13 @@ def classifier_config(source: Source) -> Any:
 
 
 def own_files(path: Path, state: dict[str, Any]) -> list[str]:
-    """What a recipe has put beside the model in an export, such as the new parts of a semi-autoregressive one."""
+    """List the files that a recipe has put beside an exported model, such as a semi-autoregressive one's new parts."""
     names = [file.name for pattern in ("*_config.json", "*.safetensors") for file in path.glob(pattern) if not state]
     return [name for name in names if not name.startswith(("model", "adapter_", "generation_", "tokenizer_", "train_"))]
 
 
 def was_bf16(path: Path, source: Source) -> bool:
-    """An older checkpoint does not say so itself, but its run's settings may."""
+    """Return whether the run or its starting model was bf16. For an older checkpoint, the run's settings may tell."""
     record = path.resolve().parent / CONFIG
     if source.was_bf16 or not ((path / STATE).is_file() and record.is_file()):
         return source.was_bf16
@@ -116,8 +116,8 @@ def main(cfg: Config) -> None:
     carried = source.adapter_keys() if parts.is_adapted(lm) else set()
     dtype = cfg.dtype if cfg.dtype != "auto" else "bf16" if was_bf16(path, source) else "fp32"
     lazy.cast(lm, DTYPES[dtype])
-    stock = {parts.base_key(name): tensor for name, tensor in parts.stored_tensors(parts.base_of(lm)).items()}
-    base_weights = {key: lazy.whole(stock[key]) for key in carried.intersection(stock)}
+    hf_tensors = {parts.base_key(name): tensor for name, tensor in parts.stored_tensors(parts.base_of(lm)).items()}
+    base_weights = {key: lazy.whole(hf_tensors[key]) for key in carried.intersection(hf_tensors)}
     if parts.is_adapted(lm) and kept_base.is_from_a_run(Path(source.base)):  # so that the export needs no run
         lm.peft_config["default"].base_model_name_or_path = str(out.resolve() / kept_base.FOLDER)
         kept_base.keep(Path(source.base), out)

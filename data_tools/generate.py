@@ -89,7 +89,7 @@ def answer(sampler: Sampler, chats: Sequence[Chat], cfg: Config, key: int = 0) -
 
 
 def played(sampler: Sampler, chats: Sequence[Chat], cfg: Config) -> list[dict[str, Any]]:
-    """A record for each chat's row, with the messages of its episode and its rewards."""
+    """Play an episode for each chat's row, and return records with its messages and any rewards."""
     reader = prompts.Reader(sampler.encoder, None, cfg.prompt_column, cfg.system_prompt, cfg.template)
     problems = [problem for chat in chats if (problem := reader.problem(chat.row))]
     rewards = sampler.rewards(problems)
@@ -120,7 +120,7 @@ def shown(record: dict[str, Any]) -> str:
 
 
 def reply_to(sampler: Sampler, asked: list[Message], cfg: Config) -> tuple[str, list[Message]]:
-    """What to show, and what to add to the history."""
+    """Answer one chat turn. Return the text to show, and the messages to add to the history."""
     if sampler.has_tools:
         problem = prompts.Problem(np.array(prompt_ids(sampler, Chat(asked), cfg)), asked, {}, [], "the prompt")
         (episode,) = sampler.play([problem], key=len(asked))

@@ -1,4 +1,4 @@
-"""A model with fresh weights, in a stock architecture: Ernie4_5_Moe with experts, and Llama without.
+"""A model with fresh weights, in a Hugging Face architecture: Ernie4_5_Moe with experts, and Llama without.
 
 python data_tools/init_model.py --preset moe --tokenizer tokenizer --out fresh
 """

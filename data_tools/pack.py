@@ -28,7 +28,7 @@ from common.launching import tool
 from common.models.source import Source
 from common.paths import lock_folder
 from data_tools.rows import documents, folders, rows
-from data_tools.rows.documents import Shard
+from data_tools.rows.documents import Piece
 from data_tools.sets import packed
 from data_tools.sets.held_out import first_groups
 from onepan import files
@@ -65,7 +65,7 @@ class Config(Bounded):
     trust_remote_code: bool = False
 
 
-def batches(pieces: Iterator[Shard]) -> Iterator[list[Shard]]:
+def batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
@@ -87,8 +87,8 @@ def end_token(tokenizer: Any, named: str | None) -> str:
     return str(token)
 
 
-def encode(batch: list[Shard], tokenizer: Any, cfg: Config) -> Iterator[list[int]]:
-    """The ids of each piece."""
+def encode(batch: list[Piece], tokenizer: Any, cfg: Config) -> Iterator[list[int]]:
+    """Yield the ids of each piece."""
 
     def ids_of(texts: list[str]) -> list[list[int]]:
         options = {"add_special_tokens": False, "return_attention_mask": False}
@@ -112,7 +112,7 @@ class Corpus:
         self.n_bytes = self.n_markers = 0
 
     def add(self, specs: Sequence[str]) -> None:
-        """The next batch is read while this one is tokenized."""
+        """Tokenize these sources into the scratch file, reading the next batch while this one is tokenized."""
         cfg, length, digest = self._cfg, 0, hashlib.blake2b(digest_size=8)
         reader = batches(documents.read(specs, cfg.text_column))
         with ThreadPoolExecutor(1) as pool, progress(unit=" tokens", unit_scale=True, desc="packing") as bar:
@@ -132,7 +132,7 @@ class Corpus:
                         length, digest = 0, hashlib.blake2b(digest_size=8)
 
     def blocks(self, is_wanted: np.ndarray) -> Iterator[np.ndarray]:
-        """The whole blocks of those documents, in order."""
+        """Yield the whole blocks of the wanted documents, in order."""
         self._file.flush()
         tokens, size = np.memmap(self._file, self._dtype, "r"), self._cfg.seq_len
         edges = np.append(0, np.cumsum(self.lengths))[np.flatnonzero(np.diff(is_wanted, prepend=False, append=False))]
@@ -146,7 +146,7 @@ class Corpus:
 
 
 def held_out_documents(keys: np.ndarray, lengths: np.ndarray, cfg: Config) -> np.ndarray:
-    """Which are held out: in the order of their hashes, each with its copies. None, if they are too few or too long."""
+    """Mask the documents to hold out, in hash order and with their copies; none if they are too few or too long."""
     wanted = max(cfg.seq_len, cfg.eval_fraction * lengths.sum()) if cfg.eval_fraction else 0
     hashes, groups = np.unique(keys, return_inverse=True)
     sizes = np.bincount(groups, lengths)
@@ -155,7 +155,7 @@ def held_out_documents(keys: np.ndarray, lengths: np.ndarray, cfg: Config) -> np
 
 
 def split_documents(corpus: Corpus, cfg: Config) -> tuple[np.ndarray, np.ndarray]:
-    """Read the corpus, and say which documents are trained on and which are held out."""
+    """Read the corpus, and return masks of the documents that are trained on and of those that are held out."""
     corpus.add(cfg.data)
     n_train, n_tokens = len(corpus.keys), sum(corpus.lengths)
     require(

@@ -25,13 +25,13 @@ class Config:
     runs: Positional[list[str]]
     """The --out folders of runs."""
     figures: list[str] = field(default_factory=list)
-    """Show only these. By default, the loss and every held-out figure."""
+    """Show only these. By default, the loss and every held-out metric."""
     plot: str = "report.png"
     """Where the plot goes ("": no plot)."""
 
 
 def first_and_last(lines: list[dict[str, Any]], name: str, kept: str = "") -> dict[str, Any]:
-    """Held-out figures if the run has them, and otherwise those of its first and last logged update."""
+    """Return a metric's first, last and best values: held-out ones if the run has them, and otherwise training ones."""
     held_out = [line for line in lines if line["event"] != "train" and name in line]
     found = held_out or [line for line in lines if name in line]
     if not found or isinstance(found[-1][name], list):
@@ -44,8 +44,8 @@ def first_and_last(lines: list[dict[str, Any]], name: str, kept: str = "") -> di
     return row if best.step is None else row | {"best": best.value, "at step": best.step}
 
 
-def kept_figure(run: str) -> str:
-    """The run's --keep-best, which may say in which direction the figure is better."""
+def kept_metric(run: str) -> str:
+    """Return the run's --keep-best, which may say in which direction the metric is better."""
     path = Path(run, "train_config.json")
     return json.loads(path.read_bytes()).get("settings", {}).get("keep_best", "") if path.is_file() else ""
 
@@ -62,7 +62,7 @@ def main(cfg: Config) -> None:
         {"run": run + ("" if Path(run, "DONE").exists() else " (unfinished)"), "steps": lines[-1]["step"], **found}
         for run, lines in logs.items()
         for name in names
-        if (found := first_and_last(lines, name, kept_figure(run)))
+        if (found := first_and_last(lines, name, kept_metric(run)))
     ]
     require(records, f"these runs logged no {' or '.join(names)}")
     say(table(records))

@@ -1,4 +1,4 @@
-"""Choose prompts for one-shot entropy minimisation: those whose right and wrong marks vary the most.
+"""Choose prompts for one-shot entropy minimisation: those whose right-or-wrong scores vary the most.
 
 python data_tools/select_prompts.py --model Qwen/Qwen2.5-Math-7B --data pool.parquet --k 8 --out one.jsonl
 """
@@ -33,25 +33,25 @@ class Config(SamplingFlags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.temperature > 0, "--temperature must be above 0, or no marks would vary")
+        require(self.temperature > 0, "--temperature must be above 0, or no scores would vary")
 
 
 def main(cfg: Config) -> None:
     out, sampler = new_file(cfg.out), Sampler(cfg.model, cfg)
     problems = sampler.fitting(prompts.with_answers(sampler.read(cfg.data)))
     records = sampler.graded(problems, cfg.k, checking.is_right)
-    marks = np.array([record["right"] for record in records], float).reshape(-1, cfg.k)  # NaN where it timed out
-    variance = (marks == 1).sum(1) * (marks == 0).sum(1) / cfg.k**2
+    scores = np.array([record["right"] for record in records], float).reshape(-1, cfg.k)  # NaN where it timed out
+    variance = (scores == 1).sum(1) * (scores == 0).sum(1) / cfg.k**2
     chosen = [n for n in np.argsort(-variance, kind="stable")[: cfg.count] if variance[n] > 0]
     require(
-        chosen, f"each prompt was always right or always wrong (accuracy {np.nanmean(marks):.3f}); try other prompts"
+        chosen, f"each prompt was always right or always wrong (accuracy {np.nanmean(scores):.3f}); try other prompts"
     )
-    lines = [{**problems[n].columns, "accuracy": np.nanmean(marks[n]), "variance": variance[n]} for n in chosen]
+    lines = [{**problems[n].columns, "accuracy": np.nanmean(scores[n]), "variance": variance[n]} for n in chosen]
     sampler.world.on_main(
         lambda: files.write_text(out, "".join(json.dumps(line, default=str) + "\n" for line in lines))
     )
     for n in chosen:
-        say(f"{problems[n].where}: {(marks[n] == 1).sum()} of {cfg.k} right, variance {variance[n]:.3f}")
+        say(f"{problems[n].where}: {(scores[n] == 1).sum()} of {cfg.k} right, variance {variance[n]:.3f}")
     say(f"wrote {len(chosen)} of {len(problems):,} prompts to {out}")
 
 

@@ -53,7 +53,7 @@ class Config(Bounded):
 
 
 def match_special(old: Any, new: Any) -> dict[int, int]:
-    """New id -> old id. What the old template or BOS needs, and nothing stands for, is added to the new tokenizer."""
+    """Map new special ids to old ones. Add to `new` any unmatched token that the old template or BOS needs."""
     old_ids = {old.convert_ids_to_tokens(n): n for n in sorted(vocab.special_ids(old))}
     by_role = [(getattr(new, f"{role}_token_id"), getattr(old, f"{role}_token_id")) for role in ROLES]
     by_name = [(n, old_ids.get(new.convert_ids_to_tokens(n))) for n in sorted(vocab.special_ids(new))]
@@ -80,7 +80,7 @@ def match_special(old: Any, new: Any) -> dict[int, int]:
 
 
 def match_text(old: Any, new: Any) -> tuple[dict[int, int], dict[int, list[int]]]:
-    """New id -> the old id with the same bytes; and, for the other new ids, their pieces."""
+    """Map each new id to the old id with the same bytes, and each other new id to its pieces' old ids."""
     old_bytes, new_bytes, old_ids = vocab.token_bytes(old), vocab.token_bytes(new), old.get_vocab()
     # SentencePiece has some bytes twice: as text, and as a fallback that it hardly uses.
     ranked = sorted(old_ids.items(), key=lambda item: (not item[0].startswith("<0x"), -item[1]))
@@ -112,7 +112,7 @@ def match_text(old: Any, new: Any) -> tuple[dict[int, int], dict[int, list[int]]
 
 
 def matching_pursuit(targets: Tensor, atoms: Tensor, k: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """[targets, k] atoms and weights whose sum is near each target. Each pick best explains what the others leave."""
+    """Pick `k` atoms per target, each to best fit the residual. Return the picks and weights, both [targets, k]."""
     k = min(k, *atoms.shape)
     directions, all_picks, all_weights = F.normalize(atoms, dim=1).to(dtype), [], []
     for target in progress(iterable=targets.split(128), desc="matching pursuit", unit="batch", delay=1):
@@ -132,7 +132,7 @@ def matching_pursuit(targets: Tensor, atoms: Tensor, k: int, dtype: torch.dtype)
 
 
 def renumber_settings(lm: PreTrainedModel, new_id: dict[int, int], eos: int) -> None:
-    """The token ids in its configs. A tower's, such as the one for an image, become -1 if they have no match."""
+    """Renumber the token ids in the model's configs. A tower's id, such as an image's, becomes -1 if unmatched."""
     text = lm.config.get_text_config()
     for config in [text, lm.generation_config, *([lm.config] if lm.config is not text else [])]:
         for name, value in list(vars(config).items()):
@@ -147,7 +147,7 @@ def renumber_settings(lm: PreTrainedModel, new_id: dict[int, int], eos: int) -> 
 
 
 def merged_weights(source: Source) -> PreTrainedModel:
-    """The stock model in fp32, with any adapter folded in."""
+    """Load the Hugging Face model in fp32, with any adapter folded in."""
     source.require_language_model()
     lm = loading.with_adapter(loading.lazy_model(source), source)
     return loading.with_towers(merged(lm), source)

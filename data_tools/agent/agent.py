@@ -27,7 +27,7 @@ Tasks = Sequence[tuple[Problem, Key]]
 
 
 class Agent:
-    """Plays problems with a sampler. The `toolbox` is the one that was made before their prompts were read."""
+    """Plays episodes with a sampler. Pass the `toolbox` that was made before the problems' prompts were read."""
 
     def __init__(self, cfg: Any, encoder: Encoder, sampler: Any = None, toolbox: Toolbox | None = None) -> None:
         self.cfg, self.encoder = cfg, encoder
@@ -37,10 +37,10 @@ class Agent:
         self.has_tools = bool(cfg.tools or cfg.environment)
         self._ahead: dict[tuple[Any, ...], Callable[[], list[Episode]]] = {}  # by their keys
         if self.toolbox.schemas:
-            self._role_of_complaint = self._role_after_text()
+            self._error_role = self._role_after_text()
 
     def _role_after_text(self) -> str:
-        """Who speaks of a malformed call. Some templates show a tool's message only after a proper one."""
+        """Choose the role that reports a malformed call. Some templates show a tool message only after a valid call."""
         roles = ("user", "assistant", "tool")
         messages: list[Message] = [{"role": role, "content": f"onepan {role}"} for role in roles]
         with suppress(UserError):
@@ -56,7 +56,7 @@ class Agent:
         if reply.problem:
             episode.calls += 1
             episode.malformed_calls += 1
-            episode.messages.append({"role": self._role_of_complaint, "content": error_result(reply.problem)})
+            episode.messages.append({"role": self._error_role, "content": error_result(reply.problem)})
         for (name, arguments), call in zip(reply.calls, message.get("tool_calls", ())):
             result = yield from session.call(name, arguments)
             episode.messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": result})
@@ -88,7 +88,7 @@ class Agent:
         return len(prompt) >= (self.sampler.context or np.inf)
 
     def _fitting(self, prompt: list[int], problem: Problem) -> list[int]:
-        """An environment may have added to the prompt, and a server may have a shorter context than the model."""
+        """Check that the prompt fits: an environment may lengthen it, and a server may have a shorter context."""
         if self._fills_context(prompt):
             raise UserCodeError(f"{problem.where}: the prompt fills the sampler's context of {self.sampler.context:,}")
         return prompt
@@ -120,9 +120,9 @@ class Agent:
         return lambda: [mine if mine.turns else copy for mine, copy in zip(own, wait())]
 
     def play(self, tasks: Tasks, then: Sequence[Tasks] = (), greedy: bool = False) -> list[Episode]:
-        """An episode for each (problem, key). All ranks pass all, and get all.
+        """Play an episode for each (problem, key). Every rank passes all the tasks, and gets all the episodes.
 
-        `then` has the tasks of calls to come. A server goes on to them, with the weights as they are now.
+        `then` holds the tasks of later calls. A server starts on them early, with the weights as they are now.
         """
         wait = self._ahead.pop(tuple(key for _, key in tasks), None) or self._start(tasks, greedy)
         episodes = wait()
@@ -132,7 +132,7 @@ class Agent:
         return episodes
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """Means over the episodes."""
+        """Return the sampling and tool-use metrics, averaged over the episodes."""
         counts = {}
         if self.has_tools:
             counts["turns"] = [len(episode.turns) for episode in episodes]
@@ -144,7 +144,7 @@ class Agent:
         return self.sampler.metrics(episodes) | {name: float(np.mean(values)) for name, values in counts.items()}
 
     def evaluate(self, held_out: HeldOut[Problem], rewards: Rewards, run: Run, k: int = 0) -> dict[str, float]:
-        """The figures of a greedy episode of each problem, and as avg@k the mean reward of `k` sampled ones."""
+        """Return the metrics of one greedy episode per problem, and as avg@k the mean reward of `k` sampled ones."""
         if not held_out:
             return {}
         problems = list(held_out)
@@ -152,7 +152,7 @@ class Agent:
         if k:
             episodes += self.play([(p, (self.cfg.seed, 0, n, j)) for j in range(k) for n, p in enumerate(problems)])
 
-        def figures(numbers: Sequence[int]) -> dict[str, float]:
+        def metrics_of(numbers: Sequence[int]) -> dict[str, float]:
             some, greedy = [problems[n] for n in numbers], [episodes[n] for n in numbers]
             found = rewards(some, greedy, run.step).metrics
             found = {"loss": -found["reward"], **found, **self.metrics(greedy)}
@@ -162,7 +162,7 @@ class Agent:
             return found
 
         # An episode is scored once, in its source's call, so what a reward logs there is about that source.
-        found = HeldOut(range(len(problems)), held_out.sources).by_source(figures)
+        found = HeldOut(range(len(problems)), held_out.sources).by_source(metrics_of)
         records = rewards(problems * (k + 1), episodes).records
         run.log_samples([record | {"greedy": n < len(problems)} for n, record in enumerate(records)], held_out=True)
         return found

@@ -1,4 +1,4 @@
-"""From a sampled turn to a message with its tool calls."""
+"""Parsing a sampled turn into a message and its tool calls."""
 
 import ast
 import json
@@ -27,7 +27,7 @@ _MARKER = re.compile(r"<\|[\w-]+\|>")
 
 
 class Unquoted(str):
-    """An argument whose format does not say if it is text. The tool's schema does."""
+    """An argument whose format does not say whether it is a string. The tool's schema decides."""
 
 
 class Format(NamedTuple):
@@ -37,7 +37,7 @@ class Format(NamedTuple):
 
 
 def _body(quoted: str) -> str:
-    """A pattern for a group that reaches up to what follows it, but not into anything that is quoted."""
+    """Build a regex group that matches up to whatever follows it, but never stops inside a quoted string."""
     return rf"((?>{quoted}|.)*?)"
 
 
@@ -46,7 +46,7 @@ _JSON, _PYTHON = _body(_STRING), _body(_STRING + "|" + _STRING.replace('"', "'")
 
 
 def _objects(body: str) -> list[Call]:
-    """One JSON object with a name and arguments, or a list of them."""
+    """Parse one JSON object with a name and arguments, or a list of them."""
     found = json.loads(body)
     calls = []
     for one in found if isinstance(found, list) else [found]:
@@ -62,7 +62,7 @@ def _named_json(name: str, body: str) -> list[Call]:
 
 
 def _tagged(argument: str) -> Callable[[str, str], list[Call]]:
-    """For arguments that each stand between tags, as this pattern's two groups."""
+    """Build a parser for arguments between tags. The pattern's two groups are an argument's name and value."""
     pattern = re.compile(argument, re.DOTALL)
 
     def read(name: str, body: str) -> list[Call]:
@@ -74,7 +74,7 @@ def _tagged(argument: str) -> Callable[[str, str], list[Call]]:
 
 
 def _gemma(name: str, body: str) -> list[Call]:
-    """JSON with bare keys, and a token of its own for the quotation mark."""
+    """Parse Gemma's arguments: JSON with bare keys, and a special token for the quotation mark."""
     pieces = body.split('<|"|>')
     pieces[::2] = [re.sub(r"([^\s{}\[\],:]+)\s*:", r'"\1":', piece) for piece in pieces[::2]]
     pieces[1::2] = map(json.dumps, pieces[1::2])
@@ -87,7 +87,7 @@ class _JsonWords(ast.NodeTransformer):
 
 
 def _pythonic(body: str) -> list[Call]:
-    """Calls as Python spells them. They are parsed and never run, so arguments must be literals."""
+    """Parse calls in Python syntax. They are never run, so their arguments must be literals."""
     calls = []
     for statement in ast.parse(body.strip()).body:
         value = getattr(statement, "value", None)
@@ -157,7 +157,7 @@ class Reply(NamedTuple):
 
 
 def with_calls(message: Message, calls: Sequence[Call], first: int = 0) -> Message:
-    """Mistral's templates insist on ids of nine letters and digits."""
+    """Add the calls to the message, with ids of nine letters and digits, which Mistral's templates require."""
     listed = [
         {"id": f"call{n:05d}", "type": "function", "function": {"name": name, "arguments": arguments}}
         for n, (name, arguments) in enumerate(calls, first)
@@ -166,7 +166,7 @@ def with_calls(message: Message, calls: Sequence[Call], first: int = 0) -> Messa
 
 
 def _typed(value: Any, declared: dict[str, Any]) -> Any:
-    """Where the schema allows text, the value is text unless it spells another type that the schema allows."""
+    """Parse an unquoted argument. If the schema allows a string, it stays one unless it spells another allowed type."""
     if not isinstance(value, Unquoted):
         return value
     kinds = str([one.get("type") for one in [declared, *declared.get("anyOf", ())]]) + "null" * ("nullable" in declared)
@@ -196,7 +196,7 @@ def _calls_in(text: str, form: Format, tools: Sequence[Any]) -> list[Call]:
 
 
 class Parser:
-    """It has the template write a call, and takes the first way of reading that gives the call back.
+    """Parses tool calls. It renders a probe call with the template, and uses the first format that parses it back.
 
     The tokenizer's own `response_template` is tried last.
     """
@@ -234,20 +234,20 @@ class Parser:
         parsed: Any = self._tokenizer.parse_response(written, prefix=prompt, tools=list(tools))
         functions = [call["function"] for call in parsed.get("tool_calls") or ()]
         message = {"role": "assistant", "content": parsed.get("content") or ""}
-        if thought := parsed.get("reasoning_content") or parsed.get("thinking"):
-            message["reasoning_content"] = thought
+        if reasoning_text := parsed.get("reasoning_content") or parsed.get("thinking"):
+            message["reasoning_content"] = reasoning_text
         return Reply(message, [_checked((one["name"], one.get("arguments", {})), tools) for one in functions])
 
     def _message(self, text: str) -> Message:
-        """A template that knows nothing of reasoning gets it back as it was written."""
-        thought, rest = reasoning.split(text)
+        """Build the assistant's message. If the template has no reasoning channel, reasoning stays in the content."""
+        reasoning_text, rest = reasoning.split(text)
         if not self._encoder.renderer.has_channel:
             return {"role": "assistant", "content": text}
         message = {"role": "assistant", "content": reasoning.after(rest).lstrip()}
-        return message | {"reasoning_content": thought.strip()} if thought.strip() else message
+        return message | {"reasoning_content": reasoning_text.strip()} if reasoning_text.strip() else message
 
     def _by_format(self, text: str, form: Format) -> Reply:
-        """A call in the reasoning is only a thought."""
+        """Parse a turn in the given format, ignoring any call inside the reasoning."""
         said = reasoning.split(text)[1]
         start = re.search(form.start, said)
         if not start:

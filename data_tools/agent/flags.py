@@ -7,7 +7,7 @@ from common.flags import Bounded, flag
 
 @dataclass(kw_only=True)
 class AgentFlags(Bounded):
-    reward: list[str] = flag([], may_change=True)  # a resume compares the names, so a function may be mended
+    reward: list[str] = flag([], may_change=True)  # a resume compares the names, so a function may be fixed
     """math, exact, format, FILE.py:FUNCTION with TRL's signature, or a reward model's folder; several are summed."""
     reward_weights: list[float] = flag([])
     reward_timeout: float = flag(0.0, at_least=0, may_change=True)

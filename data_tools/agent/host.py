@@ -1,4 +1,4 @@
-"""The process in which the functions of --tools run. Unlike a thread, it can be ended whatever a tool computes."""
+"""The subprocess that runs the functions of --tools. Unlike a thread, it can be killed in any computation."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from data_tools.rewards import user_code
 
 
 class Host:
-    """It starts its process at the first call, and again after that has ended. Any thread may call."""
+    """Runs tools in a subprocess, which starts at the first call and again after it dies. Any thread may call."""
 
     def __init__(self, specs: list[str], seconds: float) -> None:
         self._command = [sys.executable, "-m", __name__, str(seconds), *specs]
@@ -48,7 +48,7 @@ class Host:
                 self._waiting.popitem()[1].set_result(None)
 
     def call(self, spec: str, arguments: dict[str, Any]) -> list[str] | None:
-        """The result and the problem, of which one is empty; None if the process has ended meanwhile."""
+        """Run a tool and return [result, error], one of which is empty, or None if the process died meanwhile."""
         call, future = uuid.uuid4().hex, Future[Any]()
         with self._lock:
             self._link = self._link or self._start()

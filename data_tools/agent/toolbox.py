@@ -71,7 +71,7 @@ class Toolbox:
         self._retrying = threading.Lock()
 
     def run(self, spec: str, arguments: dict[str, Any]) -> str:
-        """One call can end the shared process under the others. Each then runs again by itself, in a second one."""
+        """Run a tool. One call can kill the shared process, so each call that was lost reruns alone in a second one."""
         if spec in TOOLS:
             return TOOLS[spec](**arguments)
         if not (outcome := self._shared.call(spec, arguments)):
@@ -91,7 +91,7 @@ class Session:
         self._worker = Worker()
 
     def _must(self, name: str, work: Callable[[], Any], seconds: float) -> Job[Any]:
-        """The model has no part in this, so a failure ends the run."""
+        """Run a method of the environment that the model did not call, so a failure ends the run."""
         future = yield self._worker.submit(work, seconds)
         what = f"{name} of --environment {self._cfg.environment}"
         if isinstance(future.exception(), TimeIsUp):
@@ -101,7 +101,7 @@ class Session:
         return future.result()
 
     def reset(self, row: dict[str, Any]) -> Job[str]:
-        """Make the environment. Gives the text that it adds to the prompt."""
+        """Create and reset the environment, and return the text that it adds to the prompt."""
         seconds = self._cfg.tool_timeout
         environment = self._episode.environment = yield from self._must("__init__", self._toolbox.environment, seconds)
         text = yield from self._must("reset", partial(environment.reset, **deepcopy(row)), seconds)
@@ -116,7 +116,7 @@ class Session:
         return reward if reward is None else float(reward)
 
     def _failed(self, name: str, error: BaseException) -> str:
-        """Each tool's first failure is shown, since it may be a bug and no mistake of the model's."""
+        """Count a failed call and return its error result. Print each tool's first failure, which may be a bug."""
         problem = described(error, self._cfg.tool_timeout)
         if "only works in main thread" in problem:
             raise UserCodeError(f"the tool {name} uses signals, but tools run in threads; use --tool-timeout instead")
@@ -129,7 +129,7 @@ class Session:
         return error_result(problem)
 
     def call(self, name: str, arguments: dict[str, Any]) -> Job[str]:
-        """What the model gets to see."""
+        """Run one tool call, and return the text that the model sees."""
         if name not in self._toolbox.names:
             self._episode.malformed_calls += 1
             return error_result(f"there is no such tool; there are {', '.join(self._toolbox.names)}")

@@ -24,11 +24,11 @@ _setting_deadline = threading.Lock()
 
 
 class Unstoppable(TimeIsUp):
-    """The call goes on computing."""
+    """The call has run out of time, and is still computing."""
 
 
 def _set_deadline(call: Future[Any], seconds: float | None = None) -> None:
-    """No Python runs beside a call such as 9**9**9. faulthandler can still name it, and end the process."""
+    """Set or clear a call's deadline. 9**9**9 holds the GIL, but faulthandler can still name it and exit."""
     with _setting_deadline:
         _deadlines[call] = time.monotonic() + (seconds or 0) + GRACE
         if seconds is None:
@@ -38,8 +38,8 @@ def _set_deadline(call: Future[Any], seconds: float | None = None) -> None:
             faulthandler.dump_traceback_later(max(1, max(_deadlines.values()) - time.monotonic()), file=2, exit=True)
 
 
-def _goes_on(thread: threading.Thread) -> bool:
-    """Raise TimeIsUp in the thread, and say whether it or the event loop still computes. Waiting does no harm."""
+def _still_computes(thread: threading.Thread) -> bool:
+    """Raise TimeIsUp in the thread, and return whether it or the event loop still computes. Waiting is harmless."""
 
     def seconds_spent() -> float:
         return sum(one.user_time for one in psutil.Process().threads() if one.id == thread.native_id)
@@ -67,13 +67,13 @@ def _serve(tasks: SimpleQueue[Callable[[], None] | None]) -> None:
 
 
 class Worker:
-    """All calls share a thread, as a database connection needs. One that runs out of time keeps it for itself."""
+    """Runs all calls in one thread, as a database connection needs. After a timeout, it starts a new thread."""
 
     def __init__(self) -> None:
         self._tasks: SimpleQueue[Any] | None = None
 
     def submit(self, work: Callable[[], Any], seconds: float = 0, convert: Callable = lambda x: x) -> Future[Any]:
-        """A coroutine that `work` returns is awaited. After `seconds`, the future has a TimeIsUp."""
+        """Queue `work`, and await its result if that is a coroutine. After `seconds`, the future gets TimeIsUp."""
         if not self._tasks:
             self._tasks = SimpleQueue()
             self._thread = threading.Thread(target=_serve, args=[self._tasks], daemon=True)
@@ -96,7 +96,7 @@ class Worker:
         def give_up() -> None:
             if outcome.acquire(blocking=False):
                 self.close()
-                future.set_exception(Unstoppable() if _goes_on(thread) else TimeIsUp())
+                future.set_exception(Unstoppable() if _still_computes(thread) else TimeIsUp())
 
         if seconds:
             timer = threading.Timer(seconds, give_up)
@@ -115,7 +115,7 @@ class Worker:
 
 
 def described(error: BaseException, seconds: float) -> str:
-    """What the model is told of a call that has failed."""
+    """Describe a failed call to the model."""
     if isinstance(error, TimeIsUp):
         return f"no result in {seconds:g} s"
     with suppress(Exception):  # an error that holds 7**6000 has no text

@@ -35,7 +35,7 @@ _READERS = ("data_tools.rows.", "data_tools.chat.", "data_tools.sets.")
 
 
 class Encoder:
-    """`notes` counts the rows that were dropped or cut, by reason."""
+    """Turns chats into token ids and targets. `notes` counts the rows that were dropped or cut, by reason."""
 
     source: Source  # from `of`: the model with the template, new tokens and stop tokens that go with this encoder
     prompt_column: str | None = None
@@ -57,7 +57,7 @@ class Encoder:
 
     @classmethod
     def of(cls, cfg: SourceFlags, source: Source | None = None, most: int | None = None) -> Self:
-        """For --model, or another `source`, as the flags say. `most` is a further limit on a conversation's tokens."""
+        """Build the encoder for --model or `source` from the flags. `most` further limits a conversation's tokens."""
         source = replace(source) if source else Source.of(cfg)  # with a tokenizer of its own
         length, last_turn_only = source.context, False
         if isinstance(cfg, ChatFlags | PromptFlags):
@@ -84,13 +84,13 @@ class Encoder:
             self.renderer.date = start_date(Path(cfg.out))
 
     def give_rows_to(self, used: Iterable[np.ndarray]) -> None:
-        """Tokens may have been added to the tokenizer alone. If the data has any, the model gets rows for them."""
+        """Give the model embedding rows for tokens that only the tokenizer has, if the data uses any."""
         if hasattr(self, "source") and len(self.tokenizer) > self.source.vocab_size + len(self.source.new_tokens):
             self.source.add_rows_for(max(self.source.stop_ids[0], max(int(ids.max()) for ids in used)))
 
     @property
     def is_edited(self) -> bool:
-        """Whether a recipe has put code of its own into it, which could depend on anything."""
+        """Whether a recipe has subclassed or patched the encoder or its readers, with code that may use anything."""
         has_own_method = any(callable(getattr(Encoder, name, None)) for name in vars(self))
         modules = [module for name, module in list(sys.modules.items()) if name.startswith(_READERS)]
         members = [member for module in modules for member in vars(module).values()]
@@ -99,7 +99,7 @@ class Encoder:
         return type(self) is not Encoder or has_own_method or any(map(is_users, members))
 
     def settings(self) -> dict[str, Any]:
-        """All that the ids depend on, beside the row and the code."""
+        """Return everything that the ids depend on, apart from the row and the code."""
         derived = ("notes", "renderer", "source", "tokenizer", "end_of_turn", "_end_text", "_tokens", "last_prompt")
         own = {name: value for name, value in vars(self).items() if name not in derived}
         tokenizer = self.tokenizer
@@ -108,19 +108,19 @@ class Encoder:
         return own | {"tokenizer": described, "options": self.renderer.options, "date": date}
 
     def conversation(self, row: Row) -> Chat:
-        """A row to fine-tune on, whatever its shape."""
+        """Read a row of any shape as a chat to fine-tune on."""
         return shapes.conversation(row, self.prompt_column, self.completion_column)
 
     def question(self, row: Row) -> Chat:
-        """A row to sample from: its conversation without the final answer."""
+        """Read a row as a chat to sample from: its conversation without the final answer."""
         return shapes.prompt(row, self.prompt_column)
 
     def sides(self, row: Row) -> tuple[Chat, Chat]:
-        """The chosen and the rejected conversation of a preference row."""
+        """Read a preference row as its chosen and its rejected conversation."""
         return pairs.sides_of(row, self.prompt_column)
 
     def accepts(self, row: Row) -> bool:
-        """Whether to train on a row's example, once the recipe has read what it wants of the row."""
+        """Decide whether to train on a row's example. Call this after the recipe has read the columns it wants."""
         if not (self.prompt_column or self.old_rules):
             shapes.require_whole(row)
         name = shapes.unread_verdict(row)
@@ -139,7 +139,7 @@ class Encoder:
 
     @contextmanager
     def _counting(self, chat: Chat) -> Iterator[Chat]:
-        """A file's row collects the remarks about it. Those about a chat that a recipe made are counted here."""
+        """Set `last_prompt`, and count the notes about a recipe's own chat. A file's row collects its notes itself."""
         self.last_prompt = " ".join(word for message in shapes.opening(chat) for word in message["content"].split())
         if chat.row.notes is not None:
             yield chat
@@ -172,7 +172,7 @@ class Encoder:
     # From a chat to text.
 
     def _is_templated(self, chat: Chat) -> bool:
-        """Whether a bare string has been through a template already, as its first token shows."""
+        """Return whether a bare string has already been through a template, judging by its first token."""
         if not (chat.plain or chat.text):
             return False
         content = chat.messages[0]["content"]
@@ -187,7 +187,7 @@ class Encoder:
         return chat.text or (chat.plain and not self.renderer.template) or self._is_templated(chat)
 
     def _with_mentions_escaped(self, message: Message, row: Row) -> Message:
-        """Templates cut an answer at any </think>, also at one that it only talks about."""
+        """Escape any </think> that an answer only mentions, since templates cut an answer at every one."""
         if message["role"] != "assistant" or "given" in message:
             return message
         opener, closer = THINK
@@ -219,7 +219,7 @@ class Encoder:
         return replace(chat, messages=messages, tools=tools)
 
     def _switched(self, chat: Chat) -> Chat:
-        """With reasoning turned on if the chat has some to train, unless the user has said otherwise."""
+        """Turn the template's reasoning on if the chat has some to train, unless the user has set that option."""
         switch = self.renderer.thinking_switch
         if not switch or switch in self.renderer.options or switch in chat.options:
             return chat
@@ -238,7 +238,7 @@ class Encoder:
         return ids if ids[:1] == self._leading else self._leading + ids
 
     def _raw(self, chat: Chat) -> Branch:
-        """Bare strings, and the end-of-text token."""
+        """Encode the chat without a template, as bare strings followed by the end-of-text token."""
         *asked, last = chat.messages
         unended = last | {"content": last["content"].removesuffix(self.tokenizer.eos_token or "")}
         *asked, last = self._escaped(replace(chat, messages=[*asked, unended])).messages
@@ -252,7 +252,7 @@ class Encoder:
         return branch(prompt_ids + answer_ids, len(prompt_ids))
 
     def prompt(self, chat: Chat, template: bool = True) -> list[int]:
-        """The ids to sample from. Those of a prompt that is longer than `max_length` may end early."""
+        """Encode the prompt to sample from. The ids of a prompt that is longer than `max_length` may end early."""
         is_raw = not template or not self.renderer.template or self._is_raw(chat)
         if self.tools:
             if is_raw:
@@ -269,7 +269,7 @@ class Encoder:
         return self._tokens.after("", text, self.max_length)
 
     def next_prompt(self, chat: Chat, so_far: list[int]) -> list[int]:
-        """The prompt of a later turn. It starts with the ids `so_far`, unless the template rewrites their text."""
+        """Encode a later turn's prompt. It starts with the ids `so_far`, unless the template rewrites their text."""
         with self._counting(chat) as chat:
             chat = self._escaped(replace(chat, tools=self.tools or chat.tools))
             text = self.renderer.prompt(chat, chat.messages)
@@ -279,14 +279,14 @@ class Encoder:
         return self._tokens.after("", text, self.max_length)
 
     def whole(self, chat: Chat) -> list[int]:
-        """A finished conversation for a classifier, whose stock class scores the last token that is not padding."""
+        """Encode a finished chat without trailing padding: a Hugging Face classifier scores the last real token."""
         ids = self._whole(chat)
         while len(ids) > 1 and ids[-1] == self.tokenizer.pad_token_id:
             ids.pop()
         return ids
 
     def _whole(self, chat: Chat) -> list[int]:
-        """As its template gives them. These ids too may end early, past `max_length`."""
+        """Encode a finished chat as its template renders it. The ids may end early, past `max_length`."""
         with self._counting(chat) as chat:
             if self._is_raw(chat):
                 return list(self._raw(chat).ids.tolist())
@@ -311,7 +311,7 @@ class Encoder:
         return targets.branches(chat, answers[-1:] if self.last_turn_only else answers)
 
     def example(self, chat: Chat) -> Example | None:
-        """None if the chat is dropped, which `notes` then counts."""
+        """Encode a chat as an example. Return None if the chat is dropped, and count the reason in `notes`."""
         try:
             with self._counting(chat) as chat:
                 branches = self._branches(chat)
@@ -334,12 +334,12 @@ class Encoder:
         return Example(fitting)
 
     def exchange(self, prompt: str, answer: str) -> Example | None:
-        """The example of one question and its answer."""
+        """Encode one question and its answer as an example."""
         turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
         return self.example(Chat(turns, plain=True))
 
     def show(self, example: Example, limit: int = 2000) -> str:
-        """The example as text, with its targets between double brackets."""
+        """Decode the example, with its targets between double brackets."""
         lines = []
         for ids, is_target in example.branches:
             edges = np.flatnonzero(np.diff(is_target)) + 1

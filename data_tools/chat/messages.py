@@ -1,4 +1,4 @@
-"""Messages, in the spellings that people have them, as the dicts that chat templates take.
+"""Converting messages, in their many spellings, to the dicts that chat templates take.
 
 Beside the usual keys, an assistant's message may have `loss: False` if it is no target, and `given`, the number of
 its first characters that belong to the prompt.
@@ -30,17 +30,17 @@ _KNOWN_KEYS = {"role", "from", "name", "tool_call_id", *_CONTENT, *_CALLS, *_REA
 
 
 def truth(value: Any) -> bool | None:
-    """True or False in any spelling that a file gives them; None for any other value."""
+    """Parse true or false in any spelling that files use. Return None for any other value."""
     return _TRUTH.get(key(value))
 
 
 def own_text(message: Message) -> str:
-    """Without the start that belongs to the prompt."""
+    """Return the message's content without the prefilled start, which belongs to the prompt."""
     return str(message["content"][message.get("given", 0) :])
 
 
 def _first(given: Columns, names: tuple[str, ...]) -> Any:
-    """The first of these keys that holds anything, or else white space, if one holds that."""
+    """Return the first non-blank value under these keys, or else the first blank one, or else None."""
     present = [name for name in names if name in given]
     filled = [name for name in present if not is_blank(dict.get(given, name))]
     return given[(filled or present)[0]] if present else None
@@ -52,7 +52,7 @@ def _note_unused(given: Columns, row: Row) -> None:
 
 
 def _take_parts(content: Any, kinds: tuple[str, ...], row: Row) -> tuple[list[Any], Any]:
-    """What the parts of these types hold, and the content without them."""
+    """Return the values of the parts of these types, and the content without those parts."""
     parts = parts_of(content)
     taken = [part for part in parts if isinstance(part, dict) and part.get("type") in kinds]
     values = []
@@ -64,7 +64,7 @@ def _take_parts(content: Any, kinds: tuple[str, ...], row: Row) -> tuple[list[An
 
 
 def _content(content: Any, row: Row) -> str:
-    """In a message, a list of objects is a list of parts, also of kinds that are unknown here."""
+    """Return a message's content as text. Any list of objects counts as parts, so unknown kinds are refused."""
     if isinstance(content, list) and not parts_of(content):
         part = next((part for part in content if isinstance(part, dict) and not is_blank(part)), None)
         if part:
@@ -74,16 +74,16 @@ def _content(content: Any, row: Row) -> str:
 
 
 def _reasoning(given: Columns, parts: list[Any], row: Row) -> str:
-    """Without its tags. A key such as `thinking: true` is a switch, and stays unused."""
+    """Return a message's reasoning without its tags. A key such as `thinking: true` is a switch, and stays unused."""
     names = tuple(name for name in _REASONING if key(dict.get(given, name)) not in ("on", "off", "true", "false"))
-    thought = "".join(text_of(one, row) for one in [*parts, _first(given, names) or None])
-    if thought.lstrip().startswith(THINK.opener):
-        return thought.strip().removeprefix(THINK.opener).removesuffix(THINK.closer).strip()
-    return thought
+    reasoning = "".join(text_of(one, row) for one in [*parts, _first(given, names) or None])
+    if reasoning.lstrip().startswith(THINK.opener):
+        return reasoning.strip().removeprefix(THINK.opener).removesuffix(THINK.closer).strip()
+    return reasoning
 
 
 def _answer(given: Columns, speaker: str, row: Row, tools: list[Any] | None) -> Message:
-    thoughts, content = _take_parts(_first(given, _CONTENT), ("thinking", "reasoning"), row)
+    reasoning_parts, content = _take_parts(_first(given, _CONTENT), ("thinking", "reasoning"), row)
     calls, content = _take_parts(content, ("tool_call",), row)
     listed = decoded(_first(given, _CALLS))
     if speaker in _CALLERS and not listed:
@@ -93,19 +93,19 @@ def _answer(given: Columns, speaker: str, row: Row, tools: list[Any] | None) -> 
     message: Message = {"role": "assistant", "content": _content(content, row)}
     if calls:
         message["tool_calls"] = [call_of(call, row, tools) for call in calls]
-    if thought := _reasoning(given, thoughts, row):
-        message["reasoning_content"] = thought
+    if reasoning := _reasoning(given, reasoning_parts, row):
+        message["reasoning_content"] = reasoning
     return message
 
 
 def _result(content: Any, row: Row) -> str:
-    """A tool's result may be any JSON value."""
+    """Return a tool's result, which may be any JSON value, as text."""
     is_data = isinstance(content, dict | list) and not is_typed_text(content)
     return as_json(content, row) if is_data else text_of(content, row)
 
 
 def _is_switched_off(given: Columns, is_answer: bool) -> bool:
-    """A weight of 0.5, or a wish to train on another's turn, is not followed, and so stays unused."""
+    """Return whether a key masks this answer's loss. A weight of 0.5, or training on another role, stays unused."""
     is_off = False
     for name in given.keys() & _SWITCHES.keys():
         value = truth(dict.get(given, name))
@@ -143,7 +143,7 @@ def _speaker(value: dict[str, Any]) -> str:
 
 
 def messages_of(values: list[Any], row: Row, tools: list[Any] | None = None) -> list[Message]:
-    """Calls that have a role of their own join the assistant's turn before them."""
+    """Convert a list of messages. A tool call with a role of its own joins the assistant's turn before it."""
     messages: list[Message] = []
     for value in values:
         message, last = message_of(value, row, tools), messages[-1] if messages else {}
@@ -170,7 +170,7 @@ def _is_only_a_message(value: Any) -> bool:
 
 
 def listed_messages(value: Any, role: str, row: Row) -> list[Any]:
-    """The messages in a cell, or none if it holds text or other data. `role` is whose turn the cell would be."""
+    """Return the messages in a cell, or [] if it holds text or other data. `role` is whose turn the cell would be."""
     refuse_printed(value, row)
     found = decoded(value)
     listed = found if isinstance(found, list) else [found]
@@ -185,7 +185,7 @@ def listed_messages(value: Any, role: str, row: Row) -> list[Any]:
 
 
 def turns(value: Any, role: str, row: Row, tools: list[Any] | None = None) -> list[Message]:
-    """Messages as they are, or text as one turn of `role`."""
+    """Read a cell as a list of messages, or its text as one turn of `role`."""
     if listed := listed_messages(value, role, row):
         return messages_of(listed, row, tools)
     return [{"role": role, "content": text_of(value, row)}]

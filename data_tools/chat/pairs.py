@@ -1,4 +1,4 @@
-"""Preference rows, in the shapes that people have them, as two conversations."""
+"""Reading a preference row, in any of its common shapes, as two conversations."""
 
 import re
 from dataclasses import replace
@@ -18,7 +18,7 @@ def _is_transcript(value: Any) -> bool:
 
 
 def _transcript(text: str, row: Row) -> list[Message]:
-    """The turns of "Human: ... Assistant: ..."."""
+    """Split "Human: ... Assistant: ..." into messages."""
     parts = _SPEAKER.split(text)
     return [
         {"role": "user" if speaker == "Human" else "assistant", "content": row.check_text(said)}
@@ -27,7 +27,7 @@ def _transcript(text: str, row: Row) -> list[Message]:
 
 
 def _side_columns(row: Row) -> tuple[str, str]:
-    """The names of the chosen and of the rejected one."""
+    """Return the names of the chosen and the rejected column."""
     columns = row.value.keys() if isinstance(row.value, dict) else set()
     if columns >= {"output_1", "output_2", "label"}:
         label = key(row.value["label"]).removesuffix(".0")
@@ -61,7 +61,7 @@ def _context(row: Row, prompt_column: str | None) -> Chat:
 
 
 def sides_of(row: Row, prompt_column: str | None = None) -> tuple[Chat, Chat]:
-    """The chosen and the rejected conversation. What the two have in common, in whole turns, is the prompt."""
+    """Return the chosen and the rejected conversation. The whole turns that both start with are the prompt."""
     names = _side_columns(row)
     start = shapes.empty_chat(row)
     cells = [row.value[name] for name in names]

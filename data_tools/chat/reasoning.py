@@ -13,7 +13,7 @@ THINK = Channel("<think>", "</think>")
 # Those whose answer follows the closer directly. gpt-oss and its kin open a new message for the answer.
 CHANNELS = (THINK, Channel("[THINK]", "[/THINK]"), Channel("<|channel>thought", "<channel|>"))
 _ENCLOSING = (*CHANNELS, Channel("<seed:think>", "</seed:think>"), Channel("<|START_THINKING|>", "<|END_THINKING|>"))
-# Thoughts that are a message of their own: gpt-oss's, Muse's and Inkling's.
+# Reasoning that is a message of its own: gpt-oss's, Muse's and Inkling's.
 _MESSAGES = (
     Channel("<|channel|>analysis<|message|>", "<|end|>"),
     Channel("to=self<|message|>", "<|eom|>"),
@@ -29,29 +29,29 @@ _START_OF_A_TURN = re.compile(r"(?:[\n>\]]|assistant:?) *\Z", re.IGNORECASE)
 
 
 def unclosed(text: str) -> Channel | None:
-    """The channel of the thought that the text ends in, if it ends in one."""
+    """Return the channel whose reasoning is still open at the end of the text, if any."""
     return next((channel for channel in _ALL if text.rfind(channel.opener) > text.rfind(channel.closer)), None)
 
 
 def opening(tokenizer: Any, prompt_ids: Any) -> str:
-    """The marker of a thought that the prompt leaves open in the model's own turn. It belongs to the answer."""
+    """Return the reasoning marker that the prompt leaves open in the model's turn. It belongs to the answer."""
     ids = list(map(int, prompt_ids))
     text = tokenizer.decode(ids)
     for channel in _ALL:
-        before, opener, thought = text.rpartition(channel.opener)
-        if not opener or channel.closer in thought:
+        before, opener, reasoning = text.rpartition(channel.opener)
+        if not opener or channel.closer in reasoning:
             continue
-        if not thought.strip():
+        if not reasoning.strip():
             return opener
-        # Text follows, so this is a thought that has begun, or a user who mentions the marker.
-        is_last_turn = tokenizer.decode(ids, skip_special_tokens=True).endswith(thought)
+        # Text follows, so this is reasoning that has begun, or a user who mentions the marker.
+        is_last_turn = tokenizer.decode(ids, skip_special_tokens=True).endswith(reasoning)
         if is_last_turn and _START_OF_A_TURN.search(before[-40:]):
             return opener
     return ""
 
 
 def last_message(text: str) -> str:
-    """Of a text made of messages, the last one's body, or nothing if that is a thought or a call to a tool."""
+    """Return the body of the text's last message: "" if that is reasoning or a tool call, and plain text as it is."""
     for part in reversed(_MESSAGE_END.split(text)):
         if message := _MESSAGE.match(part):
             return "" if _NOT_FOR_THE_USER.search(message["header"]) else message["body"]
@@ -59,7 +59,7 @@ def last_message(text: str) -> str:
 
 
 def after(text: str) -> str:
-    """What a model says once it has stopped thinking: nothing, if it never stopped."""
+    """Return what the model says after its reasoning, or "" if the reasoning never ends."""
     if unclosed(text):
         return ""
     for channel in _ENCLOSING:
@@ -68,10 +68,10 @@ def after(text: str) -> str:
 
 
 def split(text: str) -> tuple[str, str]:
-    """The reasoning that a turn begins with, and all that follows it. A thought that is never closed is all of it."""
+    """Split a turn into its leading reasoning and the rest. Reasoning that is never closed takes the whole turn."""
     for channel in _ALL:
         before, opener, rest = text.partition(channel.opener)
         if opener and not before.strip():
-            thought, _, rest = rest.partition(channel.closer)
-            return thought, rest
+            reasoning, _, rest = rest.partition(channel.closer)
+            return reasoning, rest
     return "", text

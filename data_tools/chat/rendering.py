@@ -33,7 +33,7 @@ _RESERVED = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_t
 
 @cache
 def _dated(template: str, date: datetime.date) -> str:
-    """The template with that date wherever it asks for today's."""
+    """Put this date into the template wherever it asks for today's."""
     return _CLOCK.sub(lambda call: json.dumps(date.strftime(call[2]), ensure_ascii=False), template)
 
 
@@ -49,20 +49,20 @@ def _is_simple(message: Message) -> bool:
 
 
 def _shared_start(first: str, second: str) -> int:
-    """How many characters the two have in common, short of a marker in which they part."""
+    """Return the length of the common prefix, without any marker inside which the two texts diverge."""
     shared = os.path.commonprefix([first, second])  # noqa: RUF071
     unfinished = re.search(r"[<\[][^<>\[\]\s]*$", shared)
     return unfinished.start() if unfinished else len(shared)
 
 
 def ahead_of(content: str, answer: str) -> str:
-    """The part of a rendered answer in which its reasoning would stand."""
+    """Return the part of a rendered answer before its content, where any reasoning would be."""
     start, found, _ = answer.rpartition(content.strip()) if content.strip() else ("", "", "")
     return start if found else answer
 
 
 class Renderer:
-    """`options` go to the template with every chat, and `date` is what it takes for today."""
+    """Renders chats with a template, which gets `options` with every chat and takes `date` for today."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
@@ -103,7 +103,7 @@ class Renderer:
 
     @cached_property
     def _prints_arguments(self) -> bool:
-        """Whether it takes a call's arguments for JSON text, and would print a dict as Python does."""
+        """Whether the template expects a call's arguments as JSON text, and would print a dict as Python does."""
         call = {"id": "onepan123", "type": "function", "function": {"name": "f", "arguments": {"onepan": 1}}}
         return "{'onepan': 1}" in self._tried([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
 
@@ -125,7 +125,7 @@ class Renderer:
         return next((name for name, text in switched.items() if text and text != usual), None)
 
     def split_reasoning(self, message: Message) -> tuple[str, str]:
-        """A message's reasoning, wherever it stands, and its text without it."""
+        """Return a message's reasoning, whether inline or under its own key, and its content without it."""
         stated, content = message.get("reasoning_content", ""), message["content"]
         for channel in dict.fromkeys(filter(None, (self.channel, THINK))):
             inline, closer, rest = content.partition(channel.closer)
@@ -137,14 +137,14 @@ class Renderer:
 
     def _with_reasoning_in_place(self, message: Message) -> Message:
         if not self._takes_inline_reasoning:
-            thought, content = self.split_reasoning(message)
+            reasoning_text, content = self.split_reasoning(message)
             if content != message["content"]:
-                message |= {"content": content, "reasoning_content": thought}
-        thought = message.pop("reasoning_content", "")
-        if thought and not self._reasoning_key and self._takes_inline_reasoning:
-            message["content"] = f"{THINK.opener}{thought}{THINK.closer}{message['content']}"
-        elif thought:
-            message[self._reasoning_key or "reasoning_content"] = thought
+                message |= {"content": content, "reasoning_content": reasoning_text}
+        reasoning_text = message.pop("reasoning_content", "")
+        if reasoning_text and not self._reasoning_key and self._takes_inline_reasoning:
+            message["content"] = f"{THINK.opener}{reasoning_text}{THINK.closer}{message['content']}"
+        elif reasoning_text:
+            message[self._reasoning_key or "reasoning_content"] = reasoning_text
         return message
 
     def _adapted(self, message: Message, arguments_as_text: bool) -> Message:
@@ -158,7 +158,7 @@ class Renderer:
         return message
 
     def text(self, chat: Chat, messages: list[Message], generation_prompt: bool) -> str:
-        """These messages, with the chat's tools and options."""
+        """Render these messages with the chat's tools and options."""
         if not self.template:
             raise chat.row.error("is a chat, but the model has no chat template; add --chat-template chatml or plain")
         options = self.options | chat.options
@@ -173,18 +173,18 @@ class Renderer:
         raise chat.row.error(f"the chat template refuses this chat: {problem}")
 
     def after_answer(self) -> str:
-        """What the template puts behind an answer."""
+        """Return the text that the template puts after an answer."""
         return self.text(_PROBE, _PROBE.messages, False).rpartition(_ANSWER["content"])[2]
 
     def after_reasoning(self) -> str:
-        """What it puts between reasoning and its answer."""
+        """Return the text that the template puts between reasoning and its answer."""
         text = self._tried([_QUESTION, self._adapted(_ANSWER | {"reasoning_content": "onepan thinks"}, False)])
         return text.partition("onepan thinks")[2].partition(_ANSWER["content"])[0]
 
     # A prompt and its answer.
 
     def _added(self, chat: Chat, messages: list[Message], prompt: str) -> str:
-        """What the template makes of the last message."""
+        """Return the text that the template adds to the prompt for the last message."""
         whole = self.text(chat, messages, False)
         if whole.startswith(prompt):
             return whole[len(prompt) :]
@@ -195,15 +195,15 @@ class Renderer:
         answered = self.text(short, [_QUESTION, messages[-1]], False).partition(_QUESTION["content"])[2]
         return answered[_shared_start(asked, answered) :]
 
-    def _with_reasoning(self, prompt: str, answer: str, thought: str, content: str) -> str:
-        """Many templates drop reasoning, or do not close the block that their generation prompt opens."""
+    def _with_reasoning(self, prompt: str, answer: str, reasoning_text: str, content: str) -> str:
+        """Restore reasoning that the template drops, and close a block that its generation prompt leaves open."""
         assert self.channel
         opener, closer = self.channel
         is_open = prompt[-64:].rstrip().endswith(opener)
         never_closed = is_open and closer not in answer and not content.lstrip().startswith(opener)
-        if never_closed or thought not in ahead_of(content, answer):
+        if never_closed or reasoning_text not in ahead_of(content, answer):
             rest = answer.partition(closer)[2] if closer in answer else answer
-            answer = _BLOCKS.get(opener, opener + "{}" + closer).format(thought) + rest.lstrip()
+            answer = _BLOCKS.get(opener, opener + "{}" + closer).format(reasoning_text) + rest.lstrip()
         if is_open and answer.lstrip().startswith(opener):
             answer = answer.lstrip().removeprefix(opener).removeprefix(prompt.rpartition(opener)[2])
         return answer
@@ -212,14 +212,14 @@ class Renderer:
         prompt = self.text(chat, messages[:-1], True)
         if not self.channel:
             return prompt, self._added(chat, messages, prompt)
-        thought, content = self.split_reasoning(messages[-1])
+        reasoning_text, content = self.split_reasoning(messages[-1])
         if prompt[-64:].rstrip().endswith(self.channel.closer):  # reasoning is switched off
-            thought = ""
+            reasoning_text = ""
             messages = [*messages[:-1], messages[-1] | {"content": content, "reasoning_content": ""}]
-        return prompt, self._with_reasoning(prompt, self._added(chat, messages, prompt), thought, content)
+        return prompt, self._with_reasoning(prompt, self._added(chat, messages, prompt), reasoning_text, content)
 
     def turn(self, chat: Chat, messages: list[Message]) -> tuple[str, str]:
-        """The text that the model is given for the last of these messages, and the text that it should add."""
+        """Render the model's prompt for the last of these messages, and the text that the model should add."""
         last = messages[-1]
         if not last.get("given"):
             return self._turn(chat, messages)
@@ -229,7 +229,7 @@ class Renderer:
         return prompt, answer.partition(_CUT)[2]
 
     def prompt(self, chat: Chat, messages: list[Message]) -> str:
-        """The text to sample from. If the last message is the assistant's, the model continues it."""
+        """Render the text to sample from. If the last message is the assistant's, the model continues it."""
         if not messages or messages[-1]["role"] != "assistant":
             return self.text(chat, messages, True)
         prefill = messages[-1]["content"] + _CUT

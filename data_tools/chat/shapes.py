@@ -1,4 +1,4 @@
-"""From the rows that people have to one shape: a list of messages, or a plain prompt and completion.
+"""Converting rows of many shapes to one: a list of messages, or a plain prompt and completion.
 
 Probing a row uses `row.peek`, and `row.value[name]` is kept for what goes into the chat: the rest is named as unused.
 """
@@ -43,12 +43,12 @@ class Chat:
 
 
 def columns_with(*named: str | None) -> list[str]:
-    """The usual columns, and those that flags name."""
+    """Return the usual column names, and those that flags name."""
     return [*COLUMNS, *(key(part) for name in filter(None, named) for part in (name, *name.split(",")))]
 
 
 def opening(chat: Chat) -> list[Message]:
-    """The messages before the first answer, which follows a user's turn and is no part of the prompt."""
+    """Return the messages before the first answer: an assistant's turn after a user's that is not in the prompt."""
     roles = [message["role"] for message in chat.messages]
     start = max(chat.first_trained, roles.index("user") if "user" in roles else 0)
     return chat.messages[: [*roles, "assistant"].index("assistant", min(start, len(roles)))]
@@ -84,7 +84,7 @@ def unknown(row: Row, expected: str) -> Exception:
 
 
 def _refuse_media(row: Row) -> None:
-    """A column called image may also hold a container's name."""
+    """Refuse a row with images, audio or video. A column called image may just name a container, which is fine."""
     for name in filter(MEDIA.fullmatch, row.value):
         value = decoded(row.peek(name))
         is_file = isinstance(value, str) and (_MEDIA_FILE.match(value) or value.startswith("["))
@@ -109,13 +109,13 @@ def _options(row: Row) -> dict[str, Any]:
 
 
 def empty_chat(row: Row) -> Chat:
-    """With all that a row says beside its turns."""
+    """Make a chat with the row's tools and template options, and no messages yet."""
     _refuse_media(row)
     return Chat([], _tools(row), row=row, options=_options(row))
 
 
 def add_system(chat: Chat) -> None:
-    """The row's system column, unless the chat opens with a system turn of its own."""
+    """Prepend the row's system column, unless the chat opens with a system turn of its own."""
     row = chat.row
     name = _filled(row, ("system", "system_prompt"))
     if name and chat.messages and chat.messages[0]["role"] != "system":
@@ -124,7 +124,7 @@ def add_system(chat: Chat) -> None:
 
 
 def _history(chat: Chat) -> list[Message]:
-    """Earlier turns, as messages or as [question, answer] pairs."""
+    """Read the row's earlier turns, given as messages or as [question, answer] pairs."""
     row = chat.row
     if listed_messages(row.peek("history"), "user", row):
         return turns(row.value["history"], "user", row, chat.tools)
@@ -137,7 +137,7 @@ def _history(chat: Chat) -> list[Message]:
 
 
 def _lines(row: Row, name: str) -> str:
-    """A cell as text. A list, such as that of the choices, gets a line for each item."""
+    """Return a cell as text. A list, such as the choices of a question, gets a line for each item."""
     cell = row.value[name]
     if isinstance(cell, dict):  # {"A": "red"}, or ARC's {"label": ["A"], "text": ["red"]}
         pairs = zip(cell["label"], cell["text"]) if cell.keys() == {"label", "text"} else cell.items()
@@ -146,7 +146,7 @@ def _lines(row: Row, name: str) -> str:
 
 
 def _named(row: Row, prompt_column: str) -> list[str]:
-    """One column, or several with commas between."""
+    """Return the columns that --prompt-column names: one, or several separated by commas."""
     names = [prompt_column] if key(prompt_column) in row.value else prompt_column.split(",")
     return [str(_column(row, (), name)) for name in names]
 
@@ -175,7 +175,7 @@ def _context_column(row: Row, prompt_column: str | None) -> str | None:
 
 
 def context_of(row: Row, prompt_column: str | None) -> Chat | None:
-    """The row's conversation column or its prompt, after any system text and history."""
+    """Read the row's conversation or prompt column, after any system text and history."""
     name = _context_column(row, prompt_column)
     if name is None:
         return None
@@ -193,7 +193,7 @@ def context_of(row: Row, prompt_column: str | None) -> Chat | None:
 
 
 def without_answer(chat: Chat, prompt_column: str | None, answers: list[str]) -> Chat:
-    """A conversation that ends in an assistant's turn holds an answer, while a prompt that does is prefilled.
+    """Drop a conversation's final assistant turn, which is an answer. Keep a prompt's, which is a prefill.
 
     `answers` are those that the row has in other columns.
     """
@@ -212,7 +212,7 @@ def without_answer(chat: Chat, prompt_column: str | None, answers: list[str]) ->
 
 
 def answered(prompt: list[Message], answer: list[Message]) -> list[Message]:
-    """The answer continues a prefilled turn."""
+    """Append the answer to the prompt. If the prompt ends in a prefilled turn, the answer continues it."""
     if not prompt or not answer or prompt[-1]["role"] != "assistant" or answer[0]["role"] != "assistant":
         return prompt + answer
     prefill = prompt[-1]["content"]
@@ -221,7 +221,7 @@ def answered(prompt: list[Message], answer: list[Message]) -> list[Message]:
 
 
 def count_copies(chat: Chat) -> None:
-    """A column that only repeats a message is not lost."""
+    """Mark a column that only repeats a message as used, since nothing in it is lost."""
     columns = chat.row.value
     if isinstance(columns, Columns) and (unused := columns.unused()):
         contents = [message["content"] for message in chat.messages]
@@ -257,7 +257,7 @@ def _completed(context: Chat, name: str, prompt_column: str | None, trains_histo
 
 
 def _answer_column(row: Row, context: Chat, is_conversation: bool) -> str | None:
-    """Beside a conversation that has answers, a column may be only a summary, a copy or a score."""
+    """Find the answer's column. Beside a chat that has answers, a column may be only a summary, copy or score."""
     names = (*ANSWER_COLUMNS, "chosen")
     if not is_conversation:
         return _filled(row, names) or _column(row, ANSWER_COLUMNS)
@@ -272,7 +272,7 @@ def _answer_column(row: Row, context: Chat, is_conversation: bool) -> str | None
 
 
 def unread_verdict(row: Row) -> str | None:
-    """The column that may say whether the row's answer is good, as KTO's does, unless something has read it."""
+    """Return the column that may say whether the row's answer is good, as KTO's does, unless it has been read."""
     if not isinstance(row.value, Columns) or "rejected" in row.value:
         return None
     label = row.peek("label")
@@ -306,7 +306,7 @@ def _from_columns(row: Row, prompt_column: str | None, completion_column: str | 
 
 
 def conversation(row: Row, prompt_column: str | None = None, completion_column: str | None = None) -> Chat:
-    """A row to fine-tune on."""
+    """Read a row as a chat to fine-tune on."""
     if isinstance(row.value, list):
         return Chat(messages_of(row.value, row), listed=True, row=row)
     if isinstance(row.value, str):
@@ -321,7 +321,7 @@ def conversation(row: Row, prompt_column: str | None = None, completion_column: 
 
 
 def prompt(row: Row, prompt_column: str | None = None) -> Chat:
-    """A row to sample from. A conversation's final answer is left out, and a prompt's is continued."""
+    """Read a row as a chat to sample from. A conversation's final answer is left out, and a prompt's is continued."""
     chat: Chat | None = None
     if isinstance(row.value, str):
         chat = Chat(turns(row.value, "user", row), plain=True, row=row)

@@ -26,7 +26,7 @@ _WORDS = 200  # from each end of a piece
 
 
 class Dropped(Exception):
-    """A chat cannot be trained, for this reason."""
+    """A chat cannot be trained on. The message gives the reason."""
 
 
 def _is_trained(message: Message) -> bool:
@@ -35,7 +35,7 @@ def _is_trained(message: Message) -> bool:
 
 
 def answers_of(chat: Chat) -> list[int]:
-    """The positions of the messages that are targets."""
+    """Return the positions of the messages that are targets."""
     first = max(chat.first_trained, 0 if chat.text else 1)
     answers = [index for index in range(first, len(chat.messages)) if _is_trained(chat.messages[index])]
     if not answers:
@@ -55,13 +55,13 @@ class Targets:
     max_length: int
 
     def branches(self, chat: Chat, answers: list[int]) -> list[Branch]:
-        """One branch, unless the template rewrites history; then a new one wherever it does."""
+        """Encode the chat as one branch, and start a new one wherever the template rewrites history."""
         if len(answers) >= _MANY_TURNS and (whole := self.in_one_pass(chat, answers)):
             return [whole]
         return self.turn_by_turn(chat, answers)
 
     def _turn(self, chat: Chat, messages: list[Message]) -> tuple[str, str]:
-        """The prompt of the last of these messages, and its answer up to the end-of-turn token."""
+        """Render the prompt for the last of these messages, and its answer up to the end-of-turn token."""
         prompt, answer = self.renderer.turn(chat, messages)
         if self.end_of_turn in answer:
             return prompt, answer[: answer.rindex(self.end_of_turn)] + self.end_of_turn
@@ -72,12 +72,12 @@ class Targets:
     def _check(self, chat: Chat, message: Message, answer: str) -> None:
         if "tool_calls" in message and not shows_calls(message, answer):
             raise chat.row.error("has tool calls, which this chat template leaves out; try --chat-template chatml")
-        thought, content = self.renderer.split_reasoning(message | {"content": own_text(message)})
+        reasoning, content = self.renderer.split_reasoning(message | {"content": own_text(message)})
         if not shows(content.lstrip().removeprefix(THINK.opener), answer):  # the prompt may have the opener
             if "tool_calls" not in message:
                 raise Dropped("the chat template leaves out the answer")
             note_lost(chat, "the text beside a tool call")
-        check_reasoning(chat, thought, ahead_of(content, answer))
+        check_reasoning(chat, reasoning, ahead_of(content, answer))
         check_name(chat, message, answer)
 
     def turn_by_turn(self, chat: Chat, answers: list[int]) -> list[Branch]:
@@ -100,7 +100,7 @@ class Targets:
         return branches
 
     def in_one_pass(self, chat: Chat, answers: list[int]) -> Branch | None:
-        """The same in linear time, or None if the template rewrites history.
+        """Do what `turn_by_turn` does in linear time, or return None if the template rewrites history.
 
         Each turn is rendered after only the chat's opening and the answer before it. The pieces must then add up to
         the last turn's real prompt, as text and as ids.
@@ -126,7 +126,7 @@ class Targets:
         return whole
 
     def _joined(self, texts: list[str]) -> Branch:
-        """Every second text is a target."""
+        """Encode alternating prompts and answers as one branch, with the answers as targets."""
         ids: list[int] = []
         is_target: list[bool] = []
         for number, (before, text) in enumerate(itertools.pairwise(["", *texts])):
@@ -139,7 +139,7 @@ class Targets:
 
 
 def shows(piece: str, text: str) -> bool:
-    """A template may trim a piece, or quote it as JSON, so it is enough that its words are there."""
+    """Return whether the text has the piece's words. That is enough, since a template may trim it or quote it."""
     if piece.strip() in text:
         return True
     words = re.findall(r"\w+", piece)
@@ -147,7 +147,7 @@ def shows(piece: str, text: str) -> bool:
 
 
 def _leaves(value: Any) -> Iterator[str]:
-    """Without true, false and null, which every template spells in its own way."""
+    """Yield a JSON value's keys and scalars, except true, false and null, which templates spell differently."""
     if isinstance(value, dict):
         yield from _leaves([*value, *value.values()])
     elif isinstance(value, list):
@@ -168,8 +168,8 @@ def note_lost(chat: Chat, piece: str) -> None:
     chat.row.note(f"in which the chat template leaves out {piece}")
 
 
-def check_reasoning(chat: Chat, thought: str, text: str) -> None:
-    if not shows(thought, text):
+def check_reasoning(chat: Chat, reasoning: str, text: str) -> None:
+    if not shows(reasoning, text):
         note_lost(chat, "the reasoning, which is lost")
 
 
@@ -179,7 +179,7 @@ def check_name(chat: Chat, message: Message, text: str) -> None:
 
 
 def check_prompt(chat: Chat, messages: list[Message], prompt: str, renderer: Renderer) -> None:
-    """Earlier reasoning does not count: templates drop it on purpose, as they do at inference."""
+    """Note what the template leaves out of the prompt, except earlier reasoning, which it drops at inference too."""
     texts = [renderer.split_reasoning(m)[1] if m["role"] == "assistant" else m["content"] for m in messages]
     said = "\n".join(texts)
     for message, text in zip(messages, texts):

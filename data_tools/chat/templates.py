@@ -12,7 +12,7 @@ from onepan.weights import vocab
 
 
 def template_of(header: str, ending: str, opening: str) -> str:
-    """A chat template with tool calls, from what stands before and after a message and what opens an answer."""
+    """Build a chat template with tool calls from a message's header and ending, and the text that opens an answer."""
     return (
         "{% if tools %}{% set messages = [{'role': 'system', 'content': 'Tools: ' ~ (tools | tojson)}] + messages %}"
         "{% endif %}{% for m in messages %}" + header + "{{ m.content }}{% for call in m.tool_calls or [] %}"
@@ -29,14 +29,14 @@ MARKER = re.compile(r"<\|[\w-]+\|>|<(?:start|end)_of_turn>")
 
 
 def options_of(text: str | None) -> dict[str, Any]:
-    """What --chat-template-kwargs says."""
+    """Parse --chat-template-kwargs."""
     options = decoded(text) if text else {}
     require(isinstance(options, dict), """--chat-template-kwargs takes a JSON object: '{"enable_thinking": false}'""")
     return dict(options)
 
 
 def set_template(source: Source, choice: str | None) -> None:
-    """Apply --chat-template: chatml, plain, none, a Jinja file, or a model to borrow from. Adds missing markers."""
+    """Apply --chat-template (chatml, plain, none, a Jinja file or a model to borrow from), adding missing markers."""
     if choice is None:
         return
     tokenizer = source.tokenizer

@@ -30,7 +30,7 @@ def as_text(marker: str) -> str:
 
 
 def _continued(encode: Callable[[str], list[int]], text: str) -> list[int]:
-    """The ids of a text that is not at the start, where some tokenizers would put a space before it."""
+    """Encode text as a continuation, without the space that some tokenizers put before the start of a text."""
     for anchor in _ANCHORS:
         before, both = encode(anchor), encode(anchor + text)
         if both[: len(before)] == before:
@@ -39,7 +39,7 @@ def _continued(encode: Callable[[str], list[int]], text: str) -> list[int]:
 
 
 class Tokens:
-    """`markers` are the special tokens, and the other added ones that the template writes."""
+    """Tokenizes rendered text. `markers` are the special tokens, and other added tokens that the template writes."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str) -> None:
         self._tokenizer = tokenizer
@@ -54,7 +54,7 @@ class Tokens:
         self._tail_ids = lru_cache(64)(self.ids)
 
     def _copy(self) -> Tokenizer:
-        """The tokenizer's own keeps the truncation of whoever called it last."""
+        """Copy the backend without truncation or padding, since the original keeps its last caller's settings."""
         backend = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
         backend.no_truncation()
         backend.no_padding()
@@ -79,7 +79,7 @@ class Tokens:
         return backend
 
     def escaped(self, value: Any, found: set[str]) -> Any:
-        """The value with the markers in its strings escaped, and added to `found`. Think and tool tags stay."""
+        """Escape the markers in the value's strings, and add them to `found`. Think and tool tags stay as they are."""
         if isinstance(value, str) and (markers := self._escapable.findall(value)):
             found.update(markers)
             return self._escapable.sub(lambda match: as_text(match[0]), value)
@@ -88,7 +88,7 @@ class Tokens:
         return [self.escaped(inner, found) for inner in value] if isinstance(value, list) else value
 
     def _spelled(self, piece: str, ids_in_place: list[int]) -> list[int]:
-        """The ids of what stands between two markers."""
+        """Encode the text between two markers, spelling out any escaped marker in it as ordinary tokens."""
         if ESCAPE not in piece:
             return ids_in_place
 
@@ -120,7 +120,7 @@ class Tokens:
         return both[len(tail_ids) :] if both[: len(tail_ids)] == tail_ids else _continued(self.ids, text)
 
     def after(self, before: str, text: str, most: int) -> list[int]:
-        """The ids that follow those of `before`, none of which they merge with. It may stop anywhere beyond `most`."""
+        """Encode text that follows `before`, with no merge across the join. The ids may stop anywhere past `most`."""
         size = CHARACTERS_PER_TOKEN * (most + _TAIL)
         while len(ids := self._following(before, text[:size])) < most + _TAIL and size < len(text):
             size *= 4

@@ -7,7 +7,7 @@ from data_tools.rows.row import Row
 
 
 def _without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
-    """A table gives every object the keys of all others in its column, with null for those that it lacks."""
+    """Drop null values: a table gives each object all the keys in its column, with null for those that it lacks."""
     if isinstance(value, dict):
         return {name: _without_nulls(v, keep) for name, v in value.items() if v is not None or name in keep}
     return [_without_nulls(inner, keep) for inner in value] if isinstance(value, list) else value
@@ -31,14 +31,14 @@ def _schema(tool: Any, row: Row) -> dict[str, Any] | None:
 
 
 def schemas_of(value: Any, row: Row) -> list[Any] | None:
-    """None if the value is no list of schemas."""
+    """Convert a cell to a list of tool schemas, or return None if it holds something else."""
     found = decoded(value)
     schemas = [_schema(decoded(tool), row) for tool in (found if isinstance(found, list) else [found])]
     return None if None in schemas else schemas
 
 
 def _declared(name: str, tools: list[Any] | None) -> dict[str, Any] | None:
-    """The parameters of the tool with that name."""
+    """Return the parameters of the tool with that name."""
     for function in (tool.get("function") for tool in tools or ()):
         if isinstance(function, dict) and function.get("name") == name and isinstance(function.get("parameters"), dict):
             return function["parameters"].get("properties")

@@ -1,4 +1,4 @@
-"""A tokenizer that remembers the ids of words. Most of its time otherwise goes to finding where they end.
+"""A tokenizer that caches the ids of words. Most of its time otherwise goes to finding where they end.
 
 A text is cut only between two characters that stand side by side in no token, so the ids are the tokenizer's own.
 """
@@ -18,20 +18,20 @@ _LONGEST_WORD = 100  # characters
 
 
 def ids_of(backend: Tokenizer, text: str) -> list[int]:
-    """Without special tokens around them."""
+    """Encode text without adding special tokens."""
     return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
 
 def _edges_of_numbers(tokens: str) -> re.Pattern[str]:
-    """Sums such as 12*3=36 seldom come twice, but their numbers and signs do."""
+    """Build a regex that splits numbers from punctuation: 12*3=36 seldom recurs, but its numbers and signs do."""
     joined_before = re.findall("(?=(.)[0-9])", tokens)
     joined_after = re.findall("(?<=[0-9])(.)", tokens)
     before, after = (re.escape("".join(set(string.punctuation) - {*used})) for used in (joined_before, joined_after))
     return re.compile(f"(?<=[{before}])(?=[0-9])|(?<=[0-9])(?=[{after}])" if before and after else "(?!)")
 
 
-class _Known(dict[str, bytes]):
-    """Quicker than functools' caches, whose bookkeeping would cost as much as the lookup."""
+class _WordCache(dict[str, bytes]):
+    """A cache of encoded words. It is faster than functools', whose bookkeeping costs as much as the lookup."""
 
     def __init__(self, encode: Callable[[str], bytes]) -> None:
         self._encode = encode
@@ -48,8 +48,8 @@ class _Known(dict[str, bytes]):
 class Words:
     def __init__(self, backend: Tokenizer) -> None:
         self._backend = backend
-        self._pieces = _Known(lambda piece: array("i", ids_of(backend, piece)).tobytes())
-        self._words = _Known(lambda word: self._by_pieces(" " + word))
+        self._pieces = _WordCache(lambda piece: array("i", ids_of(backend, piece)).tobytes())
+        self._words = _WordCache(lambda word: self._by_pieces(" " + word))
         tokens = "\n".join(backend.get_vocab())
         self._edges = _edges_of_numbers(tokens)
         strips = any(token.rstrip or token.single_word for token in backend.get_added_tokens_decoder().values())

@@ -1,4 +1,4 @@
-"""Is this answer right? Maths goes through math-verify, with a bound on time."""
+"""Checking whether an answer is right. Maths goes through math-verify, with a time limit."""
 
 import logging
 import re
@@ -22,7 +22,7 @@ class _Value(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _value(written: str) -> _Value:
-    """A time-out passes through as a BaseException, and so is not remembered."""
+    """Parse an answer into its value and unit. A timeout passes through as a BaseException, so it is not cached."""
     from math_verify import LatexExtractionConfig, parse
 
     text, unit = notation.split(written)
@@ -36,13 +36,13 @@ def _value(written: str) -> _Value:
 
 
 def _decimal_places(answer: str, given: str) -> int:
-    """How many must agree: six, or as many as both wrote. Past twelve, a float holds noise."""
+    """Return how many decimals must agree: six, or as many as both wrote, up to the twelve that a float keeps."""
     written = [max(map(len, re.findall(r"\.(\d+)", text)), default=0) for text in (answer, given)]
     return max(6, min(*written, 12))
 
 
 def _tiny_and_apart(answer: Any, given: Any) -> bool:
-    """math-verify takes any two numbers that are close enough to zero for equal, such as 2^-99 and 2^-100."""
+    """Return whether two numbers are tiny but different, such as 2^-99 and 2^-100, which math-verify calls equal."""
     with suppress(AttributeError, TypeError, OverflowError):  # no number, or too large to work out
         one, other = answer.evalf(), given.evalf()
         larger = max(abs(one), abs(other))
@@ -70,14 +70,14 @@ def _spelling(text: str) -> str:
 
 
 def is_exact(completion: str, answer: str) -> bool:
-    """The same text, but for white space and italics."""
+    """Return whether the final answer is the same text, apart from white space and italics."""
     given = final(completion)
     is_same = given.split() in (answer.split(), f"*{answer}*".split())
     return is_same and not (given and results.takes_back(given, reply(completion).rpartition(given)[2][:TAIL]))
 
 
 def is_right(completion: str, answer: str) -> bool:
-    """The same value. This has no bound on time, which `grade` adds."""
+    """Return whether the final answer has the same value. This has no time limit; `grade` adds one."""
     statement, expected = results.stated(reply(completion)), results.expected(answer)
     if is_exact(completion, answer) or (
         statement and statement.text and _spelling(statement.text) == _spelling(expected)
@@ -88,13 +88,13 @@ def is_right(completion: str, answer: str) -> bool:
 
 
 def is_parsable(completion: str) -> bool:
-    """Whether it states one number, expression or option, or boxes one answer."""
+    """Return whether the completion states one number, expression or option, or boxes one answer."""
     statement = results.stated(reply(completion))
     return bool(statement and re.search(r"\w", statement.value))
 
 
 def grade(check: Callable[[str, Any], bool], completion: str, answers: Sequence[str]) -> bool | None:
-    """Whether the completion passes the check against any of the answers; None if the time runs out."""
+    """Return whether the completion passes the check against any of the answers, or None if time runs out."""
     if check is not is_right:
         return any(check(completion, answer) for answer in answers)
     from math_verify.errors import TimeoutException

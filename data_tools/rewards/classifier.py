@@ -18,7 +18,7 @@ from onepan.tree.example import Example
 
 
 class Classifier:
-    """It reads a conversation with its own tokenizer and template. Under fsdp and zero3 it is sharded."""
+    """Scores conversations with a reward model's own tokenizer and template. Under fsdp and zero3 it is sharded."""
 
     def __init__(self, folder: str, cfg: Any) -> None:
         self._cfg, self.source = cfg, Source(folder, cfg.trust_remote_code, flag="--reward")
@@ -38,7 +38,7 @@ class Classifier:
         return Engine(model, cfg if isinstance(cfg, EngineFlags) else EngineFlags(dtype=cfg.dtype))
 
     def __call__(self, chats: Sequence[Chat]) -> list[float]:
-        """All ranks pass all, and get all. A conversation that is longer than the model's context gets NaN."""
+        """Score the chats, with NaN for any beyond the model's context. Every rank passes all and gets all scores."""
         engine, mine = self._engine, dict[int, float]()
         encoded = dict(enumerate(map(self._encoder.whole, chats)))
         fitting = {n: ids for n, ids in encoded.items() if len(ids) <= (self.source.context or len(ids))}

@@ -16,7 +16,7 @@ class Turn(NamedTuple):
 
 @dataclass(eq=False)
 class Episode:
-    """It can stand for a Sample: `ids`, `logp` and `entropy` cover what the model wrote, in all turns."""
+    """One rollout. It can replace a Sample: `ids`, `logp` and `entropy` cover what the model wrote in all turns."""
 
     version: int = 0  # the updates that the weights had had when it began
     turns: list[Turn] = field(default_factory=list)
@@ -30,7 +30,7 @@ class Episode:
     environment: Any = None  # only on the rank that made it
     rank: int | None = None  # that one
     environment_reward: float | None = None
-    marks: Any = None  # from Rewards, which scores an episode once
+    score: Any = None  # from Rewards, which scores an episode once
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"environment": None}
@@ -53,5 +53,5 @@ class Episode:
         return [(turn.prompt, turn.sample.ids) for turn in self.turns]
 
     def text(self, tokenizer: PreTrainedTokenizerBase) -> str:
-        """The answer: the last turn, unless that calls a tool."""
+        """Return the answer: the last turn's text, or "" if that turn calls a tool."""
         return self.turns[-1].sample.text(tokenizer) if self.has_answer else ""

@@ -52,8 +52,8 @@ class Scores(NamedTuple):
 
 
 @dataclass
-class Marks:
-    """What the functions have said of one episode."""
+class EpisodeScore:
+    """One episode's scores, and what the reward functions logged about it."""
 
     parts: dict[str, float] = field(default_factory=dict)  # by spec
     columns: dict[str, Any] = field(default_factory=dict)  # from log_extra
@@ -68,7 +68,7 @@ def _as_episode(problem: Problem, sample: Sample | Episode) -> Episode:
 
 
 class Rewards:
-    """The weighted sum of the functions in `specs`. They get these `columns` of a row, and `steps` as the run's."""
+    """The weighted sum of the functions in `specs`. They get these `columns` of a row, and `steps` as max_steps."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class Rewards:
 
     @classmethod
     def of(cls, cfg: Any, toolbox: Any, columns: Sequence[str], steps: int = 0) -> Self:
-        """As the AgentFlags say. An environment's get_reward() is added with weight 1, unless --reward names it."""
+        """Build the rewards from AgentFlags. An environment's get_reward() gets weight 1, unless --reward names it."""
         specs, weights = list(cfg.reward), list(cfg.reward_weights)
         require(len(weights) in (0, len(specs)), f"--reward-weights needs {len(specs)} numbers, one for each --reward")
         require(
@@ -108,7 +108,7 @@ class Rewards:
         return cls(specs, weights, columns, toolbox.encoder.tokenizer, steps, cfg)
 
     def fingerprint(self) -> str:
-        """For a resume to compare. A function or an environment counts by its name, so that it can be mended."""
+        """Identify the rewards for a resume. A function or environment counts by name only, so it can be fixed."""
         models = [model.source.fingerprint() for model in self._models.values()]
         environment = self._cfg and self._cfg.environment
         return " ".join([*self.names, *models, *([environment.rpartition(":")[2]] if environment else [])])
@@ -127,19 +127,19 @@ class Rewards:
         return reasoning.opening(self.tokenizer, episode.turns[-1].prompt) + episode.text(self.tokenizer)
 
     def _arguments(
-        self, problems: Sequence[Problem], episodes: Sequence[Episode], marks: Sequence[Marks], step: int
+        self, problems: Sequence[Problem], episodes: Sequence[Episode], scores: Sequence[EpisodeScore], step: int
     ) -> dict[str, Any]:
-        """What TRL gives a reward function."""
+        """Build the keyword arguments that TRL gives a reward function."""
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
-            for mark, value in zip(marks, values):
+            for score, value in zip(scores, values):
                 name = f"extra/{column}" if _OUR_COLUMNS.fullmatch(str(column)) else column
-                mark.columns[name] = value if isinstance(value, str | int | float | None) else str(value)
+                score.columns[name] = value if isinstance(value, str | int | float | None) else str(value)
 
         def log_metric(name: str, value: float) -> None:
             is_ours = _OUR_METRICS.fullmatch(str(name)) or (name == "parse_rate" and "math" in self.specs)
-            for mark in marks:
-                mark.metrics.append((f"metric/{name}" if is_ours else str(name), float(value)))
+            for score in scores:
+                score.metrics.append((f"metric/{name}" if is_ours else str(name), float(value)))
 
         given: dict[str, Any] = {n: [p.columns.get(n) for p in problems] for n in self.columns if n != "prompt"}
         given["prompts"] = [episode.asked or problem.prompt for problem, episode in zip(problems, episodes)]
@@ -153,39 +153,39 @@ class Rewards:
     def _failure(
         self, spec: str, error: BaseException, problems: Sequence[Problem], episodes: Sequence[Episode], step: int
     ) -> UserCodeError:
-        """With the first sample on which the function fails in the same way by itself."""
+        """Build the error for a failed function, with the first sample on which it fails in the same way alone."""
         if isinstance(error, TimeIsUp):
             return UserCodeError(f"the reward {spec} took longer than --reward-timeout, {self._caller.timeout:g} s")
         deadline = time.monotonic() + SEARCH_SECONDS
         for problem, episode in zip(problems, episodes):
             if time.monotonic() > deadline:
                 break
-            alone = self._arguments([problem], [episode], [Marks()], step)
+            alone = self._arguments([problem], [episode], [EpisodeScore()], step)
             again = self._caller.once({spec: self.functions[spec]}, alone)[spec]
             if type(again) is type(error):
                 shown = json.dumps({"prompt": alone["prompts"][0], "completion": alone["completions"][0]}, default=str)
                 return user_code.raised(f"the reward {spec}", error, f"The sample, of {problem.where}: {shown}\n")
         return user_code.raised(f"the reward {spec}", error, "No sample was found that gives this error by itself.\n")
 
-    def _mark(self, problems: Sequence[Problem], episodes: Sequence[Episode], step: int) -> list[Marks]:
-        marks = [Marks() for _ in episodes]
-        for problem, episode, mark in zip(problems, episodes, marks):
+    def _score(self, problems: Sequence[Problem], episodes: Sequence[Episode], step: int) -> list[EpisodeScore]:
+        scores = [EpisodeScore() for _ in episodes]
+        for problem, episode, score in zip(problems, episodes, scores):
             text = self._whole_answer(episode)
             for spec in BUILT_IN.keys() & self.specs:
                 passed = checking.grade(BUILT_IN[spec], text, problem.answers if spec in NEED_ANSWERS else [""])
-                mark.parts[spec] = math.nan if passed is None else passed
-                mark.left_out += "grading_timeouts" * (passed is None)
-            mark.parts[ENVIRONMENT] = math.nan if episode.environment_reward is None else episode.environment_reward
+                score.parts[spec] = math.nan if passed is None else passed
+                score.left_out += "grading_timeouts" * (passed is None)
+            score.parts[ENVIRONMENT] = math.nan if episode.environment_reward is None else episode.environment_reward
             if "math" in self.specs:
-                mark.metrics.append(("parse_rate", mark.parts["math"] == 1 or checking.is_parsable(text)))
+                score.metrics.append(("parse_rate", score.parts["math"] == 1 or checking.is_parsable(text)))
         if episodes and self.functions:
-            outcomes = self._caller.call(self.functions, self._arguments(problems, episodes, marks, step))
+            outcomes = self._caller.call(self.functions, self._arguments(problems, episodes, scores, step))
             for spec, outcome in outcomes.items():
                 if isinstance(outcome, BaseException):
                     raise self._failure(spec, outcome, problems, episodes, step)
-                for mark, value in zip(marks, checked(spec, outcome, len(episodes))):
-                    mark.parts[spec] = value
-        return marks
+                for score, value in zip(scores, checked(spec, outcome, len(episodes))):
+                    score.parts[spec] = value
+        return scores
 
     def _conversation(self, problem: Problem, episode: Episode) -> Chat:
         chat = chat_of(problem, self._cfg.prompt_column, self._cfg.system_prompt)
@@ -197,37 +197,37 @@ class Rewards:
             return replace(chat, messages=[*asked, {"role": "assistant", "content": answer}])
         return replace(chat, messages=[*asked, last, {"role": "assistant", "content": self._whole_answer(episode)}])
 
-    def _mark_on_ranks(self, problems: Sequence[Problem], episodes: Sequence[Episode], step: int) -> None:
-        """Each rank takes its share, or the episodes whose environments it has."""
+    def _score_on_ranks(self, problems: Sequence[Problem], episodes: Sequence[Episode], step: int) -> None:
+        """Score the episodes across ranks. Each takes its share, or the episodes whose environments it holds."""
         world = join()
         mine = list(range(len(episodes))[world.share(len(episodes))])
         if episodes[0].rank is not None:
             mine = [n for n, episode in enumerate(episodes) if episode.rank == world.rank]
-        mark = partial(self._mark, [problems[n] for n in mine], [episodes[n] for n in mine], step)
-        for share in world.each(lambda: dict(zip(mine, mark()))):
-            for n, marks in share.items():
-                episodes[n].marks = marks
+        score_mine = partial(self._score, [problems[n] for n in mine], [episodes[n] for n in mine], step)
+        for share in world.each(lambda: dict(zip(mine, score_mine()))):
+            for n, score in share.items():
+                episodes[n].score = score
         for spec, model in self._models.items():
             for episode, value in zip(episodes, model(list(map(self._conversation, problems, episodes)))):
-                episode.marks.parts[spec] = value
-                episode.marks.left_out = "too_long_to_score" if math.isnan(value) else episode.marks.left_out
+                episode.score.parts[spec] = value
+                episode.score.left_out = "too_long_to_score" if math.isnan(value) else episode.score.left_out
 
     def _record(self, problem: Problem, episode: Episode) -> dict[str, Any]:
         record: dict[str, Any] = {"prompt": episode.asked or problem.prompt, "completion": episode.text(self.tokenizer)}
         record |= {"messages": episode.messages} if episode.messages else {}
         record |= {"row": problem.where, "answer": problem.answer}
-        return record | {"cut_off": not episode.finished, "version": episode.version, **episode.marks.columns}
+        return record | {"cut_off": not episode.finished, "version": episode.version, **episode.score.columns}
 
     def __call__(self, problems: Sequence[Problem], samples: Sequence[Sample | Episode], step: int = 0) -> Scores:
-        """All ranks pass all, and get all. `problems[n]` is the prompt of `samples[n]`. An Episode is scored once."""
+        """Score each sample against the problem at its index; an Episode only once. Every rank passes and gets all."""
         started = time.monotonic()
         episodes = list(map(_as_episode, problems, samples))
-        if new := [n for n, episode in enumerate(episodes) if episode.marks is None]:
-            self._mark_on_ranks([problems[n] for n in new], [episodes[n] for n in new], step)
+        if new := [n for n, episode in enumerate(episodes) if episode.score is None]:
+            self._score_on_ranks([problems[n] for n in new], [episodes[n] for n in new], step)
         self.seconds += time.monotonic() - started
 
-        parts = np.array([[episode.marks.parts[spec] for spec in self.specs] for episode in episodes], float)
-        left_out = [episode.marks.left_out for episode in episodes]
+        parts = np.array([[episode.score.parts[spec] for spec in self.specs] for episode in episodes], float)
+        left_out = [episode.score.left_out for episode in episodes]
         applies = ~np.isnan(parts) & np.array([[not cause] for cause in left_out])
         total = np.where(applies.any(1), np.nansum(parts * self.weights, axis=1), np.nan)
         records = list(map(self._record, problems, episodes))
@@ -240,6 +240,6 @@ class Rewards:
         causes = ["grading_timeouts"] * ("math" in self.specs) + ["too_long_to_score"] * bool(self._models)
         metrics |= {cause: left_out.count(cause) for cause in causes}
         logged = defaultdict(list)
-        for name, value in (metric for episode in episodes for metric in episode.marks.metrics):
+        for name, value in (metric for episode in episodes for metric in episode.score.metrics):
             logged[name].append(value)
         return Scores(total, records, metrics | {name: float(np.mean(values)) for name, values in logged.items()})

@@ -54,7 +54,7 @@ _VALUE_AND_WORDS = re.compile(
 
 
 def plain(text: str) -> str:
-    """A bare answer without delimiters, fonts, spacing and the full stop."""
+    """Strip an answer of delimiters, fonts, spacing and the full stop."""
     text = _DECORATION.sub("", re.sub(r"(?<=\d)(?:,\\!|\{,\})\s*(?=\d{3})", ",", text))  # 48,\! 213
     text = _SPACE.sub(" ", text)
     text = _FONT.sub(r" \1", text)
@@ -66,7 +66,7 @@ def plain(text: str) -> str:
 
 
 def ends_in_text(text: str) -> bool:
-    """As 5 \\text{ N} does, where N is no variable."""
+    """Return whether the answer ends in a text font, as 5 \\text{ N} does, where N is not a variable."""
     return bool(re.search(_FONT.pattern + r"\W*$", text))
 
 
@@ -76,7 +76,7 @@ def _in_digits(found: re.Match[str]) -> str:
 
 
 def written_out(text: str) -> str:
-    """3.2e8 and 3.2 \\times 10^8 as 320000000."""
+    """Write out scientific notation: 3.2e8 and 3.2 \\times 10^8 become 320000000."""
     return _TIMES_TEN.sub(_in_digits, _E_NOTATION.sub(_in_digits, text))
 
 
@@ -85,7 +85,7 @@ def _numbers(text: str) -> list[str]:
 
 
 def verdict(answer: str, given: str) -> bool | None:
-    """Whether two plain answers are equal, where that is not a matter of arithmetic. Otherwise None."""
+    """Compare two plain answers that need no arithmetic, such as words, codes or dates. Return None for others."""
     words = [text.strip("()\"' ") for text in (answer, given)]
     if all(map(_WORDS.fullmatch, words)) and not all(map(_PRODUCT.fullmatch, words)):
         return words[0].replace(" ", "").casefold() == words[1].replace(" ", "").casefold()
@@ -109,7 +109,7 @@ def _unit(word: str) -> str | None:
 
 
 def split(written: str) -> tuple[str, str]:
-    """A plain value and its unit, which may be empty. 5m is a length, but 1 + 5m and 5m^4 are algebra."""
+    """Split an answer into a plain value and its unit, if any. 5m is a length, but 1 + 5m and 5m^4 are algebra."""
     text = _SCALED.sub(_in_digits, plain(written))
     found = _VALUE_AND_WORDS.fullmatch(text)
     if not found:
@@ -126,6 +126,6 @@ def split(written: str) -> tuple[str, str]:
 
 
 def differ(one: str, other: str) -> bool:
-    """Whether both texts name units, and not the same ones."""
+    """Return whether both texts name units, and not the same ones."""
     first, second = ({_unit(word) for word in _words(text)} - {None} for text in (one, other))
     return bool(first and second) and first != second

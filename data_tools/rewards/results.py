@@ -55,7 +55,7 @@ class Statement(NamedTuple):
 
 
 def _box(text: str, start: int) -> tuple[str, int]:
-    """The content of the box that opens before `start`, and where it ends. One that never closes is empty."""
+    """Return the content of the box that opens before `start`, and its end. A box that never closes is empty."""
     depth = 1
     for brace in _BRACE.finditer(text, start, start + TAIL):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
@@ -65,7 +65,7 @@ def _box(text: str, start: int) -> tuple[str, int]:
 
 
 def _last_boxes(text: str) -> tuple[Statement, int] | None:
-    """Those of one sentence are one answer, a list. Also gives where they end."""
+    """Return the last sentence's boxes as one answer, which is a list if there are several, and where they end."""
     contents: list[str] = []
     end = 0
     for opener in _BOX.finditer(text):
@@ -81,21 +81,21 @@ def _last_boxes(text: str) -> tuple[Statement, int] | None:
 
 
 def _is_maths(text: str) -> bool:
-    """Whether the text is one answer as a whole, as 2xy + 1 and 5 km are, and not words around one."""
+    """Return whether the whole text is one answer, as 2xy + 1 and 5 km are, and not words around one."""
     value = notation.split(text)[0]
     is_words = re.fullmatch(r"[^\W\d_]{2,}|[A-Za-z ]*[a-z]{2}", value) and not re.fullmatch("[w-z]+", value)
     return bool(value) and not is_words and not _WORD.search(_COMMAND.sub("+", value))
 
 
 def _values(sentence: str) -> list[str]:
-    """The numbers and expressions in a sentence. One with a sum has the sum's result."""
+    """List the numbers and expressions in a sentence. If it has an equation, list only the last result."""
     values = list(_VALUE.finditer(sentence))
     results = [value for value in values if "=" in sentence[max(0, value.start() - 2) : value.end()]]
     return [re.sub(r"(?<=\d)-[a-z]{3,}.*|[,;!]$", "", value[0]) for value in results[-1:] or values]  # an 18-mile trip
 
 
 def _statement(text: str) -> Statement | None:
-    """None if it hedges."""
+    """Read the text as a stated answer, or return None if it hedges."""
     text = text.strip()
     if _OPTION.fullmatch(notation.plain(text)):
         return Statement(text, text)
@@ -107,7 +107,7 @@ def _statement(text: str) -> Statement | None:
 
 
 def _after_label(text: str) -> tuple[Statement | None, str]:
-    """What a label states, and the rest of the reply."""
+    """Return the answer that follows a label, and the rest of the reply."""
     text = text.strip()
     display = DISPLAY.match(text)
     end = display.end() if display else next((end.start() for end in _SENTENCE_END.finditer(text)), len(text))
@@ -115,7 +115,7 @@ def _after_label(text: str) -> tuple[Statement | None, str]:
 
 
 def _at_the_end(text: str) -> tuple[Statement | None, str]:
-    """What the last sentence with a value states, and any closing remarks after it."""
+    """Return the answer in the last sentence that has a value, and any closing remarks after it."""
     text = text.rstrip(". \n")
     blocks = [found[0] for found in DISPLAY.finditer(text) if found.end() == len(text)]
     blocks += [line for line in text.splitlines()[-1:] if re.fullmatch(r"[A-J]\. [^.]+", line)]
@@ -126,7 +126,7 @@ def _at_the_end(text: str) -> tuple[Statement | None, str]:
 
 
 def takes_back(value: str, rest: str) -> bool:
-    """Whether what follows a stated value withdraws it, or offers another beside it."""
+    """Return whether the text after a stated value withdraws it, or offers another beside it."""
     own = set(map(notation.plain, readings(value)))
     for sentence in _SENTENCE_END.split(rest):
         others = [notation.plain(readings(one)[-1]) for one in _values(sentence) or _LETTER.findall(sentence)]
@@ -136,7 +136,7 @@ def takes_back(value: str, rest: str) -> bool:
 
 
 def stated(reply: str) -> Statement | None:
-    """None if the reply hedges, or takes its answer back."""
+    """Find the reply's final answer, or return None if the reply hedges or takes it back."""
     statement, end = _last_boxes(reply) or (None, 0)
     rest = reply[end:][-TAIL:]
     if labels := list(_LABEL.finditer(rest)):
@@ -155,13 +155,13 @@ def stated(reply: str) -> Statement | None:
 
 
 def expected(answer: str) -> str:
-    """A row's answer. Of a worked solution only what its boxes hold, or what follows its label, is taken."""
+    """Extract a row's reference answer. From a worked solution, take only its boxes or what follows its label."""
     boxes = [_box(answer + "}", opener.end())[0] for opener in _BOX.finditer(answer)]
     return ", ".join(dict.fromkeys(boxes)) or _LABEL.split(answer)[-1].strip()
 
 
 def readings(value: str) -> list[str]:
-    """An option such as "(B) 12" stands for its letter and for its value, and 3 + 4 = 7 for its result."""
+    """List the ways to read an answer: "(B) 12" stands for its letter and its value, and 3 + 4 = 7 for its result."""
     option = _OPTION.fullmatch(notation.plain(value))
     if option:
         return list(option.groups())

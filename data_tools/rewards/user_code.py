@@ -28,7 +28,7 @@ PAUSE = 1.0  # seconds before the first retry; it doubles with each
 
 
 def raised(what: str, error: BaseException, details: str = "") -> UserCodeError:
-    """The traceback and the details travel with the message to the rank that prints."""
+    """Wrap an error from user code. Its traceback and the details travel with it to the rank that prints."""
     problem = f"raised {type(error).__name__}: {first_line(error)}"
     if isinstance(error, SystemExit):
         problem = f"called exit({'' if error.code is None else repr(error.code)})"
@@ -41,7 +41,7 @@ def raised(what: str, error: BaseException, details: str = "") -> UserCodeError:
 
 
 def _module(file: Path) -> ModuleType:
-    """As `import` would give it from the file's folder: run once, and able to import its neighbours."""
+    """Import the file as `import` would from its folder: only once, and able to import its neighbours."""
     for module in list(sys.modules.values()):
         if isinstance(module, ModuleType) and vars(module).get("__file__") == str(file):
             return module
@@ -63,7 +63,7 @@ def _module(file: Path) -> ModuleType:
 
 
 def load(spec: str, flag: str, expected: str, kind: str = "function") -> Any:
-    """What FILE.py:NAME names. `expected` lists what the flag takes."""
+    """Load the object that FILE.py:NAME names. `expected` lists what the flag takes."""
     file, _, name = spec.rpartition(":")
     require(file.endswith(".py"), f"{flag} {spec}: expected {expected}")
     require(Path(file).is_file(), f"{flag} {spec}: there is no file {file}")
@@ -76,12 +76,12 @@ def load(spec: str, flag: str, expected: str, kind: str = "function") -> Any:
 
 
 class TimeIsUp(BaseException):
-    """No Exception, so that the function's own `except Exception` lets it pass."""
+    """A call has timed out. This is not an Exception, so the user's own `except Exception` lets it pass."""
 
 
 @contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
-    """The function stays on the main thread, and keeps SIGALRM: checkers such as math-verify need both."""
+    """Raise TimeIsUp after `seconds`, leaving the main thread and SIGALRM to checkers such as math-verify."""
     if not seconds:
         yield
         return
@@ -112,7 +112,7 @@ def _numbers(values: Any) -> list[float | None]:
 
 
 def checked(spec: str, numbers: list[float | None], count: int) -> list[float]:
-    """None, for a sample that the function does not apply to, becomes NaN."""
+    """Check a reward function's values. None, for a sample that the function does not apply to, becomes NaN."""
     if len(numbers) != count:
         raise UserCodeError(f"the reward {spec} returned {len(numbers)} values for {count} completions")
     if not all(n is None or math.isfinite(n) for n in numbers):
@@ -126,7 +126,7 @@ class Caller:
     retries: int = 0
 
     def _begin(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-        """The outcome, or a coroutine that has yet to run."""
+        """Call the function, and return its values, its error, or a coroutine that has yet to run."""
         try:
             wanted = inspect.signature(function).parameters
             takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in wanted.values())
@@ -157,7 +157,7 @@ class Caller:
         return dict(zip(functions, outcomes))
 
     def call(self, functions: Mapping[str, Callable[..., Any]], arguments: Mapping[str, Any]) -> dict[str, Outcome]:
-        """Each function's values, or what its last try raised. One that has called exit() is not tried again."""
+        """Return each function's values, or what its last try raised. A function that calls exit() is not retried."""
         outcomes = self.once(functions, arguments)
         for retry in range(self.retries):
             failed = {spec: error for spec, error in outcomes.items() if isinstance(error, Exception | TimeIsUp)}

@@ -18,7 +18,7 @@ _BATCH_ROWS = 16  # few, since a row may be long
 
 
 def _as_meant(value: Any, kind: pyarrow.DataType) -> Any:
-    """A 32-bit 0.1 as 0.1, and parsed JSON, in which `datasets` stores objects that differ in their keys."""
+    """Read a 32-bit 0.1 as 0.1, and parse the JSON in which `datasets` stores objects whose keys differ."""
     if isinstance(value, float) and kind != pyarrow.float64():
         return float(str(np.float32(value)))
     if isinstance(value, str) and isinstance(kind, pyarrow.JsonType):
@@ -70,7 +70,7 @@ def _hub_error(spec: str, error: Exception) -> UserError:
 
 
 def hub_dataset(spec: str, download: bool) -> Any:
-    """`name`, `name:split` or `name:config:split`. A slice such as train[:100] cannot be streamed."""
+    """Load `name`, `name:split` or `name:config:split`. A slice such as train[:100] cannot be streamed."""
     import datasets  # slow to import
 
     name, *parts = re.split(r":(?![^\[]*\])", spec)

@@ -16,7 +16,7 @@ _OTHER_PARTS = ("thinking", "reasoning", "tool_call", "tool_use", "tool_result",
 
 
 def decoded(value: Any) -> Any:
-    """A table's cell often holds its list or object as JSON text."""
+    """Parse a cell that holds a list or object as JSON text. Return any other value unchanged."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         with suppress(ValueError):
             found, end = json_rows.decode(value.strip())
@@ -25,7 +25,7 @@ def decoded(value: Any) -> Any:
 
 
 def _scalar_text(value: Any, row: Row) -> str:
-    """Of the types that only tables have."""
+    """Convert a type that only tables have, such as a decimal, a date or bytes, to text."""
     if isinstance(value, Decimal):
         digits = format(value, "f")
         return digits.rstrip("0").removesuffix(".") if "." in digits else digits  # the zeros are the column's
@@ -40,7 +40,7 @@ def _scalar_text(value: Any, row: Row) -> str:
 
 
 def json_ready(value: Any, row: Row) -> Any:
-    """The value as a JSON file would have held it."""
+    """Convert the value to what a JSON file would have held."""
     if isinstance(value, dict):
         return {name: json_ready(inner, row) for name, inner in value.items()}
     if isinstance(value, list | tuple):
@@ -73,7 +73,7 @@ def is_typed_text(value: Any) -> bool:
 
 
 def parts_of(value: Any) -> list[Any]:
-    """The parts of a content such as [{"type": "text", "text": ...}]; none for any other value."""
+    """Return the parts of content such as [{"type": "text", "text": ...}], or [] for any other value."""
     listed = value if isinstance(value, list) else [value]
     return listed if any(map(_is_part, listed)) else []
 
@@ -95,7 +95,7 @@ def _part_text(part: Any, row: Row) -> str:
 
 
 def text_of(value: Any, row: Row) -> str:
-    """A string, a number, a date, nothing, a list of text parts, or an object, which is written as JSON."""
+    """Convert a cell to text: a string, number, date, null, list of text parts, or object, which becomes JSON."""
     if isinstance(value, str):
         return row.check_text(value)
     if value is None or value != value:

@@ -1,4 +1,4 @@
-"""Rows from a table whose cells are parted by commas, semicolons, tabs or bars."""
+"""Rows from a table whose cells are separated by commas, semicolons, tabs or bars."""
 
 import csv
 import itertools
@@ -19,7 +19,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _find_header(start: list[str], delimiters: str, columns: Collection[str]) -> tuple[str, int]:
-    """The delimiter and the index of the line that name the most known columns, or else the most columns."""
+    """Find the delimiter and the index of the line that name the most known columns, or else the most columns."""
 
     def merit(candidate: tuple[str, int]) -> tuple[int, ...]:
         delimiter, index = candidate
@@ -50,7 +50,7 @@ def _record(header: list[str], cells: list[str], delimiter: str) -> dict[str, st
 
 
 def read(text: Text, columns: Collection[str]) -> Iterator[Row]:
-    """`columns` are names that the header may have."""
+    """Yield the table's rows. `columns` are names that the header may have."""
     csv.field_size_limit(MAX_ROW)
     path, lines = text.path, text.lines()
     start = list(itertools.islice(lines, 30)) or [""]
@@ -78,4 +78,4 @@ def read(text: Text, columns: Collection[str]) -> Iterator[Row]:
                 yield row
             line = index + 2 + reader.line_num
     except csv.Error as error:
-        raise UserError(f"{path}, line {line}: {error}; mend the table, or save it as JSONL") from None
+        raise UserError(f"{path}, line {line}: {error}; fix the table, or save it as JSONL") from None

@@ -17,23 +17,23 @@ PIECE = 2**14  # characters
 _CUTS = [re.compile(pattern, re.DOTALL) for pattern in (r".*\w(?= \w)", r".*\S(?=\n\S)", r".*\S(?=\s)")]
 
 
-class Shard(NamedTuple):
+class Piece(NamedTuple):
     text: str
     first: bool  # of its document
     last: bool
 
 
-def _pieces(chunks: Iterator[str]) -> Iterator[Shard]:
+def _pieces(chunks: Iterator[str]) -> Iterator[Piece]:
     """Cut a document between words, where no tokenizer's merges cross, so that a huge one takes little memory."""
     text, first = "", True
     for chunk in chunks:
         text += chunk
         while len(text) > PIECE:
             cut = next((match.end() for cut in _CUTS if (match := cut.match(text, 0, PIECE))), PIECE)
-            yield Shard(text[:cut], first, False)
+            yield Piece(text[:cut], first, False)
             text, first = text[cut:], False
     if text.strip() or not first:
-        yield Shard(text, first, True)
+        yield Piece(text, first, True)
 
 
 def _text(row: Row, columns: Sequence[str]) -> str:
@@ -48,7 +48,7 @@ def _text(row: Row, columns: Sequence[str]) -> str:
     return row.check_text(value)
 
 
-def _read_source(spec: str, columns: Sequence[str]) -> Iterator[Shard]:
+def _read_source(spec: str, columns: Sequence[str]) -> Iterator[Piece]:
     n_rows = 0
     remarks: Counter[str] = Counter()
     for item in rows.items([spec]):
@@ -70,7 +70,7 @@ def _read_source(spec: str, columns: Sequence[str]) -> Iterator[Shard]:
         say(f"{spec}: {n_rows:,} rows{counted(remarks)}")
 
 
-def read(specs: Sequence[str], column: str | None = None) -> Iterator[Shard]:
+def read(specs: Sequence[str], column: str | None = None) -> Iterator[Piece]:
     rows.items(specs)  # a wrong name fails before any reading
     for spec in specs:
         yield from _read_source(spec, (key(column),) if column else COLUMNS)

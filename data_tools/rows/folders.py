@@ -29,8 +29,8 @@ _RUN_FILE = re.compile(  # this matters only where --out is the data's own folde
 )
 
 
-def _why_barred(path: Path) -> str | None:
-    """For a file or a folder that a run, pack.py or a cache has written, and for a link that makes a loop."""
+def _why_skipped(path: Path) -> str | None:
+    """Return why to skip a path, if a run, pack.py or a cache wrote it, or if it is a link that makes a loop."""
     is_dir = path.is_dir()
     if is_dir and path.is_symlink() and path.parent.resolve().is_relative_to(path.resolve()):
         return "linked to a folder above"
@@ -43,7 +43,7 @@ def _why_barred(path: Path) -> str | None:
 
 
 def _split_of(name: Path, is_strict: bool = False) -> str | None:
-    """By the words of the `datasets` library, in the outermost part that has one. Strictly, they must stand alone."""
+    """Find the split in the outermost path part with one of `datasets`' words, which must stand alone if strict."""
     for part in name.parts:
         part = re.sub("(?i)(h[eo]ld)[-_ ]?out", "heldout", part)
         words = part.split(".") if is_strict else re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", part)
@@ -54,7 +54,7 @@ def _split_of(name: Path, is_strict: bool = False) -> str | None:
 
 
 def _of_split(names: list[Path], split: str, path: Path) -> list[Path]:
-    """`test` stands for the validation split where there is one, since a run chooses by its evaluations."""
+    """Select a split's files. `test` means the validation split if there is one, since runs select by evaluation."""
     if split == "all":
         return names
     tables = [name for name in names if extension(name) not in TEXT]  # text beside them is notes
@@ -69,7 +69,7 @@ def _of_split(names: list[Path], split: str, path: Path) -> list[Path]:
 
 
 def listing(path: Path, split: str) -> tuple[list[Path], str]:
-    """The files of a folder or a glob for `train`, `test` or `all`, and a remark that names the others."""
+    """List a folder's or a glob's files for `train`, `test` or `all`, with a remark that names the others."""
     is_folder = path.is_dir()
     root = path if is_folder else Path(*itertools.takewhile(lambda part: not WILDCARD.search(part), path.parts))
     is_named = not is_folder and not WILDCARD.search(path.name)  # as in runs/*/samples.jsonl
@@ -77,18 +77,18 @@ def listing(path: Path, split: str) -> tuple[list[Path], str]:
     names = []
 
     @cache
-    def barred(name: Path) -> tuple[str, Path] | None:
-        """The reason, and the outermost folder or the file that it holds for."""
+    def skip_reason(name: Path) -> tuple[str, Path] | None:
+        """Return why the path is skipped, and the outermost folder or the file that the reason applies to."""
         if not name.parts:
             return None
-        why = _why_barred(root / name)
-        return barred(name.parent) or ((why, name) if why and not (is_named and why == _OUTPUT) else None)
+        why = _why_skipped(root / name)
+        return skip_reason(name.parent) or ((why, name) if why and not (is_named and why == _OUTPUT) else None)
 
     for match in sorted(set(root.rglob("*") if is_folder else map(Path, glob.glob(str(path), recursive=True)))):
         name = match.relative_to(root)
         if is_folder and any(part.startswith(".") for part in name.parts):
             continue
-        if cause := barred(name):
+        if cause := skip_reason(name):
             skipped[cause[0]].add(cause[1])
         elif match.is_file() and extension(match) in EXTENSIONS and (is_named or not _METADATA.fullmatch(match.name)):
             names.append(name)

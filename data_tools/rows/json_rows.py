@@ -26,7 +26,7 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 
 def decode(text: str, start: int = 0) -> tuple[Any, int]:
-    """The value that starts there, and where it ends. One with a repeated key, or too deep, is a ValueError."""
+    """Return the JSON value at `start` and its end. Raise ValueError for a repeated key or too deep a nesting."""
     try:
         value, end = _DECODER.raw_decode(text, start)
     except RecursionError:
@@ -54,14 +54,14 @@ def _is_message(value: Any) -> bool:
 
 
 def _is_record(value: Any) -> bool:
-    """Whether it is an object or a conversation, which unlike a string or a message is no mere part of a row."""
+    """Return whether the value is an object or a conversation, and not a string or message that is part of a row."""
     if isinstance(value, list):
         return bool(value) and isinstance(value[0], dict)
     return isinstance(value, dict) and not _is_message(value)
 
 
 class _Stream:
-    """The values of a file in little memory, each with its line. An array of records gives its elements."""
+    """Streams a file's JSON values, each with its line number. An array of records yields its elements."""
 
     def __init__(self, text: Text) -> None:
         self._text, self._buffer, self._at, self._line = text, "", 0, 1
@@ -77,14 +77,14 @@ class _Stream:
         self._at = to
 
     def _peek(self) -> str:
-        """Move to the next character that counts, and give it, or "" at the end."""
+        """Move to the next significant character and return it, or "" at the end."""
         while True:
             self._move(_GAP.match(self._buffer, self._at).end())  # type: ignore[union-attr]
             if len(self._buffer) - self._at > 2**16 or not self._more():  # so that no number is cut in two
                 return self._buffer[self._at : self._at + 1]
 
     def _decode(self, offset: int) -> tuple[Any, int]:
-        """The value that starts so far ahead, and where it ends. A .json file that is one value may be long."""
+        """Return the value that starts `offset` ahead, and its end. Only in a .json file may it exceed MAX_ROW."""
         where = f"{self._text.path}, line {self._line}"
         while True:
             try:
@@ -129,7 +129,7 @@ def _unwrapped(document: dict[str, Any], wrapper: str, text: Text) -> list[Any]:
 
 
 def _table(document: Any, text: Text, columns: Collection[str]) -> list[Any] | None:
-    """The rows of a file that is one value, unless that value is itself the row."""
+    """Return the rows of a file that is one JSON value, or None if that value is itself the row."""
     if isinstance(document, list):
         is_one_row = any(_is_message(value) or isinstance(value, int) for value in document)  # a chat, or a grid
         return document if extension(text.path) == ".json" and not is_one_row else None
@@ -148,7 +148,7 @@ def _table(document: Any, text: Text, columns: Collection[str]) -> list[Any] | N
 
 
 def read(text: Text, columns: Collection[str]) -> Iterator[Row]:
-    """`columns` are names that a row may have. They tell a row from a table."""
+    """Read the file's rows. `columns` are names that a row may have, which tell a row from a table."""
     stream = _Stream(text)
     values = iter(stream)
     start = list(itertools.islice(values, 2))

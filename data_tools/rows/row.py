@@ -47,7 +47,7 @@ class Columns(dict[str, Any]):
         return super().get(name, default)
 
     def unused(self) -> list[str]:
-        """The keys that hold something, and were never asked for."""
+        """Return the keys that hold something and were never asked for."""
         return [name for name, value in self.items() if name not in self.used and not is_blank(value)]
 
 
@@ -67,23 +67,23 @@ class Row(NamedTuple):
         return text
 
     def peek(self, name: str) -> Any:
-        """A column's value, or None, without counting it as used."""
+        """Return a column's value, or None, without counting it as used."""
         return dict.get(self.value, name) if isinstance(self.value, dict) else None
 
     def note(self, *remarks: str) -> None:
-        """A remark follows a count of rows, as in "3 with an unused column 'id'"."""
+        """Record remarks about this row. Each is printed after a count, as in "3 with an unused column 'id'"."""
         if self.notes is not None:
             self.notes.update(remarks)
 
     def remarks(self) -> set[str]:
-        """Once the row has been read: its notes, and one for each column that holds something and was not used."""
+        """Return the row's notes, and one for each non-blank column that is unused. Call this after reading the row."""
         is_tracked = isinstance(self.value, Columns) and self.value.used  # unless a recipe has read a copy
         unused = self.value.unused() if is_tracked else ()
         return {f"with an unused column {name[:40]!r}" for name in unused} | (self.notes or set())
 
 
 def row_of(where: str, value: Any, origin: Any = "json") -> Row:
-    """A row that keeps track of what is read from it."""
+    """Make a row that tracks which of its columns are read."""
     is_object = isinstance(value, dict)
     tracked = Columns({key(name): cell for name, cell in value.items()}) if is_object else value
     row = Row(where, tracked, value, origin, set())
@@ -93,7 +93,7 @@ def row_of(where: str, value: Any, origin: Any = "json") -> Row:
 
 
 def counted(remarks: Counter[str]) -> str:
-    """The remarks with their counts, to follow a line about a source."""
+    """Format the remarks with their counts, to follow a line about a source."""
     return "".join(f"; {count:,} {remark}" for remark, count in sorted(remarks.items()))
 
 

@@ -20,20 +20,20 @@ _HEADER = re.compile(rf"[,;\t|]?({'|'.join(_USUAL)})([,;\t|]\w+)+\n", re.IGNOREC
 
 
 def _located(spec: str) -> tuple[Path, str | None]:
-    """The path, and any split that follows it."""
+    """Return the spec's path, and any split that follows it."""
     name, split = (spec, None) if Path(spec).exists() else _SPLIT.fullmatch(spec).groups()  # type: ignore[union-attr]
     return Path(name).expanduser(), split
 
 
 def _is_listed(spec: str) -> bool:
-    """Whether it is a folder or a glob."""
+    """Return whether the spec is a folder or a glob."""
     path = _located(spec)[0]
     is_glob = folders.WILDCARD.search(spec) and not (":" in spec and _HUB_NAME.fullmatch(spec)) and not path.is_file()
     return path.is_dir() or (bool(is_glob) and not spec.startswith("hf:"))
 
 
 def with_split(spec: str, split: str) -> str | None:
-    """That split of a folder or a glob, if it has one and the user has named no other."""
+    """Return the spec for that split of a folder or a glob, if it has one and the user has named no other."""
     path, named = _located(spec)
     return f"{spec}:{split}" if not named and _is_listed(spec) and folders.listing(path, split)[0] else None
 
@@ -43,12 +43,12 @@ def for_evaluation(specs: Sequence[str]) -> list[str]:
 
 
 def test_splits(specs: Sequence[str]) -> list[str]:
-    """Those that the sources have beside a train split."""
+    """Return the test splits of the sources that also have a train split."""
     return [found for spec in specs if with_split(spec, "train") and (found := with_split(spec, "test"))]
 
 
 def resolve(spec: str) -> list[Path] | str:
-    """The files that a path, folder or glob names, in order; or the name of a hub dataset."""
+    """Return the files that a path, folder or glob names, in order, or else the name of a hub dataset."""
     path, split = _located(spec)
     if path.is_file():
         advice = f"end its name in one of {' '.join(folders.EXTENSIONS)}, or save it as CSV or JSONL"
@@ -75,7 +75,7 @@ def resolve(spec: str) -> list[Path] | str:
 
 
 def items(specs: Sequence[str]) -> list[Path | str]:
-    """Every file and hub dataset named. A wrong name fails here, before any reading."""
+    """List every file and hub dataset that the specs name. A wrong name fails here, before any reading."""
     found = [resolve(spec) for spec in specs]
     return [item for one in found for item in ([one] if isinstance(one, str) else one)]
 
@@ -86,13 +86,13 @@ def file_digest(path: Path) -> bytes:
 
 
 def fingerprint(specs: Sequence[str]) -> str:
-    """A digest of the files' content, whatever they are called. A hub dataset counts by its name."""
+    """Hash the files' content, whatever they are called. A hub dataset counts by its name."""
     digests = [item.encode() if isinstance(item, str) else file_digest(item) for item in items(specs)]
     return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
 
 
 def content_digest(spec: str) -> str:
-    """Changes whenever the source's rows could, and stays when its files are moved. A hub dataset is downloaded."""
+    """Hash all that the source's rows depend on, but not where its files are. A hub dataset is downloaded."""
     found = resolve(spec)
     if isinstance(found, str):
         from data_tools.rows.arrow_rows import hub_dataset
@@ -119,7 +119,7 @@ def _lines(text: Text, columns: Collection[str]) -> Iterator[Row]:
 
 
 def with_blanks(item: Path | str, columns: Collection[str] = (), download: bool = False) -> Iterator[Row]:
-    """Every row of one file or hub dataset. `columns` are the names that the caller reads, to find a header by."""
+    """Yield every row of a file or hub dataset, even blank ones. `columns` are names to find a header by."""
     if isinstance(item, str) or extension(item) in (".parquet", ".arrow"):
         from data_tools.rows import arrow_rows  # slow to import
 
@@ -137,6 +137,6 @@ def read_one(item: Path | str, columns: Collection[str] = (), download: bool = F
 
 
 def read(specs: Sequence[str], columns: Collection[str] = (), download: bool = False) -> Iterator[Row]:
-    """The rows that hold anything. A hub dataset is streamed, or with `download` kept, where it also works offline."""
+    """Yield the non-blank rows. A hub dataset is streamed, or with `download` stored, so that it works offline."""
     for item in items(specs):
         yield from read_one(item, columns, download)

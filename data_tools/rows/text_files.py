@@ -29,7 +29,7 @@ _UNPACK |= {".zst": _open_zstd, ".zstd": _open_zstd}
 
 
 def extension(path: Path) -> str:
-    """The extension that names the format: .csv for a.CSV.gz."""
+    """Return the extension that names the format: .csv for a.CSV.gz."""
     return (path.with_suffix("") if path.suffix.lower() in _UNPACK else path).suffix.lower()
 
 

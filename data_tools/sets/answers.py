@@ -21,7 +21,7 @@ _SENTENCE = re.compile(r".*[a-z]{2} .*[.:]\s*")
 
 
 def reply(text: str) -> str:
-    """What follows any reasoning, or what stands inside <answer>, without Markdown's bold."""
+    """Return what follows any reasoning, or what is inside <answer>, without Markdown's bold."""
     text = reasoning.after(text)
     if "<answer>" in text:
         text = text.rpartition("<answer>")[2].partition("</answer>")[0]
@@ -44,7 +44,7 @@ def _labelled(text: str) -> str | None:
 
 
 def closing_line(text: str) -> str | None:
-    """The X of a reply that closes with `Answer: X`, `Final answer: X` or GSM8K's `#### X`."""
+    """Return the X of a reply that closes with `Answer: X`, `Final answer: X` or GSM8K's `#### X`."""
     tail = text[-TAIL:]
     if hashes := _HASHES.search(tail):
         return _labelled(hashes[1]) or hashes[1]
@@ -52,6 +52,6 @@ def closing_line(text: str) -> str | None:
 
 
 def final(text: str) -> str:
-    """The part that holds the answer: after any reasoning, inside <answer>, or on a closing line."""
+    """Return the part that holds the answer: after any reasoning, inside <answer>, or on a closing line."""
     text = reply(text)
     return closing_line(text) or text

@@ -33,7 +33,7 @@ class Records(NamedTuple):
 
 @dataclass
 class Job:
-    """`convert` gives a row's record, or None to drop it. It may count its reasons in `notes`."""
+    """A source to encode. `convert` returns a row's record, or None to drop it, and may count reasons in `notes`."""
 
     spec: str
     columns: Collection[str]
@@ -43,7 +43,7 @@ class Job:
     inputs: object = None  # all that `convert` depends on, beside the row and the code; None if that is unknown
 
     def batches(self) -> Iterator[list[bytes]]:
-        """Rows are pickled on their way to a worker in any case, and that gives their size."""
+        """Yield batches of pickled rows. Rows are pickled for a worker anyway, and that gives their size."""
         batch: list[bytes] = []
         size = 0
         for row in rows.read([self.spec], self.columns, download=True):
@@ -73,13 +73,13 @@ class Job:
         return Records(pyarrow.Table.from_pylist(records, self.schema), len(batch), notes)
 
     def __getitem__(self, batch: list[bytes]) -> Records | list[bytes]:
-        """A DataLoader's worker hands a batch back if it fails, so that the error gets a traceback of its own."""
+        """Encode a batch in a worker. If that fails, return the batch, so the main process raises with a traceback."""
         with suppress(Exception):
             return self.encode(batch)
         return batch
 
     def on_all_cores(self, batches: Iterator[list[bytes]]) -> Iterator[Records]:
-        """In order. The workers are forked, so `convert` need not be picklable."""
+        """Encode the batches in parallel, keeping their order. Workers are forked, so `convert` need not pickle."""
         first = list(itertools.islice(batches, min(len(os.sched_getaffinity(0)), MOST_WORKERS)))
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # the default, which if unstated warns at a fork
         workers = 0 if multiprocessing.current_process().daemon else len(first)  # a daemon may not fork
@@ -103,7 +103,7 @@ def _start_worker(_: int) -> None:
 
 
 def write(sink: Any, schema: pyarrow.Schema, encoded: Iterable[Records]) -> None:
-    """An Arrow file, whose last batch is empty and carries the counts."""
+    """Write the records as an Arrow file, whose last batch is empty and carries the counts."""
     n_read, notes = 0, Counter[str]()
     bar = progress(desc="encoding", unit=" rows", delay=1, leave=False)
     with bar, pyarrow.ipc.new_file(sink, schema) as writer:
@@ -116,7 +116,7 @@ def write(sink: Any, schema: pyarrow.Schema, encoded: Iterable[Records]) -> None
 
 
 def read(source: Any) -> Records:
-    """Without copying."""
+    """Read the records of an Arrow file without copying them."""
     reader = pyarrow.ipc.open_file(source)
     _, metadata = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
     n_read, notes = json.loads(metadata[b"counts"])
@@ -124,6 +124,6 @@ def read(source: Any) -> Records:
 
 
 def each(column: pyarrow.ChunkedArray) -> Iterator[Any]:
-    """A column's values, with one batch of them in memory at a time."""
+    """Yield a column's values, with one batch of them in memory at a time."""
     for chunk in column.chunks:
         yield from chunk.to_pylist()

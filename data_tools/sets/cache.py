@@ -27,7 +27,7 @@ KEPT_DAYS = 30  # for an entry that is not used
 
 
 def _code() -> list[str]:
-    """The source of onepan and of the user's loaded modules, and the versions of the libraries that encode."""
+    """List hashes of onepan's source and the user's loaded modules, and the versions of the libraries that encode."""
     loaded = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
     paths = {Path(file) for file in loaded if isinstance(file, str) and author_of(file) == "user"}
     paths |= {path for part in PACKAGES for path in (Path(__file__).parents[2] / part).rglob("*.py")}
@@ -36,7 +36,7 @@ def _code() -> list[str]:
 
 
 def _mapped(path: Path) -> Records | None:
-    """None if the file is missing or cut short."""
+    """Memory-map a cache file, or return None if it is missing or truncated."""
     with suppress(OSError, pyarrow.ArrowInvalid):
         return batches.read(pyarrow.memory_map(str(path)))
     return None
@@ -49,7 +49,7 @@ def _in_memory(job: Job, encoded: Iterable[Records]) -> pyarrow.Buffer:
 
 
 class Cached:
-    """`records` are those of the job's source, and `content` is a digest of its files. All ranks call this."""
+    """A source's encoded `records`, and in `content` a digest of its files. All ranks must construct it."""
 
     records: Records
 
@@ -66,7 +66,7 @@ class Cached:
         job.notes.update(self.records.notes)
 
     def _on_first_rank(self) -> str | pyarrow.Buffer:
-        """The name of the file, or the records themselves if they may be different another time."""
+        """Encode the source. Return its cache file's name, or the records themselves if they cannot be cached."""
         job, rest = self._job, self._job.batches()
         if job.inputs is None:
             return _in_memory(job, map(job.encode, rest))
@@ -78,7 +78,7 @@ class Cached:
         return name
 
     def _open(self, name: str, encoded: Iterable[Records]) -> None:
-        """`encoded` is used only if the file is not there: the first time, and on a node with a disk of its own."""
+        """Map the cache file, first writing `encoded` if it is missing, as it may be on a node with its own disk."""
         path = self._folder / f"{name}.arrow"
         if found := _mapped(path):
             say(f"{self._job.spec} is read from the cache in {self._folder}")
@@ -91,7 +91,7 @@ class Cached:
                     entry.unlink()
 
     def _filled(self, path: Path, encoded: Iterable[Records]) -> Records:
-        """A second writer waits for the first, and finds the work done. After a kill, the next starts afresh."""
+        """Write the cache file under a lock. A second writer waits and reuses it; after a kill, the next restarts."""
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             (self._folder / "CACHEDIR.TAG").write_text(_TAG)

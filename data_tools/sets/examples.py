@@ -89,15 +89,16 @@ class Encoded(Cached):
         return (np.frombuffer(ids, np.int32) for ids in batches.each(self._columns["ids"]))
 
     def value_bytes(self) -> Iterator[bytes]:
-        """Each example's values, in order; nothing if no example has any."""
+        """Yield each example's serialised values in order, or nothing if no example has any."""
         if any(batches.each(self._columns["values"])):
             yield from batches.each(self._columns["values"])
 
 
 class ChatData:
-    """`data[row]` for a Plan over `sizes`, and `held_out`. A recipe's own `encode` gives a row's example, or None.
+    """A fine-tuning set: `data[row]` for a Plan over `sizes`, and `held_out`.
 
-    Which rows are held out follows from their prompts alone. The fingerprints cover the examples' values too.
+    A recipe's own `encode` returns a row's example, or None. Which rows are held out follows from their prompts alone.
+    The fingerprints cover the examples' values too.
     """
 
     def __init__(self, cfg: ChatFlags, encoder: Encoder, encode: Encode | None = None) -> None:
@@ -126,7 +127,7 @@ class ChatData:
 
     @property
     def lengths(self) -> np.ndarray:
-        """The tokens of each row."""
+        """The number of tokens in each row."""
         return np.concatenate([source.lengths for source in self._sources])[self._train]
 
     def __getitem__(self, row: int) -> Example:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class HeldOut(list[T]):
-    """What is evaluated on. `sources` says, for each item, which of --eval-data it came from."""
+    """The items to evaluate on. `sources` says, for each item, which of --eval-data it came from."""
 
     def __init__(self, items: Iterable[T] = (), sources: Iterable[str] = ()) -> None:
         super().__init__(items)
@@ -23,7 +23,7 @@ class HeldOut(list[T]):
 
     @staticmethod
     def of(specs: Sequence[str], groups: Iterable[Sequence[T]]) -> "HeldOut[T]":
-        """A source goes by its file's stem, unless two would then have the same name."""
+        """Join the sources' items. Each source is named by its file's stem, unless two would have the same name."""
         stems = [Path(spec).name.removesuffix(".gz").rsplit(".", 1)[0] for spec in specs]
         names = stems if len(set(stems)) == len(stems) and all(stems) else specs
         named = [(item, name) for name, group in zip(names, groups) for item in group]
@@ -33,7 +33,7 @@ class HeldOut(list[T]):
         return HeldOut((self[n] for n in positions), (self.sources[n] for n in positions if self.sources))
 
     def by_source(self, evaluate: Callable[[Sequence[T]], Mapping[str, float]]) -> dict[str, float]:
-        """The metrics of all items, with their number `n`. With several sources, also `source/metric`, run first."""
+        """Evaluate all items, adding their count `n`. Several sources are first run alone, for `source/metric`."""
 
         def counted(items: Sequence[T]) -> dict[str, float]:
             metrics = evaluate(items) if items else {}
@@ -52,13 +52,13 @@ def key_of(tokens: bytes) -> int:
 
 
 def first_groups(hashes: np.ndarray, sizes: np.ndarray, wanted: float, largest: float) -> np.ndarray:
-    """The hashes of the first groups whose sizes reach `wanted`, passing over any above `largest`."""
+    """Return the hashes of the first groups whose sizes add up to `wanted`, skipping any above `largest`."""
     hashes, sizes = hashes[sizes <= largest], sizes[sizes <= largest]
     return hashes[sizes.cumsum() - sizes < wanted]
 
 
 class Split:
-    """The sources to train and to evaluate on. With `old_rules`, as a stored run that began under those had them."""
+    """The sources to train and to evaluate on. `old_rules` keeps the split of a stored run that began under them."""
 
     def __init__(self, data: Sequence[str], eval_data: Sequence[str], most: int, old_rules: bool = False) -> None:
         self._most, self._old_rules = most, old_rules
@@ -71,7 +71,7 @@ class Split:
         rows.items(self.data + self.eval_data)  # a wrong name fails before any reading
 
     def choose(self, prompts: Sequence[np.ndarray], keys: Sequence[np.ndarray]) -> tuple[np.ndarray, HeldOut[int]]:
-        """The rows to train on and those to evaluate on, numbered through `data` and then `eval_data`.
+        """Choose the rows to train on and those to evaluate on, numbered through `data` and then `eval_data`.
 
         For each source, `prompts` has a hash of each row's prompt, and `keys` one of the whole row.
         """
@@ -93,7 +93,7 @@ class Split:
         return sorted((start + np.random.RandomState(0).permutation(stop - start)[:count]).tolist())
 
     def _held_out_of_data(self, groups: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, HeldOut[int]]:
-        """Whole groups, in the order of their hashes, until they have a twentieth of the distinct rows."""
+        """Hold out whole groups, in the order of their hashes, until they have a twentieth of the distinct rows."""
         distinct = np.sort(np.unique(keys, return_index=True)[1])
         wanted = min(self._most, len(distinct) // 20) if len(distinct) >= 40 else 0
         hashes, sizes = np.unique(groups[distinct], return_counts=True)
@@ -107,13 +107,13 @@ class Split:
 
 
 def _read_whole(spec: str) -> str:
-    """The old rules knew only the splits that `save_to_disk` writes."""
+    """Return the spec that the old rules read: every file, since they knew only the splits of `save_to_disk`."""
     is_saved = Path(spec, "dataset_dict.json").expanduser().exists()
     return rows.with_split(spec, "train" if is_saved else "all") or spec
 
 
 def _unseen(prompts: np.ndarray, keys: np.ndarray, count: int) -> np.ndarray:
-    """Those of the first `count` rows that have the prompt of no later one."""
+    """Return those of the first `count` rows whose prompt is in none of the remaining, held-out rows."""
     hashes = prompts if (prompts != prompts[0]).any() else keys  # all rows may have one prompt, as in "Write a poem"
     train = np.flatnonzero(~np.isin(hashes[:count], hashes[count:]))
     require(len(train), "every prompt of --data is also in --eval-data, so none is left to train on")

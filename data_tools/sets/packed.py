@@ -96,7 +96,7 @@ Address = tuple[Blocks, int, int]  # a split, a block's number in it, and the id
 
 
 class PackedData:
-    """`most_held_out` thins the held-out blocks evenly (0: all). `threads` read the blocks of one call."""
+    """Packed folders as data. `most_held_out` thins held-out blocks evenly (0: all). `threads` read a call's blocks."""
 
     def __init__(
         self, source: Source, data: Sequence[str], eval_data: Sequence[str], most_held_out: int = 0, threads: int = 0
@@ -146,12 +146,12 @@ class PackedData:
         return list(self._map(lambda address: (address[0][address[1]], address[2]), addresses))
 
     def blocks(self, rows: Sequence[int]) -> list[tuple[np.ndarray, int]]:
-        """For each row of a Plan over `sizes`, the block's ids and the id that ends a document in it."""
+        """Read each row of a Plan over `sizes`, as the block's ids and the id that ends a document in it."""
         return self.read([self._address(row) for row in rows])
 
     @property
     def lengths(self) -> np.ndarray:
-        """The tokens of up to ten thousand blocks, in which each folder has its share."""
+        """The lengths of up to ten thousand blocks, in which each folder has its share."""
         counts = np.ceil(np.array(self.sizes) * min(1, 10**4 / max(1, sum(self.sizes))))
         return np.repeat([folder.seq_len for folder in self.folders], counts.astype(int))
 
@@ -165,5 +165,5 @@ class PackedData:
 
     @cached_property
     def token_sizes(self) -> np.ndarray:
-        """The UTF-8 bytes of each id's text."""
+        """The length in UTF-8 bytes of each id's text."""
         return np.array([len(text) for text in vocab.token_bytes(self.source.tokenizer)] + [0] * self.source.vocab_size)

@@ -73,7 +73,7 @@ def _record(reader: prompts.Reader, row: Row) -> dict[str, Any] | None:
 
 
 class Problems(Sequence[Problem]):
-    """Those at some `positions` of a table, which are in rising order. Each is read when it is asked for."""
+    """The problems at some `positions` of a table, in rising order. Each is read when it is asked for."""
 
     def __init__(self, table: pyarrow.Table, positions: np.ndarray) -> None:
         self._table, self._positions = table, positions
@@ -93,7 +93,7 @@ class Problems(Sequence[Problem]):
 
     @property
     def lengths(self) -> np.ndarray:
-        """The tokens of each prompt."""
+        """The number of tokens in each prompt."""
         return pyarrow.compute.binary_length(self._ids).to_numpy()[self._positions] // 4
 
     def with_answers(self) -> "Problems":
@@ -108,7 +108,7 @@ class Problems(Sequence[Problem]):
 
 
 class PromptData:
-    """`train` and `held_out`, sequences of problems, and the names of their `columns`.
+    """A set of prompts: `train` and `held_out`, which are sequences of problems, and the names of their `columns`.
 
     With `need_answers`, rows that state no answer are dropped.
     """
@@ -124,12 +124,12 @@ class PromptData:
         hashes = ([source.records.table[name].to_numpy() for source in sources] for name in ("prompt", "key"))
         train, held = split.choose(*hashes)
         self.train, self.held_out = Problems(table, train), HeldOut(Problems(table, np.array(held)), held.sources)
-        stamped = Problems(table, np.array(held[: cfg.eval_rows or None], int))  # as stored fingerprints have it
+        fingerprinted = Problems(table, np.array(held[: cfg.eval_rows or None], int))  # as stored fingerprints have it
         if need_answers:
             has_answer = table["has_answer"].to_numpy()
             prompts.report_lacking(self.train, has_answer[train])
             prompts.report_lacking(self.held_out, has_answer[held])
-            self.train, stamped = self.train.with_answers(), stamped.with_answers()
+            self.train, fingerprinted = self.train.with_answers(), fingerprinted.with_answers()
             self.held_out = self.held_out.only(np.flatnonzero(has_answer[held]).tolist())
         names = map(json.loads, table["names"].unique().to_pylist())
         self.columns = list(dict.fromkeys(name for some in names for name in some))
@@ -138,13 +138,13 @@ class PromptData:
         self.fingerprints = {
             "data": Fingerprint(self.train.fingerprint(), files=fingerprint_files(sources[: len(cfg.data)])),
             "eval_data": Fingerprint(
-                stamped.fingerprint(), files=fingerprint_files(sources[len(cfg.data) :] or sources)
+                fingerprinted.fingerprint(), files=fingerprint_files(sources[len(cfg.data) :] or sources)
             ),
         }
 
     @property
     def lengths(self) -> np.ndarray:
-        """The tokens of each training prompt."""
+        """The number of tokens in each training prompt."""
         return self.train.lengths
 
 

@@ -35,7 +35,7 @@ def add_system(chat: shapes.Chat, system: str | None) -> None:
 
 
 def chat_of(problem: Problem, column: str | None = None, system: str | None = None) -> shapes.Chat:
-    """The conversation that a problem's ids stand for, as a copy to go on with."""
+    """Rebuild the conversation that a problem's ids stand for, as a copy that the caller may extend."""
     if problem.columns or isinstance(problem.prompt, str):
         chat = shapes.prompt(row_of(problem.where, deepcopy(problem.columns or problem.prompt)), column)
     else:
@@ -53,7 +53,7 @@ class Reader:
     template: bool = True
 
     def problem(self, row: Row) -> Problem | None:
-        """None if the prompt is too long, which the encoder's notes then count."""
+        """Encode a row as a problem. Return None if the prompt is too long, and count that in the encoder's notes."""
         chat = shapes.prompt(row, self.column)
         prompt = list(chat.messages) if chat.listed else chat.messages[-1]["content"]
         add_system(chat, self.system)
@@ -81,7 +81,7 @@ def read(
     limit: int = 0,
     template: bool = True,
 ) -> list[Problem]:
-    """In this process, and into memory."""
+    """Read and encode the prompts in this process, into memory and without the cache."""
     reader = Reader(encoder, longest, column, system, template)
     problems = []
     encoder.notes.clear()
@@ -99,7 +99,7 @@ def read(
 
 
 def report_lacking(problems: Sequence[Problem], has_answer: np.ndarray) -> None:
-    """Public sets have the odd row whose answer is empty."""
+    """Report the problems that lack an answer, as a few in public datasets do. Raise if none has one."""
     if not has_answer.all():
         first = problems[int(has_answer.argmin())]
         found = ", ".join(first.columns) or "only a prompt"
@@ -108,6 +108,6 @@ def report_lacking(problems: Sequence[Problem], has_answer: np.ndarray) -> None:
 
 
 def with_answers(problems: Sequence[Problem]) -> list[Problem]:
-    """Those that can be graded."""
+    """Keep the problems that have an answer to grade against."""
     report_lacking(problems, np.array([bool(problem.answer) for problem in problems], bool))
     return [problem for problem in problems if problem.answer]

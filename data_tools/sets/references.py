@@ -22,7 +22,7 @@ def _number(text: str) -> list[str]:
 
 
 def _spellings(value: Any, row: Row) -> list[str]:
-    """The ways to write what a cell of the row holds, the plainest first."""
+    """List the ways to write what a cell of the row holds, the plainest first."""
     if isinstance(value, list | tuple):
         return [text for item in value for text in _spellings(item, row)]
     if isinstance(value, bool):
@@ -44,7 +44,7 @@ def _spellings(value: Any, row: Row) -> list[str]:
 
 
 def accepted(row: Row) -> list[str]:
-    """The answers in the first column that has any."""
+    """Return the answers in the first column that has any."""
     for name in ["reward_model", *COLUMNS]:
         cell = row.peek(name)
         if name == "reward_model":

@@ -1,4 +1,4 @@
-"""Going on with a tokenizer's BPE training on new text.
+"""Continuing a tokenizer's BPE training on new text.
 
 New merges rank below all old ones, and each makes a new token. So every id stays, and text in which no new token
 appears encodes as before.
@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator
 
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-FIRST_LETTER = 0x10000  # old token n is the character FIRST_LETTER + n, so that the stock trainer can merge tokens
+FIRST_LETTER = 0x10000  # old token n is the character FIRST_LETTER + n, so Hugging Face's trainer can merge tokens
 
 
 def _spelled(core: Tokenizer, texts: Iterable[str]) -> Iterator[str]:
-    """Each text with a character for each token, and a space wherever no merge may cross."""
+    """Rewrite each text with one character per token, and a space wherever no merge may cross."""
     alone = set(core.get_added_tokens_decoder())
     alone |= {n for token, n in core.get_vocab().items() if re.fullmatch("<0x[0-9A-F]{2}>", token)}
     for text in texts:
@@ -40,7 +40,7 @@ def _learned_merges(core: Tokenizer, texts: Iterable[str], count: int) -> Iterat
 
 
 def extended(core: Tokenizer, texts: Iterable[str], count: int) -> models.Model:
-    """The BPE model of `core` with `count` more tokens, or as many as the text has pairs that recur."""
+    """Return the BPE model of `core` with `count` more tokens, or as many as the text has recurring pairs."""
     core = Tokenizer.from_str(core.to_str())
     core.no_truncation()
     core.no_padding()

@@ -48,7 +48,7 @@ def _seminat_shape(source: Source, settings: dict[str, Any]) -> bytes:
 def restore(
     path: Path, state: dict[str, Any], like: Source, model: str | None
 ) -> tuple[Source, PreTrainedModel, dict[str, Tensor], dict[str, bytes]]:
-    """The source, the model with unread weights, the recipe's own tensors, and its files."""
+    """Return the checkpoint's source, its model with lazy weights, and the recipe's own tensors and files."""
     described = path.resolve().parent / CONFIG
     require(described.is_file(), f"{path} is in format 1, and needs its run's {CONFIG} in the folder above it")
     record = json.loads(described.read_bytes())

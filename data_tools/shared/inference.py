@@ -102,17 +102,17 @@ class Sampler:
         return partial(start_on_ranks, engine, sharded=cfg.sample_sharded)
 
     def start(self, jobs: Sequence[Job[T]], greedy: bool = False, **changes: Any) -> Callable[[], list[T]]:
-        """As a recipe's Sampler has it."""
+        """Start the jobs, and return a function that waits for their results, as a recipe's Sampler does."""
         changes |= {"temperature": 0} if greedy else {}
         return self._start(jobs, replace(self.options, **changes))
 
     def close(self) -> None:
-        """Let go of any servers, for the next model."""
+        """Release any servers for the next model."""
         if self._remote:
             self._remote.close()
 
     def rewards(self, problems: Sequence[prompts.Problem]) -> Rewards | None:
-        """Those of --reward and of the environment, if there are any."""
+        """Build the rewards of --reward and of the environment, or return None if there are none."""
         if not self.has_rewards:
             return None
         return Rewards.of(self.cfg, self.agent, [name for problem in problems for name in problem.columns])
@@ -122,7 +122,7 @@ class Sampler:
         return prompts.read(specs, self.encoder, None, cfg.prompt_column, cfg.system_prompt, cfg.limit, template)
 
     def fitting(self, problems: Sequence[prompts.Problem]) -> list[prompts.Problem]:
-        """Those whose prompts leave room for an answer."""
+        """Keep the problems whose prompts leave room for an answer."""
         found = [problem for problem in problems if len(problem.ids) < (self.context or math.inf)]
         require(found, f"every prompt fills the context of {self.source.name}")
         if len(found) < len(problems):
@@ -130,7 +130,7 @@ class Sampler:
         return found
 
     def sample(self, ids: Sequence[Any], count: int = 1, key: int = 0, first: int = 0, **changes: Any) -> list[Sample]:
-        """`count` samples of the first prompt, then of the second, and so on."""
+        """Draw `count` samples of the first prompt, then of the second, and so on."""
         repeated = [prompt for prompt in ids for _ in range(count)]
         return self.start(jobs_of(repeated, self._keys(len(ids), count, key, first)), **changes)()
 
@@ -138,7 +138,7 @@ class Sampler:
         return [(self.cfg.seed, key, first + n, k) for n in range(prompts) for k in range(count)]
 
     def play(self, problems: Sequence[prompts.Problem], count: int = 1, key: int = 0, first: int = 0) -> list[Any]:
-        """The same for problems. With tools, each result is an Episode."""
+        """Draw `count` samples of each problem, ordered as in `sample`. With tools, each result is an Episode."""
         if not (self.agent and self.has_tools):
             return self.sample([problem.ids for problem in problems], count, key, first)
         repeated = [problem for problem in problems for _ in range(count)]
@@ -159,7 +159,7 @@ class Sampler:
     def graded(
         self, problems: Sequence[prompts.Problem], k: int, check: Callable[[str, str], bool]
     ) -> list[dict[str, Any]]:
-        """A record for each of the k samples of each problem."""
+        """Draw and grade `k` samples of each problem, and return a record for each."""
         rewards = self.rewards(problems)
         records: list[dict[str, Any]] = []
         stride = max(1, 4 * self.cfg.sample_batch // k) * self.world.size  # so that rows are waiting when one ends
