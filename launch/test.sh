@@ -12,4 +12,4 @@ if command -v shellcheck > /dev/null; then
 else
   echo "shellcheck is not installed, so the shell scripts are not linted"
 fi
-pytest -q "$@"
+pytest -q --numprocesses 2 --dist worksteal "$@"

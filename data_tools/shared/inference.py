@@ -113,9 +113,9 @@ class Sampler:
 
     def rewards(self, problems: Sequence[prompts.Problem]) -> Rewards | None:
         """Build the rewards of --reward and of the environment, or return None if there are none."""
-        if not self.has_rewards:
+        if not (self.agent and self.has_rewards):
             return None
-        return Rewards.of(self.cfg, self.agent, [name for problem in problems for name in problem.columns])
+        return Rewards.of(self.cfg, self.agent.toolbox, [name for problem in problems for name in problem.columns])
 
     def read(self, specs: Sequence[str], template: bool = True) -> list[prompts.Problem]:
         cfg = self.cfg

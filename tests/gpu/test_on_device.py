@@ -23,7 +23,7 @@ from helpers.runs import assert_same_log, column, log, run
 pytestmark = pytest.mark.slow
 ON_GPU = torch.cuda.is_available()
 ENGINES = cases.ENGINES if find_spec("deepspeed") else cases.ENGINES[:2]
-PAIRS = list(itertools.product(cases.RECIPES, ENGINES))  # tests/distributed has them all on the CPU
+PAIRS = list(itertools.product(cases.RECIPES, ENGINES))
 FAMILIES = ["mistral", "qwen3_5_text", "granitemoehybrid", "lfm2", "gpt_oss"]
 NOISY = "qwen3_5_moe_text"  # bf16 moves the gradient of this random model by up to a quarter, on a CPU too
 ONLY_ON_GPU = [  # other tests have these on the CPU
@@ -116,7 +116,7 @@ def test_other_settings_stay_near_the_cpu(flags_of, on_cpu, saved, changes, tmp_
     assert np.median(abs(ratios - 1)) < (0.01 if changes["dtype"] == "fp32" else 0.1) and max(abs(ratios - 1)) < 0.5
 
 
-@pytest.mark.skipif(not ON_GPU, reason="tests/distributed has this on the CPU")
+@pytest.mark.skipif(not ON_GPU, reason="tests/common has this on the CPU")
 @pytest.mark.parametrize(
     "changes", [{}, dict(lora_r=4), dict(dtype="bf16"), dict(dtype="bf16", lora_r=4, quantize="nf4")], ids=str
 )

@@ -1,5 +1,6 @@
 """A few seconds' run of each recipe, on tiny models."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -28,6 +29,12 @@ ROWS = [
     }
     for n, length in enumerate([1, 3, 12, 2, 7, 1, 20])
 ]
+
+
+def rotated(items, choices, each=1, start=0):
+    """Pairs of every item with `each` of the choices, in turn: all of both occur, without their whole product."""
+    turns = itertools.islice(itertools.cycle(choices), start, None)
+    return [(item, next(turns)) for item in items for _ in range(each)]
 
 
 def adamw(parameters):

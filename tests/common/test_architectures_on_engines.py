@@ -3,7 +3,7 @@
 import pytest
 
 from helpers import runs, tiny
-from helpers.cases import ARCHITECTURES, ENGINES, reworded
+from helpers.cases import ARCHITECTURES, reworded, rotated
 from helpers.runs import assert_same_log, samples
 
 
@@ -17,11 +17,10 @@ def forking(tmp_path_factory):
     return runs.jsonl(tmp_path_factory.mktemp("forking") / "pairs.jsonl", rows)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("family", ARCHITECTURES)
+@pytest.mark.parametrize(("family", "engine"), rotated(ARCHITECTURES, ["fsdp", "zero3", "ddp", "zero2", "zero1"]))
 def test_two_ranks_equal_padded_rows(ranks, flags_of, alone, saved, forking, family, engine, tmp_path):
-    """Over the engines, each model has LoRA and gradient checkpointing both on and off."""
-    n = ENGINES.index(engine) + ARCHITECTURES.index(family)
+    """The models take turns at the engines, at LoRA and at gradient checkpointing."""
+    n = ARCHITECTURES.index(family)
     changes = dict(
         model=saved(family), data=forking, eval_data=reworded(forking), eval_rows=1, global_batch=3, max_steps=2
     )

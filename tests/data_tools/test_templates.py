@@ -166,9 +166,13 @@ def test_one_pass_over_a_chat_equals_turn_by_turn(name, monkeypatch):
         examples = [encoded(templates.tokenizer(name), turns)[1] for turns in chats]
         return [np.stack(branch).tolist() for example in examples for branch in example.branches]
 
+    passes, in_one_pass = [], Targets.in_one_pass
+    monkeypatch.setattr(Targets, "in_one_pass", lambda *args: passes.append(in_one_pass(*args)) or passes[-1])
     fast = branches()
     monkeypatch.setattr(Targets, "in_one_pass", lambda *_: None)
     assert fast == branches()
+    keeps_history = len(encoded(templates.tokenizer(name), TURNS)[1].branches) == 1
+    assert (passes[0] is not None) == keeps_history
 
 
 @pytest.mark.parametrize("name", ["llama3_2", "gptoss"])

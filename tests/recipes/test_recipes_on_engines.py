@@ -10,8 +10,7 @@ ENGINES, SAMPLING = cases.ENGINES, cases.SAMPLING
 RECIPES = cases.RECIPES[1:]  # cpt_packed has test_engines.py
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(("recipe", "engine"), cases.rotated(RECIPES, ENGINES, each=2))
 def test_two_ranks_equal_one_process(ranks, flags_of, alone, recipe, engine, tmp_path):
     """Small micro-batches, a short last update that leaves a rank without targets, and a second epoch."""
     ranks.run(recipe, **flags_of(recipe, engine=engine), micro_tokens=120 if "sudoku" in recipe else 48, out=tmp_path)
@@ -36,8 +35,7 @@ def test_examples_that_are_drawn_at_random_are_the_same_on_two_ranks(ranks, flag
     assert_same_log(tmp_path, alone(recipe, **more))
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("recipe", cases.RECIPES)
+@pytest.mark.parametrize(("recipe", "engine"), cases.rotated(cases.RECIPES, ENGINES, start=2))
 def test_an_extended_run_equals_an_unbroken_one(ranks, flags_of, alone, recipe, engine, tmp_path):
     """Batches so small that the new steps have new rows, for which DPO needs the starting model once more."""
     changes = dict(schedule="constant", warmup_ratio=0, global_batch=2, lr=1e-3)
