@@ -71,6 +71,7 @@ from onepan.weights.vocab import token_bytes
 
 BACKBONES = ("olmo2", "llama", "qwen2", "qwen3")
 LATEST_STATES = 8  # how many backbone states the decoder's attention sees
+COPY_SCALE = 10  # an inverse temperature, for cosine similarities that lie between -1 and 1
 
 
 # ---- Flags ----
@@ -78,7 +79,7 @@ LATEST_STATES = 8  # how many backbone states the decoder's attention sees
 
 @dataclass(kw_only=True)
 class Config(ChatFlags):
-    data: list[str] = flag([], may_change=True)
+    data: list[str] = flag([], may_change=True)  # a resume compares the content instead
     out: str = ""
     engine: Literal["ddp", "fsdp", "zero1", "zero2", "zero3"] = "fsdp"
     grad_accum: int = 1
@@ -97,7 +98,7 @@ class Config(ChatFlags):
     decoder_window: int | None = flag(None, at_least=LATEST_STATES)
     """How many positions back attention can copy from. 64 for a new model."""
     chunk_prompts: bool | None = None
-    """--no-chunk-prompts reads a prompt token by token, as a pretrained backbone is used to."""
+    """--no-chunk-prompts reads a prompt token by token, as a pretrained backbone is used to. On for a new model."""
 
     # Training
     cut_rate: float = flag(0.0, at_least=0, at_most=1)
@@ -127,7 +128,7 @@ class Config(ChatFlags):
     sample_batch: int = flag(128, at_least=1, may_change=True)
     """Prompts decoded together."""
 
-    # Only for the published script's command line: see the end of this file.
+    # Only so that command lines of the earlier, published seminat_fsdp.py still work: see the end of this file.
     use_lora: bool = False  # The same as --lora-r 16.
     save_name: str = flag("", may_change=True)  # A subfolder of --out.
     data_type: str = flag("", may_change=True)  # Has no effect.
@@ -135,7 +136,7 @@ class Config(ChatFlags):
 
     def __post_init__(self) -> None:
         require(self.out or self.prompt or self.generate, "--out is needed to train")
-        self.data = self.data or self.prompt  # --prompt needs no --data
+        self.data = self.data or self.prompt  # Flags wants some --data, which --prompt never opens
         apply_published_flags(self)
         super().__post_init__()
         require(not self.new_parts_lr or self.lr, "--new-parts-lr needs an --lr above 0")
@@ -227,7 +228,7 @@ class Chunker:
             is_target_chunk: list[bool] = []
             boundaries = np.flatnonzero(np.diff(is_target)) + 1
             for index, part in enumerate(np.split(tokens, boundaries)):
-                is_answer = index % 2 == 1  # prompts and answers take turns
+                is_answer = index % 2 == 1  # they take turns, and a branch's first token is never a target
                 part_ids = self.split(part.tolist(), make_chunk) if is_answer else self.split_prompt(part.tolist())
                 chunk_ids += part_ids
                 is_target_chunk += [is_answer] * len(part_ids)
@@ -301,7 +302,7 @@ def shape_of(source: Source, cfg: Config) -> Shape:
     chosen = {name: value for name, value in asdict(cfg).items() if name in shape_flags and value is not None}
     path = Path(source.name, SHAPE_FILE)
     if path.exists():
-        source.is_a_backbone = True
+        source.is_a_backbone = True  # or Model.load would refuse an export that is no ordinary language model
         with source.loading(SHAPE_FILE):
             stored = json.loads(path.read_bytes())
             require(stored.pop("format") <= SHAPE_FORMAT, f"{path} was written by a newer onepan")
@@ -383,7 +384,8 @@ class Copy(nn.Module):
         super().__init__()
         is_later = (torch.arange(limit) > 0).float()[:, None]  # the first slot starts as the backbone's prediction
         self.sharpness = nn.Parameter(torch.ones(2, limit, 1))  # for each slot: of the match by state, and by token
-        self.mix = nn.Parameter(torch.stack([1 - 0.6 * is_later, 0.1 * is_later]))  # of the state, and of the copy
+        # A later slot starts as 0.4 of the state and 0.1 of what it copies.
+        self.mix = nn.Parameter(torch.stack([1 - 0.6 * is_later, 0.1 * is_later]))
 
     def forward(self, states: Tensor, embeddings: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
         """Return each slot's starting state, and the embedding that it copies. Both are [chunks, K, width].
@@ -397,9 +399,11 @@ class Copy(nn.Module):
         after_state = torch.cat(shifted, dim=1)  # [chunks, K, window]
         like_token = previous @ embeddings.mT / width  # [chunks, K, window]
         after_token = F.pad(like_token, (1, -1))
-        scores = 10 * (self.sharpness[0] * after_state + self.sharpness[1] * after_token)
+        state_sharpness, token_sharpness = self.sharpness  # each [K, 1]
+        scores = COPY_SCALE * (state_sharpness * after_state + token_sharpness * after_token)
         copied = scores.softmax(-1) @ embeddings
-        start = self.mix[0] * present + self.mix[1] * rms(present) * copied
+        state_mix, copy_mix = self.mix  # each [K, 1]
+        start = state_mix * present + copy_mix * rms(present) * copied
         return start, copied
 
 
@@ -565,11 +569,11 @@ def load_export(cfg: Config) -> tuple[SemiNAT, Encoder, Chunker]:
     is_export = Path(cfg.model, SHAPE_FILE).exists()
     require(is_export, f"{cfg.model} has no {SHAPE_FILE}: generating needs this recipe's export or checkpoint")
     source = Source.of(cfg)
-    encoder = Encoder(source.tokenizer, source.context)
+    encoder = Encoder(source.tokenizer, source.context)  # the export has the template and stop tokens of its training
     encoder.follow(cfg)
     shape = shape_of(source, cfg)
     model = build(Model.frozen(source, cfg), source, shape)
-    for name, weight in model.new.named_parameters("new"):
+    for name, weight in model.new.named_parameters(prefix="new"):  # the rounding that training used follows the name
         weight.data = rounded(weight.data, model.backbone.base.dtype, name)
     chunker = shape.chunker(source.tokenizer, encoder.stop_ids(source.generation_config))
     return model.to(join().device).eval(), encoder, chunker
@@ -700,7 +704,8 @@ def print_answers(cfg: Config) -> None:
 
 
 def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Optimizer:
-    groups = decay_groups(parameters, cfg.weight_decay, lrs={"new.": cfg.new_parts_lr or cfg.lr})
+    new_parts_lr = cfg.lr if cfg.new_parts_lr is None else cfg.new_parts_lr
+    groups = decay_groups(parameters, cfg.weight_decay, lrs={"new.": new_parts_lr})  # the parameters of SemiNAT.new
     return torch.optim.AdamW(groups, cfg.lr, cfg.betas, cfg.eps, fused=True)
 
 
@@ -748,6 +753,7 @@ def evaluate(engine: Engine, rows: Sequence[Example], chunker: Chunker, cfg: Con
         "exact_match": totals["exact"] / len(rows),
     }
     if cfg.reveal_rate:
+        # The same bound, when each slot is told the tokens before it.
         results["nll_bound_in_order"] = totals["in_order_nll"] / n_tokens
     return results
 
@@ -777,11 +783,11 @@ def main(cfg: Config) -> None:
         random = np.random.default_rng([cfg.seed, step])
         examples = [cut_at_random(row, chunker, random, cfg) for row in rows]
         n_chunks = sum(example.n_targets for example in examples)
-        n_tokens = chunker.n_target_tokens(examples)
+        n_predicted = chunker.n_target_tokens(examples)  # the tokens after a cut count again in the next chunk
         for batch in engine.accumulate(examples):
             length_nll, token_nll, _ = engine.forward(batch, chunker)
             length_loss = length_nll / n_chunks
-            nat_loss = token_nll / n_tokens
+            nat_loss = token_nll / n_predicted
             loss = length_loss + nat_loss
             engine.backward(loss)
             metrics.add(loss=loss, length_loss=length_loss, nat_loss=nat_loss)

@@ -2,8 +2,8 @@
 
     loss = -(1 / N) x sum over the N targets of the update of log p(token | the conversation before it)
 
-The targets are the assistant's tokens and its end-of-turn token (InstructGPT, arXiv 2203.02155). Rows may hold
-messages, ShareGPT, Alpaca, prompt/completion, question/answer or text; --dry-run shows how yours are read.
+The targets are the assistant's tokens and its end-of-turn token (InstructGPT, arXiv 2203.02155). Training a mixture of
+experts adds its balance loss. Rows may hold messages, ShareGPT, Alpaca, prompt/completion, question/answer or text.
 
     torchrun --nproc-per-node 8 recipes/sft.py --model Qwen/Qwen3-0.6B --data chats.jsonl --out runs/sft
 """
@@ -63,7 +63,7 @@ def main(cfg: Config) -> None:
             run.save(engine)
 
     run.log_eval("final_eval", held_out_metrics())
-    run.export(engine)
+    run.export(engine)  # the last step, or with --keep-best the best one
     run.finish()
 
 
