@@ -25,7 +25,7 @@ from data_tools.rewards import checking
 from data_tools.rewards.functions import Rewards
 from data_tools.rows.rows import for_evaluation
 from data_tools.sets import prompts
-from data_tools.shared.inference import Sampler, SamplingFlags
+from data_tools.shared.inference import Responder, SamplingFlags
 from data_tools.shared.table import table
 from onepan import files
 from onepan.errors import require
@@ -83,23 +83,23 @@ def summary(records: Sequence[dict[str, Any]], k: int, too_long: int = 0) -> dic
 def main(cfg: Config) -> None:
     out = new_file(cfg.out) if cfg.out else None
     names = sorted(cfg.models, key=lambda name: _order(name, cfg.models))
-    samplers = [Sampler(name, cfg) for name in names]  # a wrong name fails now, not after an hour
+    responders = [Responder(name, cfg) for name in names]  # a wrong name fails now, not after an hour
     rows, lines = [], []
     for name in names:
-        sampler = samplers.pop(0)  # so that its weights are freed before the next model's load
-        has_template = bool(sampler.tokenizer.chat_template)
+        responder = responders.pop(0)  # so that its weights are freed before the next model's load
+        has_template = bool(responder.tokenizer.chat_template)
         require(has_template or cfg.template != "chat", f"{name} has no chat template")
         for template in ["chat"] * (has_template and cfg.template != "none") + ["none"] * (cfg.template != "chat"):
-            problems = sampler.read(for_evaluation(cfg.data), template == "chat")
-            if Rewards.need_answers(cfg.reward) or not sampler.has_rewards:
+            problems = responder.read(for_evaluation(cfg.data), template == "chat")
+            if Rewards.need_answers(cfg.reward) or not responder.has_rewards:
                 problems = prompts.with_answers(problems)
-            asked = sampler.fitting(problems)
-            records = sampler.graded(asked, cfg.k, checking.is_right if cfg.check == "math" else checking.is_exact)
+            asked = responder.fitting(problems)
+            records = responder.graded(asked, cfg.k, checking.is_right if cfg.check == "math" else checking.is_exact)
             rows.append({"model": name, "template": template, **summary(records, cfg.k, len(problems) - len(asked))})
             lines += [json.dumps(plain({"model": name, "template": template, **record})) + "\n" for record in records]
-        sampler.close()
+        responder.close()
     if out:
-        sampler.world.on_main(lambda: files.write_text(out, "".join(lines)))
+        responder.world.on_main(lambda: files.write_text(out, "".join(lines)))
     say(table(rows))
 
 

@@ -24,7 +24,7 @@ from data_tools.chat.shapes import Chat
 from data_tools.rows import rows
 from data_tools.rows.row import Row, counted
 from data_tools.sets import prompts
-from data_tools.shared.inference import Sampler, SamplingFlags
+from data_tools.shared.inference import Responder, SamplingFlags
 from onepan import files
 from onepan.errors import UserError, require
 
@@ -55,51 +55,51 @@ class Config(AgentFlags, SamplingFlags):
         return bool(self.tools or self.environment or self.reward)
 
 
-def prompt_ids(sampler: Sampler, chat: Chat, cfg: Config) -> list[int]:
+def prompt_ids(responder: Responder, chat: Chat, cfg: Config) -> list[int]:
     chat = replace(chat, messages=[dict(message) for message in chat.messages])
     for message in chat.messages:
         if message["role"] == "user" and cfg.think is not None:
             message["content"] += " /think" if cfg.think else " /no think"
     prompts.add_system(chat, cfg.system_prompt)
-    ids = sampler.encoder.prompt(chat, cfg.template)
-    if sampler.source.context and len(ids) >= sampler.source.context:
-        raise chat.row.error(f"fills the model's context of {sampler.source.context} tokens")
+    ids = responder.encoder.prompt(chat, cfg.template)
+    if responder.source.context and len(ids) >= responder.source.context:
+        raise chat.row.error(f"fills the model's context of {responder.source.context} tokens")
     return ids
 
 
-def answer(sampler: Sampler, chats: Sequence[Chat], cfg: Config, key: int = 0) -> list[str]:
-    tokenizer, asked = sampler.tokenizer, [prompt_ids(sampler, chat, cfg) for chat in chats]
+def answer(responder: Responder, chats: Sequence[Chat], cfg: Config, key: int = 0) -> list[str]:
+    tokenizer, asked = responder.tokenizer, [prompt_ids(responder, chat, cfg) for chat in chats]
     if cfg.thinking_budget is None:
-        return [sample.text(tokenizer) for sample in sampler.sample(asked, key=key)]
+        return [sample.text(tokenizer) for sample in responder.sample(asked, key=key)]
     opener = tokenizer.encode(reasoning.THINK.opener, add_special_tokens=False)
     opened = [reasoning.opening(tokenizer, ids) for ids in asked]
     first = min(cfg.max_new_tokens, max(1, cfg.thinking_budget + len(opener) * (not all(opened))))
-    starts = sampler.sample(asked, key=key, max_new_tokens=first)
+    starts = responder.sample(asked, key=key, max_new_tokens=first)
     going = [n for n, start in enumerate(starts) if not start.finished and first < cfg.max_new_tokens]
     for n in going:
         if channel := reasoning.unclosed(opened[n] + tokenizer.decode(starts[n].ids)):
             starts[n].ids.extend(tokenizer.encode(channel.closer, add_special_tokens=False))
-    going = [n for n in going if len(asked[n] + starts[n].ids) < (sampler.source.context or sys.maxsize)]
+    going = [n for n in going if len(asked[n] + starts[n].ids) < (responder.source.context or sys.maxsize)]
     rest = max(1, cfg.max_new_tokens - first)
     for n, end in zip(
-        going, sampler.sample([asked[n] + starts[n].ids for n in going], key=key + 1, max_new_tokens=rest)
+        going, responder.sample([asked[n] + starts[n].ids for n in going], key=key + 1, max_new_tokens=rest)
     ):
         starts[n] = end._replace(ids=starts[n].ids + end.ids)
     return [sample.text(tokenizer) for sample in starts]
 
 
-def played(sampler: Sampler, chats: Sequence[Chat], cfg: Config) -> list[dict[str, Any]]:
+def played(responder: Responder, chats: Sequence[Chat], cfg: Config) -> list[dict[str, Any]]:
     """Play an episode for each chat's row, and return records with its messages and any rewards."""
-    reader = prompts.Reader(sampler.encoder, None, cfg.prompt_column, cfg.system_prompt, cfg.template)
+    reader = prompts.Reader(responder.encoder, None, cfg.prompt_column, cfg.system_prompt, cfg.template)
     problems = [problem for chat in chats if (problem := reader.problem(chat.row))]
-    rewards = sampler.rewards(problems)
+    rewards = responder.rewards(problems)
     if rewards and rewards.need_answers(cfg.reward):
         problems = prompts.with_answers(problems)
-    episodes = sampler.play(problems)
+    episodes = responder.play(problems)
     if rewards:
         return rewards(problems, episodes).records
     return [
-        {"prompt": problem.prompt, "completion": episode.text(sampler.tokenizer), "messages": episode.messages}
+        {"prompt": problem.prompt, "completion": episode.text(responder.tokenizer), "messages": episode.messages}
         for problem, episode in zip(problems, episodes)
     ]
 
@@ -119,13 +119,13 @@ def shown(record: dict[str, Any]) -> str:
     return f"{text}\nreward: {record['reward']:g}" if "reward" in record else text
 
 
-def reply_to(sampler: Sampler, asked: list[Message], cfg: Config) -> tuple[str, list[Message]]:
+def reply_to(responder: Responder, asked: list[Message], cfg: Config) -> tuple[str, list[Message]]:
     """Answer one chat turn. Return the text to show, and the messages to add to the history."""
-    if sampler.has_tools:
-        problem = prompts.Problem(np.array(prompt_ids(sampler, Chat(asked), cfg)), asked, {}, [], "the prompt")
-        (episode,) = sampler.play([problem], key=len(asked))
+    if responder.has_tools:
+        problem = prompts.Problem(np.array(prompt_ids(responder, Chat(asked), cfg)), asked, {}, [], "the prompt")
+        (episode,) = responder.play([problem], key=len(asked))
         return transcript(episode.messages), episode.messages
-    (reply,) = answer(sampler, [Chat(asked)], cfg, key=len(asked))
+    (reply,) = answer(responder, [Chat(asked)], cfg, key=len(asked))
     content = reasoning.last_message(reply)  # gpt-oss's template refuses its own markers in a message
     return reply, [{"role": "assistant", "content": content}]
 
@@ -137,11 +137,11 @@ def typed() -> str:
         return "/quit"
 
 
-def converse(sampler: Sampler, cfg: Config) -> None:
+def converse(responder: Responder, cfg: Config) -> None:
     say("/reset forgets the chat; /quit or Ctrl-D ends it")
     history: list[Message] = []
     while True:
-        line = sampler.world.on_main(typed)
+        line = responder.world.on_main(typed)
         if line == "/quit":
             return
         if line == "/reset":
@@ -149,7 +149,7 @@ def converse(sampler: Sampler, cfg: Config) -> None:
         elif line:
             asked = history + shapes.turns(line, "user", Row("the prompt", line))
             try:
-                reply, added = reply_to(sampler, asked, cfg)
+                reply, added = reply_to(responder, asked, cfg)
             except UserError as error:
                 say(f"{error}; /reset starts afresh")
                 continue
@@ -166,20 +166,20 @@ def main(cfg: Config) -> None:
     require(chats or not cfg.data, "--data holds no prompt")
     require(chats or not out, "--out needs --prompt or --data")
     require(chats or not (cfg.reward or cfg.environment), "--reward and --environment need --prompt or --data")
-    sampler = Sampler(cfg.model, cfg)
+    responder = Responder(cfg.model, cfg)
     if not chats:
-        return converse(sampler, cfg)
+        return converse(responder, cfg)
     if cfg.plays:
-        records = played(sampler, chats, cfg)
+        records = played(responder, chats, cfg)
     else:
-        texts = answer(sampler, chats, cfg)
+        texts = answer(responder, chats, cfg)
         records = [{"prompt": chat.messages[-1]["content"], "completion": text} for chat, text in zip(chats, texts)]
     remarks = Counter(remark for chat in chats for remark in chat.row.remarks())
-    if remarks and sampler.world.is_main:  # apart from the answers, which may be piped
+    if remarks and responder.world.is_main:  # apart from the answers, which may be piped
         print(printable(f"{len(chats):,} prompts{counted(remarks)}"), file=sys.stderr)
     lines = [json.dumps(plain(record)) for record in records]
     if out:
-        sampler.world.on_main(lambda: files.write_text(out, "\n".join(lines) + "\n"))
+        responder.world.on_main(lambda: files.write_text(out, "\n".join(lines) + "\n"))
     say(f"wrote {len(lines):,} answers to {out}" if out else "\n".join(lines if cfg.data else map(shown, records)))
 
 

@@ -14,7 +14,7 @@ from common.launching import launch
 from common.paths import new_file
 from data_tools.rewards import checking
 from data_tools.sets import prompts
-from data_tools.shared.inference import Sampler, SamplingFlags
+from data_tools.shared.inference import Responder, SamplingFlags
 from onepan import files
 from onepan.errors import require
 
@@ -37,9 +37,9 @@ class Config(SamplingFlags):
 
 
 def main(cfg: Config) -> None:
-    out, sampler = new_file(cfg.out), Sampler(cfg.model, cfg)
-    problems = sampler.fitting(prompts.with_answers(sampler.read(cfg.data)))
-    records = sampler.graded(problems, cfg.k, checking.is_right)
+    out, responder = new_file(cfg.out), Responder(cfg.model, cfg)
+    problems = responder.fitting(prompts.with_answers(responder.read(cfg.data)))
+    records = responder.graded(problems, cfg.k, checking.is_right)
     scores = np.array([record["right"] for record in records], float).reshape(-1, cfg.k)  # NaN where it timed out
     variance = (scores == 1).sum(1) * (scores == 0).sum(1) / cfg.k**2
     chosen = [n for n in np.argsort(-variance, kind="stable")[: cfg.count] if variance[n] > 0]
@@ -47,7 +47,7 @@ def main(cfg: Config) -> None:
         chosen, f"each prompt was always right or always wrong (accuracy {np.nanmean(scores):.3f}); try other prompts"
     )
     lines = [{**problems[n].columns, "accuracy": np.nanmean(scores[n]), "variance": variance[n]} for n in chosen]
-    sampler.world.on_main(
+    responder.world.on_main(
         lambda: files.write_text(out, "".join(json.dumps(line, default=str) + "\n" for line in lines))
     )
     for n in chosen:

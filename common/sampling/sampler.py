@@ -11,6 +11,7 @@ from torch import Tensor
 from common.engine.engine import Engine
 from common.flags import SamplerFlags
 from common.models.model import Model
+from common.models.source import Source
 from onepan.model.edits import OWN_FORWARD
 from onepan.sampling.options import Job, Options, Sample
 from onepan.sampling.scheduler import jobs_of, work
@@ -22,11 +23,14 @@ Ids = Sequence[int] | np.ndarray
 
 
 class Sampler:
-    """Samples from the engine's weights as they are at each call. A temperature of 0 is greedy."""
+    """Samples from the engine's weights as they are at each call. A temperature of 0 is greedy.
+
+    With --sampler-url, a Source may stand in for the engine. The servers then get its files, and no weights load here.
+    """
 
     def __init__(
         self,
-        engine: Engine,
+        engine: Engine | Source,
         cfg: SamplerFlags | None = None,
         *,
         max_new_tokens: int,
@@ -37,10 +41,9 @@ class Sampler:
         suppress: Sequence[int] = (),
         with_entropy: bool = False,
     ) -> None:
-        if not isinstance(engine.model, Model) or engine.model.source is None:
-            raise TypeError("a Sampler needs the engine of a loaded Model; pass modules of your own as extras=")
-        source, cfg = engine.model.source, cfg or SamplerFlags()
-        self.engine, self.tokenizer, self.context = engine, source.tokenizer, source.context
+        self.engine = engine if isinstance(engine, Engine) else None
+        source, cfg = _source_of(engine), cfg or SamplerFlags()
+        self.tokenizer, self.context, self._is_sharded = source.tokenizer, source.context, cfg.sample_sharded
         self.options = Options(
             stop=source.stop_ids or [source.tokenizer.eos_token_id],
             max_new_tokens=max_new_tokens,
@@ -54,21 +57,25 @@ class Sampler:
             stop_strings=cfg.stop_strings,
             cache_gib=cfg.cache_gib,
         )
-        self._start: Callable[..., Any] = partial(start_on_ranks, engine, sharded=cfg.sample_sharded)
+        self.remote = None
         if cfg.sampler_url:
             from common.sampling.remote import Remote
 
-            remote = Remote.of(source, cfg, engine)
-            self._start, self.context = remote.start, remote.context
+            self.remote = Remote.of(source, cfg, self.engine)
+            self.context = self.remote.context
 
     @property
     def version(self) -> int:
         """How many updates the weights have had."""
-        return self.engine.updates
+        return self.engine.updates if self.engine else 0
 
     def start(self, jobs: Sequence[Job[T]], greedy: bool = False) -> Callable[[], list[T]]:
         """Return a function that waits for the jobs' results. A server begins at once, and ranks when it is called."""
-        return self._start(jobs, replace(self.options, temperature=0, with_entropy=False) if greedy else self.options)
+        options = replace(self.options, temperature=0, with_entropy=False) if greedy else self.options
+        if self.remote:
+            return self.remote.start(jobs, options)
+        assert self.engine
+        return partial(work_on_ranks, self.engine, jobs, options, self._is_sharded)
 
     def sample(
         self, prompts: Sequence[Ids], keys: Sequence[Sequence[int]] | None = None, greedy: bool = False
@@ -89,8 +96,12 @@ class Sampler:
         }
 
 
-def start_on_ranks(engine: Engine, jobs: Sequence[Job[T]], options: Options, sharded: bool) -> Callable[[], list[T]]:
-    return partial(work_on_ranks, engine, jobs, options, sharded)
+def _source_of(engine: Engine | Source) -> Source:
+    if isinstance(engine, Source):
+        return engine
+    if not isinstance(engine.model, Model) or engine.model.source is None:
+        raise TypeError("a Sampler needs the engine of a loaded Model; pass modules of your own as extras=")
+    return engine.model.source
 
 
 def work_on_ranks(engine: Engine, jobs: Sequence[Job[T]], options: Options, sharded: bool = False) -> list[T]:

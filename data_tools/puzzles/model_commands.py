@@ -14,7 +14,7 @@ from data_tools.puzzles.board import Grid, clash, drawn
 from data_tools.puzzles.recipe_file import RecipeFile, RecipeFlags
 from data_tools.rows.row import Row
 from data_tools.rows.rows import for_evaluation
-from data_tools.shared.inference import Sampler, SamplingFlags
+from data_tools.shared.inference import Responder, SamplingFlags
 from data_tools.shared.table import table
 from onepan.errors import require
 
@@ -76,8 +76,8 @@ def sudoku_run(model: str) -> dict[str, Any]:
 
 def prepare(model: str, recipe: RecipeFile, cfg: QuestionFlags) -> tuple[Callable[..., list[str]], Any]:
     """Return a function from prompts to the model's answers, and the TaskFlags to ask it with."""
-    sampler = Sampler(model, cfg)
-    ask = partial(recipe.function("answers_to"), sampler=sampler, encoder=sampler.encoder)
+    responder = Responder(model, cfg)
+    ask = partial(recipe.function("answers_to"), sampler=responder, encoder=responder.encoder)
     record = sudoku_run(model)
     if record:
         recipe.check_trained(model, record)

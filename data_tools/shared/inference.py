@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
 
-from common import Engine, Model, Source
+from common import Engine, Model, Sampler, Source
 from common.console import progress, say
 from common.flags import EngineFlags, ModelFlags, SamplerFlags, flag
-from common.sampling.sampler import start_on_ranks
 from common.world import join
 from data_tools.agent.agent import Agent
 from data_tools.agent.flags import AgentFlags
+from data_tools.agent.toolbox import Toolbox
 from data_tools.chat import reasoning
 from data_tools.chat.encoder import Encoder
 from data_tools.chat.flags import TemplateFlags
@@ -20,20 +20,18 @@ from data_tools.rewards import checking
 from data_tools.rewards.functions import Rewards
 from data_tools.sets import prompts
 from onepan.errors import require
-from onepan.sampling.options import Job, Options, Sample
+from onepan.sampling.options import Sample
 from onepan.sampling.scheduler import jobs_of
-
-T = TypeVar("T")
 
 
 @dataclass(kw_only=True)
 class SamplingFlags(SamplerFlags, TemplateFlags):
-    max_new_tokens: int = 512
-    temperature: float = 0.0
+    max_new_tokens: int = flag(512, at_least=1)
+    temperature: float = flag(0.0, at_least=0)
     """0 is greedy."""
-    top_k: int = 0
-    top_p: float = 1.0
-    repetition_penalty: float = 1.0
+    top_k: int = flag(0, at_least=0)
+    top_p: float = flag(1.0, above=0, at_most=1)
+    repetition_penalty: float = flag(1.0, above=0)
     sample_sharded: bool = False
     """Under torchrun, spread the weights over the ranks: slower, for a model too large for one device."""
     seed: int = flag(0, at_least=0)
@@ -47,24 +45,15 @@ class SamplingFlags(SamplerFlags, TemplateFlags):
     """Hold the linear layers in 4 bits. Needs bitsandbytes."""
     trust_remote_code: bool = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.options(())
-
     def shards_weights(self) -> bool:
         return self.sample_sharded
 
     def memory_advice(self) -> list[str]:
         return [*super().memory_advice(), "spread the model over several GPUs with torchrun and --sample-sharded"]
 
-    def options(self, stop: Sequence[int]) -> Options:
-        names: tuple[str, ...] = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty")
-        names += ("sample_batch", "stop_strings", "cache_gib")
-        return Options(stop=stop, **{name: getattr(self, name) for name in names})
 
-
-class Sampler:
-    """A model or an adapter. Its weights load when it first samples."""
+class Responder:
+    """A model or an adapter that a tool puts prompts to. Its weights load when it first samples."""
 
     def __init__(self, name: str, cfg: SamplingFlags) -> None:
         self.cfg, self.world = cfg, join()
@@ -72,50 +61,39 @@ class Sampler:
         self.tokenizer = self.source.tokenizer
         self.encoder = Encoder(self.tokenizer, self.source.context)
         self.encoder.follow(cfg)
-        self.agent = Agent(cfg, self.encoder, self) if isinstance(cfg, AgentFlags) else None
-        self._remote: Any = None
-        self.version, self.context = 0, self.source.context
-
-    @property
-    def has_tools(self) -> bool:
-        return bool(self.agent and self.agent.has_tools)
-
-    @property
-    def has_rewards(self) -> bool:
-        return bool(self.agent and (self.agent.cfg.reward or self.agent.gives_reward))
-
-    @property
-    def options(self) -> Options:
-        return self.cfg.options(self.encoder.stop_ids(self.source.generation_config))
+        self.toolbox = Toolbox(cfg, self.encoder) if isinstance(cfg, AgentFlags) else None
+        self.has_tools = bool(self.toolbox and (self.toolbox.cfg.tools or self.toolbox.environment))
+        self.has_rewards = bool(self.toolbox and (self.toolbox.cfg.reward or self.toolbox.gives_reward))
 
     @cached_property
-    def _start(self) -> Callable[..., Any]:
+    def sampler(self) -> Sampler:
+        cfg, source = self.cfg, self.source
+        source.stop_ids = self.encoder.stop_ids(source.generation_config)
+        return Sampler(
+            source if cfg.sampler_url else self._engine(),
+            cfg,
+            max_new_tokens=cfg.max_new_tokens,
+            temperature=cfg.temperature,
+            top_k=cfg.top_k,
+            top_p=cfg.top_p,
+            repetition_penalty=cfg.repetition_penalty,
+        )
+
+    def _engine(self) -> Engine:
         cfg = self.cfg
-        if cfg.sampler_url:
-            from common.sampling.remote import Remote
-
-            self._remote = Remote.of(self.source, cfg)
-            self.context = self._remote.context
-            return self._remote.start
         model = Model.frozen(self.source, ModelFlags(dtype=cfg.dtype, quantize=cfg.quantize))
-        engine = Engine(model, EngineFlags(engine="fsdp" if cfg.sample_sharded else "ddp", dtype=cfg.dtype))
-        return partial(start_on_ranks, engine, sharded=cfg.sample_sharded)
-
-    def start(self, jobs: Sequence[Job[T]], greedy: bool = False, **changes: Any) -> Callable[[], list[T]]:
-        """Start the jobs, and return a function that waits for their results, as a recipe's Sampler does."""
-        changes |= {"temperature": 0} if greedy else {}
-        return self._start(jobs, replace(self.options, **changes))
+        return Engine(model, EngineFlags(engine="fsdp" if cfg.sample_sharded else "ddp", dtype=cfg.dtype))
 
     def close(self) -> None:
         """Release any servers for the next model."""
-        if self._remote:
-            self._remote.close()
+        if self.sampler.remote:
+            self.sampler.remote.close()
 
     def rewards(self, problems: Sequence[prompts.Problem]) -> Rewards | None:
         """Build the rewards of --reward and of the environment, or return None if there are none."""
-        if not (self.agent and self.has_rewards):
+        if not self.has_rewards:
             return None
-        return Rewards.of(self.cfg, self.agent.toolbox, [name for problem in problems for name in problem.columns])
+        return Rewards.of(self.cfg, self.toolbox, [name for problem in problems for name in problem.columns])
 
     def read(self, specs: Sequence[str], template: bool = True) -> list[prompts.Problem]:
         cfg = self.cfg
@@ -123,26 +101,30 @@ class Sampler:
 
     def fitting(self, problems: Sequence[prompts.Problem]) -> list[prompts.Problem]:
         """Keep the problems whose prompts leave room for an answer."""
-        found = [problem for problem in problems if len(problem.ids) < (self.context or math.inf)]
+        found = [problem for problem in problems if len(problem.ids) < (self.sampler.context or math.inf)]
         require(found, f"every prompt fills the context of {self.source.name}")
         if len(found) < len(problems):
             say(f"{len(problems) - len(found):,} prompts fill the context of {self.source.name}, and are not asked")
         return found
 
-    def sample(self, ids: Sequence[Any], count: int = 1, key: int = 0, first: int = 0, **changes: Any) -> list[Sample]:
+    def sample(
+        self, ids: Sequence[Any], count: int = 1, key: int = 0, first: int = 0, max_new_tokens: int | None = None
+    ) -> list[Sample]:
         """Draw `count` samples of the first prompt, then of the second, and so on."""
         repeated = [prompt for prompt in ids for _ in range(count)]
-        return self.start(jobs_of(repeated, self._keys(len(ids), count, key, first)), **changes)()
+        jobs = jobs_of(repeated, self._keys(len(ids), count, key, first), max_new_tokens)
+        return self.sampler.start(jobs)()
 
     def _keys(self, prompts: int, count: int, key: int, first: int) -> list[tuple[int, ...]]:
         return [(self.cfg.seed, key, first + n, k) for n in range(prompts) for k in range(count)]
 
     def play(self, problems: Sequence[prompts.Problem], count: int = 1, key: int = 0, first: int = 0) -> list[Any]:
         """Draw `count` samples of each problem, ordered as in `sample`. With tools, each result is an Episode."""
-        if not (self.agent and self.has_tools):
+        if not self.has_tools:
             return self.sample([problem.ids for problem in problems], count, key, first)
         repeated = [problem for problem in problems for _ in range(count)]
-        return self.agent.play(list(zip(repeated, self._keys(len(problems), count, key, first))))
+        agent = Agent(self.cfg, self.encoder, self.sampler, self.toolbox)
+        return agent.play(list(zip(repeated, self._keys(len(problems), count, key, first))))
 
     def _graded(self, problem: prompts.Problem, sample: Any, check: Callable[[str, str], bool]) -> dict[str, Any]:
         text = sample.text(self.tokenizer)

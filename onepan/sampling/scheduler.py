@@ -193,10 +193,13 @@ def work(
     return [results[job] for job in range(len(jobs))]
 
 
-def jobs_of(prompts: Sequence[Any], keys: Sequence[Sequence[int]] | None = None) -> list[Job[Sample]]:
+def jobs_of(
+    prompts: Sequence[Any], keys: Sequence[Sequence[int]] | None = None, max_new_tokens: int | None = None
+) -> list[Job[Sample]]:
     """Make a single-turn job for each prompt. Without `keys`, a prompt's index is its key."""
     keys = keys or [(n,) for n in range(len(prompts))]
-    return [ask_once(Request(np.asarray(prompt).tolist(), key)) for prompt, key in zip(prompts, keys, strict=True)]
+    asked = zip(prompts, keys, strict=True)
+    return [ask_once(Request(np.asarray(prompt).tolist(), key, max_new_tokens)) for prompt, key in asked]
 
 
 def sample(

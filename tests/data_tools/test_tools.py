@@ -203,7 +203,7 @@ def test_an_environment_that_computes_for_ever_is_stopped_or_named():
     episode, _ = play([call("act", how="loop"), call("act", how="digits"), "2"], **flags)
     assert "no result in 0.5 s" in results(episode)[0] and "Exceeds the limit" in results(episode)[1]
     for how, named in (("stubborn", "the tool act is still computing"), ("power", "in act")):
-        script = f"from unit.test_tools import *; play([call('act', how={how!r})], tools=(), tool_timeout=0.5, "
+        script = f"from test_tools import *; play([call('act', how={how!r})], tools=(), tool_timeout=0.5, "
         script += "environment=f'{TOOLS}:Unruly')"
         ended = subprocess.run(
             [sys.executable, "-c", script],

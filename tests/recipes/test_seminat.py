@@ -8,7 +8,7 @@ import torch
 
 from helpers import tiny
 from helpers.oracle import checked, hf_logp
-from helpers.runs import assert_same_gradients, column, jsonl, log, run
+from helpers.runs import assert_same_gradients, column, jsonl, log, run, weights
 from launch.experiments import toy_tasks
 from onepan.errors import UserError
 from onepan.sampling.options import Options
@@ -142,6 +142,14 @@ def test_the_export_generates_and_continues(flags, start, tmp_path, monkeypatch)
     assert column(flags["out"], "loss", "initial_eval") == pytest.approx([final["loss"]], rel=1e-3)
     with pytest.raises(UserError, match=r"--chunk-size-limit is 3, but .* 5"):
         run("seminat_fsdp", **flags, chunk_size_limit=3)
+
+
+def test_a_rate_of_zero_leaves_the_new_parts_as_they_start(flags, tmp_path):
+    for steps in (1, 2):
+        run("seminat_fsdp", **flags | dict(out=tmp_path / str(steps), max_steps=steps), new_parts_lr=0)
+    first, second = weights(tmp_path / "1"), weights(tmp_path / "2")
+    assert not first["encoder.down.weight"].any() and torch.equal(first["slot.weight"], second["slot.weight"])
+    assert not torch.equal(first["model.norm.weight"], second["model.norm.weight"])
 
 
 def test_the_published_command_line(flags, tmp_path):

@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.harness import Timed, interleave, show
 from common import launch
 from data_tools.rows import documents
-from data_tools.shared.inference import Sampler, SamplingFlags
+from data_tools.shared.inference import Responder, SamplingFlags
 from onepan.weights import vocab
 
 PROMPT_WORDS = 12
@@ -31,14 +31,14 @@ class Config:
     dtype: Literal["auto", "fp32", "bf16"] = "auto"
 
 
-def side_of(sampler: Sampler, prompts: list[str]) -> Callable[[], Any]:
+def side_of(responder: Responder, prompts: list[str]) -> Callable[[], Any]:
     """Return a function that continues the prompts, with other randomness at each call."""
-    ids, keys = [sampler.tokenizer.encode(prompt) for prompt in prompts], itertools.count()
-    return lambda: sampler.sample(ids, key=next(keys))
+    ids, keys = [responder.tokenizer.encode(prompt) for prompt in prompts], itertools.count()
+    return lambda: responder.sample(ids, key=next(keys))
 
 
-def bytes_per_second(sampler: Sampler, turns: Sequence[Timed]) -> np.ndarray:
-    token_bytes = vocab.token_bytes(sampler.tokenizer)
+def bytes_per_second(responder: Responder, turns: Sequence[Timed]) -> np.ndarray:
+    token_bytes = vocab.token_bytes(responder.tokenizer)
     written = [sum(len(token_bytes[token]) for sample in turn.value for token in sample.ids) for turn in turns]
     return np.divide(written, [turn.seconds for turn in turns])
 
@@ -47,10 +47,12 @@ def main(cfg: Config) -> None:
     texts = [document.text for document in documents.read(cfg.data, None)]
     prompts = [" ".join(text.split()[:PROMPT_WORDS]) for text in texts[: cfg.limit]]
     flags = SamplingFlags(temperature=1.0, max_new_tokens=cfg.max_new_tokens, dtype=cfg.dtype)
-    samplers = [Sampler(model, flags) for model in cfg.models]
-    counts = [sum(len(sampler.tokenizer.encode(text, verbose=False)) for text in texts) for sampler in samplers]
-    turns = interleave({n: side_of(sampler, prompts) for n, sampler in enumerate(samplers)}, cfg.rounds, warm_up=1)
-    speeds = [bytes_per_second(sampler, turns[n]) for n, sampler in enumerate(samplers)]
+    responders = [Responder(model, flags) for model in cfg.models]
+    counts = [sum(len(responder.tokenizer.encode(text, verbose=False)) for text in texts) for responder in responders]
+    turns = interleave(
+        {n: side_of(responder, prompts) for n, responder in enumerate(responders)}, cfg.rounds, warm_up=1
+    )
+    speeds = [bytes_per_second(responder, turns[n]) for n, responder in enumerate(responders)]
     records = [
         {
             "model": model,
