@@ -57,10 +57,14 @@ def _trainer(recipe: str, cfg: Any, examples: list[Example], shared: Record, loa
     if recipe == "dpo":
         chosen, rejected = ([e.branches[n].ids[e.branches[n].is_target].tolist() for e in examples] for n in (0, 1))
         data = Dataset.from_dict({"prompt_ids": prompts, "chosen_ids": chosen, "rejected_ids": rejected})
-        trl.DPOTrainer._prepare_dataset = lambda _, dataset, *__: dataset  # these are token ids already
+
+        class OnTokenIds(trl.DPOTrainer):
+            def _prepare_dataset(self, dataset: Dataset, *others: object) -> Dataset:
+                return dataset
+
         arguments = trl.DPOConfig(**shared)
         reference = None if cfg.lora_r > 0 or arguments.precompute_ref_log_probs else load(cfg.model, True)
-        return trl.DPOTrainer(lm, reference, arguments, train_dataset=data, processing_class=tokenizer)
+        return OnTokenIds(lm, reference, arguments, train_dataset=data, processing_class=tokenizer)
     rows = [example.branches[0] for example in examples]
     data = Dataset.from_list([{"input_ids": b.ids, "labels": np.where(b.is_target, b.ids, -100)} for b in rows])
     if recipe == "distill":

@@ -138,7 +138,10 @@ def main(cfg):
             changes = dict(engine=engine, max_steps=6, save_steps=1, keep=draw.choice([1, 2]), eval_steps=3)
             (place := folder / str(count)).mkdir()
             hits = torment(recipe, flags[recipe] | changes, min(cfg.per_run, cfg.kills - tally.total()), draw, place)
-            print(f"{recipe} under {engine} equals its twin after kills in: {', '.join(hits) or 'none'}", flush=True)
+            print(
+                f"{recipe} under {engine} equals an unbroken run after kills in: {', '.join(hits) or 'none'}",
+                flush=True,
+            )
             tally.update(hits)
             count += 1
     print(f"{tally.total()} kills of {count} runs: {dict(tally)}")

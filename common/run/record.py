@@ -1,5 +1,6 @@
 """What a run records of itself: command, settings and fingerprints in train_config.json, and its code in source/."""
 
+import os
 import sys
 import uuid
 from collections.abc import Mapping
@@ -26,13 +27,18 @@ def _file(module: object) -> Path:
     return Path(getattr(module, "__file__", None) or "")
 
 
+def _imported_from(name: str, module: object) -> str:
+    """Give the entry of sys.path in which the module of this name was found."""
+    file = getattr(module, "__dict__", {}).get("__file__") or ""
+    return os.path.normpath(file.removesuffix(f"{name.replace('.', '/')}.py"))
+
+
 def _sources(cfg: object) -> list[Path]:
     """List the file that defines the flags, and then the user's script and the loaded modules beside them."""
     recipe, script = _file(sys.modules.get(type(cfg).__module__)), _file(sys.modules["__main__"])
     roots = [path for path in (recipe, script) if author_of(str(path)) == "user" and not _is_shipped(path)]
-    folders = {path.parent for path in roots if path.is_file()}
-    beside = {folder / f"{name.replace('.', '/')}.py" for name in list(sys.modules) for folder in folders}
-    loaded = beside.intersection(map(_file, list(sys.modules.values())))
+    folders = {str(path.parent) for path in roots if path.is_file()}
+    loaded = {_file(module) for name, module in list(sys.modules.items()) if _imported_from(name, module) in folders}
     found = [recipe, *roots, *sorted(path for path in loaded if author_of(str(path)) == "user")]
     return [path for path in dict.fromkeys(found) if path.is_file()]  # a notebook has none
 

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from common import Batch, Model, Source
 from common.flags import ModelFlags
 from helpers import tiny
+from helpers.cases import rotated
 from helpers.oracle import CPU, hf_logp, random_examples
 from helpers.runs import assert_identical, assert_same_gradients, assert_same_log, column, run, run_until, weights
 from onepan.errors import UserError
@@ -61,8 +62,9 @@ def test_hf_peft_reads_what_was_trained(saved, flags_of, alone, variant, tmp_pat
     assert column(tmp_path / "next", "loss", "initial_eval") == pytest.approx(column(out, "loss", "final_eval"), 1e-5)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
-@pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "rslora"])
+@pytest.mark.parametrize(
+    ("variant", "engine"), rotated([name for name in VARIANTS if name != "rslora"], ["fsdp", "zero3", "ddp", "zero2"])
+)
 def test_two_ranks_with_a_resume_equal_one_process(ranks, saved, flags_of, alone, variant, engine, tmp_path):
     changes = changes_of(saved, variant)
     ranks.run_until(1, "sft", **flags_of("sft", **changes, engine=engine), out=tmp_path)

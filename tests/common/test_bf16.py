@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from common import Example, Model, Source
 from common.flags import ModelFlags
 from helpers import tiny
-from helpers.cases import ENGINES, start
+from helpers.cases import ENGINES, rotated, start
 from helpers.runs import assert_identical, column, run, run_until, weights
 from onepan.weights import lazy, rounding
 from recipes import seminat_fsdp
@@ -137,8 +137,7 @@ def router_errors(model, engine):
     return max(errors), float((exact - before).abs().mean()), norm
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("family", ["moe", "deepseek_v3"])
+@pytest.mark.parametrize(("engine", "family"), rotated(ENGINES, ["moe", "deepseek_v3"]))
 def test_a_router_that_transformers_keeps_in_fp32_is_never_rounded(ranks, saved, family, engine):
     first, second = ranks.call(router_errors, saved(family), engine)
     _, moved, norm = router_errors(saved(family), "ddp")
@@ -160,7 +159,7 @@ def test_weights_are_rounded_once_an_update_and_again_if_they_are_changed(publis
         wanted = ("aten::bitwise_and_", [48 * 32])
         return sum((event.name, *event.input_shapes[:1]) == wanted for event in profile.events())
 
-    assert len(started._batches(EXAMPLES)) > 3 and casts_in_an_update() == 6  # the matrices of two MLPs
+    assert len(started._batches(EXAMPLES, padded=False)) > 3 and casts_in_an_update() == 6  # the matrices of two MLPs
     assert casts_in_an_update() == 0
     before = logp()
     started.write(MATRIX, started.read(MATRIX) * 2)

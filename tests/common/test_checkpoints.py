@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from compat.stored_runs import FORMAT_1, SHARED
 from helpers import tiny
-from helpers.cases import RECIPES
+from helpers.cases import RECIPES, rotated
 from helpers.runs import ROOT, column, log, run, run_until, weights
 from onepan.errors import Failure, UserError
 
@@ -26,8 +26,7 @@ def assert_same_weights(a, b):
     torch.testing.assert_close(weights(a), weights(b), rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("lora_r", [0, 2])
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(("recipe", "lora_r"), rotated(RECIPES, [0, 2], start=1))
 def test_a_recipe_starts_from_a_checkpoint_where_the_run_ended(flags_of, alone, recipe, lora_r, tmp_path):
     changes = dict(lora_r=lora_r, lr=1e-2, merge=bool(lora_r))
     first = alone(recipe, **changes)

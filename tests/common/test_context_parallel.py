@@ -62,9 +62,7 @@ def test_log_probabilities_and_gradients_equal_the_hf_models(ranks, family, chan
 TOKEN_LEVEL = [recipe for recipe in cases.RECIPES if recipe != "seminat_fsdp"]
 
 
-@pytest.mark.parametrize(
-    ("recipe", "engine"), [*zip(TOKEN_LEVEL, ENGINES * 2), *zip(TOKEN_LEVEL, ["zero3", "ddp", "fsdp"] * 3)]
-)
+@pytest.mark.parametrize(("recipe", "engine"), cases.rotated(TOKEN_LEVEL, ENGINES))
 def test_every_recipe_equals_one_process(ranks, flags_of, alone, recipe, engine, tmp_path):
     flags = flags_of(recipe, engine=engine, context_parallel=2, gradient_checkpointing=engine in ("fsdp", "zero2"))
     ranks.run(recipe, **flags, micro_tokens=60 if "sudoku" in recipe else 24, out=tmp_path)

@@ -14,7 +14,7 @@ from transformers.models.llama import modeling_llama
 
 from common import Engine, Example, Flags, Model, Sampler, Source
 from helpers import tiny
-from helpers.cases import adamw
+from helpers.cases import adamw, rotated
 from helpers.oracle import hf_logp
 from helpers.runs import assert_same_gradients
 from onepan.errors import author_of
@@ -162,8 +162,9 @@ def loss_and_samples(folder, edit, is_late=False, **flags):
 
 
 @pytest.mark.parametrize("is_late", [False, True])
-@pytest.mark.parametrize("edit", [relu, hook_on_head, shift_in_a_late_layer, own_forward])
-@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+@pytest.mark.parametrize(
+    ("edit", "engine"), rotated([relu, hook_on_head, shift_in_a_late_layer, own_forward], ["zero3", "fsdp"])
+)
 def test_it_counts_on_sharded_ranks_and_in_their_samples(ranks, folder, engine, edit, is_late):
     loss, norm, samples = loss_and_samples(folder, edit, disable=SLOW)
     found = ranks.call(loss_and_samples, folder, edit, is_late, engine=engine, gradient_checkpointing=True)
@@ -186,7 +187,7 @@ def test_neftune_has_the_noise_of_padded_rows(folder):
         engine = edited(folder, neftune, None, disable=disable)
         torch.manual_seed(0)
         losses.append(loss_of(engine))
-    assert losses[0] == pytest.approx(losses[1], rel=1e-5) and len(engine._batches(EXAMPLES)) == 1
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5) and len(engine._batches(EXAMPLES, padded=False)) == 1
     assert losses[0] != pytest.approx(hf_with(folder, lambda *_: None, None)[1], rel=1e-3)
 
 

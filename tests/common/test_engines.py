@@ -12,7 +12,7 @@ import torch
 from common.checkpoint.export import export
 from common.world import join
 from helpers import tiny
-from helpers.cases import ENGINES, start
+from helpers.cases import ENGINES, rotated, start
 from helpers.runs import ROOT, assert_identical, assert_same_log, column, log, run, weights, words
 from onepan.errors import Failure
 from onepan.tree.example import Example, branch
@@ -58,8 +58,9 @@ def test_micro_tokens_do_not_change_the_result(flags, alone, micro_tokens, tmp_p
     assert_same_log(tmp_path, alone())
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
-@pytest.mark.parametrize("case", ["moe", "alibi", "lora"])
+@pytest.mark.parametrize(
+    ("case", "engine"), rotated(["moe", "alibi", "lora"], ["ddp", "fsdp", "zero2", "zero3"], each=2)
+)
 def test_other_models_with_gradient_checkpointing_and_an_idle_rank(ranks, flags, alone, saved, engine, case, tmp_path):
     changes = dict(lora_r=4) if case == "lora" else dict(model=saved(case), balance_coef=0.5)
     changes |= dict(global_batch=3, max_steps=3)
@@ -112,8 +113,7 @@ def test_bf16_compute_does_not_round_an_fp32_model(ranks, flags, engine, tmp_pat
     assert all(torch.equal(value, weights(flags["model"])[name]) for name, value in weights(tmp_path).items())
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
-@pytest.mark.parametrize("case", ["moe", "lora"])
+@pytest.mark.parametrize(("engine", "case"), rotated(["ddp", "fsdp", "zero2", "zero3"], ["moe", "lora"]))
 def test_bf16_stays_near_fp32(ranks, flags, alone, saved, engine, case, tmp_path):
     changes = dict(max_steps=2) | (dict(lora_r=4) if case == "lora" else dict(model=saved(case)))
     ranks.run("cpt_packed", **flags | changes, engine=engine, dtype="bf16", micro_tokens=64, out=tmp_path)

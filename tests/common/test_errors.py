@@ -15,7 +15,11 @@ def copy_that(flags_of, tmp_path):
     """Runs a copy of sft.py with one more line in its loop."""
 
     def run(line, size=1, around=None, **changes):
-        code = (ROOT / "recipes" / "sft.py").read_text().replace("import math\n", "import math\nimport sys\n")
+        code = (
+            (ROOT / "recipes" / "sft.py")
+            .read_text()
+            .replace("import math\n", "import math\nimport sys\nfrom common import join\n")
+        )
         (tmp_path / "mine.py").write_text(code.replace(LAST_LINE_OF_A_STEP, f"        {line}\n{LAST_LINE_OF_A_STEP}"))
         argv = words(**flags_of("sft", **changes), out=tmp_path / "out")
         job = Job.of(tmp_path / "mine.py", argv, tmp_path / "said", size, around=around)

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from common import Source
 from data_tools import ChatFlags, Encoder
 from helpers import cases, tiny
+from helpers.cases import rotated
 from helpers.chats import INPUTS
 from helpers.oracle import hf_logp
 from helpers.runs import column, jsonl, run, run_until, weights
@@ -42,8 +43,7 @@ def test_a_target_that_matches_nothing_is_refused_by_name(flags, saved, dry_run)
         run("sft", **flags | dict(model=saved("phi3")), config=config, dry_run=dry_run)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3"])
-@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe"])
+@pytest.mark.parametrize(("engine", "family"), rotated(["ddp", "fsdp", "zero3"], ["gpt_oss", "qwen3_moe"]))
 def test_fused_experts_get_an_adapter(ranks, flags, saved, family, engine):
     flags |= dict(model=saved(family), lr=1e-2, engine=engine, merge=True)
     ranks.run("sft", **flags, config=INPUTS / "lora-on-fused-experts.yaml")

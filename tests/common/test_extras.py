@@ -252,7 +252,7 @@ def test_a_change_that_hf_readers_would_lose_is_refused(saved, change, lora_r, r
 def test_the_refusal_comes_before_training(flags_of, tmp_path):
     from helpers.runs import ROOT, run
 
-    line = "    model = Model.load(source, cfg)\n"
+    line = "    model = Model.load(encoder.source, cfg)\n"
     code = (ROOT / "recipes" / "sft.py").read_text()
     (tmp_path / "mine.py").write_text(code.replace(line, line + "    model.base.gate = torch.nn.Linear(2, 2)\n"))
     with pytest.raises(UserError, match="could not be exported: gate"):

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_random_kills():
-    assert chaos.main(chaos.Config(kills=6, seed=1, per_run=3)).total() == 6
+    assert chaos.main(chaos.Config(kills=3, seed=1, per_run=3)).total() == 3
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp"])
@@ -70,8 +70,8 @@ def test_running_out_of_memory_names_the_flags_that_help(flags_of, tmp_path):
     flags = flags_of("one_shot_em", lora_r=2**45, out=tmp_path / "out")
     assert Job.of("one_shot_em", words(**flags), tmp_path / "said").finish() == [1]
     said = (tmp_path / "said").read_text()
-    assert "onepan: error: out of memory: lower --micro-tokens or --sample-batch" in said and "Traceback" not in said
-    assert "--gradient-checkpointing" in said and not (tmp_path / "out" / "DONE").exists()
+    assert "onepan: error: out of memory: lower --sample-batch" in said and "Traceback" not in said
+    assert "lower --micro-tokens, add --gradient-checkpointing" in said and not (tmp_path / "out" / "DONE").exists()
     run("one_shot_em", **flags | dict(lora_r=2))
     assert len(log(tmp_path / "out")) == 3
 

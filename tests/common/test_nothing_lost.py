@@ -95,7 +95,7 @@ def test_a_base_is_copied_where_it_cannot_be_linked(flags, alone, tmp_path, monk
 
 
 def test_a_frozen_weight_that_a_recipe_changes_goes_into_the_adapter(flags, tmp_path):
-    loaded = "    model = Model.load(source, cfg)\n"
+    loaded = "    model = Model.load(encoder.source, cfg)\n"
     mine = copy_of(tmp_path, (loaded, loaded + "    model.base.model.norm.weight.data.mul_(2)\n"))
     run(mine, **flags, lora_r=2, merge=True, dtype="bf16")
     hf = AutoPeftModelForCausalLM.from_pretrained(flags["out"])

@@ -10,6 +10,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from common.checkpoint import card
+from common.flags import CommandLine
 from common.run import curves
 from helpers import tiny
 from helpers.cases import RECIPES
@@ -33,7 +34,9 @@ def test_the_cards_command_has_no_local_path_and_makes_the_same_model(flags_of, 
 
 
 def test_a_card_names_a_base_model_from_the_hub(tmp_path):
-    card.write(tmp_path, "Qwen/Qwen3-0.6B", is_adapter=False)
+    lm = tiny.model()
+    lm.config.name_or_path = "Qwen/Qwen3-0.6B"
+    card.write(tmp_path, lm, CommandLine())
     assert ModelCard.load(tmp_path / "README.md").data.base_model == "Qwen/Qwen3-0.6B"
 
 

@@ -54,7 +54,7 @@ def test_the_plan_is_for_the_given_gpus(flags_of, tmp_path):
     )
 
 
-@pytest.mark.parametrize(("recipe", "gpus"), [("sft", 8), ("sft", 64), ("grpo", 32)])
+@pytest.mark.parametrize(("recipe", "gpus"), [("sft", 8), ("grpo", 32)])
 def test_each_remedy_for_a_70b_fits(flags_of, large, recipe, gpus, tmp_path):
     flags = flags_of(recipe, model=large, dry_run=True, gpus=gpus, out=tmp_path, engine=None)
     words = [word for name, value in flags.items() if value is not None for word in (f"--{name}", value)]

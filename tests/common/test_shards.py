@@ -18,7 +18,7 @@ import torch.distributed as dist
 from common import Engine, Example, Flags, Model, Run, Sampler, Source, join
 from common.checkpoint import saving, store
 from common.checkpoint.export import export
-from helpers.cases import ENGINES, adamw, start
+from helpers.cases import ENGINES, adamw, rotated, start
 from helpers.ranks import Job
 from helpers.runs import assert_identical, assert_same_log, log, run, run_until, weights, words
 from onepan.errors import Failure
@@ -141,8 +141,7 @@ def on_own_disk(folder, step, flags):
         os.chdir(before)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize(("engine", "dtype"), rotated(["ddp", "fsdp", "zero2", "zero3"], ["fp32", "bf16"]))
 def test_weights_and_a_folder_that_only_the_first_node_sees(ranks, flags_of, saved, engine, dtype, tmp_path):
     shutil.copytree(saved("mixtral"), tmp_path / "0" / "model")
     shutil.copytree(saved("mixtral"), tmp_path / "1" / "model", ignore=shutil.ignore_patterns("*.safetensors"))

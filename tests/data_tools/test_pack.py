@@ -8,7 +8,8 @@ import data_tools.pack
 from data_tools.rows import documents
 from helpers import tiny
 from helpers.chats import INPUTS
-from helpers.runs import jsonl, run
+from helpers.ranks import Job
+from helpers.runs import jsonl, run, words
 from onepan.errors import UserError
 from onepan.weights import vocab
 
@@ -112,14 +113,16 @@ def test_packed_data_is_not_overwritten(packed, saved):
         run("data_tools.pack", data=packed.parent / "00.txt", tokenizer=saved(), out=packed)
 
 
+@pytest.mark.slow
 def test_a_second_pack_on_one_folder_is_refused_and_harms_nothing(tmp_path, saved, monkeypatch):
     (tmp_path / "a.txt").write_text("~" * 159)
     write = data_tools.pack.write
 
     def write_and_pack_again(*arguments):
         manifest = write(*arguments)
-        with pytest.raises(UserError, match="in use by a pack"):
-            pack(tmp_path, tmp_path / "a.txt", saved())
+        second = words(data=tmp_path / "a.txt", tokenizer=saved(), out=arguments[-1].parent)
+        job = Job.of("data_tools.pack", second, tmp_path / "said")
+        assert job.finish() == [2] and "in use by a pack" in job.printed
         return manifest
 
     monkeypatch.setattr(data_tools.pack, "write", write_and_pack_again)

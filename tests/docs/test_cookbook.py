@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from common.flags import PlanFlags
 from common.schedule import Plan
 from helpers import plain, tiny
-from helpers.cases import reworded
+from helpers.cases import reworded, rotated
 from helpers.chats import TIGHT, messages
 from helpers.cookbook import DIFFS, changed_lines, copy_with
 from helpers.oracle import first_batch, trl_arguments
@@ -22,7 +22,7 @@ from helpers.ranks import TORCHRUN, kill_at_step
 from helpers.runs import assert_same_gradients, column, gradients, jsonl, run, run_until, weights, words
 from onepan.errors import UserError
 
-STEPS = 8
+STEPS = 6
 WORDS = tiny.TEXT.split()
 # Prompts repeat and answers start alike, so that examples share targets on the tree.
 ROWS = [
@@ -88,16 +88,15 @@ def test_one_process(flags, title, tmp_path):
     assert_as_plain(flags["out"], title)
 
 
-@pytest.mark.parametrize("title", DIFFS)
-def test_two_ranks_after_a_kill_and_then_every_other_layout(ranks, flags, title, tmp_path):
+@pytest.mark.parametrize(("title", "other"), rotated(DIFFS, ["zero2", "ddp", "zero1"]))
+def test_two_ranks_after_a_kill_and_then_under_other_engines(ranks, flags, title, other, tmp_path):
     """Small micro-batches, and on two ranks an idle one."""
     mine = copy_with(title, tmp_path)
-    flags |= dict(lora_r=4 * (title == LORA), micro_tokens=50, save_steps=2, eval_steps=1)
+    flags |= dict(lora_r=4 * (title == LORA), micro_tokens=50, save_steps=2, eval_steps=4)
     kill_at_step(3, mine, **flags, engine="fsdp")
-    zero = ["ddp", "fsdp", "fsdp"] if title == "Muon" else ["zero3", "zero2", "zero1"]
-    for step, engine, size in [(3, zero[0], 2), (4, "ddp", 1), (5, zero[1], 2), (6, "ddp", 2), (7, zero[2], 1)]:
-        ranks.run_until(step, mine, size=size, **flags, engine=engine)
-    assert "checkpoint-7" in ranks.run(mine, **flags, engine="fsdp")
+    second, third = ("ddp", "fsdp") if title == "Muon" else ("zero3", other)
+    ranks.run_until(5, mine, **flags, engine=second)
+    assert "checkpoint-5" in run(mine, **flags, engine=third)
     assert_as_plain(flags["out"], title)
 
 

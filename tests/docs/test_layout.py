@@ -26,6 +26,7 @@ LAYERS = ["onepan", "onepan.tree", "onepan.weights", "onepan.model", "onepan.opt
 LAYERS += ["common", "common.models", "common.engine", "common.checkpoint", "common.run", "common.sampling"]
 LAYERS += ["data_tools.rows", "data_tools.chat", "data_tools.sets", "data_tools.rewards", "data_tools.agent"]
 LAYERS += ["data_tools.shared", "data_tools.puzzles", "data_tools", "recipes"]
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 FACADES = {"onepan": onepan, "common": common, "data_tools": data_tools}
 
 
@@ -120,7 +121,7 @@ def test_private_names_of_other_libraries_are_gathered():
     torchs += [(2 * torchs[-1]).grad_fn, os, namedtuple("Any", [])]
     known = {name for module in FILES for name in members(module)} | {name for one in torchs for name in dir(one)}
     internal = re.compile(r"(?m)^ *from (transformers\.(?!utils |modeling_outputs |utils.chat_template_utils )|peft\.)")
-    known |= {node.name for nodes in TREES.values() for node in nodes if isinstance(node, ast.FunctionDef)}
+    known |= {node.name for nodes in TREES.values() for node in nodes if isinstance(node, FUNCTIONS)}
     users = {module for module in FILES if any(re.match("_[a-z]", name) for name in attributes(module) - known)}
     users |= {module for module, path in FILES.items() if internal.search(path.read_text())}
     assert users == {"onepan.internals", "common.engine.zero", "common.engine.fsdp"}

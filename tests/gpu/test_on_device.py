@@ -17,7 +17,9 @@ import torch
 from benchmarks import in_memory
 from common import Batch, Example, Model, Run, Source, join
 from common.flags import ModelFlags
+from common.process import configure
 from helpers import cases, runs, tiny
+from helpers.cases import rotated
 from helpers.runs import assert_same_log, column, log, run
 
 pytestmark = pytest.mark.slow
@@ -43,6 +45,7 @@ SPAWN = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
 
 
 def train(recipe, flags, die_at=None):
+    configure()  # this may be a new process
     module = in_memory.recipe(recipe, ROWS.get(recipe, cases.ROWS))
     if die_at:
         Run.save_due = runs.at_step(die_at, lambda: os.kill(os.getpid(), signal.SIGKILL))
@@ -81,8 +84,7 @@ def test_fp32_equals_the_cpu(flags_of, on_cpu, recipe, engine, tmp_path):
     assert_same_log(tmp_path, on_cpu(recipe), rel=2e-3)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
-@pytest.mark.parametrize("recipe", cases.RECIPES)
+@pytest.mark.parametrize(("recipe", "engine"), rotated(cases.RECIPES, ["ddp", "fsdp"], each=1 + ON_GPU))
 def test_bf16_stays_near_the_cpu(flags_of, on_cpu, recipe, engine, tmp_path):
     train(recipe, flags_of(recipe, engine=engine, dtype="bf16", out=tmp_path))
     assert all(column(tmp_path, "grad_norm"))

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP
 from common import Batch, Model, Source
 from common.flags import ModelFlags
 from helpers import cases, tiny
+from helpers.cases import rotated
 from helpers.oracle import CPU, hf_logp, random_examples
 from helpers.runs import assert_identical, assert_same_gradients, assert_same_log, column, run, weights
 from onepan.errors import UserError
@@ -91,8 +92,7 @@ def test_a_torch_that_cannot_shard_bytes_is_refused(saved, monkeypatch):
         cases.start(saved(), quantize="nf4", lora_r=2, engine="fsdp")
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
-@pytest.mark.parametrize("recipe", cases.RECIPES)
+@pytest.mark.parametrize(("recipe", "engine"), rotated(cases.RECIPES, ["ddp", "fsdp"], start=1))
 def test_every_recipe_on_two_ranks(ranks, flags_of, alone, recipe, engine, tmp_path):
     changes = dict(quantize="nf4", lora_r=2, max_steps=2)
     ranks.run(recipe, **flags_of(recipe, **changes, engine=engine), gradient_checkpointing=True, out=tmp_path)

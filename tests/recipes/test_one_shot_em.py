@@ -57,8 +57,8 @@ def test_auto_finds_a_size_that_fits(saved, monkeypatch):
 
     for free in (2e6, 8e6):
         monkeypatch.setattr(one_shot_em, "free_bytes", lambda _, free=free: free)
-        sizes.append(one_shot_em.samples_that_fit(engine, 20, 50, 64, entropy))
-        assert 0.3 * free < one_shot_em.pass_bytes(engine, 20, 50, sizes[-1], entropy) < free
+        sizes.append(one_shot_em.samples_that_fit(engine, 20, 50, 64, entropy, engine.cfg))
+        assert 0.3 * free < one_shot_em.pass_bytes(engine, 20, 50, sizes[-1], entropy, engine.cfg) < free
     assert 1 < sizes[0] < sizes[1] < 64
 
 

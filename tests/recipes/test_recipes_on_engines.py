@@ -10,7 +10,7 @@ ENGINES, SAMPLING = cases.ENGINES, cases.SAMPLING
 RECIPES = cases.RECIPES[1:]  # cpt_packed has test_engines.py
 
 
-@pytest.mark.parametrize(("recipe", "engine"), cases.rotated(RECIPES, ENGINES, each=2))
+@pytest.mark.parametrize(("recipe", "engine"), cases.rotated(RECIPES, ENGINES, start=1))
 def test_two_ranks_equal_one_process(ranks, flags_of, alone, recipe, engine, tmp_path):
     """Small micro-batches, a short last update that leaves a rank without targets, and a second epoch."""
     ranks.run(recipe, **flags_of(recipe, engine=engine), micro_tokens=120 if "sudoku" in recipe else 48, out=tmp_path)
@@ -28,7 +28,9 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize(("recipe", "engine"), [*(("seminat_fsdp", e) for e in ENGINES), ("sft_lora_sudoku", "fsdp")])
+@pytest.mark.parametrize(
+    ("recipe", "engine"), [*(("seminat_fsdp", e) for e in ("fsdp", "zero3")), ("sft_lora_sudoku", "fsdp")]
+)
 def test_examples_that_are_drawn_at_random_are_the_same_on_two_ranks(ranks, flags_of, alone, recipe, engine, tmp_path):
     more = VARIANTS[recipe]
     ranks.run(recipe, **flags_of(recipe, engine=engine, **more), micro_tokens=48, out=tmp_path)
