@@ -54,6 +54,8 @@ def test_installed_outside_the_checkout_it_packs_and_trains(origin, saved, tmp_p
     launcher = [programs / "torchrun", "--standalone", "--nproc-per-node", "2"]
     call(*launcher, "-m", "recipes.cpt_packed", *flags, "--out", "run", cwd=tmp_path)
     assert column(tmp_path / "run", "loss", "final_eval") < column(tmp_path / "run", "loss", "initial_eval")
+    (example,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "library.md").read_text())
+    assert call(programs / "python", "-c", f"{example}\nprint(len(samples[0].ids))", cwd=tmp_path).split()[-1] == "8"
     shutil.copy(next(tmp_path.glob("env/lib/*/site-packages/recipes/cpt_packed.py")), tmp_path / "mine.py")
     call(programs / "python", "mine.py", *flags, "--out", "copy", cwd=tmp_path)
     assert column(tmp_path / "copy", "loss") == pytest.approx(column(tmp_path / "run", "loss"), rel=1e-4)

@@ -20,6 +20,7 @@ from common.schedule import Plan
 from common.stored_run import CONFIG, DONE, LOG, Record, checkpoints
 from common.world import join
 from onepan import files
+from onepan.errors import Failure
 
 _EXPORTED = ("*.safetensors", "*.json", "*.jinja", "*.model", "merges.txt", "modeling_*.py", "configuration_*.py")
 _LINKED = ".linked"  # marks a folder as ours
@@ -78,7 +79,11 @@ class Folder:
 
         described = self.world.on_main(lock)
         self.code_fingerprint = digest([described["recipe_file"], described["modules"]])
-        self.claim = claim(cfg, described)
+        try:
+            self.claim = claim(cfg, described)
+        except Failure:
+            self.close()
+            raise
         if not (self.claim.finished or self.claim.saved or self.claim.replaces_run):  # those wait for the model to load
             self.world.on_main(lambda: files.write_json(self.out / CONFIG, self.claim.record))
 

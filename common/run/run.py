@@ -55,6 +55,7 @@ class Run:
 
     def __init__(self, recipe: str, cfg: Flags, plan: Plan, inputs: Mapping[str, str]) -> None:
         check_flags(cfg)
+        require(not cfg.dry_run, "this recipe has no --dry-run: it needs Run.open, or Run.preview")
         require(not cfg.gpus, "--gpus goes with --dry-run; torchrun sets the number of ranks")
         saving.wait_for_all()
         self.cfg, self.world, self.plan, self.out = cfg, join(), plan, Path(cfg.out)

@@ -64,3 +64,9 @@ def test_a_flag_keeps_its_rule_under_another_default():
     ]:
         with pytest.raises(UserError, match=message):
             Mine(model="m", data=["d"], out="o", **{name: value})
+
+
+@pytest.mark.parametrize("words", [["--no-x"], ["--x", "False"], ["--x=false"]])
+def test_a_switch_that_may_be_left_open(words):
+    config = dataclasses.make_dataclass("Config", [("x", bool | None, None)], namespace={"__module__": __name__})
+    assert cli.parse(config, words).x is False and cli.parse(config, []).x is None

@@ -13,10 +13,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import LlamaConfig
 
 from common import Example, Source
+from common.flags import Flags
 from common.run import pace
+from common.run.run import Run
+from common.schedule import Plan
 from helpers import tiny
 from helpers.cases import RECIPES, start
 from helpers.runs import column, log, run
+from onepan.errors import UserError
 from onepan.model import head, memory
 from onepan.model.cost import Cost
 from onepan.weights.building import on_meta
@@ -139,3 +143,10 @@ def test_the_log_has_mfu_where_the_peak_is_known(flags_of, alone, monkeypatch, t
     (line,) = log(tmp_path)
     per_token = Cost.of(tiny.model()).flops(np.arange(31), 31) / 32
     assert line["mfu"] * 1e6 / line["tokens_per_sec"] == pytest.approx(per_token, rel=0.02)
+
+
+def test_a_recipe_that_forgets_the_dry_run_does_not_train(tmp_path):
+    cfg = Flags(model=str(tmp_path), data=["-"], out=str(tmp_path / "out"), dry_run=True)
+    with pytest.raises(UserError, match="has no --dry-run"):
+        Run("mine", cfg, Plan(cfg, 1, [4]), {})
+    assert not (tmp_path / "out").exists()
