@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from common import cli
+from common import cli, process
 from common.console import progress, say
 from common.flags import flag
 from common.launching import tool
@@ -125,6 +125,7 @@ def main(argv: Sequence[str]) -> None:
     elif argv[:1] in (["evaluate"], ["solve"]):
         from data_tools.puzzles import model_commands  # it needs torch, which `make` does without
 
+        process.configure()
         if argv[0] == "evaluate":
             model_commands.evaluate(cli.parse(model_commands.Evaluate, argv[1:]))
         else:

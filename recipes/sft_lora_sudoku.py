@@ -440,10 +440,9 @@ def main(cfg: "Config") -> None:
             out_of_time = join().any(0 < cfg.max_wall_clock_seconds < run.elapsed)  # the ranks' clocks differ
             stop = good_enough or out_of_time
             if run.save_due() or stop:
-                run.save(engine, last=stop)
+                run.save(engine, last=stop)  # which ends the loop
             if stop:
                 say(f"stopping at step {step}: {'the threshold is reached' if good_enough else 'the time is up'}")
-                break
 
     run.log_eval("final_eval", held_out_metrics())
     run.export(engine)

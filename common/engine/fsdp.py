@@ -59,7 +59,6 @@ class FSDP(Backend):
             not has_bytes or torch.__version__ >= "2.13", f"torch before 2.13 cannot shard --quantize's bytes; {advice}"
         )
         self.mesh = self._mesh()
-        precision = MixedPrecisionPolicy(param_dtype=self.dtype, reduce_dtype=torch.float32)
         offload = OffloadPolicy()
         if self.cfg.offload_params or (self.cfg.offload and self.cfg.engine == "fsdp"):
             offload = CPUOffloadPolicy(pin_memory=self.world.device.type == "cuda")
@@ -70,6 +69,8 @@ class FSDP(Backend):
             receive(module, self.world, [parameter for parameter in whole if parameter not in readable])
             for parameter in readable.intersection(whole):
                 self._read_own_rows(parameter)
+            is_layer = module is not model  # the recipe's own arguments must not be rounded
+            precision = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=is_layer)
             fully_shard(
                 module, mesh=self.mesh, mp_policy=precision, offload_policy=offload, ignored_params=self.in_fp32
             )

@@ -32,6 +32,7 @@ KNOWN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "lin
 KNOWN_LAYERS |= {"attention", "mamba", "mlp", "moe"}
 VOCABULARY = 512  # rows of the embeddings and the head that are kept
 _SWITCH = bool | str | float | None
+DIFFERS = "its logits would differ from its own"
 NOT_CAUSAL = "its logits depend on the tokens that follow"
 
 M = TypeVar("M", bound=nn.Module)
@@ -69,7 +70,7 @@ def _skip(outputs: list[Any], *args: Any, **options: Any) -> Any:
 def _in_fp32(parameter: Tensor, rows: int | None = None) -> nn.Parameter:
     """Return the parameter, or its first `rows`, in fp32. Half precision would hide a small error in noise."""
     shape = parameter.shape if rows is None else torch.Size([min(rows, len(parameter)), *parameter.shape[1:]])
-    values = lazy.part(parameter, slice(shape.numel())).view(shape)
+    values = lazy.part(parameter, slice(shape.numel())).view(shape).cpu()
     return nn.Parameter(values.float() if values.is_floating_point() else values, requires_grad=False)
 
 
@@ -171,7 +172,7 @@ def _compare(names: list[str], batch: Batch, logits: Logits, is_training: bool) 
         except Exception as error:  # unknown model code can fail in any way, and its own forward still works
             return _reason(error)
         gap = _gap(ours, hf)
-        return None if gap <= TOLERANCE else f"its logits would differ from its own by {gap:.1e}"
+        return None if gap <= TOLERANCE else f"{DIFFERS} by {gap:.1e}"
 
     working: list[str] = []
     for name in names if problem(names) else ():

@@ -75,11 +75,12 @@ class Model(nn.Module):
         self.has_late_edits = False  # whether an edit was made after the check
         self.watches_edits = False  # whether each call looks for late edits; an engine does so once an update
         self._is_in_call = False
+        self._has_unknown_head = False  # whether the model does more to its logits than `finish_logits` does
         self.loaded_shapes = self.hf_shapes()
         if getattr(self.config, "attn_logit_softcapping", None):  # which SDPA cannot do
             self.base.set_attn_implementation("eager")
         patches.register_attention()
-        self._attention = running.AttentionSwitch(self.base, patches.TREE_ATTENTION)
+        self._attention = running.AttentionSwitch.of(self.base, patches.TREE_ATTENTION)
         patches.lend_head(self.base)
         self.is_recurrent = any(map(parts.mixers, parts.text_blocks(self.base)))
         if self.is_recurrent:
@@ -115,6 +116,7 @@ class Model(nn.Module):
         dtype, disable = self._wanted
         self._set_features(Features())
         unsupported = self.group.on_main(lambda: self.unsupported(*extras))
+        self._has_unknown_head = unsupported.get("head", "").startswith(check.DIFFERS)
         self.sees_padding = unsupported.get("tree", "").startswith(check.NOT_CAUSAL)
         refusal = f"{self.name} is not a causal language model: {check.NOT_CAUSAL}"
         require(self.edits or not self.sees_padding, refusal)
@@ -296,7 +298,9 @@ class Model(nn.Module):
     def log_probs(self, states: Tensor, targets: Tensor, summed: bool = False) -> Tensor:
         """Run the head on [n, width] states of your own, and give the [n] targets' log-probabilities or their sum."""
         if not self.features.head:
-            states = self.finish_logits(self.base.get_output_embeddings()(states).float())
+            require(not self._has_unknown_head, f"log_probs cannot repeat what {self.name} does around its head")
+            layer = self.base.get_output_embeddings()
+            states = self.finish_logits(layer(states.to(layer.weight.dtype)).float())
         values = self._through_head(states, lambda logits, at: head.log_prob(logits, targets[at]), summed)
         return values[0, 0] if summed else values[:, 0]
 
@@ -319,6 +323,8 @@ class Model(nn.Module):
         owners = [example for example in batch.examples for _ in example.branches]
 
         def replace(module: nn.Module, inputs: object, embeddings: Tensor) -> Tensor:
+            if torch.is_grad_enabled():  # so that a rank without examples has the same backward pass as the others
+                embeddings.requires_grad_()
             if not owners:
                 return embeddings
             flat, tokens = embeddings.flatten(0, 1), to_device(np.concatenate(layout.paths), embeddings.device)
@@ -346,8 +352,8 @@ class Model(nn.Module):
         layout = self._layout(batch, whole=hidden or bool(embed), shared=not embed)
         device = batch.targets.device
         options = {}
-        if self.top_k and self.training:
-            options["output_router_logits"] = True
+        if self.top_k:  # whatever the config says
+            options["output_router_logits"] = self.training
         if layers or (hidden and not self.features.head):
             options["output_hidden_states"] = True
         with self._embedding_with(embed, batch, layout) if embed else nullcontext():

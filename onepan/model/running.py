@@ -66,6 +66,14 @@ class AttentionSwitch:
             model.register_forward_pre_hook(self._enter, with_kwargs=True)
             model.register_forward_hook(self._leave, always_call=True)
 
+    @classmethod
+    def of(cls, lm: PreTrainedModel, name: str) -> "AttentionSwitch":
+        """Give the model's switch. It keeps the one that it has, since two would wrap each other without end."""
+        owners = (getattr(hook, "__self__", None) for hook in lm._forward_pre_hooks.values())
+        switch = next((owner for owner in owners if isinstance(owner, cls)), None) or cls(lm, name)
+        switch.name = name
+        return switch
+
     def _enter(self, model: nn.Module, args: object, given: dict[str, Any]) -> None:
         self._calls.append(ExitStack())
         if given.get("onepan") is None:

@@ -11,6 +11,7 @@ from common import Engine, Example, Flags, Model, Source, log_prob
 from common.checkpoint import store
 from common.checkpoint.export import check_exportable, export
 from common.checkpoint.restore import restore
+from helpers import tiny
 from helpers.cases import ENGINES, adamw, save_checkpoint, start
 from onepan.errors import UserError
 from onepan.model import head
@@ -265,3 +266,26 @@ def test_a_checkpoint_with_other_extras_is_refused(saved, tmp_path):
     for extras, message in [({}, r"other weights.*mean"), ({"mean": torch.zeros(3)}, r"mean with shape \(2,\)")]:
         with pytest.raises(UserError, match=message):
             restore(tmp_path, store.newest(tmp_path), start(saved(), extras=extras))
+
+
+def steering_gradient(model, name):
+    """The norm for a vector on a frozen model's embeddings. On two ranks, one has no example."""
+    cfg = Flags(model=str(model), data=["-"], out="-", engine=name)
+    vector = torch.nn.Parameter(torch.zeros(32))
+    engine = Engine(Model.frozen(Source(model), cfg), cfg, adamw, {"vector": vector})
+    for batch in engine.accumulate([Example.of([5, 6, 7, 8])]):
+        engine.backward(engine(batch, summed=True, embed=lambda embeddings, _: embeddings + vector).logp)
+    return engine.step(0.0)
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_an_extra_on_the_embeddings_of_a_frozen_model(ranks, saved, name):
+    lm, vector, ids = tiny.model(), torch.zeros(32, requires_grad=True), torch.tensor([[5, 6, 7, 8]])
+    (3 * lm(inputs_embeds=lm.get_input_embeddings()(ids) + vector, labels=ids).loss).backward()
+    assert ranks.call(steering_gradient, saved(), name) == pytest.approx([float(vector.grad.norm())] * 2, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "zero3"])
+def test_an_argument_of_a_call_is_not_rounded(saved, name):
+    value = torch.tensor([1.001])
+    assert start(saved(), engine=name, dtype="bf16").call(lambda _, given: given + 0, value).equal(value)

@@ -109,3 +109,35 @@ def test_wrong_arguments_are_named():
         onepan.wrap(tiny.model(), disable=["trees"])
     with pytest.raises(UserError, match="`top_p` must be above 0"):
         onepan.sample(onepan.wrap(tiny.model()), [[5]], top_p=0)
+
+
+def test_wrapping_again_does_not_pile_up_wrappers():
+    lm = tiny.model().train()
+    lm.gradient_checkpointing_enable()
+    depths = []
+    onepan.wrap(lm)
+    model = onepan.wrap(lm)
+    for _ in range(3):
+        model(batch_of(ROWS)).logp.sum().backward()
+        depths.append(repr(lm.model.layers[0]._gradient_checkpointing_func).count("AttentionSwitch._checkpoint"))
+    assert depths == [1, 1, 1]
+
+
+def test_a_config_that_asks_for_router_logits():
+    lm = tiny.model("mixtral", output_router_logits=True).eval()
+    plain = copy.deepcopy(lm)
+    onepan.wrap(lm)(batch_of(ROWS)).logp.sum().backward()
+    assert_same_gradients(gradients(lm), backward(plain, ROWS))
+
+
+@pytest.mark.parametrize("disable", [[], ["head"]])
+def test_the_head_on_the_models_own_states_gives_its_log_probabilities(disable):
+    model, batch = onepan.wrap(tiny.model().bfloat16(), disable), batch_of(ROWS)
+    out = model(batch, hidden=True)
+    torch.testing.assert_close(model.log_probs(out.hidden, batch.targets), out.logp, atol=0.05, rtol=0)
+
+
+def test_the_head_is_refused_where_the_model_does_more_to_its_logits():
+    model, batch = onepan.wrap(tiny.model("falcon_h1", lm_head_multiplier=3.0)), batch_of(ROWS)
+    with pytest.raises(UserError, match="log_probs cannot repeat"):
+        model.log_probs(model(batch, hidden=True).hidden, batch.targets)
