@@ -27,10 +27,11 @@ from onepan.weights.sharded import Shard
 
 
 def _prepare_process() -> None:
-    # DeepSpeed compiles an op on first use, and must find ninja even if the virtual environment is not activated.
+    # DeepSpeed may compile an op, and must find ninja even if the virtual environment is not activated.
     programs = str(Path(sys.executable).parent)
     if programs not in os.environ["PATH"].split(os.pathsep):
         os.environ["PATH"] += os.pathsep + programs
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # only for inference, and slow to compile
     os.environ.setdefault("LOCAL_RANK", "0")
     warnings.filterwarnings("ignore", r"`torch\.distributed\..*` is deprecated", FutureWarning)
 

@@ -23,6 +23,7 @@ from common.models.source import Source
 from common.run import best
 from common.run.checkpointer import Checkpointer, require_healthy
 from common.run.claim import MERGED
+from common.run.early_stopping import EarlyStopping
 from common.run.flag_check import check_flags
 from common.run.folder import Folder, link_export
 from common.run.log import RunLog
@@ -70,7 +71,7 @@ class Run:
         self._bar: tqdm | None = None
         self._engine: Engine | None = None
         self._pace: Pace | None = None
-        self._stopping = best.EarlyStopping(cfg)
+        self._stopping = EarlyStopping(cfg)
         self._checkpoints = Checkpointer(cfg)
         self._folder = Folder(recipe, cfg, plan, inputs)
         self.code_fingerprint, self.finished = self._folder.code_fingerprint, self._folder.claim.finished

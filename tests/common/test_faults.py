@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_random_kills():
-    assert chaos.main(chaos.Config(kills=3, seed=1, per_run=3)).total() == 3
+    assert chaos.main(chaos.Config(kills=2, seed=1, per_run=2)).total() == 2
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp"])

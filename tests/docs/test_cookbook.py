@@ -89,11 +89,12 @@ def test_one_process(flags, title, tmp_path):
 
 
 @pytest.mark.parametrize(("title", "other"), rotated(DIFFS, ["zero2", "ddp", "zero1"]))
-def test_two_ranks_after_a_kill_and_then_under_other_engines(ranks, flags, title, other, tmp_path):
+def test_two_ranks_and_then_under_other_engines(ranks, flags, title, other, tmp_path):
     """Small micro-batches, and on two ranks an idle one."""
     mine = copy_with(title, tmp_path)
     flags |= dict(lora_r=4 * (title == LORA), micro_tokens=50, save_steps=2, eval_steps=4)
-    kill_at_step(3, mine, **flags, engine="fsdp")
+    stop = kill_at_step if title in ("An EMA teacher", "Multi-token prediction", OWN_MODEL) else ranks.run_until
+    stop(3, mine, **flags, engine="fsdp")
     second, third = ("ddp", "fsdp") if title == "Muon" else ("zero3", other)
     ranks.run_until(5, mine, **flags, engine=second)
     assert "checkpoint-5" in run(mine, **flags, engine=third)

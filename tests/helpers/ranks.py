@@ -28,12 +28,13 @@ from helpers import runs
 from onepan.errors import Failure
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-PATIENCE = 400  # seconds; DeepSpeed compiles an op the first time
+PATIENCE = 400  # seconds
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         *("common.engine.zero", "common.engine.fsdp", "common.run.run", "peft", "matplotlib.figure", "pytest"),
+        *("recipes.sft", "recipes.grpo", "recipes.cpt_packed", "pandas", "chardet", "torch._inductor.compile_fx"),
         *("transformers.models.llama.modeling_llama", "transformers.models.qwen3.modeling_qwen3"),
     ]
 )

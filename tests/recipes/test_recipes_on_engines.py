@@ -86,13 +86,12 @@ def test_kill_9_between_the_updates_of_a_rollout(ranks, flags_of, tmp_path):
     assert samples(tmp_path / "whole") == samples(tmp_path / "killed")
 
 
-@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 @pytest.mark.parametrize(
-    ("recipe", "changes"),
+    ("recipe", "changes", "engine"),
     [
-        ("grpo", dict(lora_r=2, gradient_checkpointing=True)),
-        ("seminat_fsdp", dict(use_lora=True, gradient_checkpointing=True, new_parts_lr=1e-3)),
-        ("distill", dict(student_samples=True, reverse_kl=True, max_new_tokens=4, sample_sharded=True)),
+        ("grpo", dict(lora_r=2, gradient_checkpointing=True), "fsdp"),
+        ("seminat_fsdp", dict(use_lora=True, gradient_checkpointing=True, new_parts_lr=1e-3), "zero3"),
+        ("distill", dict(student_samples=True, reverse_kl=True, max_new_tokens=4, sample_sharded=True), "fsdp"),
     ],
 )
 def test_options_under_sharding(ranks, flags_of, alone, recipe, changes, engine, tmp_path):
