@@ -34,7 +34,7 @@ class Agent:
         self.sampler: Sampler = sampler
         self.toolbox = toolbox or Toolbox(cfg, encoder)
         self.gives_reward = self.toolbox.gives_reward
-        self.has_tools = bool(cfg.tools or cfg.environment)
+        self.has_tools = self.toolbox.has_tools
         self._ahead: dict[tuple[Any, ...], Callable[[], list[Episode]]] = {}  # by their keys
         if self.toolbox.schemas:
             self._error_role = self._role_after_text()

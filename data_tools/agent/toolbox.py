@@ -62,6 +62,7 @@ class Toolbox:
             require(self.names.count(name) == 1, f"two tools have the name {name}")
         self.specs = dict(zip(self.names, cfg.tools))
         self.has_failed: set[str] = set()
+        self.has_tools = bool(cfg.tools or cfg.environment)
         self.gives_reward = hasattr(self.environment, "get_reward")
         self.parser = None
         if self.schemas:

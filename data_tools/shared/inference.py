@@ -62,7 +62,7 @@ class Responder:
         self.encoder = Encoder(self.tokenizer, self.source.context)
         self.encoder.follow(cfg)
         self.toolbox = Toolbox(cfg, self.encoder) if isinstance(cfg, AgentFlags) else None
-        self.has_tools = bool(self.toolbox and (self.toolbox.cfg.tools or self.toolbox.environment))
+        self.has_tools = bool(self.toolbox and self.toolbox.has_tools)
         self.has_rewards = bool(self.toolbox and (self.toolbox.cfg.reward or self.toolbox.gives_reward))
 
     @cached_property
