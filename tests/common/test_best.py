@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from benchmarks import in_memory
-from common.run import checkpointer
 from common.run.best import Best
 from helpers import cases
-from helpers.runs import assert_identical, column, jsonl, log, run, run_until, track_runs
+from helpers.runs import assert_identical, column, each_step_takes, jsonl, log, run, run_until
 from onepan.errors import UserError
 
 
@@ -94,16 +93,7 @@ def test_which_way_a_figure_is_better():
 
 
 def test_saving_by_time(flags, monkeypatch):
-    made = track_runs(monkeypatch)
-
-    class Clock:
-        """Each step takes a minute."""
-
-        @staticmethod
-        def monotonic():
-            return 60.0 * (made[-1].step if made else 0)
-
-    monkeypatch.setattr(checkpointer, "time", Clock)
+    each_step_takes(60, monkeypatch)
     run("sft", **flags | dict(max_steps=8, keep=9), save_minutes=2.5)
     assert checkpoints(flags["out"]) == [3, 6, 8]
 

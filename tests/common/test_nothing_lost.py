@@ -10,9 +10,21 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 from common import Run, cli
-from common.run import checkpointer
 from helpers import cases, tiny
-from helpers.runs import ROOT, assert_identical, at_step, column, jsonl, log, run, run_until, track_runs, weights, words
+from helpers.runs import (
+    ROOT,
+    assert_identical,
+    at_step,
+    column,
+    each_step_takes,
+    jsonl,
+    log,
+    run,
+    run_until,
+    track_runs,
+    weights,
+    words,
+)
 from onepan.errors import Failure, UserError
 from recipes import grpo, sft
 
@@ -235,16 +247,7 @@ def test_dpo_computes_its_reference_again_in_other_arithmetic(flags_of, change, 
 
 
 def test_a_run_saves_every_half_hour(flags, monkeypatch):
-    made = track_runs(monkeypatch)
-
-    class Clock:
-        """Each step takes 11 minutes."""
-
-        @staticmethod
-        def monotonic():
-            return 660.0 * (made[-1].step if made else 0)
-
-    monkeypatch.setattr(checkpointer, "time", Clock)
+    each_step_takes(11 * 60, monkeypatch)
     run("sft", **flags | dict(max_steps=7), keep=9)
     assert checkpoints(flags["out"]) == [3, 6, 7]
 

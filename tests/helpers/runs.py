@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 from common import Run, cli
 from common.flags import spelled, with_flags
-from common.run import curves
+from common.run import checkpointer, curves
 from onepan.errors import Failure
 
 ROOT = Path(__file__).parents[2]
@@ -89,6 +89,13 @@ def track_runs(monkeypatch):
 
     monkeypatch.setattr(Run, "__init__", tracked)
     return made
+
+
+def each_step_takes(seconds, monkeypatch):
+    """Make the clock that decides when to save follow the steps of the latest Run."""
+    made = track_runs(monkeypatch)
+    clock = SimpleNamespace(monotonic=lambda: seconds * (made[-1].step if made else 0))
+    monkeypatch.setattr(checkpointer, "time", clock)
 
 
 def run_until(step, program, **flags):
