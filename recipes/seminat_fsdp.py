@@ -23,21 +23,22 @@ slots. The decoder is non-autoregressive (NAT): it fills all slots in one pass.
 
 Slots are drawn independently, so a chunk can mix two continuations. Against that, --confidence keeps a chunk's tokens
 only up to the first unsure one, and --passes runs the decoder again on the rest. --cut-rate and --reveal-rate train
-for these two. The architecture is our own, and docs/seminat.md has results. It reads the rows that sft.py reads.
+for these two. Nothing checks a chunk, so for open text use drafter.py. The architecture is our own, and
+docs/seminat.md has results. It reads the rows that sft.py reads.
 
     torchrun --nproc-per-node 8 recipes/seminat_fsdp.py --model allenai/OLMo-2-0425-1B --chat-template chatml \\
         --data chats.jsonl --out runs/seminat
-    python recipes/seminat_fsdp.py --model runs/seminat --prompt "Name three colours." --confidence 0.5
+    python recipes/seminat_fsdp.py --model runs/seminat --prompt "Name three colours."
 """
 
 import itertools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -88,23 +89,23 @@ class Config(ChatFlags):
 
     # The model's shape. An export brings its own, which these flags may only repeat.
     chunk_size_limit: int | None = flag(None, at_least=1, at_most=64)
-    """K, the most tokens in a chunk. 4 for a new model; an export brings its own, as for the next five."""
+    """K, the most tokens in a chunk. 4 for a new model; an export brings its own, as for the next three."""
     chunking: Literal["words", "fixed"] | None = None
     """words (for a new model) fills a chunk with whole words; fixed cuts every K tokens."""
     decoder_layers: int | None = flag(None, at_least=1, at_most=64)
     """2 for a new model."""
-    decoder: Literal["mlp", "attention"] | None = None
-    """attention lets slots see each other and the latest states, and copy. mlp for a new model."""
     decoder_window: int | None = flag(None, at_least=LATEST_STATES)
-    """How many positions back attention can copy from. 64 for a new model."""
+    """How many positions back the decoder can copy from. 64 for a new model."""
+    decoder: Literal["mlp", "attention"] | None = None
+    """Only a stored run or export can have mlp, whose slots see neither each other nor earlier states."""
     chunk_prompts: bool | None = None
-    """--no-chunk-prompts reads a prompt token by token, as a pretrained backbone is used to. On for a new model."""
+    """Only a stored run or export can read its prompts in chunks."""
 
     # Training
-    cut_rate: float = flag(0.0, at_least=0, at_most=1)
-    """How often a chunk is cut short before one of its later tokens, as --confidence will cut it."""
-    reveal_rate: float = flag(0.0, at_least=0, at_most=1)
-    """The share of chunks of which the decoder is told the first tokens, as in its later --passes."""
+    cut_rate: float | None = flag(None, at_least=0, at_most=1)
+    """How often a chunk is cut short before one of its later tokens, as --confidence will cut it. 0.15 by default."""
+    reveal_rate: float | None = flag(None, at_least=0, at_most=1)
+    """The share of chunks of which the decoder is told the first tokens, as in its later --passes. 0.5 by default."""
     fresh_weights: bool = False
     """Take only the architecture and tokenizer of --model."""
     new_parts_lr: float | None = flag(None, at_least=0)
@@ -115,10 +116,10 @@ class Config(ChatFlags):
     """Do not train; answer these with the export in --model."""
     generate: bool = False
     """Do not train; answer the prompts in --data."""
-    confidence: float = flag(0.0, at_least=0, at_most=1, may_change=True)
-    """Keep a chunk's later tokens only while their probability is above this."""
-    passes: int = flag(1, at_least=1, may_change=True)
-    """Run the decoder up to this many times on a chunk, each time for the slots that it was unsure of."""
+    confidence: float | None = flag(None, at_least=0, at_most=1, may_change=True)
+    """Keep a chunk's later tokens only while their probability is above this. 0.9 by default."""
+    passes: int | None = flag(None, at_least=1, may_change=True)
+    """The most runs of the decoder on a chunk, each for the slots that it was unsure of. K by default."""
     temperature: float = flag(0.0, at_least=0, may_change=True)
     """0 is greedy. Evaluation always is."""
     top_p: float = flag(1.0, above=0, at_most=1, may_change=True)
@@ -173,11 +174,11 @@ class Chunker:
     The model looks the tokens up again here.
     """
 
-    def __init__(self, limit: int, starts_word: np.ndarray, stop: Sequence[int], chunk_prompts: bool = True) -> None:
+    def __init__(self, limit: int, starts_word: np.ndarray, stop: Sequence[int], chunk_prompts: bool = False) -> None:
         self.limit = limit  # K
         self.starts_word = starts_word  # [vocabulary] whether a token starts a word
         self.stop = stop  # the tokens that end an answer
-        self.chunk_prompts = chunk_prompts
+        self.chunk_prompts = chunk_prompts  # or else a prompt is read token by token, as the backbone is used to
         self.chunks: list[Chunk] = []  # by id
         self.ids: dict[Chunk, int] = {}
         self.id_of(whole((0,)))  # a rank without examples runs id 0, so it must exist
@@ -252,16 +253,18 @@ class Chunker:
         return np.array(rows, np.int64).reshape(-1, self.limit)
 
 
-def cut_at_random(row: Example, chunker: Chunker, random: np.random.Generator, cfg: Config) -> Example:
+def cut_at_random(
+    row: Example, chunker: Chunker, random: np.random.Generator, cut_rate: float, reveal_rate: float
+) -> Example:
     """Chunk a training example, and imitate decoding: cut some chunks short, and reveal the start of some."""
     # Each row has its own rate, with a mean of --cut-rate, so that some are written nearly token by token.
-    rate = random.random() ** (1 / cfg.cut_rate - 1) if cfg.cut_rate else 0
+    rate = random.random() ** (1 / cut_rate - 1) if cut_rate else 0
 
     def make_chunk(tokens: Tokens) -> Chunk:
         length = len(tokens)
         is_cut = random.random(length - 1) < rate  # after each token but the last
         n_kept = 1 + int(is_cut.argmax()) if is_cut.any() else length
-        is_revealed = length > 1 and random.random() < cfg.reveal_rate
+        is_revealed = length > 1 and random.random() < reveal_rate
         n_known = int(random.integers(1, length)) if is_revealed else 0
         return Chunk(tokens, n_kept, n_known)
 
@@ -272,6 +275,7 @@ def cut_at_random(row: Example, chunker: Chunker, random: np.random.Generator, c
 
 SHAPE_FILE = "seminat_config.json"
 SHAPE_FORMAT = 2
+ABSENT_IN_FORMAT_1: dict[str, Any] = {"decoder": "mlp", "chunk_prompts": True}
 
 
 @dataclass(frozen=True)
@@ -281,9 +285,9 @@ class Shape:
     chunk_size_limit: int = 4
     chunking: str = "words"
     decoder_layers: int = 2
-    decoder: str = "mlp"
+    decoder: str = "attention"
     decoder_window: int = 64
-    chunk_prompts: bool = True
+    chunk_prompts: bool = False
 
     def stored(self) -> bytes:
         return (json.dumps({"format": SHAPE_FORMAT, **asdict(self)}, indent=2) + "\n").encode()
@@ -294,28 +298,49 @@ class Shape:
         return Chunker(self.chunk_size_limit, starts_word, stop, self.chunk_prompts)
 
 
+def typed_flags(cfg: Config, names: Collection[str]) -> dict[str, Any]:
+    return {name: getattr(cfg, name) for name in names if getattr(cfg, name) is not None}
+
+
 def shape_of(source: Source, cfg: Config) -> Shape:
-    """Read the shape of an export, or take that of a new model from the flags."""
+    """Read the shape of an export or of the run that is resumed, or take that of a new model from the flags."""
     kind = source.config.model_type
     require(kind in BACKBONES, f"{source.name} is a {kind} model; the backbone must be one of {', '.join(BACKBONES)}")
-    shape_flags = asdict(Shape()).keys()
-    chosen = {name: value for name, value in asdict(cfg).items() if name in shape_flags and value is not None}
-    path = Path(source.name, SHAPE_FILE)
-    if path.exists():
-        source.is_a_backbone = True  # or Model.load would refuse an export that is no ordinary language model
-        with source.loading(SHAPE_FILE):
-            stored = json.loads(path.read_bytes())
-            require(stored.pop("format") <= SHAPE_FORMAT, f"{path} was written by a newer onepan")
-            shape = Shape(**stored)
-    else:
-        shape = Shape(**chosen)
-    for name, value in chosen.items():
-        made_with = asdict(shape)[name]
+    source.is_a_backbone = True  # or Model.load would refuse an export, which is no ordinary language model
+    typed = typed_flags(cfg, asdict(Shape()))
+    checkpoints = [path.parent for path in Path(cfg.out).glob("checkpoint-*/state.json") if source.resumes]
+    folder = next((one for one in (Path(source.name), *checkpoints) if (one / SHAPE_FILE).exists()), None)
+    if folder is None and checkpoints:  # those of format 1 have no shape
+        return Shape(**ABSENT_IN_FORMAT_1 | typed)
+    if folder is None:
+        require(cfg.decoder != "mlp" and not cfg.chunk_prompts, "a new model has no --decoder mlp or --chunk-prompts")
+        return Shape(**typed)
+    with source.loading(SHAPE_FILE):
+        stored = json.loads((folder / SHAPE_FILE).read_bytes())
+        require(stored.pop("format") <= SHAPE_FORMAT, f"{folder / SHAPE_FILE} was written by a newer onepan")
+        shape = Shape(**ABSENT_IN_FORMAT_1 | stored)
+    for name, value in typed.items():
+        made_with = getattr(shape, name)
         option = "--" + name.replace("_", "-")
-        require(value == made_with, f"{option} is {value}, but {source.name} was made with {made_with}")
-    if cfg.reveal_rate or cfg.passes > 1:
-        require(shape.decoder == "attention", "--reveal-rate and --passes need --decoder attention")
+        require(value == made_with, f"{option} is {value}, but {folder} was made with {made_with}")
     return shape
+
+
+class Settings(NamedTuple):
+    """How chunks are decoded, and how training imitates that. The flags of these names override them."""
+
+    confidence: float
+    passes: int
+    cut_rate: float
+    reveal_rate: float
+
+
+def settings_of(shape: Shape, cfg: Config) -> Settings:
+    defaults = Settings(confidence=0.9, passes=shape.chunk_size_limit, cut_rate=0.15, reveal_rate=0.5)
+    if shape.decoder == "mlp":  # it cannot be told a chunk's first tokens, and writes each chunk in one pass
+        require(not cfg.reveal_rate and cfg.passes in (None, 1), "an mlp decoder has no --reveal-rate or --passes")
+        defaults = Settings(confidence=0, passes=1, cut_rate=0, reveal_rate=0)
+    return defaults._replace(**typed_flags(cfg, Settings._fields))
 
 
 # ---- The model ----
@@ -602,7 +627,8 @@ class ChunkWriter:
             top_p=cfg.top_p,
             sample_batch=cfg.sample_batch,
         )
-        return cls(model, chunker, options, cfg.confidence, cfg.passes, cfg.seed)
+        settings = settings_of(model.shape, cfg)
+        return cls(model, chunker, options, settings.confidence, settings.passes, cfg.seed)
 
     def draw(self, logits: Tensor, randoms: Sequence[np.random.Generator]) -> Tensor:
         return self.options.draw(self.options.shaped(logits), randoms)
@@ -724,7 +750,7 @@ def count_exact_matches(writer: ChunkWriter, rows: Sequence[Example]) -> int:
     return sum(list(itertools.chain(*chunks)) == reference for chunks, reference in zip(answers, references))
 
 
-def evaluate(engine: Engine, rows: Sequence[Example], chunker: Chunker, cfg: Config) -> dict[str, float]:
+def evaluate(engine: Engine, rows: Sequence[Example], chunker: Chunker, shape: Shape, cfg: Config) -> dict[str, float]:
     """Measure held-out rows, cutting no chunk short. nll_bound is comparable with an autoregressive model's loss."""
     chunker = chunker.fresh()
     examples = [chunker.example(row) for row in rows]
@@ -734,7 +760,7 @@ def evaluate(engine: Engine, rows: Sequence[Example], chunker: Chunker, cfg: Con
     for batch in engine.evaluate(examples):
         length_nll, token_nll, right_lengths = engine.forward(batch, chunker)
         metrics.add(length_nll=length_nll, token_nll=token_nll, right_lengths=right_lengths)
-    if cfg.reveal_rate:
+    if has_passes := settings_of(shape, cfg).reveal_rate > 0:
         for batch in engine.evaluate([chunker.example(row, revealed) for row in rows]):
             length_nll, token_nll, _ = engine.forward(batch, chunker)
             metrics.add(in_order_nll=length_nll + token_nll)
@@ -752,7 +778,7 @@ def evaluate(engine: Engine, rows: Sequence[Example], chunker: Chunker, cfg: Con
         "mean_chunk_length": n_tokens / n_chunks,
         "exact_match": totals["exact"] / len(rows),
     }
-    if cfg.reveal_rate:
+    if has_passes:
         # The same bound, when each slot is told the tokens before it.
         results["nll_bound_in_order"] = totals["in_order_nll"] / n_tokens
     return results
@@ -765,6 +791,7 @@ def main(cfg: Config) -> None:
     encoder = Encoder.of(cfg, replace(Source.of(cfg), seed=cfg.seed if cfg.fresh_weights else None))
     source = encoder.source
     shape = shape_of(source, cfg)
+    settings = settings_of(shape, cfg)
     data = ChatData(cfg, encoder)
     run = Run.open("seminat_fsdp", cfg, source, data)
     run.attached[SHAPE_FILE] = shape.stored()
@@ -772,7 +799,9 @@ def main(cfg: Config) -> None:
     engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg))
     engine.micro_tokens = max(1, cfg.micro_tokens // shape.chunk_size_limit)  # the engine counts chunks
     chunker = shape.chunker(source.tokenizer, source.stop_ids)
-    held_out_metrics = partial(data.held_out.by_source, partial(evaluate, engine, chunker=chunker, cfg=cfg))
+    held_out_metrics = partial(
+        data.held_out.by_source, partial(evaluate, engine, chunker=chunker, shape=shape, cfg=cfg)
+    )
     metrics = Metrics()
     if not run.resume(engine):
         run.log_eval("initial_eval", held_out_metrics())
@@ -781,7 +810,7 @@ def main(cfg: Config) -> None:
         rows = [data[row] for row in run.plan.rows(step)]
         chunker = chunker.fresh()
         random = np.random.default_rng([cfg.seed, step])
-        examples = [cut_at_random(row, chunker, random, cfg) for row in rows]
+        examples = [cut_at_random(row, chunker, random, settings.cut_rate, settings.reveal_rate) for row in rows]
         n_chunks = sum(example.n_targets for example in examples)
         n_predicted = chunker.n_target_tokens(examples)  # the tokens after a cut count again in the next chunk
         for batch in engine.accumulate(examples):

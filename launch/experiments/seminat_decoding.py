@@ -31,8 +31,9 @@ class Config:
     model: str
     baseline: str
     data: list[str]
-    confidence: list[float] = field(default_factory=lambda: [0.0])
-    passes: list[int] = field(default_factory=lambda: [1])
+    confidence: list[float] = field(default_factory=list)
+    """By default the recipe's, as for --passes."""
+    passes: list[int] = field(default_factory=list)
     temperature: float = 0.0
     sentences: bool = False
     """The rows are those of `toy_data.py --task sentences`: check the answers, since many are right."""
@@ -87,7 +88,7 @@ def plot(records: list[dict[str, Any]], path: str) -> None:
 
 def main(cfg: Config) -> None:
     world = join()
-    flags = seminat_fsdp.Config(model=cfg.model, prompt=["-"], passes=max(cfg.passes), dtype=cfg.dtype)
+    flags = seminat_fsdp.Config(model=cfg.model, prompt=["-"], dtype=cfg.dtype)
     model, encoder, chunker = seminat_fsdp.load_export(flags)
     baseline = Model.frozen(Source(cfg.baseline), flags).to(world.device)
     held_out = list(itertools.islice(rows.read(cfg.data, shapes.COLUMNS), cfg.limit))
@@ -101,7 +102,9 @@ def main(cfg: Config) -> None:
             return ChunkWriter(model, chunker, options, setting.confidence, setting.passes).write(prompts)
         return [[(token,) for token in one.ids] for one in work(baseline, jobs_of(prompts), options)]
 
-    settings = [None, *itertools.starmap(Setting, itertools.product(cfg.passes, cfg.confidence))]
+    usual = seminat_fsdp.settings_of(model.shape, flags)
+    grid = itertools.product(cfg.passes or [usual.passes], cfg.confidence or [usual.confidence])
+    settings = [None, *itertools.starmap(Setting, grid)]
     records = []
     for batch in cfg.batches:
         turns = interleave({setting: partial(decode, setting, batch) for setting in settings}, cfg.rounds)

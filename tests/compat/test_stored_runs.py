@@ -39,7 +39,7 @@ def assert_as_released(out, name):
         assert {key: ours[key] for key in timeless} == pytest.approx(timeless, rel=1e-4, abs=2e-6)
 
 
-@pytest.mark.parametrize("name", FORMAT_1)
+@pytest.mark.parametrize("name", [name for name in FORMAT_1 if name != "seminat_fsdp"])  # which has another decoder
 def test_a_new_run_on_the_same_split_gives_the_released_log(name, monkeypatch):
     monkeypatch.setattr("data_tools.chat.encoder.keeps_old_data_rules", lambda cfg: True)
     recipe, flags = RUNS[name]
@@ -55,7 +55,18 @@ def test_a_stored_run_resumes(name):
     assert_as_released(name, name)
 
 
-@pytest.mark.parametrize("name", ["sft", "sft_lora", "sft_unmatched_target", "sft_frozen_end_token", "reward_model"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sft",
+        "sft_lora",
+        "sft_unmatched_target",
+        "sft_frozen_end_token",
+        "reward_model",
+        "seminat_fsdp",
+        "seminat_sharded",
+    ],
+)
 def test_a_stored_run_resumes_twice_from_its_folder_alone(name):
     run_until(3, RUNS[name][0], out=name, engine="ddp")
     assert "checkpoint-3" in run(RUNS[name][0], out=name)
@@ -84,6 +95,8 @@ def test_a_stored_run_whose_rows_now_encode_differently_says_how_to_go_on(monkey
 def test_a_stored_seminat_export_answers_as_it_did():
     answers = run("seminat_fsdp", model="seminat", generate=True, data="rows.jsonl", max_new_tokens=8)
     assert answers.splitlines()[1:] == Path("seminat.expected.jsonl").read_text().splitlines()
+    run("seminat_fsdp", model="seminat", data="rows.jsonl", max_steps=1, engine="ddp", out="continued")
+    assert json.loads(Path("continued/seminat_config.json").read_text())["decoder"] == "mlp"
 
 
 @pytest.mark.parametrize("lora_r", [0, 2])

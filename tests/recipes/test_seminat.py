@@ -8,7 +8,7 @@ import torch
 
 from helpers import tiny
 from helpers.oracle import checked, hf_logp
-from helpers.runs import assert_same_gradients, column, jsonl, log, run, weights
+from helpers.runs import assert_identical, assert_same_gradients, column, jsonl, log, run, weights
 from launch.experiments import toy_tasks
 from onepan.errors import UserError
 from onepan.sampling.options import Options
@@ -19,7 +19,6 @@ from recipes.seminat_fsdp import (
     Chunk,
     Chunker,
     ChunkWriter,
-    Config,
     Copy,
     SemiNAT,
     Shape,
@@ -30,6 +29,7 @@ from recipes.seminat_fsdp import (
 
 CPU = torch.device("cpu")
 STOP = list(range(0, 400, 25))
+MLP = dict(decoder="mlp", chunk_prompts=True)
 
 
 def cut(chunker, ids):
@@ -52,7 +52,7 @@ def test_chunking_loses_no_token_and_keeps_its_boundaries():
         ids = random.randint(0, 400, 1 + trial % 50) if trial % 2 else text
         is_target = np.cumsum(random.rand(len(ids)) < 0.1) % 2 == 1
         is_target[0] = False
-        chunker = Chunker(limit, starts_word, STOP)
+        chunker = Chunker(limit, starts_word, STOP, chunk_prompts=trial % 3 == 0)
         ((chunk_ids, is_target_chunk),) = chunker.example(Example([Branch(ids, is_target)])).branches
         chunks = [chunk.tokens for chunk in chunker.look_up(chunk_ids)]
         assert [*itertools.chain(*chunks)] == ids.tolist()
@@ -86,7 +86,7 @@ def teacher_forced(model, chunker, prompt, chunks):
 
 
 def test_a_chunks_logits_depend_on_earlier_chunks_alone():
-    model, chunker = built()
+    model, chunker = built(**MLP)
     chunks = [(3,), (4, 5, 6), (7, 8)]
     lengths, logits = teacher_forced(model, chunker, [1, 2], chunks)
     for changed, same in (([(3,), (9, 9, 9), (9,)], True), ([(9,), (4, 5, 6), (7, 8)], False)):
@@ -96,8 +96,8 @@ def test_a_chunks_logits_depend_on_earlier_chunks_alone():
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
-def test_cached_decoding_equals_teacher_forcing(family):
-    model, chunker = built(family)
+def test_a_stored_mlp_decoders_cached_decoding_equals_teacher_forcing(family):
+    model, chunker = built(family, **MLP)
     prompts = [list(range(30, 30 + n)) for n in (1, 9, 4, 17)]
     answers = ChunkWriter(model, chunker, Options(stop=STOP, max_new_tokens=30, sample_batch=3)).write(prompts)
     assert len(set(map(len, answers))) > 1
@@ -152,6 +152,13 @@ def test_a_rate_of_zero_leaves_the_new_parts_as_they_start(flags, tmp_path):
     assert not torch.equal(first["model.norm.weight"], second["model.norm.weight"])
 
 
+def test_the_flags_that_the_defaults_replace_give_the_same_run(flags, tmp_path):
+    run("seminat_fsdp", **flags)
+    line = "--decoder attention --no-chunk-prompts --cut-rate 0.15 --reveal-rate 0.5 --confidence 0.9 --passes 4"
+    run("seminat_fsdp", *line.split(), **flags | dict(out=tmp_path / "typed"))
+    assert_identical(flags["out"], tmp_path / "typed")
+
+
 def test_the_published_command_line(flags, tmp_path):
     line = "--batch-size 2 --data_type MSMarco --save_name s --run_name r --max_length 64 --chunk_size_limit 4 --seed 1"
     line += " --save_steps 9 --data_processess_num 4 --epochs 2 --lr 1e-4 --weight_decay 0.01 --eps 1e-8 --engine ddp"
@@ -175,7 +182,7 @@ def test_mistakes(flags, saved, tmp_path):
         "--chunk-size-limit must be at least 1 and at most": dict(chunk_size_limit=0),
         "is a gpt2 model; the backbone must be": dict(model=saved("gpt2")),
         "no usable row": dict(data=jsonl(tmp_path / "b.jsonl", [{"prompt": "a", "completion": ""}])),
-        "need --decoder attention": dict(reveal_rate=0.5),
+        "a new model has no --decoder mlp": dict(decoder="mlp"),
         "has no seminat_config.json": dict(prompt="a"),
     }
     for message, change in mistakes.items():
@@ -183,17 +190,16 @@ def test_mistakes(flags, saved, tmp_path):
             run("seminat_fsdp", **flags | change)
 
 
-ATTENTION = dict(decoder="attention", decoder_window=9)
+ATTENTION = dict(decoder_window=9)
 
 
 def test_cut_chunks_keep_every_token_once_and_want_whole_words():
     tokenizer, random = tiny.tokenizer(), np.random.default_rng(0)
     ids = tokenizer.encode(tiny.TEXT[:200])
     chunker = Shape(6, chunk_prompts=False).chunker(tokenizer, [])
-    cfg = Config(model="m", data=["d"], out="o", cut_rate=0.3, reveal_rate=0.6)
     cut_at_once, is_revealed = [], []
     for _ in range(150):
-        example = cut_at_random(Example.of(ids, first_target=20), chunker, random, cfg)
+        example = cut_at_random(Example.of(ids, first_target=20), chunker, random, cut_rate=0.3, reveal_rate=0.6)
         chunks = chunker.look_up(example.branches[0].ids)
         assert [*itertools.chain(*(chunk.tokens[: chunk.n_kept] for chunk in chunks))] == ids
         assert [chunk.n_kept for chunk in chunks[:20]] == [1] * 20
@@ -263,21 +269,21 @@ def test_at_confidence_1_a_step_is_one_token_even_if_the_model_is_certain():
     assert list(map(len, chunks)) == [1] * 12
 
 
-def test_cuts_and_passes_keep_two_right_answers_from_mixing(flags, tmp_path):
+def test_the_defaults_keep_two_right_answers_from_mixing(flags, tmp_path):
     answers = ["the first answer", "the other ending"]
     data = jsonl(tmp_path / "two.jsonl", [{"prompt": "a", "completion": answer} for answer in answers * 4])
     flags |= dict(data=data, eval_data=data, max_steps=250, lr=5e-3, fresh_weights=True, chunking="fixed")
-    run("seminat_fsdp", **flags, **ATTENTION, chunk_size_limit=6, cut_rate=0.3, reveal_rate=0.5)
+    run("seminat_fsdp", **flags, chunk_size_limit=6)
     (final,) = log(flags["out"], "final_eval")
     assert final["nll_bound_in_order"] < 0.7 * final["nll_bound"]
     assert json.loads((flags["out"] / "seminat_config.json").read_text())["format"] == 2
 
     def right(**more):
         printed = run("seminat_fsdp", model=flags["out"], prompt=["a"] * 40, temperature=1, **more).splitlines()
-        assert set(answers) <= set(printed) or not more
+        assert set(answers) <= set(printed) or more
         return sum(line in answers for line in printed)
 
-    assert right() < 20 and right(confidence=0.9) > 30 and right(confidence=0.9, passes=3) > 30
+    assert right() > 30 and right(passes=1) > 30 and right(confidence=0) < 20
 
 
 def test_the_sentences_have_many_right_answers_and_a_checker_that_can_fail():

@@ -8,10 +8,10 @@ held_out="$out/data/${SPLIT:-eval}.jsonl"
 small_model 400 "$out/tokenizer"
 both=(--model "$out/fresh" --data "$out/data/train.jsonl" --eval-data "$held_out" --global-batch 16 --lr 2e-3
   --warmup-ratio 0.05 --betas 0.9 0.95 --weight-decay 0.1 --eval-steps 0 --log-steps 10 --max-steps 3000 --save-steps 0)
-train seminat_fsdp "${both[@]}" --engine ddp --chunk-size-limit 6 --decoder attention --decoder-layers 1 \
-  --decoder-window 32 --no-chunk-prompts --cut-rate 0.15 --reveal-rate 0.5 --out "$out/seminat" "$@"
+train seminat_fsdp "${both[@]}" --engine ddp --chunk-size-limit 6 --decoder-layers 1 --decoder-window 32 \
+  --out "$out/seminat" "$@"
 train sft "${both[@]}" --out "$out/baseline" "$@"
 compare=(program seminat_decoding --model "$out/seminat" --baseline "$out/baseline" --data "$held_out" --sentences
   --temperature 1 --show 1)
-"${compare[@]}" --confidence 0 0.9 1 --passes 1 2 6 --limit 500 --batches 100
-"${compare[@]}" --confidence 0.9 --passes 1 2 6 --limit 50 --batches 1
+"${compare[@]}" --confidence 0 0.9 --passes 1 6 --limit 500 --batches 100
+"${compare[@]}" --limit 50 --batches 1
