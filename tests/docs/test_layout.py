@@ -67,7 +67,7 @@ def test_imports_run_one_way():
 
 
 def test_recipes_stand_alone_and_use_few_shared_names():
-    assert len(RECIPES) == 9
+    assert len(RECIPES) == 13
     used = {found for recipe in RECIPES for found in imported(FILES[recipe])}
     assert all(name and not name.startswith("_") and not module.startswith("recipes") for module, name in used)
     assert len(used) <= 42

@@ -12,7 +12,7 @@ from helpers import runs, tiny
 
 ENGINES = ["ddp", "fsdp", "zero1", "zero2", "zero3"]
 RECIPES = ["cpt_packed", "sft", "sft_lora_sudoku", "grpo", "one_shot_em", "seminat_fsdp", "dpo", "distill"]
-RECIPES += ["reward_model"]
+RECIPES += ["reward_model", "kto", "self_distill"]  # those that train a Hugging Face model
 RECURRENT = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid", "kimi_linear"]  # gated delta nets
 RECURRENT += ["granitemoehybrid", "nemotron_h", "falcon_h1", "jamba", "lfm2", "lfm2_moe"]  # Mamba; convolutions
 ARCHITECTURES = [*RECURRENT, "gpt_oss", "llama4_text"]  # sinks; chunked attention
@@ -26,6 +26,7 @@ ROWS = [
         "completion": " ".join(_WORDS[n : n + length]),
         "chosen": " ".join(_WORDS[n : n + length]),
         "rejected": " ".join(_WORDS[n + 50 : n + 55]),
+        "label": n % 3 != 1,
     }
     for n, length in enumerate([1, 3, 12, 2, 7, 1, 20])
 ]
@@ -89,6 +90,8 @@ def flags_by_recipe(folder, model, teacher, packed, pairs):
         "dpo": dict(nll_coef=0.2, label_smoothing=0.1),
         "reward_model": dict(center_coef=0.01),
         "distill": dict(teacher=teacher, temperature=2),
+        "kto": dict(undesirable_weight=0.5),
+        "self_distill": dict(max_new_tokens=5, teacher_rate=0.5, hint="{answer} {question}"),
     }
     shared = dict(
         model=model,

@@ -21,9 +21,7 @@ def test_two_ranks_equal_one_process(ranks, flags_of, alone, recipe, engine, tmp
 
 
 VARIANTS = {
-    "seminat_fsdp": dict(
-        decoder="attention", decoder_window=8, cut_rate=0.3, reveal_rate=0.5, passes=2, confidence=0.5
-    ),
+    "seminat_fsdp": dict(decoder_window=8, cut_rate=0.3, passes=2, confidence=0.5),
     "sft_lora_sudoku": dict(stage=2, scratchpad=True),
 }
 
@@ -63,7 +61,9 @@ def test_a_mixture_of_experts_has_its_balance_loss_in_every_recipe(ranks, flags_
 
 @pytest.mark.parametrize(
     ("recipe", "engine"),
-    list(zip(RECIPES, ["zero2", "zero3", "fsdp", "zero1", "fsdp", "ddp", "zero3", "zero2"], strict=True)),
+    list(
+        zip(RECIPES, ["zero2", "zero3", "fsdp", "zero1", "fsdp", "ddp", "zero3", "zero2", "zero1", "fsdp"], strict=True)
+    ),
 )
 def test_resume_is_exact_with_dropout(ranks, flags_of, saved, recipe, engine, tmp_path):
     """Step 3 is in the second epoch, or in GRPO between the updates of one rollout."""
