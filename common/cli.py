@@ -85,7 +85,8 @@ def _parse_run(config: Any, words: list[str], fill: Callable[..., Any]) -> tuple
         say(f"from the run in --out: {shlex.join(added)}")
         return fill([*_normalised(added, config, {}), *words]), added
     cfg = cfg or fill(words)
-    if stored is None and "lr" not in typed and isinstance(cfg, Flags) and not config.lora_r and _has_adapter(cfg):
+    has_default_rate = stored is None and "lr" not in typed
+    if has_default_rate and isinstance(cfg, Flags) and cfg.trains_model() and not config.lora_r and _has_adapter(cfg):
         cfg.lr = float(f"{ADAPTER_RATE * cfg.lr:.12g}")
     return cfg, []
 

@@ -305,6 +305,10 @@ class Flags(RunFlags, ModelFlags, EngineFlags, PlanFlags, SourceFlags):
     gpu_memory: float = flag(0.0, at_least=0, may_change=True)
     """For --dry-run: the GiB of each. By default this machine's, or 80."""
 
+    def trains_model(self) -> bool:
+        """Say whether the recipe trains --model or its adapter, and not only a module of its own."""
+        return True
+
     def longest_sample(self) -> int:
         """Return the most new tokens that a sample may have, for --dry-run."""
         return 0

@@ -96,6 +96,9 @@ def was_bf16(path: Path, source: Source) -> bool:
 
 def main(cfg: Config) -> None:
     path, state = find(Path(cfg.path))
+    has_model = state.get("format") == 1 or (path / "config.json").is_file() or (path / ADAPTER_CONFIG).is_file()
+    advice = f"its recipe exports them to --out when the run ends, which --max-steps {state.get('step')} makes it do"
+    require(has_model, f"{path} holds only a recipe's own modules; {advice}")
     out = new_folder(cfg.out)
     source = Source(str(path), cfg.trust_remote_code, cfg.cache_dir, flag="the folder")
     extras: dict[str, torch.Tensor] = {}

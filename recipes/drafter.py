@@ -80,6 +80,9 @@ class Config(SamplerFlags, ChatFlags):
         require(self.out or self.generate, "--out is needed to train")
         require(not (self.lora_r or self.quantize), "the model stays as it is, so there is no --lora-r or --quantize")
 
+    def trains_model(self) -> bool:
+        return False
+
     def longest_sample(self) -> int:
         return self.max_new_tokens
 
@@ -175,7 +178,7 @@ class Drafter(nn.Module):
 def centred_head(model: Model) -> Tensor:
     """Read the head's rows [vocabulary, width] by applying it, since it may be sharded or have an adapter."""
     head = model.base.get_output_embeddings()
-    basis = torch.eye(model.config.hidden_size, device=join().device)
+    basis = torch.eye(head.weight.shape[1], device=join().device)
     rows = (head(basis) - head(0 * basis[:1])).T  # without any bias
     return (rows - rows.mean(0)).contiguous()  # which leaves a softmax as it is
 
@@ -207,6 +210,16 @@ class Writer:
         self.head = centred_head(self.model)
         self.frequent = self.drafter.frequent(self.cfg.draft_vocab)
 
+    def run_model(self, ids: list[int], cache: DynamicCache, count: int) -> tuple[Tensor, Tensor]:
+        """Read the ids into the cache. For the last `count`, return the states that the head gets, and the logits."""
+        states: list[Tensor] = []
+        head = self.model.base.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
+            out = self.model.lm(
+                join().tensor(np.array([ids])), past_key_values=cache, use_cache=True, logits_to_keep=count
+            )
+        return states[0][0, -count:], out.logits[0, -count:]
+
     def draft(self, state: Tensor, ids: list[int], count: int, lookup: Lookup, shortlist: Shortlist) -> list[int]:
         """Draft `count` tokens after `ids`, the last of which came of `state` [1, width]."""
         text = list(ids)
@@ -236,15 +249,9 @@ class Writer:
         unread, passes = prompt, 0
         draft: list[int] = []
         while True:
-            out = self.model.lm(
-                input_ids=join().tensor(np.array([unread + draft])),
-                past_key_values=cache,
-                use_cache=True,
-                output_hidden_states=True,
-                logits_to_keep=1 + len(draft),
-            )
+            states, logits = self.run_model(unread + draft, cache, count=1 + len(draft))
             passes += 1
-            tokens = list(self.verified(out.logits[0, -1 - len(draft) :], draft, random))
+            tokens = list(self.verified(logits, draft, random))
             ids += tokens
             has_stopped = ids[-1] in self.options.stop
             if has_stopped or len(ids) == end:
@@ -257,18 +264,18 @@ class Writer:
                 shortlist = shortlist_of(self.head, self.frequent, ids)
             lookup.read(ids, len(ids))
             count = min(self.cfg.draft_tokens, end - len(ids) - 1)
-            draft = self.draft(out.hidden_states[-1][:, -1 - n_wrong], ids, count, lookup, shortlist)
+            draft = self.draft(states[None, len(tokens) - 1], ids, count, lookup, shortlist)
             unread = ids[-1:]
 
 
 def load_run(cfg: Config) -> tuple[Engine, Drafter, Encoder, Options]:
-    """Load the export or checkpoint in --model for decoding."""
+    """Load the export in --model for decoding."""
     encoder = Encoder.of(cfg)
     source = encoder.source
     weights = source.extra("drafter")
-    require(weights, f"{cfg.model} has no drafter: --generate needs this recipe's export or checkpoint")
+    require(weights, f"{cfg.model} has no drafter: --generate needs a finished run of this recipe")
     model = frozen_model(source, cfg)
-    drafter = Drafter(source.vocab_size, model.config.hidden_size)
+    drafter = Drafter(*model.base.get_output_embeddings().weight.shape)
     with source.loading("drafter"):
         drafter.load_state_dict(weights)
     options = Options(
@@ -279,7 +286,8 @@ def load_run(cfg: Config) -> tuple[Engine, Drafter, Encoder, Options]:
 
 def print_answers(cfg: Config) -> None:
     require(join().size == 1, "generating needs one process; run it with python, not torchrun")
-    require(not (cfg.stop_strings or cfg.sampler_url), "--generate has no --stop-strings or --sampler-url")
+    is_plain = not (cfg.stop_strings or cfg.sampler_url or cfg.dry_run)
+    require(is_plain, "--generate has no --stop-strings, --sampler-url or --dry-run")
     with redirect_stdout(sys.stderr):  # so that the answers can be piped
         engine, drafter, encoder, options = load_run(cfg)
         problems = PromptData.read(cfg.data, encoder, encoder.max_length - 1, cfg.prompt_column)
@@ -331,8 +339,13 @@ def shortlist_for(examples: Sequence[Example], drafter: Drafter, head: Tensor, c
 
 def draft_terms(engine: Engine, drafter: Drafter, batch: Batch, shortlist: Shortlist, cfg: Config) -> dict[str, Tensor]:
     """Draft each target from 1 to K steps before it, and sum the KL and the drafts that are right."""
-    with engine.reading():  # a first column of zeros stands in for the score, and the others come back as `aux`
-        out = engine(batch, score=lambda logits, _: F.pad(logits[:, shortlist.ids], (1, 0)), hidden=True)
+
+    def shortlisted(logits: Tensor, _: slice) -> Tensor:
+        """A score's columns after the first come back as `aux`, so put a column of zeros before these."""
+        return F.pad(logits[:, shortlist.ids], (1, 0))
+
+    with engine.reading():
+        out = engine(batch, score=shortlisted, hidden=True)
     wanted = out.aux.log_softmax(-1)  # [targets, shortlist]
     states, kl, is_right = out.hidden, [], []
     for ahead in range(1, cfg.draft_tokens + 1):
@@ -369,7 +382,7 @@ def main(cfg: Config) -> None:
     run = Run.open("drafter", cfg, source, data, samples=1)
     model = frozen_model(source, cfg)
     torch.manual_seed(cfg.seed)
-    drafter = Drafter(source.vocab_size, model.config.hidden_size)
+    drafter = Drafter(*model.base.get_output_embeddings().weight.shape)
     if weights := source.extra("drafter"):  # --model is an earlier run, whose drafter goes on learning
         drafter.load_state_dict(weights)
     engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg), extras={"drafter": drafter})
@@ -387,8 +400,8 @@ def main(cfg: Config) -> None:
     at_once = max(1, 4 * cfg.sample_batch * join().size // run.plan.batch)
 
     @lru_cache(maxsize=1)
-    def answers_from(first: int) -> dict[int, list[Example]]:
-        steps = range(first, min(first + at_once, run.plan.steps + 1))
+    def rollout(number: int) -> dict[int, list[Example]]:
+        steps = range(1, run.plan.steps + 1)[number * at_once : (number + 1) * at_once]
         rows = {(cfg.seed, step, n): data[row] for step in steps for n, row in enumerate(run.plan.rows(step))}
         by_step: dict[int, list[Example]] = {step: [] for step in steps}
         for (_, step, _), example in zip(rows, answered([*rows.values()], [*rows], sampler, encoder.max_length)):
@@ -397,7 +410,7 @@ def main(cfg: Config) -> None:
 
     with run.saving_on_outage(engine):
         for step in run.remaining_steps():
-            examples = answers_from(step - (step - 1) % at_once)[step]
+            examples = rollout((step - 1) // at_once)[step]
             for example in examples:
                 answer = join().tensor(example.branches[0].ids[-example.n_targets :])
                 drafter.counts += answer.bincount(minlength=len(drafter.counts))

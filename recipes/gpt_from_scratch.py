@@ -64,6 +64,9 @@ class Config(Flags):
         require(self.width % (2 * self.heads) == 0, "--width must be a multiple of twice --heads")
         require(not self.lora_r and self.context_parallel == 1, "this recipe has no --lora-r or --context-parallel")
 
+    def trains_model(self) -> bool:
+        return False
+
 
 def rotated(x: Tensor) -> Tensor:
     """Apply rotary positions to [blocks, heads, length, head width]."""
@@ -143,6 +146,8 @@ def evaluate(engine: Engine, held_out: Sequence, data: PackedData) -> dict[str, 
 @torch.no_grad()
 def print_sample(model: GPT, source: Source, context: int, cfg: Config) -> None:
     require(Path(cfg.out, "DONE").exists(), f"--prompt needs a finished run in --out {cfg.out}")
+    stored = (source.resumes or {}).get("settings", {})
+    require(cfg.heads == stored.get("heads"), f"{cfg.out} was trained with --heads {stored.get('heads')}")
     with source.loading("weights"):
         files = sorted(Path(cfg.out).glob("model*.safetensors"))
         model.load_state_dict({name: weight for file in files for name, weight in load_file(file).items()})

@@ -37,9 +37,6 @@ class Config(ChatFlags):
     """A label judges a chat's last answer. With --no-last-turn-only it judges them all."""
     lr: float = 1e-6
 
-    def has_frozen_model(self) -> bool:
-        return True
-
 
 def label_of(row: Row) -> bool:
     columns = row.value if isinstance(row.value, dict) else {}

@@ -10,7 +10,7 @@ answer that it is shown. It reads the rows that sft.py reads, and learns from ea
     torchrun --nproc-per-node 8 recipes/self_distill.py --model Qwen/Qwen3-0.6B --data chats.jsonl --out runs/self
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -70,6 +70,11 @@ def prompts_of(row: Row, encoder: Encoder, cfg: Config) -> Example | None:
     if not worked["content"].strip() or "tool_calls" in worked:
         encoder.note("dropped: no answer in text")
         return None
+    markers = [token.content for token in encoder.tokenizer.added_tokens_decoder.values() if token.special]
+    if question["content"].startswith(tuple(markers)):
+        raise row.error("has been through a chat template, so the hint has no place in it; give messages or plain text")
+    if not encoder.example(replace(chat, first_trained=len(chat.messages) - 1)):  # such as an answer of weight 0
+        return None
     answer = f"{worked.get('reasoning_content', '')}\n\n{worked['content']}".strip()
     shown = question | {"content": hinted(cfg.hint, question["content"], answer)}
     teachers = encoder.prompt(replace(chat, messages=[*history, shown]))
@@ -103,15 +108,17 @@ def roll_out(rows: Sequence[Example], step: int, sampler: Sampler, limit: int, c
     return rollout
 
 
-def reverse_kl(teacher: Engine, rollout: Rollout, batch: Batch) -> Callable[[Tensor, slice], Tensor]:
-    """Make the score function that compares a chunk of the student's logits with the teacher's."""
-    teacher_logits = teacher.logits(Batch.of([rollout.teachers[n] for n in batch.indices], join().device))
+def reverse_kl(engine: Engine, teacher: Engine, rollout: Rollout, teachers_batch: Batch) -> tuple[Tensor, Tensor]:
+    """Compute a micro-batch's part of the mean KL, and of the balance loss of a mixture of experts."""
+    teacher_logits, indices = teacher.logits(teachers_batch), teachers_batch.indices
 
     def score(logits: Tensor, at: slice) -> Tensor:
         ours, theirs = logits.log_softmax(-1), teacher_logits(at).log_softmax(-1)
         return (ours.exp() * (ours - theirs)).sum(-1)
 
-    return score
+    batch = Batch([rollout.students[n] for n in indices], indices, join().device, like=rollout.students)
+    out = engine(batch, score=score, summed=True)
+    return out.score / rollout.n_targets, out.router_loss
 
 
 def follow(teacher: Engine, student: Engine, rate: float) -> None:
@@ -126,9 +133,10 @@ def make_optimizer(parameters: dict[str, Tensor], cfg: Config) -> torch.optim.Op
 
 def evaluate(engine: Engine, teacher: Engine, rollout: Rollout) -> dict[str, float]:
     metrics = Metrics()
-    for batch in engine.evaluate(rollout.students):
-        metrics.add(loss=engine(batch, score=reverse_kl(teacher, rollout, batch), summed=True).score)
-    return metrics.pop(per=rollout.n_targets) | Sampler.metrics(rollout.samples)
+    for batch in engine.evaluate(rollout.teachers):
+        kl, _ = reverse_kl(engine, teacher, rollout, batch)
+        metrics.add(loss=kl)
+    return metrics.pop() | Sampler.metrics(rollout.samples)
 
 
 def main(cfg: Config) -> None:
@@ -149,14 +157,15 @@ def main(cfg: Config) -> None:
     with run.saving_on_outage(engine):
         for step in run.remaining_steps():
             rollout = sampled([data[row] for row in run.plan.rows(step)], step)
-            for batch in engine.accumulate(rollout.students):
-                out = engine(batch, score=reverse_kl(teacher, rollout, batch), summed=True)
-                loss = out.score / rollout.n_targets + out.router_loss
+            for batch in engine.accumulate(rollout.teachers):  # the longer examples, so that both fit --micro-tokens
+                kl, router_loss = reverse_kl(engine, teacher, rollout, batch)
+                loss = kl + router_loss
                 engine.backward(loss)
                 metrics.add(loss=loss)
             grad_norm = engine.step(run.plan.lr(step))
             follow(teacher, engine, cfg.teacher_rate)
-            run.log(grad_norm=grad_norm, **metrics.pop(), **sampler.metrics(rollout.samples))
+            tokens = sum(example.n_tokens for example in rollout.students + rollout.teachers)
+            run.log(grad_norm=grad_norm, tokens=tokens, **metrics.pop(), **sampler.metrics(rollout.samples))
             if run.eval_due():
                 run.log_eval("eval", held_out_metrics())
             if run.save_due():

@@ -299,7 +299,7 @@ class Shape:
 
 
 def typed_flags(cfg: Config, names: Collection[str]) -> dict[str, Any]:
-    return {name: getattr(cfg, name) for name in names if getattr(cfg, name) is not None}
+    return {name: value for name, value in asdict(cfg).items() if name in names and value is not None}
 
 
 def shape_of(source: Source, cfg: Config) -> Shape:
@@ -308,7 +308,8 @@ def shape_of(source: Source, cfg: Config) -> Shape:
     require(kind in BACKBONES, f"{source.name} is a {kind} model; the backbone must be one of {', '.join(BACKBONES)}")
     source.is_a_backbone = True  # or Model.load would refuse an export, which is no ordinary language model
     typed = typed_flags(cfg, asdict(Shape()))
-    checkpoints = [path.parent for path in Path(cfg.out).glob("checkpoint-*/state.json") if source.resumes]
+    saved = Path(cfg.out).glob("checkpoint-*") if source.resumes else ()
+    checkpoints = [one for one in saved if (one / "state.json").exists()]
     folder = next((one for one in (Path(source.name), *checkpoints) if (one / SHAPE_FILE).exists()), None)
     if folder is None and checkpoints:  # those of format 1 have no shape
         return Shape(**ABSENT_IN_FORMAT_1 | typed)

@@ -137,7 +137,8 @@ def preview(
     )
     own = torch.cuda.get_device_properties(world.device).total_memory / GIB if world.device.type == "cuda" else 80
     size = cfg.gpu_memory or own
-    model = _sizes(source, lora, bool(cfg.quantize))
+    is_trained = cfg.trains_model()
+    model = _sizes(source, lora, bool(cfg.quantize)) if is_trained else Sizes.of(on_meta(source).requires_grad_(False))
     others = [Sizes.of(on_meta(other).requires_grad_(False), bool(cfg.quantize)) for other in frozen]
 
     def fits(sizes: Sizes) -> Callable[[Setup], bool]:
@@ -151,9 +152,9 @@ def preview(
     if fits(model)(setup):
         say(f"that fits in {verdict}")
     else:
-        add_lora_flag = "" if lora or source.is_adapter else "--lora-r 16"
+        add_lora_flag = "" if lora or source.is_adapter or not is_trained else "--lora-r 16"
         smaller = {add_lora_flag: fits(_sizes(source, Lora(16), bool(cfg.quantize)))} if add_lora_flag else {}
-        if not cfg.quantize and cfg.engine in ("ddp", "fsdp"):
+        if is_trained and not cfg.quantize and cfg.engine in ("ddp", "fsdp"):
             smaller[f"{add_lora_flag} --quantize nf4"] = fits(_sizes(source, lora or Lora(16), True))
         ways = _advice(setup, fits(model), smaller)
         advice = "It would with one of these:" + "".join(f"\n  {way}" for way in ways)

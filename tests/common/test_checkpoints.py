@@ -32,7 +32,9 @@ def test_a_recipe_starts_from_a_checkpoint_where_the_run_ended(flags_of, alone, 
     first = alone(recipe, **changes)
     run(recipe, **flags_of(recipe, model=first / "checkpoint-3", max_steps=1, lora_r=0), out=tmp_path / "next")
     name = "nll" if recipe == "dpo" else "loss"  # its loss is relative to the starting model
-    assert column(tmp_path / "next", name, "initial_eval") == pytest.approx(column(first, name, "final_eval"), rel=1e-4)
+    if recipe not in ("kto", "self_distill"):  # and so are all of their metrics
+        ended = column(first, name, "final_eval")
+        assert column(tmp_path / "next", name, "initial_eval") == pytest.approx(ended, rel=1e-4)
     assert column(first, name, "initial_eval") != pytest.approx(column(first, name, "final_eval"), rel=1e-3)
 
     run("data_tools.export", first, out=tmp_path / "model")

@@ -70,7 +70,7 @@ def test_recipes_stand_alone_and_use_few_shared_names():
     assert len(RECIPES) == 13
     used = {found for recipe in RECIPES for found in imported(FILES[recipe])}
     assert all(name and not name.startswith("_") and not module.startswith("recipes") for module, name in used)
-    assert len(used) <= 42
+    assert len(used) <= 44
     for recipe in RECIPES:
         nodes = ast.walk(ast.parse(FILES[recipe].read_text()))
         assert [n.attr for n in nodes if isinstance(n, ast.Attribute) and re.match("_[a-z]", n.attr)] == [], recipe

@@ -1,6 +1,7 @@
 """The shell scripts, each really run at a tiny size, from and on paths with spaces."""
 
 import importlib
+import itertools
 import json
 import os
 import select
@@ -176,11 +177,8 @@ def test_the_instructions_are_split_and_the_baseline_is_converted(launch, files)
     Path("my runs").mkdir()
     shutil.copy("my rows.jsonl", "my runs/samples.jsonl")
     words = ["many rows.jsonl", *BRIEF, "--dtype", "fp32"]
-    baseline, *converted, defaults = launch(
-        "experiments/seminat_instructions/run.sh", *words, MODEL="my model", SPLIT="dev"
-    )
-    assert [(cfg.model, cfg.chunk_size_limit) for cfg in converted] == [(baseline.out, 4), (baseline.out, 2)]
-    assert defaults.model == baseline.model
+    baseline, converted = launch("experiments/seminat_instructions/run.sh", *words, MODEL="my model", SPLIT="dev")
+    assert converted.model == baseline.out
     splits = [Path(f"my runs/data/{name}.jsonl").read_text().splitlines() for name in ("train", "test", "dev")]
     assert [json.loads(lines[0])["prompt"] for lines in splits] == ["row 0", "row 935", "row 1045"]
     assert sum(map(len, splits)) == 1047
@@ -203,6 +201,65 @@ def test_the_entropy_demo_starts_each_seed_from_the_untrained_model(launch):
     runs = launch("experiments/one_shot_em_demo/run.sh", *BRIEF)[4:]
     assert [f"{Path(cfg.model).name}-seed{cfg.seed}" for cfg in runs] == names
     assert len(column(runs[0].out, "pass@8", "final_eval")) == 1
+
+
+def a_few_problems(out):
+    run("launch.experiments.one_step_problems", out=out)
+    chat = [Path(out, "chat", f"{name}.jsonl").read_text().splitlines() for name in ("train", "dev", "test")]
+    assert len({json.loads(line)["prompt"] for lines in chat for line in lines}) == 1700
+    for path in Path(out).rglob("*.jsonl"):
+        path.write_text("".join(path.read_text().splitlines(keepends=True)[:2]))
+
+
+def test_entropy_minimisation_of_a_base_model_scores_the_untrained_one_too(launch, files, monkeypatch):
+    a_few_problems("my runs/data")
+    for seed in range(3):  # this model is never right, so no prompt could be selected
+        shutil.copy("my runs/data/answer/train.jsonl", f"my runs/prompt{seed}.jsonl")
+    scored = []
+    monkeypatch.setattr("data_tools.evaluate.main", scored.append)
+    runs = launch("experiments/one_shot_em_base/run.sh", *BRIEF, "--dtype", "fp32", MODEL="my model")
+    assert [(cfg.model, cfg.seed, cfg.stop_strings) for cfg in runs] == [("my model", n, ["\n"]) for n in range(3)]
+    assert all(cfg.models == ["my model", *(one.out for one in runs)] for cfg in scored) and scored
+    scored.clear()
+    launch("experiments/one_shot_em_base/formats.sh", MODEL="my model")
+    assert len(scored) == 10 and all(Path(cfg.data[0]).is_file() and "test" not in cfg.data[0] for cfg in scored)
+
+
+def test_self_distillation_and_sft_get_the_same_rows_and_updates(launch, files):
+    a_few_problems("my runs/problems")
+    Path("my runs/instructions").mkdir()
+    shutil.copy("my rows.jsonl", "my runs/instructions/test.jsonl")
+    Path("my text.txt").write_text("".join(f"{n} {n}\n" for n in range(1100)))
+    words = ["my rows.jsonl", "my text.txt", *BRIEF, "--dtype", "fp32"]
+    ours, sft, _, _, *scored = launch("experiments/self_distill/run.sh", *words, MODEL="my model")
+    assert (ours.model, ours.data, ours.lr) == (sft.model, sft.data, sft.lr)
+    assert [cfg.model for cfg in scored[:3]] == ["my model", ours.out, sft.out]
+
+
+def test_kto_is_trained_on_single_answers_and_scored_on_pairs(launch, files, monkeypatch):
+    jsonl(Path("my pairs.jsonl"), [{"prompt": f"row {n}", "chosen": "one", "rejected": "no way"} for n in range(1100)])
+    tables = []
+    monkeypatch.setattr("launch.experiments.kto.pair_accuracy.show", tables.append)
+    words = ["my pairs.jsonl", "--max-steps", "3", "--dtype", "fp32"]
+    launch("experiments/kto/run.sh", *words, MODEL="my model")
+    assert [(row["pairs"], row["accuracy"]) for row in tables[0][::2]] == [(200, 0), (200, 1)]
+
+
+def test_the_drafter_is_timed_beside_decoders_that_write_the_same(launch, files, monkeypatch):
+    Path("my problems").mkdir()
+    Path("my runs/data").mkdir(parents=True)
+    for folder, name in itertools.product(("my problems", "my runs/data"), ("train", "test")):
+        jsonl(Path(folder, f"{name}.jsonl"), [{"prompt": f"{folder} {name}"}])
+    tables = []
+    monkeypatch.setattr("launch.experiments.drafter.decoding.show", tables.append)
+    launch("experiments/drafter/run.sh", "my problems", "my rows.jsonl", *BRIEF, "--dtype", "fp32", MODEL="my model")
+    assert [(row["answers"], row["same tokens"]) for table in tables for row in table] == [(1, 1)] * 8
+
+
+def test_the_gpt_learns_a_text_with_a_tokenizer_of_its_own(launch):
+    Path("my text.txt").write_text("".join(f"{n} {n * n}\n" for n in range(1400)))
+    cfg, sampled = launch("experiments/gpt_from_scratch/run.sh", "my text.txt", *BRIEF)
+    assert sampled.width == cfg.width and column(cfg.out, "bits_per_byte", "final_eval")[0] > 0
 
 
 def test_the_shakespeare_demo_scores_each_swap_on_the_same_blocks(launch, saved):

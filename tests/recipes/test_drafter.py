@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch
 from torch.distributions import Categorical, kl_divergence
+from transformers import OPTConfig, OPTForCausalLM
 
 from data_tools.chat.encoder import Encoder
 from data_tools.rows.row import Row
@@ -84,10 +85,9 @@ def test_a_trained_drafter_saves_passes_and_changes_no_answer(flags, saved):
     asked = dict(data=flags["data"], max_new_tokens=24)
     for sampling in ({}, dict(temperature=0.7, top_p=0.9, seed=3)):
         expected = answers("data_tools.generate", model=saved(), **asked, **sampling)
-        for folder in (flags["out"], flags["out"] / "checkpoint-60"):
-            found = answers("drafter", model=folder, generate=True, **asked, **sampling)
-            assert [x["completion"] for x in found] == [x["completion"] for x in expected]
-            assert sum(x["tokens_per_pass"] for x in found) / len(found) > (1 if sampling else 2)
+        found = answers("drafter", model=flags["out"], generate=True, **asked, **sampling)
+        assert [x["completion"] for x in found] == [x["completion"] for x in expected]
+        assert sum(x["tokens_per_pass"] for x in found) / len(found) > (1 if sampling else 2)
     run("drafter", **flags | dict(model=flags["out"], out=flags["out"].with_name("next"), max_steps=1))
     continued = column(flags["out"].with_name("next"), "loss", "initial_eval")
     assert continued == pytest.approx(column(flags["out"], "loss", "final_eval"))
@@ -127,6 +127,8 @@ def test_a_resume_amid_the_sampled_steps_is_exact(flags, tmp_path):
     flags |= dict(temperature=1, sample_batch=3, max_steps=6)
     run("drafter", **flags | dict(out=tmp_path / "whole"))
     run_until(3, "drafter", **flags)
+    with pytest.raises(UserError, match=r"own modules; .* --max-steps 3"):
+        run("data_tools.export", flags["out"], out=tmp_path / "exported")
     assert "checkpoint-3" in run("drafter", **flags)
     assert_identical(tmp_path / "whole", flags["out"])
     torch.testing.assert_close(weights(tmp_path / "whole/extras"), weights(flags["out"] / "extras"), rtol=0, atol=0)
@@ -136,7 +138,23 @@ def test_an_adapter_as_the_model_in_bf16_with_nothing_held_out(flags, tmp_path):
     run("sft", model=flags["model"], data=flags["data"], out=tmp_path / "sft", lora_r=2, max_steps=2, lr=0.05)
     data = jsonl(tmp_path / "a.jsonl", ROWS[:2])
     run("drafter", **flags | dict(model=tmp_path / "sft", data=data, eval_data=None), dtype="bf16", eval_rows=0)
+    assert max(column(flags["out"], "lr")) == CFG.lr
     asked = dict(model=flags["out"], data=data, max_new_tokens=12)
+    found, expected = answers("drafter", generate=True, **asked), answers("data_tools.generate", **asked)
+    assert [x["completion"] for x in found] == [x["completion"] for x in expected]
+
+
+def test_a_dry_run_counts_the_model_as_frozen_and_advises_no_adapter(flags):
+    printed = run("drafter", **flags, dry_run=True, gpu_memory=1e-6)
+    assert "of which 0 are trained" in printed and "does not fit" in printed and "--lora-r" not in printed
+
+
+def test_a_head_that_is_narrower_than_the_model(flags, tmp_path):
+    sizes = dict(hidden_size=32, word_embed_proj_dim=16, ffn_dim=32, num_hidden_layers=1, num_attention_heads=2)
+    OPTForCausalLM(OPTConfig(vocab_size=tiny.VOCAB, **sizes)).save_pretrained(tmp_path / "opt")
+    tiny.tokenizer().save_pretrained(tmp_path / "opt")
+    run("drafter", **flags | dict(model=tmp_path / "opt"))
+    asked = dict(model=flags["out"], data=flags["data"], max_new_tokens=12)
     found, expected = answers("drafter", generate=True, **asked), answers("data_tools.generate", **asked)
     assert [x["completion"] for x in found] == [x["completion"] for x in expected]
 
@@ -145,6 +163,7 @@ def test_mistakes(flags, saved):
     mistakes = {
         "has no drafter": dict(generate=True),
         "has recurrent layers": dict(model=saved("hybrid")),
+        "--generate has no": dict(generate=True, dry_run=True),
         "no --lora-r": dict(lora_r=2),
         "--out is needed": dict(out=None),
     }

@@ -67,6 +67,8 @@ def test_the_export_has_the_final_loss_and_continues_a_prompt(flags, packed):
     greedy = lm.generate(tokenizer("The ", return_tensors="pt").input_ids, max_new_tokens=9, eos_token_id=None)
     printed = run(RECIPE, out=flags["out"], prompt="The ", max_new_tokens=9, temperature=1e-5)
     assert printed.endswith(tokenizer.decode(greedy[0]) + "\n")
+    with pytest.raises(UserError, match="was trained with --heads 2"):
+        run(RECIPE, out=flags["out"], prompt="The ", heads=4)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -122,6 +122,8 @@ def test_a_row_without_a_verdict_is_refused(flags, tmp_path, row, message):
         run("kto", **flags | dict(data=jsonl(tmp_path / "a.jsonl", [row])))
 
 
-def test_an_update_of_one_row_is_refused(flags):
+def test_an_update_of_one_row_and_a_reference_in_other_precision_are_refused(flags):
+    with pytest.raises(UserError, match="needs --lora-r"):
+        run("kto", **flags, quantize="nf4")
     with pytest.raises(UserError, match="at least two rows"):
         run("kto", **flags, global_batch=1)

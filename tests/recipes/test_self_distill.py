@@ -54,7 +54,16 @@ def test_rows_that_cannot_be_shown_are_dropped_and_a_sample_is_cut_to_fit(flags,
     flags |= dict(data=jsonl(tmp_path / "b.jsonl", rows), max_new_tokens=99, max_length=30, hint="{question}{answer}")
     printed = run("self_distill", **flags)
     assert "1 of 3 rows kept" in printed and "1 dropped: longer than --max-length" in printed
-    assert column(flags["out"], "tokens") == [29]  # the teacher reads one token more
+    assert column(flags["out"], "tokens") == [29 + 30]
+
+
+def test_an_answer_of_weight_0_is_not_shown_and_a_templated_prompt_is_refused(flags, tmp_path):
+    unwanted = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b", "weight": 0}]
+    data = jsonl(tmp_path / "b.jsonl", [{"messages": [*CHATS[0], *unwanted]}, {"messages": CHATS[1]}])
+    assert "1 of 2 rows kept" in run("self_distill", **flags | dict(data=data))
+    data = jsonl(tmp_path / "c.jsonl", [{"prompt": "<|im_start|>user\na<|im_end|>", "completion": "b"}])
+    with pytest.raises(UserError, match=r"line 1.* has been through a chat template"):
+        run("self_distill", **flags | dict(data=data, out=tmp_path / "other"))
 
 
 def test_a_hint_without_the_answer_is_refused(flags):
