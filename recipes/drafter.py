@@ -18,6 +18,7 @@ It reads the rows that sft.py reads, and uses only their prompts. The export is 
     python recipes/drafter.py --generate --model runs/drafter --data prompts.jsonl
 """
 
+import inspect
 import json
 import sys
 from collections.abc import Iterator, Sequence
@@ -209,15 +210,16 @@ class Writer:
     def __post_init__(self) -> None:
         self.head = centred_head(self.model)
         self.frequent = self.drafter.frequent(self.cfg.draft_vocab)
+        arguments = inspect.signature(self.model.base.forward).parameters  # transformers is renaming this one
+        self.cache_argument = "cache" if "cache" in arguments else "past_key_values"
 
     def run_model(self, ids: list[int], cache: DynamicCache, count: int) -> tuple[Tensor, Tensor]:
         """Read the ids into the cache. For the last `count`, return the states that the head gets, and the logits."""
         states: list[Tensor] = []
+        cached = {"use_cache": True, self.cache_argument: cache}
         head = self.model.base.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
-            out = self.model.lm(
-                join().tensor(np.array([ids])), past_key_values=cache, use_cache=True, logits_to_keep=count
-            )
+            out = self.model.lm(join().tensor(np.array([ids])), logits_to_keep=count, **cached)
         return states[0][0, -count:], out.logits[0, -count:]
 
     def draft(self, state: Tensor, ids: list[int], count: int, lookup: Lookup, shortlist: Shortlist) -> list[int]:

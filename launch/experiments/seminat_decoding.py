@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -43,8 +43,6 @@ class Config:
     max_new_tokens: int = 96
     rounds: int = 3
     dtype: Literal["auto", "fp32", "bf16"] = "auto"
-    plot: str | None = None
-    """A PNG of speed against quality."""
     show: int = 2
     """Answers to print for each setting."""
 
@@ -67,23 +65,6 @@ def quality(texts: Sequence[str], chats: Sequence[shapes.Chat], cfg: Config) -> 
         "exact match": statistics.fmean(ours == theirs for ours, theirs in pairs),
         "word overlap": statistics.fmean(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs),
     }
-
-
-def plot(records: list[dict[str, Any]], path: str) -> None:
-    from matplotlib.figure import Figure
-
-    measure = list(records[0])[-1]
-    figure = Figure(figsize=(6, 3.6), layout="constrained")
-    axes = figure.add_subplot(xlabel="speed, in times the autoregressive model's", ylabel=measure)
-    for name, group in itertools.groupby(records, lambda record: record["decoder"]):
-        line = list(group)
-        axes.plot([record["ratio"] for record in line], [record[measure] for record in line], "o-", label=name)
-        for record in line:
-            point = record["ratio"], record[measure]
-            axes.annotate(record["confidence"], point, xytext=(4, 4), textcoords="offset points", fontsize=8)
-    axes.legend(title="each point has its --confidence", title_fontsize=8)
-    axes.margins(0.1)
-    figure.savefig(path, dpi=100)
 
 
 def main(cfg: Config) -> None:
@@ -124,8 +105,6 @@ def main(cfg: Config) -> None:
             for text in texts[: cfg.show] if batch == cfg.batches[0] else ():
                 say(f"{record['decoder']} {record['confidence']}: {text!r}")
     show(records)
-    if cfg.plot:
-        plot([record for record in records if record["batch"] == cfg.batches[0]], cfg.plot)
 
 
 if __name__ == "__main__":

@@ -44,8 +44,10 @@ def test_commands_parse():
     pattern = r"(?:torchrun|python) [^`\n|]*?\b(recipes|data_tools|benchmarks)[/.](\w+)(?:\.py)?([^`\n|]*)"
     commands = [found for page in PAGES for found in re.findall(pattern, page.read_text().replace("\\\n", " "))]
     assert len(commands) > 30
-    for folder, name, rest in commands:
+    for (folder, name, rest), before in zip(commands, [None, *commands]):
         module = importlib.import_module(f"{folder}.{name}")
+        if rest.startswith(" --out ") and before[1] == name:  # it takes the other flags from that run
+            rest = before[2] + rest
         if rest and "..." not in rest and hasattr(module, "Config"):
             cli.parse(module.Config, shlex.split(rest, comments=True), getattr(module, "ALIASES", None))
 

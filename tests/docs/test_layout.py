@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import setuptools
 import torch
+from tokenizers import AddedToken
 
 import common
 import data_tools
@@ -73,7 +74,8 @@ def test_recipes_stand_alone_and_use_few_shared_names():
     assert len(used) <= 44
     for recipe in RECIPES:
         nodes = ast.walk(ast.parse(FILES[recipe].read_text()))
-        assert [n.attr for n in nodes if isinstance(n, ast.Attribute) and re.match("_[a-z]", n.attr)] == [], recipe
+        private = {n.attr for n in nodes if isinstance(n, ast.Attribute) and re.match("_[a-z]", n.attr)}
+        assert private <= {"_replace", "_fields"}, recipe  # which are public in a NamedTuple
         assert "sys.path" not in FILES[recipe].read_text()
 
 
@@ -103,6 +105,7 @@ def test_that_page_has_every_member_that_a_recipe_uses():
     shared = {name for module in FILES if module not in RECIPES for name in members(module)}
     flags = members("common.flags") | members("data_tools.chat.flags") | members("data_tools.agent.flags")
     others = [np, dict, list, torch.nn.Linear(1, 1), torch.Tensor, np.ndarray, np.random.Generator, tiny.model().config]
+    others.append(AddedToken())
     undocumented = shared - page - flags - {name for other in others for name in dir(other)}
     assert len(shared & attributes("recipes.sft")) > 15
     for recipe in RECIPES:

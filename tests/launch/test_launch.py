@@ -253,7 +253,7 @@ def test_the_drafter_is_timed_beside_decoders_that_write_the_same(launch, files,
     tables = []
     monkeypatch.setattr("launch.experiments.drafter.decoding.show", tables.append)
     launch("experiments/drafter/run.sh", "my problems", "my rows.jsonl", *BRIEF, "--dtype", "fp32", MODEL="my model")
-    assert [(row["answers"], row["same tokens"]) for table in tables for row in table] == [(1, 1)] * 8
+    assert [(row["answers"], row["same tokens"]) for table in tables for row in table] == [(1, 1)] * 6
 
 
 def test_the_gpt_learns_a_text_with_a_tokenizer_of_its_own(launch):

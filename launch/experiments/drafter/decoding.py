@@ -1,6 +1,6 @@
-"""Times a drafter on one prompt at a time, beside plain greedy decoding and transformers' prompt lookup.
+"""Times a drafter on one prompt at a time, beside transformers' greedy decoding and its prompt lookup.
 
-An answer that loops is easy to draft, so those are counted apart.
+Each answer is compared with that of onepan's sampler. One that loops is easy to draft, so those are counted apart.
 
 python launch/experiments/drafter/decoding.py --model runs/drafter --data test.jsonl
 """
@@ -15,25 +15,25 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from benchmarks.harness import Timed, interleave, show
-from common import Model, join, launch
+from common import join, launch
 from data_tools import PromptData
 from onepan.sampling.options import Options
 from onepan.sampling.scheduler import jobs_of, work
 from recipes import drafter
 
-BASELINE = "generate.py"
+BASELINE = "transformers"
 
 
 @dataclass(kw_only=True)
 class Config:
     model: str
     data: list[str]
-    limit: int = 40
+    limit: int = 20
     """The first so many prompts."""
     rounds: int = 1
-    max_new_tokens: int = 256
+    max_new_tokens: int = 192
     draft_tokens: int = 4
-    lookup_tokens: int = 10
+    lookup_tokens: int = 4
     """transformers' prompt_lookup_num_tokens."""
     lookup_ngram: int = 3
     """Its max_matching_ngram_size."""
@@ -50,11 +50,6 @@ def loops(ids: Sequence[int]) -> bool:
     return max(Counter(zip(*(ids[n:] for n in range(12)))).values(), default=0) >= 3
 
 
-def with_sampler(model: Model, options: Options, prompt: list[int]) -> Answer:
-    (sample,) = work(model, jobs_of([prompt]), options)
-    return Answer(sample.ids, len(sample.ids))
-
-
 def with_drafter(writer: drafter.Writer, prompt: list[int]) -> Answer:
     sample, passes = writer.write(prompt, key=[0])
     return Answer(sample.ids, passes)
@@ -69,13 +64,13 @@ def with_transformers(lm: PreTrainedModel, options: Options, prompt: list[int], 
     return Answer(written[0, len(prompt) :].tolist(), len(calls))
 
 
-def summary(turns: Sequence[Timed], baseline: Sequence[Timed]) -> dict[str, Any]:
+def summary(turns: Sequence[Timed], baseline: Sequence[Timed], expected: Sequence[list[int]]) -> dict[str, Any]:
     def speed(some: Sequence[Timed]) -> float:
         return sum(len(turn.value.ids) for turn in some) / sum(turn.seconds for turn in some)
 
     return {
         "answers": len(turns),
-        "same tokens": sum(ours.value.ids == theirs.value.ids for ours, theirs in zip(turns, baseline)),
+        "same tokens": sum(turn.value.ids == ids for turn, ids in zip(turns, expected)),
         "tokens a pass": sum(len(turn.value.ids) for turn in turns) / sum(turn.value.passes for turn in turns),
         "tokens/s": speed(turns),
         "ratio": speed(turns) / speed(baseline),
@@ -94,25 +89,24 @@ def main(cfg: Config) -> None:
     }
     with engine.gathered() as model:
         decoders = {
-            BASELINE: partial(with_sampler, model, options),
-            "transformers": partial(with_transformers, lm, options),
+            BASELINE: partial(with_transformers, lm, options),
             "prompt lookup": partial(with_transformers, lm, options, **lookup),
             "drafter": partial(with_drafter, drafter.Writer(model, network, options, flags)),
         }
-        turns: dict[bool, dict[str, list[Timed]]] = {}
-        for problem in problems:
-            calls = {name: partial(decode, problem.ids.tolist()) for name, decode in decoders.items()}
-            timed = interleave(calls, cfg.rounds)
-            of_kind = turns.setdefault(loops(timed[BASELINE][0].value.ids), {name: [] for name in decoders})
-            for name in decoders:
-                of_kind[name] += timed[name]
-    show(
-        [
-            {"loops": is_loop, "decoder": name, **summary(of_kind[name], of_kind[BASELINE])}
-            for is_loop, of_kind in sorted(turns.items())
-            for name in decoders
+        prompts = [problem.ids.tolist() for problem in problems]
+        expected = [sample.ids for sample in work(model, jobs_of(prompts), options)]
+        timed = [
+            interleave({name: partial(decode, prompt) for name, decode in decoders.items()}, cfg.rounds)
+            for prompt in prompts
         ]
-    )
+    records = []
+    for is_loop in sorted(set(map(loops, expected))):
+        chosen = [n for n, ids in enumerate(expected) if loops(ids) == is_loop]
+        turns = {name: [turn for n in chosen for turn in timed[n][name]] for name in decoders}
+        answers = [expected[n] for n in chosen for _ in range(cfg.rounds)]
+        for name in decoders:
+            records.append({"loops": is_loop, "decoder": name, **summary(turns[name], turns[BASELINE], answers)})
+    show(records)
 
 
 if __name__ == "__main__":

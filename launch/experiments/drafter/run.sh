@@ -9,6 +9,5 @@ rows="${2:?the second argument is a file of at least 1,045 instructions}"
 train drafter --model "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --data "$problems/train.jsonl" \
   "$out/data/train.jsonl" --weights 2 1 --eval-rows 32 --eval-steps 100 --global-batch 4 --max-steps 448 \
   --max-new-tokens 160 --sample-batch 64 --dtype bf16 --out "$out/run" "${@:3}"
-for data in "$problems/test.jsonl" "$out/data/test.jsonl"; do
-  program drafter/decoding --model "$out/run" --data "$data"
-done
+program drafter/decoding --model "$out/run" --data "$problems/test.jsonl" --limit 20
+program drafter/decoding --model "$out/run" --data "$out/data/test.jsonl" --limit 30

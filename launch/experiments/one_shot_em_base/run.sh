@@ -16,7 +16,7 @@ for seed in 0 1 2; do
   train one_shot_em --model "$model" --data "$out/prompt$seed.jsonl" --eval-rows 0 --max-steps 10 --save-steps 0 \
     --repetition-penalty 1 --seed "$seed" "${one_line[@]}" --out "$out/seed$seed" "$@"
 done
-for temperature in 1 0.5 0; do
+for temperature in 0.5 0; do
   echo "At temperature $temperature:"
   tool evaluate --models "$model" "${runs[@]}" --data "$data/${SPLIT:-test}.jsonl" --temperature "$temperature" \
     "${one_line[@]}"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # On a CPU: SmolLM2 learns one-step word problems from the same worked answers, by self-distillation and by SFT, each at
-# two rates. All are scored on the task, and on instructions and a text that they were not trained on.
+# two rates. The better of each is scored on the task, and on instructions and a text that it was not trained on.
 #   bash launch/experiments/self_distill/run.sh INSTRUCTIONS TEXT [flags for every run]
 source "$(dirname "$0")/../setup.sh"
 rows="${1:?the first argument is a file of at least 1,045 instructions}"
@@ -19,6 +19,7 @@ for lr in 5e-5 2e-4; do
 done
 greedy=(--template chat --max-new-tokens 128 --dtype bf16)
 tool evaluate --models "${runs[@]}" --data "$problems/dev.jsonl" "${greedy[@]}"  # for choosing each method's rate
+runs=("$out"/{self,sft}-5e-5)  # the better of each
 tool evaluate --models "$model" "${runs[@]}" --data "$problems/test.jsonl" "${greedy[@]}"
 
 [[ -d "$out/instructions" ]] || program split_rows --data "$rows" --train 935 --test 110 --out "$out/instructions"

@@ -21,5 +21,5 @@ tool report "$out"/{baseline,chunks-of-4} --plot "" --figures loss nll_bound nll
 
 compare=(program seminat_decoding --model "$out/chunks-of-4" --baseline "$out/baseline" --data "$held_out"
   --max-new-tokens 32 --dtype bf16)
-"${compare[@]}" --confidence 0 0.9 --passes 1 4 --limit 110 --batches 110 --show 0
+"${compare[@]}" --limit 110 --batches 110 --show 0
 "${compare[@]}" --limit 10 --batches 1 --show 10
