@@ -327,7 +327,8 @@ def shape_of(source: Source, cfg: Config) -> Shape:
     return shape
 
 
-class Settings(NamedTuple):
+@dataclass(frozen=True)
+class Settings:
     """How chunks are decoded, and how training imitates that. The flags of these names override them."""
 
     confidence: float
@@ -341,7 +342,7 @@ def settings_of(shape: Shape, cfg: Config) -> Settings:
     if shape.decoder == "mlp":  # it cannot be told a chunk's first tokens, and writes each chunk in one pass
         require(not cfg.reveal_rate and cfg.passes in (None, 1), "an mlp decoder has no --reveal-rate or --passes")
         defaults = Settings(confidence=0, passes=1, cut_rate=0, reveal_rate=0)
-    return defaults._replace(**typed_flags(cfg, Settings._fields))
+    return replace(defaults, **typed_flags(cfg, asdict(defaults)))
 
 
 # ---- The model ----

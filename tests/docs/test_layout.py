@@ -74,8 +74,7 @@ def test_recipes_stand_alone_and_use_few_shared_names():
     assert len(used) <= 44
     for recipe in RECIPES:
         nodes = ast.walk(ast.parse(FILES[recipe].read_text()))
-        private = {n.attr for n in nodes if isinstance(n, ast.Attribute) and re.match("_[a-z]", n.attr)}
-        assert private <= {"_replace", "_fields"}, recipe  # which are public in a NamedTuple
+        assert [n.attr for n in nodes if isinstance(n, ast.Attribute) and re.match("_[a-z]", n.attr)] == [], recipe
         assert "sys.path" not in FILES[recipe].read_text()
 
 
