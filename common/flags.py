@@ -164,8 +164,8 @@ class ModelFlags(Bounded):
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", may_change=True)
     """Precision of the arithmetic; auto is fp32 on CPU and bf16 on GPU. Master weights are always fp32."""
     gradient_checkpointing: bool = flag(False, may_change=True)
-    disable: list[Literal["tree", "head", "fused", "decoder", "varlen"]] = flag([], may_change=True)
-    """Do without the prefix tree, the chunked head, the fused layers, the fast decoder or varlen flash attention."""
+    disable: list[Literal["tree", "head", "fused", "decoder", "varlen", "graphs"]] = flag([], may_change=True)
+    """Do without the prefix tree, chunked head, fused layers, fast decoder, varlen flash attention or CUDA graphs."""
     lora_r: int = flag(0, at_least=0)
     """LoRA rank; 0 trains all weights."""
     lora_alpha: float | None = flag(None, at_least=0)
@@ -233,8 +233,8 @@ class SamplerFlags(Bounded):
     """End a sample with the token that completes one of these."""
     sample_batch: int = flag(128, at_least=1, may_change=True)
     """Samples decoded together on a rank, or asked of a server at once. Changes memory and speed, never the samples."""
-    cache_gib: float = flag(16.0, above=0, may_change=True)
-    """The most that a rank's KV cache takes. Samples that do not fit wait their turn."""
+    cache_gib: float | None = flag(None, above=0, may_change=True)
+    """The most that a rank's KV cache takes, by default 70% of the free memory. Samples that do not fit wait."""
     sample_sharded: bool = flag(False, may_change=True)
     """Leave the weights spread over the ranks (fsdp, zero3): slower, for a model too large for one device."""
     sampler_url: list[str] = flag([], may_change=True)

@@ -37,6 +37,7 @@ def quieten_libraries() -> None:
 
 def _keep_freed_memory(up_to: int) -> None:
     """Stop glibc from returning blocks to the system, which every update would pay to fault in again."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages, which fault 512 times less
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         trim_threshold, mmap_threshold = -1, -3
         mallopt(trim_threshold, -1)
@@ -47,6 +48,8 @@ def configure(gathers_layers: bool = False) -> None:
     """Apply every setting for a process that runs a model. `gathers_layers` says that its weights are sharded."""
     import torch
 
+    from onepan import onednn
+
     print_library_notes()
     quieten_libraries()
     if torch.cuda.is_available():
@@ -54,6 +57,7 @@ def configure(gathers_layers: bool = False) -> None:
         torch.backends.cuda.enable_cudnn_sdp(False)
         return
     _keep_freed_memory(2**17 if gathers_layers else 2**28)  # gathered layers would pile up, to several times the model
+    onednn.use_for_fp32()
     # Threaded scatter-adds would otherwise sum in any order, and a resumed run would drift.
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike
@@ -18,7 +19,16 @@ T = TypeVar("T")
 def to_device(values: ArrayLike, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
     """Copy an array or list to the device. Unlike a plain copy, this does not wait for a GPU's queued work."""
     tensor = torch.as_tensor(values, dtype=dtype)
-    return tensor if device.type == "cpu" else tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    if tensor.is_cpu and device.type == "cuda":
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+def free_bytes(device: torch.device) -> int:
+    """Return the memory that this process could still take: the GPU's, or its share of the host's."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 @contextmanager

@@ -293,7 +293,7 @@ def print_answers(cfg: Config) -> None:
     with redirect_stdout(sys.stderr):  # so that the answers can be piped
         engine, drafter, encoder, options = load_run(cfg)
         problems = PromptData.read(cfg.data, encoder, encoder.max_length - 1, cfg.prompt_column)
-    with engine.gathered() as model:
+    with engine.gathered() as model, model.prepared():
         writer = Writer(model, drafter, options, cfg)
         for n, problem in enumerate(problems):
             answer, passes = writer.write(problem.ids.tolist(), key=(cfg.seed, 0, n, 0))  # data_tools/generate.py's

@@ -126,7 +126,10 @@ def _export_model(
     engine: Engine, folder: Path, dtype: torch.dtype, convert: Convert | None, tokenizer: PreTrainedTokenizerBase
 ) -> None:
     """Write the whole model, with any adapter merged. All ranks take every step, since a read is a collective."""
-    module = engine.lazy_copy()
+    assert engine.inner
+    # Plain weights are rounded on the device, and only the rank that writes copies them to the host.
+    is_plain = not (convert or parts.is_adapted(engine.inner.lm))
+    module = engine.lazy_copy(engine.world.device if is_plain else torch.device("cpu"))
     model = find_model(module)
     assert model
     if parts.is_adapted(model.lm):

@@ -26,7 +26,7 @@ from common.world import join, subgroup
 from onepan import parts
 from onepan.errors import Failure, require
 from onepan.group import all_cores
-from onepan.model import patches
+from onepan.model import check, patches
 from onepan.model.cost import Cost
 from onepan.model.head import Score
 from onepan.model.model import Embed, Output
@@ -84,6 +84,8 @@ class Engine:
             self.inner.balance_coef = cfg.balance_coef
             self.inner.check(self.extras)
             require(self.inner.tree or not self.tree, f"{type(model).__name__} needs the prefix tree")
+            if self.inner.varlen and not (patches.dropout_rates(model) or patches.dropout_rates(self.extras)):
+                check.try_fa3(self.inner.config, self.world.device, self.dtype)
         self._name_tensors()
         self._prepare(trains=make_optimizer is not None)
         # The modules as they are before a backend changes them, without weights: the skeleton of every whole copy.
@@ -341,11 +343,11 @@ class Engine:
                     parameter.data = rounded(value, value.dtype if is_kept else dtype, name).to(device)
         return model.to(device).eval()
 
-    def lazy_copy(self) -> nn.Module:
-        """Make a plain fp32 copy on the CPU, whose weights are gathered when they are used. All ranks must use each."""
+    def lazy_copy(self, device: torch.device) -> nn.Module:
+        """Make a plain fp32 copy, whose weights are gathered on `device` when used. All ranks must use each."""
 
         def read(name: str, span: slice) -> Tensor:
-            return self.read(name).flatten()[span].to("cpu", torch.float32, copy=True)
+            return self.read(name).flatten()[span].to(device, torch.float32, copy=True)
 
         def weight(path: str, _: nn.Parameter) -> nn.Parameter:
             name = names[path]

@@ -68,6 +68,8 @@ class ZeRO(Backend):
         bucket = min(2 * 10**8, 4 * largest)  # the default buffers are gigabytes, even for a small model
         zero: dict[str, Any] = {"stage": int(cfg.engine[-1]), "reduce_bucket_size": bucket}
         zero["stage3_prefetch_bucket_size"] = min(5 * 10**7, largest)
+        if cfg.engine == "zero2" and self.world.size > 1 and not cfg.offload:  # as stage 3 does by default
+            zero["overlap_comm"] = True
         host = {"device": "cpu", "pin_memory": self.world.device.type == "cuda"}
         if cfg.offload or cfg.offload_params:
             zero["offload_optimizer"] = host

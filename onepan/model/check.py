@@ -5,9 +5,10 @@ An edit may depend on the layer or the token. So an edited model runs whole, but
 """
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from onepan.errors import first_line, is_out_of_memory
+from onepan.errors import first_line, is_out_of_memory, log
 from onepan.group import all_cores
 from onepan.model.head import Head
 from onepan.model.patches import Features, lends_weights, window_of
@@ -38,7 +39,7 @@ NOT_CAUSAL = "its logits depend on the tokens that follow"
 M = TypeVar("M", bound=nn.Module)
 Logits = Callable[[Features, Batch], Tensor]
 
-VARLEN_TOLERANCE = 0.03  # of a result's norm; bf16's rounding stays some five times below
+HALF_TOLERANCE = 0.03  # of a result's norm; bf16's rounding stays some five times below
 VARLEN_WINDOW = 3  # so short that an off-by-one in the window shows
 
 
@@ -224,21 +225,39 @@ def _attention_results(
     return [x.float() for x in (output.detach(), *torch.autograd.grad(output, inputs, upstream.transpose(1, 2)))]
 
 
+def difference(results: Callable[[], tuple[Sequence[Tensor], Sequence[Tensor]]]) -> str | None:
+    """Return why a fast path cannot be used: `results` fails, or its tensors differ from those of the plain way."""
+    try:
+        found, expected = results()
+    except Exception as error:  # such as on an old GPU, or in a torch without the kernel
+        return _reason(error)
+    gap = float(torch.stack([(ours - plain).norm() / plain.norm() for ours, plain in zip(found, expected)]).max())
+    return None if gap <= HALF_TOLERANCE else f"its results would differ by {gap:.1e}"
+
+
 @torch.enable_grad()
 def varlen_unsupported(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> str | None:
     """Return why varlen attention would differ from SDPA, forward or backward, for these heads on this device."""
+
+    def results(sizes: tuple[int, int, int], window: int | None) -> tuple[list[Tensor], list[Tensor]]:
+        found = _attention_results(sizes, device, dtype, Rules(None, 0.0, window, None, varlen=True))
+        return found, _attention_results(sizes, device, torch.float32, Rules(None, 0.0, window, None))
+
     cases = {
         (sizes, window_of(config, n) and VARLEN_WINDOW) for n, sizes in enumerate(attention_sizes(config)) if sizes[0]
     }
-    for sizes, window in cases:
-        expected = _attention_results(sizes, device, torch.float32, Rules(None, 0.0, window, None))
-        try:
-            found = _attention_results(sizes, device, dtype, Rules(None, 0.0, window, None, varlen=True))
-        except Exception as error:  # an old GPU, or a torch without the kernel
-            if is_out_of_memory(error):
-                raise
-            return first_line(error)
-        gaps = torch.stack([(ours - theirs).norm() / theirs.norm() for ours, theirs in zip(found, expected)])
-        if not (gap := float(gaps.max())) <= VARLEN_TOLERANCE:
-            return f"it would differ from SDPA by {gap:.1e}"
-    return None
+    return next(filter(None, (difference(partial(results, *case)) for case in cases)), None)
+
+
+def try_fa3(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> None:
+    """Switch the whole process to flash attention 3, if it is installed and passes the check. It has no dropout."""
+    if not find_spec("flash_attn_interface"):
+        return
+    try:
+        torch.nn.attention.activate_flash_attention_impl("FA3")
+        reason = varlen_unsupported(config, device, dtype)
+    except Exception as error:  # such as from a build for another torch
+        reason = _reason(error)
+    if reason:
+        torch.nn.attention.restore_flash_attention_impl(False)
+        log.warning(f"attention runs without flash attention 3: {reason}")

@@ -1,9 +1,12 @@
-"""RMSNorm, the gated MLP and LoRA with fewer passes over memory and fewer saved tensors.
+"""RMSNorm, RoPE and LoRA with fewer passes over memory.
 
 These are `forward` methods for the Hugging Face modules that patches.py chooses. The compiler gets the original
-norm and MLP, which it fuses itself: torch 2.11 compiles a Function whose result is made in place to a gradient of zero.
+RoPE, which it fuses itself: torch 2.11 compiles a Function whose result is made in place to a gradient of zero.
 """
 
+import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,66 +15,74 @@ from torch import Tensor
 
 from onepan import internals
 
+ROPE = "apply_rotary_pos_emb"
 
-class _Norm(torch.autograd.Function):
+
+def _rotated(x: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, sign: int) -> Tensor:
+    (first, second), result = x.chunk(2, -1), x * cos
+    result[..., : first.shape[-1]].addcmul_(second, first_sin, value=-sign)
+    result[..., first.shape[-1] :].addcmul_(first, second_sin, value=sign)
+    return result
+
+
+class _Rope(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        scale = (length.square() / x.shape[-1] + eps).rsqrt()
-        ctx.save_for_backward(x, weight, scale)
-        return (x * scale).mul_(weight).to(torch.promote_types(x.dtype, weight.dtype))
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        x, weight, scale = ctx.saved_tensors
-        unit, weight = x * scale, weight.float()
-        product = upstream * unit
-        d_weight = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        along = product.mul_(weight).mean(-1, keepdim=True)
-        return (upstream * weight).addcmul_(unit, along, value=-1).mul_(scale), d_weight, None
-
-
-class _Gate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return F.silu(gate).mul_(up)
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        first_sin, second_sin = sin.chunk(2, -1)
+        return _rotated(x, cos, first_sin, second_sin, 1)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(upstream * up, gate), F.silu(gate).mul_(upstream)
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        first_sin, second_sin = sin.chunk(2, -1)
+        return _rotated(upstream, cos, second_sin, first_sin, -1), None, None
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Compute `F.linear`. For a decoding step's few rows on a CPU, use `W @ x.T`, which is up to twice as fast."""
-    if torch.is_grad_enabled() or bias is not None or not (x.is_cpu and 4 < x.shape[:-1].numel() <= 32):
-        return F.linear(x, weight, bias)
-    return (weight @ x.flatten(0, -2).T).T.contiguous().view(*x.shape[:-1], -1)
+def rope(hf_rope: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:
+    """Do what Llama's `apply_rotary_pos_emb` does, in half the passes. Any unusual call goes to `hf_rope`."""
+    if more or named or cos.shape[-1] != q.shape[-1] or cos.requires_grad:
+        return hf_rope(q, k, cos, sin, *more, **named)
+    return tuple(_Rope.apply(x, cos.unsqueeze(1), sin.unsqueeze(1)) for x in (q, k))
+
+
+def names_around(hf_class: type) -> dict[str, Any]:
+    return vars(sys.modules[hf_class.__module__])
+
+
+def attention_forward(self: Any, *args: Any, **options: Any) -> Any:
+    """Run the attention's own `forward`. For that long, its file's RoPE function is `rope`."""
+    if torch.compiler.is_compiling():
+        return self.hf_class.forward(self, *args, **options)
+    names = names_around(self.hf_class)
+    hf_rope, names[ROPE] = names[ROPE], partial(rope, names[ROPE])
+    try:
+        return self.hf_class.forward(self, *args, **options)
+    finally:
+        names[ROPE] = hf_rope
 
 
 def linear_forward(self: Any, x: Tensor, onto: Tensor | None = None) -> Tensor:
     """Apply the linear layer. With `onto`, add the product to that matrix in place, to save a tensor and a pass."""
     if onto is None:
-        return linear(x, self.weight, self.bias)
+        return F.linear(x, self.weight, self.bias)
     return onto.addmm_(x.to(onto.dtype), self.weight.T.to(onto.dtype))
 
 
 def norm_forward(self: Any, x: Tensor) -> Tensor:
-    if torch.compiler.is_compiling():
-        return self.hf_class.forward(self, x)
-    return _Norm.apply(x, self.weight, self.variance_epsilon)
+    """Apply RMSNorm as torch's own operator, which is one kernel on a GPU if all its inputs have one dtype."""
+    dtype = torch.promote_types(x.dtype, self.weight.dtype)
+    with torch.autocast(x.device.type, enabled=False):  # it would give fp32
+        return F.rms_norm(x.to(dtype), x.shape[-1:], self.weight.to(dtype), self.variance_epsilon)
 
 
-def mlp_forward(self: Any, x: Tensor) -> Tensor:
-    if torch.compiler.is_compiling():
-        return self.hf_class.forward(self, x)
-    return self.down_proj(_Gate.apply(self.gate_proj(x), self.up_proj(x)))
+def is_usual_lora(layer: Any) -> bool:
+    return not (layer.disable_adapters or layer.merged) and layer.active_adapters == ["default"]
 
 
 def lora_forward(self: Any, x: Tensor, **options: Any) -> Tensor:
     """Apply LoRA. Unlike PEFT, scale the low-rank activations, and add the result within the matrix product."""
-    if options or self.disable_adapters or self.merged or self.active_adapters != ["default"]:
+    if options or not is_usual_lora(self):
         return self.hf_class.forward(self, x, **options)
     a, b, rows = self.lora_A["default"], self.lora_B["default"], x.flatten(0, -2)
     inputs = self.lora_dropout["default"](internals.lora_input(self, rows, a.weight.dtype))

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-
-from onepan.model.fused import linear
 
 # (fp32 logits [chunk, vocabulary], which targets the chunk holds) -> [chunk], or [chunk, 1 + aux].
 # The first column carries the gradient. The others are for the log.
@@ -16,6 +16,7 @@ Score = Callable[[Tensor, slice], Tensor]
 
 CPU_CHUNK, GPU_CHUNK = 2**24, 2**27  # logits at a time: 64 MB and 512 MB
 MIN_ROWS = 128  # with fewer, reading the weights costs more than the product
+CACHED_ROWS, CACHED_WEIGHTS = 4, 1024  # rows of logits, and of the weight, that stay in a CPU's cache
 KEPT_CHUNKS = 2  # chunks that keep their logit gradients for the backward pass, which recomputes the later ones
 
 
@@ -37,6 +38,27 @@ class _LogProb(torch.autograd.Function):
 def log_prob(logits: Tensor, targets: Tensor) -> Tensor:
     """Return each target's log-probability: [targets, vocabulary], [targets] -> [targets]."""
     return _LogProb.apply(logits, targets)
+
+
+@dataclass
+class LogProbs:
+    """The usual score. The head knows its gradient, and so makes fewer passes over the logits."""
+
+    targets: Tensor
+
+    def __call__(self, logits: Tensor, at: slice) -> Tensor:
+        return log_prob(logits, self.targets[at])
+
+    def with_minus_gradient(self, logits: Tensor, at: slice) -> tuple[Tensor, Tensor]:
+        """Return the scores, and minus their gradients, which overwrite the logits."""
+        at_targets = torch.arange(len(logits), device=logits.device), self.targets[at]
+        values, rows = [], CACHED_ROWS if logits.is_cpu else len(logits)
+        for some, targets in zip(logits.split(rows), self.targets[at, None].split(rows)):
+            logp = some.log_softmax(-1, dtype=torch.float32)
+            values.append(logp.gather(-1, targets))
+            torch.exp(logp, out=some)
+        scores = torch.cat(values)
+        return scores, logits.index_put_(at_targets, scores[:, 0].expm1().to(logits.dtype))
 
 
 def entropy(logits: Tensor) -> Tensor:
@@ -66,10 +88,13 @@ def _has_other_leaves(result: Tensor, logits: Tensor) -> bool:
 
 
 class _Pass:
-    """One pass through the head. A chunk's `d_logits` is the gradient of each target's score by its own logits."""
+    """One pass through the head. A chunk's `d_logits` is the gradient of each target's score by its own logits.
+
+    With a `sign` of -1, it is minus that gradient.
+    """
 
     def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, score: Score) -> None:
-        self.hidden, self.score = hidden, score
+        self.hidden, self.score, self.sign = hidden, score, -1 if isinstance(score, LogProbs) else 1
         self.weight, self.bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
         most = max(MIN_ROWS, (CPU_CHUNK if hidden.is_cpu else GPU_CHUNK) // len(weight))
         count = max(1, -(-len(hidden) // most))
@@ -77,7 +102,10 @@ class _Pass:
         self.gradients: list[Any] = [None, None, None]  # of hidden, weight and bias, in fp32
 
     def scores(self, at: slice, with_gradient: bool = False) -> tuple[Tensor, Any]:
-        logits = linear(self.hidden[at], self.weight, self.bias).float().requires_grad_(with_gradient)
+        logits = F.linear(self.hidden[at], self.weight, self.bias)
+        if with_gradient and isinstance(self.score, LogProbs):
+            return self.score.with_minus_gradient(logits, at)
+        logits = logits.float().requires_grad_(with_gradient)
         with torch.set_grad_enabled(with_gradient):
             values = columns(self.score(logits, at))
             total = values[:, 0].sum()
@@ -91,24 +119,26 @@ class _Pass:
         """Score a chunk with plain autograd, which reaches every tensor that the score uses but runs it twice."""
 
         def scores(hidden: Tensor) -> Tensor:
-            return columns(self.score(linear(hidden, self.weight, self.bias).float(), at))
+            return columns(self.score(F.linear(hidden, self.weight, self.bias).float(), at))
 
         return checkpoint(scores, self.hidden[at], use_reentrant=False)
 
     def add_gradients(self, at: slice, d_logits: Tensor, upstream: Tensor, needs: tuple[bool, ...]) -> None:
         """Accumulate a chunk's gradients. `upstream`, [chunk, 1], scales each product's narrow side, not `d_logits`."""
-        d_hidden, d_weight, d_bias = self.gradients
+        (d_hidden, d_weight, d_bias), upstream = self.gradients, self.sign * upstream
         if needs[0]:
             d_hidden = torch.empty_like(self.hidden, dtype=torch.float32) if d_hidden is None else d_hidden
             d_hidden[at] = (d_logits @ self.weight) * upstream
         if needs[1]:
             scaled = (self.hidden[at] * upstream).to(d_logits.dtype)
-            if d_weight is None:
-                d_weight = (d_logits.T @ scaled).float()
-            elif d_logits.dtype == torch.float32:
-                d_weight.addmm_(d_logits.T, scaled)
+            d_weight = torch.zeros_like(self.weight, dtype=torch.float32) if d_weight is None else d_weight
+            if d_logits.dtype == torch.float32:
+                torch.addmm(d_weight, d_logits.T, scaled, out=d_weight)
+            elif d_logits.is_cpu:
+                for total, some in zip(d_weight.split(CACHED_WEIGHTS), d_logits.T.split(CACHED_WEIGHTS)):
+                    total += some @ scaled
             else:
-                d_weight += d_logits.T @ scaled
+                torch.addmm(d_weight, d_logits.T, scaled, out_dtype=torch.float32, out=d_weight)
         if needs[2]:
             d_bias = (0 if d_bias is None else d_bias) + upstream[:, 0] @ d_logits.float()
         self.gradients = [d_hidden, d_weight, d_bias]
@@ -175,4 +205,4 @@ class Head(torch.nn.Linear):
     """A Linear that can pass its weights to `work`. ZeRO-3 gathers them only for the duration of this call."""
 
     def forward(self, input: Tensor, work: Callable[[Tensor, Tensor, Tensor | None], Any] | None = None) -> Any:
-        return (work or linear)(input, self.weight, self.bias)
+        return (work or F.linear)(input, self.weight, self.bias)

@@ -10,6 +10,7 @@ from onepan.model import head
 from onepan.parts import attention_sizes, quantizable, text_blocks
 
 NF4_BYTES = 36 / 64  # of a weight, with its share of a scale
+AMPLE_CACHE = 16  # GiB that count for a cache without a limit, which makes do with what is free
 
 
 class Sizes(NamedTuple):
@@ -74,7 +75,7 @@ class Setup(NamedTuple):
     samples: int = 0  # how many all ranks together draw for an update
     sample_batch: int = 128
     sample_sharded: bool = False
-    cache_gib: float = 16.0
+    cache_gib: float | None = None
     sample_length: int = 0  # with its prompt
     chunk: int = head.GPU_CHUNK
 
@@ -102,7 +103,7 @@ def _trained(model: Sizes, setup: Setup) -> float:
         case "zero1":
             return 2 * b * p + on_gpu * 16 * p / n + buckets
         case "zero2":
-            return b * p + on_gpu * 20 * p / n + buckets
+            return b * p + on_gpu * 20 * p / n + buckets * (2 if on_gpu and n > 1 else 1)  # one fills while one is sent
     return (b * (not setup.offload_params) + on_gpu * 24) * p / n + buckets
 
 
@@ -114,7 +115,7 @@ def _read_only(model: Sizes, size: float, setup: Setup, engine: str) -> float:
 
 
 def _activations(model: Sizes, setup: Setup) -> float:
-    per_layer = setup.b * (4 * model.width + 3 * model.queries + 2 * model.keys + 3 * model.mlp)
+    per_layer = setup.b * (4 * model.width + 3 * model.queries + 2 * model.keys + 4 * model.mlp)
     per_token = model.layers * per_layer
     if setup.gradient_checkpointing:
         per_token = model.layers * setup.b * model.width + 2 * per_layer
@@ -139,7 +140,7 @@ def _sampling(model: Sizes, setup: Setup) -> dict[str, float]:
     is_copied = rows and setup.engine in ("fsdp", "zero3") and not setup.sample_sharded
     return {
         "the sampler's copy": is_copied * _all_bytes(model, setup),
-        "its cache": min(rows * row, max(row, setup.cache_gib * 2**30)) + rows * 16 * model.vocabulary,
+        "its cache": min(rows * row, max(row, (setup.cache_gib or AMPLE_CACHE) * 2**30)) + rows * 16 * model.vocabulary,
     }
 
 

@@ -1,7 +1,7 @@
 """A Hugging Face causal LM that takes a batch, and runs with each of onepan's features that is exact for it."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,6 +69,7 @@ class Model(nn.Module):
         self.context_group: Group | None = None  # the ranks that run each micro-batch together
         self.balance_coef = 0.0  # the weight of `router_loss`
         self.is_quantized = False
+        self.may_replay = True  # whether a decoding step may run as a CUDA graph
         self.sees_padding = False  # whether an edit lets a token see those after it
         self.edits: list[tuple[str, str]] = []  # the recipe's changes to the model
         self.tokenwise_edits = False  # the recipe's promise that its hooks and patches treat each token alone
@@ -99,6 +100,7 @@ class Model(nn.Module):
     def check_later(self, dtype: torch.dtype, disable: Collection[str] = ()) -> None:
         """Let a later `check` choose the features, for arithmetic in this dtype. Those in `disable` stay off."""
         self._wanted, self._features = (dtype, disable), None
+        self.may_replay = "graphs" not in disable
 
     @property
     def features(self) -> Features:
@@ -229,6 +231,12 @@ class Model(nn.Module):
         finally:
             internals.disable_adapters(self, False)
 
+    def prepared(self) -> AbstractContextManager[None]:
+        """Speed up many small passes inside the block, in which no weight may change: see prepared.py."""
+        from onepan.model.prepared import prepared
+
+        return prepared(self.base) if self.features.fused else nullcontext()
+
     def warn_if_unable_to_stop(self, end: int, tokenizer: PreTrainedTokenizerBase) -> None:
         layer, token = self.base.get_output_embeddings(), tokenizer.decode([end])
         is_frozen = not any(parameter.requires_grad for parameter in layer.parameters())
@@ -238,23 +246,28 @@ class Model(nn.Module):
                 "A new adapter trains that row"
             )
 
-    def finish_logits(self, logits: Tensor) -> Tensor:
-        """Scale, cut and softcap the logits as the config asks. The start-up check catches any other transform."""
+    def _logit_settings(self) -> tuple[int | None, float, float | None]:
+        """Read from the config how many logits count, their scale, and their soft cap."""
 
         def stated(*names: str) -> Any:
             return next(filter(None, (getattr(self.config, name, None) for name in names)), None)
 
         scale = (stated("logit_scale") or 1) / (stated("logits_scaling", "logits_mup_width_multiplier") or 1)
         cap = stated("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
-        if size := stated("unpadded_vocab_size"):
-            logits = logits[..., :size]
+        return stated("unpadded_vocab_size"), scale, cap
+
+    def finish_logits(self, logits: Tensor) -> Tensor:
+        """Cut, scale and softcap the logits as the config asks. The start-up check catches any other transform."""
+        size, scale, cap = self._logit_settings()
+        logits = logits[..., :size] if size else logits
         logits = logits if scale == 1 else logits * scale
         return torch.tanh(logits / cap) * cap if cap else logits
 
     def _run(self, layout: Layout, device: torch.device, **options: object) -> ModelOutput:
         """Run the model's body if the chunked head is on, or else the whole model, and return Hugging Face's output."""
-        rows = self.config.vocab_size
-        require(layout.ids.max() < rows, f"token {layout.ids.max()} has no row among the {rows:,} of {self.name}")
+        if isinstance(layout.ids, np.ndarray):  # a CUDA graph's ids are on the device, and the model has drawn them
+            rows, last = self.config.vocab_size, layout.ids.max()
+            require(last < rows, f"token {last} has no row among the {rows:,} of {self.name}")
         inputs = {"input_ids": to_device(layout.ids, device), "use_cache": False, **options}
         if layout.positions is not None:
             inputs |= {"position_ids": to_device(layout.positions, device), "onepan": layout.attention}
@@ -291,6 +304,8 @@ class Model(nn.Module):
             return values.sum(0, keepdim=True) if summed else values
 
         def work(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+            if self._logit_settings() == (None, 1, None):
+                return head.chunked(hidden, weight, bias, score, summed)
             return head.chunked(hidden, weight, bias, lambda x, at: score(self.finish_logits(x), at), summed)
 
         return self.base.get_output_embeddings()(states, work)
@@ -301,7 +316,7 @@ class Model(nn.Module):
             require(not self._has_unknown_head, f"log_probs cannot repeat what {self.name} does around its head")
             layer = self.base.get_output_embeddings()
             states = self.finish_logits(layer(states.to(layer.weight.dtype)).float())
-        values = self._through_head(states, lambda logits, at: head.log_prob(logits, targets[at]), summed)
+        values = self._through_head(states, head.LogProbs(targets), summed)
         return values[0, 0] if summed else values[:, 0]
 
     def __call__(self, *args: Any, **options: Any) -> Any:
@@ -361,8 +376,7 @@ class Model(nn.Module):
         states = self._at_sources(output, layout)
         if self.training and self.cost and batch.examples:
             self.flops += self.cost.flops(layout.depths, len(layout.sources))
-        score = score or (lambda logits, at: head.log_prob(logits, batch.targets[at]))
-        values = self._through_head(states, score, summed)
+        values = self._through_head(states, score or head.LogProbs(batch.targets), summed)
         values = values[0] if summed else values
         balance, load = experts.balance(getattr(output, "router_logits", None) or (), self.top_k, batch, layout)
         last_states = [torch.empty(0, device=device)] * 3
@@ -409,8 +423,9 @@ def wrap(
     lm: PreTrainedModel, disable: Collection[str] = (), tokenwise_edits: bool = False, balance_coef: float = 0.0
 ) -> Model:
     """Wrap a Hugging Face or PEFT causal LM, with every fast path that a check finds exact. It keeps its weights."""
-    unknown = set(disable) - {*Features._fields, "varlen"}
-    require(not unknown, f"disable takes {', '.join(Features._fields)} and varlen, not {', '.join(sorted(unknown))}")
+    known = [*Features._fields, "varlen", "graphs"]
+    unknown = set(disable) - set(known)
+    require(not unknown, f"disable takes {', '.join(known)}, not {', '.join(sorted(unknown))}")
     model = Model(lm, group=Group(0, 1, lm.device))
     model.tokenwise_edits, model.balance_coef, model.watches_edits = tokenwise_edits, balance_coef, True
     model.check_later(lm.dtype, disable)

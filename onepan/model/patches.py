@@ -21,7 +21,6 @@ from onepan.model.head import Head
 from onepan.tree.sdpa import Rules
 
 TREE_ATTENTION, VARLEN_ATTENTION = "onepan_tree", "onepan_varlen"
-_MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class Features(NamedTuple):
@@ -124,33 +123,37 @@ def lends_weights(head: nn.Module) -> bool:
     return isinstance(getattr(head, "original_module", head), Head) or type(head).forward is _token_rows_forward
 
 
-def _behaves_like(module: nn.Module, forward: Callable[..., Tensor], width: int, **parts: nn.Module | Tensor) -> bool:
-    """Tell whether `forward` gives the same values and gradients as the module's own. `parts` replace its weights."""
-    copied = copy.copy(module)
-    copied._modules, copied._parameters, copied.training = dict(module._modules), dict(module._parameters), True
-    for name, part in parts.items():
-        setattr(copied, name, part)
+def _is_rms_norm(module: Any) -> bool:
+    """Tell whether `fused.norm_forward` gives the same values, gradients and dtype as the module's own `forward`."""
+    copied, width, own = copy.copy(module), len(module.weight), type(module).forward
+    copied._parameters, copied.training = {"weight": nn.Parameter(torch.randn(width))}, True
     x = torch.randn(3, width) * torch.tensor([[1e-3], [1.0], [1e3]])  # small shows an epsilon, and large a clamp
     upstream = torch.randn(3, width)
 
-    def results(function: Callable[..., Tensor]) -> Tensor:
+    def results(function: Callable[..., Tensor]) -> tuple[Tensor, torch.dtype]:
         inputs = x.clone().requires_grad_()
         outputs = function(copied, inputs[None])[0]
-        return torch.stack([outputs.detach(), torch.autograd.grad(outputs, inputs, upstream)[0]])
+        gradients = torch.autograd.grad(outputs, inputs, upstream)[0]
+        return torch.stack([outputs.detach(), gradients]), function(copied, x[None].bfloat16()).dtype
 
-    def half_dtype(function: Callable[..., Tensor]) -> torch.dtype:
-        return function(copied, x[None].bfloat16()).dtype
-
-    own = type(module).forward
     try:
-        ours, theirs = results(forward), results(own)
-        same_dtype = "weight" not in parts or half_dtype(forward) == half_dtype(own)
+        (ours, our_dtype), (theirs, their_dtype) = results(fused.norm_forward), results(own)
     except Exception as error:  # unknown model code can fail in any way
         if is_out_of_memory(error):
             raise
         return False
     is_close = bool(((ours - theirs).norm(dim=-1) <= 1e-5 * theirs.norm(dim=-1)).all())
-    return is_close and same_dtype and len(inspect.signature(own).parameters) == 2
+    return is_close and our_dtype == their_dtype and len(inspect.signature(own).parameters) == 2
+
+
+@cache
+def _is_llamas_rope(function: Callable[..., Any]) -> bool:
+    q, k, cos, sin = torch.randn(1, 2, 3, 8), torch.randn(1, 1, 3, 8), torch.randn(1, 3, 8), torch.randn(1, 3, 8)
+    try:
+        torch.testing.assert_close(function(q, k, cos, sin), fused.rope(function, q, k, cos, sin))
+    except Exception:  # unknown model code can fail in any way
+        return False
+    return True
 
 
 def _fused_forward(module: Any) -> Callable[..., Tensor] | None:
@@ -160,22 +163,20 @@ def _fused_forward(module: Any) -> Callable[..., Tensor] | None:
         is_plain = list(module.lora_A) == ["default"] and not (module.lora_variant or module.lora_bias["default"])
         return fused.lora_forward if is_plain else None
     if hasattr(module, "variance_epsilon") and [(n, p.ndim) for n, p in module.named_parameters()] == [("weight", 1)]:
-        weight = nn.Parameter(torch.randn(len(module.weight)))
-        return fused.norm_forward if _behaves_like(module, fused.norm_forward, len(weight), weight=weight) else None
-    if {name for name, _ in module.named_children()} == {*_MLP_PROJECTIONS, "act_fn"}:
-        projections = {name: nn.Linear(16, 16) for name in _MLP_PROJECTIONS}
-        return fused.mlp_forward if _behaves_like(module, fused.mlp_forward, 16, **projections) else None
+        return fused.norm_forward if _is_rms_norm(module) else None
+    if hasattr(module, "is_causal") and (rope := fused.names_around(type(module)).get(fused.ROPE)):
+        return fused.attention_forward if _is_llamas_rope(rope) else None
     return None
 
 
 @cache
-def _subclass(hf_class: type, forward: Callable[..., Tensor]) -> type:
+def subclass(hf_class: type, forward: Callable[..., Tensor]) -> type:
     return type(hf_class.__name__, (hf_class,), {"forward": forward, "hf_class": hf_class})
 
 
 @torch.enable_grad()
 def fuse(model: nn.Module, on: bool) -> None:
-    """Turn the fused layers on or off. A norm or MLP is fused only if a small trial shows that the results agree."""
+    """Turn the fused layers on or off. A norm or RoPE is fused only if a small trial shows that the results agree."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # every rank must reach the same verdicts
         for module in model.modules():
@@ -183,7 +184,7 @@ def fuse(model: nn.Module, on: bool) -> None:
             if hf_class and not on:
                 module.__class__ = hf_class
             elif on and not hf_class and (forward := _fused_forward(module)):
-                module.__class__ = _subclass(type(module), forward)  # type: ignore[arg-type]
+                module.__class__ = subclass(type(module), forward)  # type: ignore[arg-type]
 
 
 def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:

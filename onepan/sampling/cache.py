@@ -1,7 +1,7 @@
 """The sampler's KV cache. It holds the tokens that exist, and a prompt once for all rows that start with it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,28 +11,35 @@ from torch import Tensor
 from transformers import Cache
 
 from onepan.group import to_device
-from onepan.sampling.pages import SLACK, Pool
-from onepan.sampling.passes import Pass, Pools, Prompt, Row
+from onepan.sampling.graphs import Graphs
+from onepan.sampling.pages import BLANK, CPU_PAGE, FIRST, GPU_PAGE, Pool
+from onepan.sampling.passes import Pools, Prompt, Row, any_pass, step_indices
 from onepan.tree.example import branch
 from onepan.tree.layout import Layout, as_rows, shared_length
 
-PROMPT_PAGE, OWN_PAGE = 128, 32  # tokens
-
 
 class PagedCache:
-    """A KV cache in pages. `forward` gives the logits at a layout's sources, and `budget` is in bytes."""
+    """A KV cache in pages. `forward` gives the logits at a layout's sources, and `budget` is in bytes.
 
-    def __init__(self, forward: Callable[[Layout], Tensor], device: torch.device, budget: float = math.inf) -> None:
+    With `use_graphs`, a decoding step is replayed as a CUDA graph, and `forward` must take a layout of tensors.
+    """
+
+    def __init__(
+        self,
+        forward: Callable[[Layout], Tensor],
+        device: torch.device,
+        budget: float = math.inf,
+        use_graphs: bool = False,
+    ) -> None:
         self._forward, self._budget = forward, budget
-        self._pools = Pools(Pool(PROMPT_PAGE, device), Pool(OWN_PAGE, device), Pool(1, device))
-        self._prompts: dict[tuple[int, ...], Prompt] = {}
-        # The state before any token, which a prompt of one token starts from. Nothing writes to its page.
-        self._nothing = self._prompts[()] = Prompt((), is_computed=True, users=1)
-        self._pools.states.fit(self._nothing.state, 1)
+        self._pools = Pools(Pool(CPU_PAGE if device.type == "cpu" else GPU_PAGE, device), Pool(1, device))
+        self._graphs = Graphs(forward, self._pools) if use_graphs else None
+        self._rows: set[Row] = set()
+        self._prompts: dict[tuple[int, ...], Prompt] = {(): Prompt((), state=[BLANK], is_computed=True, users=1)}
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for pool in self._pools for tensor in pool.tensors)
+        return sum(pool.capacity * pool.page_bytes for pool in self._pools)
 
     def measure(self) -> None:
         """Run one token, since only a forward pass shows how many bytes a page takes."""
@@ -40,10 +47,28 @@ class PagedCache:
         self.advance([row])
         self.drop(row)
 
-    def has_room(self, spare_rows: int = 0) -> bool:
-        """Tell whether the rows fit the budget, with one more page for each of `spare_rows`."""
-        in_use = sum(pool.used * pool.page_bytes for pool in self._pools)
-        return SLACK * (in_use + spare_rows * self._pools.own.page_bytes) <= self._budget
+    def _own_tokens(self, start: int, length: int) -> int:
+        """Count the tokens in a row's own pages, which begin with its prompt's partial page."""
+        return length - start + start % self._pools.tokens.size
+
+    def reserve(self, rows: Sequence[tuple[Sequence[int], int]], most: int) -> None:
+        """Allocate for any `most` of these rows, each a prompt and its most new tokens, as far as the budget allows."""
+        tokens, states = self._pools
+        shared = [tokens.pages_for(len(ids)) for ids in {tuple(prompt[:-1]) for prompt, _ in rows}]
+        own = [tokens.pages_for(self._own_tokens(len(prompt) - 1, len(prompt) - 1 + new)) for prompt, new in rows]
+        shared, own = sorted(shared)[-most:], sorted(own)[-most:]
+        wanted = [FIRST + sum(shared) + sum(own), FIRST + len(shared) + len(own)]
+        for_states = min(self._budget / 2, 2 * wanted[1] * states.page_bytes)  # with room for rows between two turns
+        for pool, pages, budget in zip(self._pools, wanted, (self._budget - for_states, for_states)):
+            pool.limit = budget / pool.page_bytes if pool.page_bytes else math.inf
+            pool.reserve(int(min(pages, pool.limit)))
+
+    def has_room(self, growth: Mapping[Row, int]) -> bool:
+        """Tell whether the rows fit the budget, once some have grown by so many tokens."""
+        lengths = [self._own_tokens(row.start, len(row.ids) + growth.get(row, 0)) for row in self._rows]
+        pages = sum(map(self._pools.tokens.pages_for, [*lengths, *map(len, self._prompts)]))
+        states = len(self._rows) + len(self._prompts) - 1
+        return FIRST + pages <= self._pools.tokens.limit and FIRST + states <= self._pools.states.limit
 
     def takes(self, prompt: Sequence[int]) -> bool:
         """Accept any prompt, since any rows can share a pass."""
@@ -54,19 +79,11 @@ class PagedCache:
         ids = tuple(prompt[:-1])
         shared = self._prompts.setdefault(ids, Prompt(ids))
         shared.users += 1
-        self._pools.prompts.fit(shared.pages, len(ids))
-        self._pools.states.fit(shared.state, 1)
-        row = Row([*prompt, *drawn], shared, start=len(ids), cached=len(ids))
-        self._pools.states.fit(row.state, 1)
-        self._fit(row)
+        self._rows.add(row := Row([*prompt, *drawn], shared, start=len(ids), cached=len(ids)))
         return row
-
-    def _fit(self, row: Row) -> None:
-        self._pools.own.fit(row.pages, len(row.ids) - row.start)
 
     def append(self, row: Row, token: int) -> None:
         row.ids.append(token)
-        self._fit(row)
 
     def go_on(self, row: Row, ids: Sequence[int]) -> bool:
         """Continue a row with these ids, keeping the cache of their shared prefix. Return False if it must restart."""
@@ -75,17 +92,19 @@ class PagedCache:
         if not has_state_there or 2 * kept < row.start:  # most of its prompt would be held for nothing
             return False
         row.ids, row.cached, row.start = list(ids), kept, min(row.start, kept)
-        self._fit(row)
+        self._pools.tokens.fit(row.pages, self._own_tokens(row.start, kept))
         return True
 
+    def _fit(self, holder: Row | Prompt, tokens: int) -> None:
+        self._pools.tokens.fit(holder.pages, tokens)
+        self._pools.states.fit(holder.state, min(1, tokens))
+
     def drop(self, row: Row) -> None:
-        self._pools.own.fit(row.pages, 0)
-        self._pools.states.fit(row.state, 0)
+        self._rows.remove(row)
+        self._fit(row, 0)
         row.prompt.users -= 1
         if not row.prompt.users:
-            self._pools.prompts.fit(row.prompt.pages, 0)
-            self._pools.states.fit(row.prompt.state, 0)
-            del self._prompts[row.prompt.ids]
+            self._fit(self._prompts.pop(row.prompt.ids), 0)
 
     def to_compute(self, row: Row) -> int:
         """Count the tokens that a row adds to the next pass. A prompt counts only for the first row that has it."""
@@ -94,9 +113,15 @@ class PagedCache:
 
     def advance(self, rows: Sequence[Row]) -> Tensor:
         """Compute the rows' uncached tokens, and return each row's next-token logits."""
-        for pool in self._pools:
-            pool.settle()
-        logits = self._forward(Pass(rows, self._pools).layout())
+        for row in rows:
+            if not row.prompt.is_computed:
+                self._fit(row.prompt, len(row.prompt.ids))
+            self._fit(row, self._own_tokens(row.start, len(row.ids)))
+        logits = None
+        if self._graphs and all(row.start < row.cached == len(row.ids) - 1 for row in rows):
+            logits = self._graphs.step(step_indices(rows, self._pools.tokens.size))
+        if logits is None:
+            logits = self._forward(any_pass(rows, self._pools))
         for row in rows:
             row.cached, row.prompt.is_computed = len(row.ids), True
         return logits
@@ -116,7 +141,10 @@ class HFCache:
         self._cached: list[HFRow] = []  # in the cache's order
         self._cache: dict[str, Cache] = {}  # under the name that the model gives it
 
-    def has_room(self, spare_rows: int = 0) -> bool:
+    def reserve(self, rows: Sequence[tuple[Sequence[int], int]], most: int) -> None:
+        pass
+
+    def has_room(self, growth: Mapping[HFRow, int]) -> bool:
         return True
 
     def takes(self, prompt: Sequence[int]) -> bool:

@@ -79,11 +79,12 @@ class Options:
     sample_batch: int = 128  # rows decoded together
     with_entropy: bool = False
     stop_strings: Sequence[str] = ()
-    cache_gib: float = 16.0
+    cache_gib: float | None = None  # by default, most of the free memory
 
     def __post_init__(self) -> None:
         for name, bounds in BOUNDS.items():
-            require_within(f"`{name}`", getattr(self, name), **bounds)
+            if (value := getattr(self, name)) is not None:
+                require_within(f"`{name}`", value, **bounds)
         require(all(self.stop_strings), "`stop_strings`: one of them is empty")
 
     def limit(self, request: Request, context: float) -> int:

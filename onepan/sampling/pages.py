@@ -1,19 +1,23 @@
-"""The memory of the sampler's cache: keys and values in pages of a few tokens, and the states of recurrent layers."""
+"""The memory of the sampler's cache, and attention that reads keys and values where they lie in it."""
 
+import heapq
+import math
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cache, cached_property
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from onepan.group import to_device
-from onepan.tree.recurrence import Convolution, Rows, Scan, last_tokens
+from onepan.errors import log
+from onepan.model import check
+from onepan.tree import varlen
 from onepan.tree.sdpa import Rules
 
-SLACK = 1.25  # a pool's tensors have at most this many times the pages in use
-UNSEEN = -1e30  # the score of a masked key. It is finite, since all of a page may be masked.
+CPU_PAGE, GPU_PAGE = 64, 256  # tokens. Paged flash attention takes only multiples of 256.
+# Padding rows write to the first page. The second stays zero: it is the recurrent state before any token.
+SCRATCH, BLANK, FIRST = range(3)
 
 
 class Pool:
@@ -21,235 +25,152 @@ class Pool:
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.size, self.device = size, device
-        self.tensors: list[Tensor] = []  # each [pages, ...]
-        self.used = 0
-        self._holders: dict[int, list[int]] = {}  # the list that holds each page
-        self._free: list[int] = []
+        self.tensors: list[Tensor] = []  # each [capacity, ...], and uninitialised where no token has been written
+        self.capacity = self._opened = FIRST  # the pages that exist, and those that have ever been given out
+        self.limit = math.inf  # the pages that the budget allows
+        self._free: list[int] = []  # a heap, since a CPU's untouched memory costs nothing
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.size)
 
     @property
     def page_bytes(self) -> int:
-        return sum(tensor.shape[1:].numel() * tensor.element_size() for tensor in self.tensors)
+        return sum(tensor[0].nbytes for tensor in self.tensors)
+
+    def reserve(self, capacity: int) -> None:
+        """Enlarge the tensors to hold this many pages. A page keeps its index."""
+        for n, tensor in enumerate(self.tensors if capacity > self.capacity else ()):
+            self.tensors[n] = tensor.new_empty(capacity, *tensor.shape[1:])
+            self.tensors[n][: self._opened] = tensor[: self._opened]
+        self.capacity = max(capacity, self.capacity)
 
     def fit(self, pages: list[int], tokens: int) -> None:
         """Lengthen or shorten a holder's list to what so many tokens need."""
         while len(pages) > self.pages_for(tokens):
-            self._free.append(pages.pop())
-            del self._holders[self._free[-1]]
+            heapq.heappush(self._free, pages.pop())
         while len(pages) < self.pages_for(tokens):
-            pages.append(self._free.pop() if self._free else len(self._holders))
-            self._holders[pages[-1]] = pages
-        self.used = len(self._holders)
-
-    def settle(self) -> None:
-        """Move the last pages into the gaps, so that those in use come first, and grow or shrink the tensors."""
-        capacity = len(self.tensors[0]) if self.tensors else 0
-        gaps = [page for page in self._free if page < self.used]
-        lasts = [page for page in self._holders if page >= self.used] if gaps else []
-        self._free.clear()
-        for gap, last in zip(gaps, lasts):
-            pages = self._holders[gap] = self._holders.pop(last)
-            pages[pages.index(last)] = gap
-        moves = [(gap, last) for gap, last in zip(gaps, lasts) if last < capacity]  # any others are still empty
-        new, old = to_device(np.array(moves, np.int64).reshape(-1, 2).T, self.device)
-        for n, tensor in enumerate(self.tensors):
-            if capacity < self.used:
-                tensor = self._resized(tensor)
-            if moves:
-                tensor[new] = tensor[old]
-            self.tensors[n] = self._resized(tensor) if capacity > SLACK * self.used else tensor
-
-    def _resized(self, tensor: Tensor) -> Tensor:
-        resized = tensor.new_empty(int(self.used * (1 + SLACK) / 2), *tensor.shape[1:])
-        kept = min(len(tensor), len(resized))
-        resized[:kept] = tensor[:kept]
-        resized[kept:] = 0  # a masked NaN would still spread
-        return resized
+            if not self._free:
+                if self._opened == self.capacity:  # a later turn has come, or one row alone is over the limit
+                    self.reserve(max(self.capacity + 1, int(min(2 * self.capacity, self.limit))))
+                self._free.append(self._opened)
+                self._opened += 1
+            pages.append(heapq.heappop(self._free))
 
     def tensor(self, n: int, like: Tensor, shape: Sequence[int]) -> Tensor:
-        """Return the pages in use of the nth tensor, which is created on first use with pages of this `shape`."""
+        """Return the nth tensor, which is created on first use with pages of this `shape`."""
         if n == len(self.tensors):
-            self.tensors.append(like.new_zeros(len(self.tensors[0]) if n else self.used, *shape))
-        return self.tensors[n][: self.used]
+            self.tensors.append(like.new_empty(self.capacity, *shape))
+            self.tensors[n][:FIRST] = 0
+        return self.tensors[n]
 
 
-class Span(NamedTuple):
-    """The positions from `start` to before `end`, which a row finds in these pages."""
+class Layer(NamedTuple):
+    """One layer's part of the pool. Both tensors are indexed [page, token, key head, dim]."""
 
-    pages: list[int]
-    start: int
-    end: int
+    keys: Tensor
+    values: Tensor
+    uses_flash: bool
 
+    @classmethod
+    def of(cls, pool: Pool, n: int, k: Tensor, v: Tensor, uses_flash: bool) -> "Layer":
+        """Find the nth layer's. Without flash attention, a page's keys are stored with the tokens last."""
+        _, heads, _, dim = k.shape
+        keys = pool.tensor(2 * n, k, (pool.size, heads, dim) if uses_flash else (heads, dim, pool.size))
+        values = pool.tensor(2 * n + 1, v, (pool.size, heads, v.shape[3]))
+        return cls(keys if uses_flash else keys.permute(0, 3, 1, 2), values, uses_flash)
 
-class Readers:
-    """Which rows read each page of a pool. `spans[n]` is what row n has in it, and `positions[n]` where it stands."""
-
-    def __init__(self, pool: Pool, spans: Sequence[Span], positions: np.ndarray) -> None:
-        counts = np.array([pool.pages_for(span.end - span.start) for span in spans])
-        starts, ends = np.array([span[1:] for span in spans]).T
-        # An entry for each page of each row.
-        self.row = np.arange(len(spans)).repeat(counts)
-        self.page = np.array([page for span, count in zip(spans, counts) for page in span.pages[:count]], np.int64)
-        self.nth = np.arange(len(self.row)) - (counts.cumsum() - counts)[self.row]  # of its row
-        order = np.argsort(self.page, kind="stable")
-        self.slot = np.empty_like(order)  # among the page's readers
-        self.slot[order] = np.arange(len(order)) - np.searchsorted(self.page[order], self.page[order])
-        self.shape = pool.used, int(self.slot.max(initial=-1)) + 1  # pages, and slots at each
-        self.width = int(counts.max())
-        self._keys = (starts[self.row] + self.nth * pool.size)[:, None] + np.arange(pool.size)
-        self._ends, self._positions = ends[self.row, None], positions[self.row, None]
-
-    def slot_rows(self) -> np.ndarray:
-        """Return the row in each slot, [pages, slots]. An empty slot has row 0, and its result is never used."""
-        rows = np.zeros(self.shape, np.int64)
-        rows[self.page, self.slot] = self.row
-        return rows
-
-    def bias(self, rules: Rules) -> np.ndarray:
-        """Build the mask to add to the scores, [pages, 1, slots, 1, tokens]."""
-        is_seen = (self._keys < self._ends) & (self._keys >= rules.first_seen(self._positions))
-        bias = np.zeros((*self.shape, self._keys.shape[1]), np.float32)
-        bias[self.page, self.slot] = np.where(is_seen, 0, UNSEEN)
-        return bias[:, None, :, None]
+    def write(self, pages: Tensor, offsets: Tensor, k: Tensor, v: Tensor) -> None:
+        """Store k and v, [1, key heads, tokens, dim], with a page and an offset for each token."""
+        self.keys[pages, offsets] = k[0].transpose(0, 1)
+        self.values[pages, offsets] = v[0].transpose(0, 1)
 
 
-class _Indices(NamedTuple):
-    queries: list[Tensor]  # for each pool, the (row, key head) of each (page, key head, slot)
-    biases: list[Tensor]
-    table: Tensor  # [rows x heads, parts] each head's parts among all pools' results; the rest point past them
-    filled: Tensor  # the places in that table that have a part
-    parts: Tensor  # the parts in those places
-    offsets: Tensor  # where each head's parts begin, and the last one's end
+class _Lookups(NamedTuple):
+    keys: Tensor  # [rows x heads x pages, dim] rows of the keys, each with one dimension of a page's tokens
+    values: Tensor  # [rows x heads, tokens] rows of the values
+    is_hidden: Tensor  # [rows, 1, tokens]
 
 
 class PagedAttention:
-    """Attention for one query a row. Each page is read once for all its readers, then a row's results are merged."""
+    """Attention for one query a row, at `positions`, over the pages in its row of `table`. It never asks the host."""
 
-    def __init__(self, readers: Sequence[Readers], rows: int) -> None:
-        self._readers, self._rows = readers, rows
-        self._by_kind: dict[Hashable, _Indices] = {}
+    def __init__(self, table: Tensor, positions: Tensor) -> None:
+        self.table, self.positions = table, positions
+        self._by_kind: dict[Hashable, _Lookups] = {}
 
-    def _indices(self, key_heads: int, group: int, rules: Rules, device: torch.device) -> _Indices:
-        queries, tables, total = [], [], 0
-        head = np.arange(key_heads)
-        for readers in self._readers:
-            pages, slots = readers.shape
-            queries.append(to_device((readers.slot_rows()[:, None] * key_heads + head[:, None]).ravel(), device))
-            results = (readers.page[:, None] * key_heads + head) * slots + readers.slot[:, None]
-            table = np.full((self._rows, key_heads, group, readers.width), -1)
-            table[readers.row, :, :, readers.nth] = total + results[..., None] * group + np.arange(group)
-            tables.append(table.reshape(self._rows * key_heads * group, readers.width))
-            total += pages * key_heads * slots * group
-        table = np.concatenate(tables, axis=1)
-        counts = (table >= 0).sum(1)
-        arrays = np.where(table < 0, total, table), np.flatnonzero(table >= 0), table[table >= 0]
-        biases = [to_device(readers.bias(rules), device) for readers in self._readers]
-        return _Indices(queries, biases, *(to_device(x, device) for x in (*arrays, np.append(0, counts.cumsum()))))
+    def __call__(self, q: Tensor, layer: Layer, rules: Rules) -> Tensor:
+        """Attend, [rows, heads, dim] in and out."""
+        return (self._flash if layer.uses_flash else self._plain)(q, layer, rules)
 
-    def __call__(self, q: Tensor, pools: Sequence[Sequence[Tensor]], rules: Rules) -> Tensor:
-        """Attend, [rows, heads, dim] in and out. `pools` holds keys and values, [pages, key heads, tokens, dim]."""
+    @cached_property
+    def _flash_indices(self) -> list[Tensor]:
+        edges = torch.arange(len(self.table) + 1, device=self.table.device)
+        return [x.int().contiguous() for x in (edges, self.positions + 1, self.table)]
+
+    def _flash(self, q: Tensor, layer: Layer, rules: Rules) -> Tensor:
+        edges, lengths, table = self._flash_indices
+        key_edges = None if varlen.is_fa3() else edges  # which FA2 demands and ignores, and FA3 refuses
+        longest = table.shape[1] * layer.keys.shape[1]
+        seen = (rules.window - 1 if rules.window else -1, 0)
+        options = dict(scale=rules.scale, window_size=seen, enable_gqa=True, seqused_k=lengths, block_table=table)
+        return varlen.kernel()(q.contiguous(), layer.keys, layer.values, edges, key_edges, 1, longest, **options)
+
+    def _lookups(self, heads: int, layer: Layer, rules: Rules) -> _Lookups:
+        def count(n: int) -> Tensor:
+            return torch.arange(n, device=self.table.device, dtype=torch.int32)
+
+        _, size, key_heads, dim = layer.keys.shape
+        position, width = self.positions[:, None], self.table.shape[1]
+        if reach := rules.chunk or rules.window:
+            width = min(width, reach // size + 2)
+        first = rules.first_seen(position).clamp(min=0)
+        tokens = first // size * size + count(width * size)
+        written = tokens.minimum(position)  # a later slot may hold a NaN, which a weight of 0 would not hide
+        pages = self.table.gather(1, written // size).int()
+        key_head = count(heads)[:, None] // (heads // key_heads)
+        keys = (pages[:, None, ::size] * key_heads + key_head).view(-1, 1) * dim + count(dim)
+        values = (pages * size + written.int() % size)[:, None] * key_heads + key_head
+        return _Lookups(keys, values.flatten(0, 1), ((tokens < first) | (tokens > position))[:, None])
+
+    def _plain(self, q: Tensor, layer: Layer, rules: Rules) -> Tensor:
+        """Compute both products as weighted sums of looked-up rows, which needs no copy of a row's keys or values."""
         rows, heads, dim = q.shape
-        key_heads = pools[0][0].shape[1]
-        group = heads // key_heads
-        if (kind := (key_heads, group, rules.mask_key)) not in self._by_kind:
-            self._by_kind[kind] = self._indices(key_heads, group, rules, q.device)
+        if (kind := (heads, layer.keys.shape, rules.mask_key)) not in self._by_kind:
+            self._by_kind[kind] = self._lookups(heads, layer, rules)
         at = self._by_kind[kind]
-        q = (q * (rules.scale or dim**-0.5)).reshape(rows * key_heads, group, dim)
-        outputs, masses = [], []
-        for (keys, values), queries, bias in zip(pools, at.queries, at.biases):
-            if not len(queries):
-                continue
-            # Query heads that share a key head, and rows that share a page, pose as its several queries.
-            scores = (q.index_select(0, queries).view(*keys.shape[:2], -1, dim) @ keys.mT).float()
-            if rules.softcap:
-                scores = torch.tanh(scores / rules.softcap) * rules.softcap
-            scores.view(*keys.shape[:2], -1, group, keys.shape[2]).add_(bias)
-            weights = scores.softmax(-1)
-            outputs.append((weights.to(values.dtype) @ values).flatten(0, 2))
-            masses.append((scores.amax(-1) - weights.amax(-1).log()).flatten())  # the log-sum-exp of the scores
-        log_mass = F.pad(torch.cat(masses), (0, 1), value=-torch.inf)[at.table]
-        shares = log_mass.softmax(-1)
+        q = (q * (rules.scale or dim**-0.5))[:, :, None].expand(-1, -1, len(at.keys) // (rows * heads), -1)
+        keys = layer.keys.permute(0, 2, 3, 1).flatten(0, 2)
+        scores = F.embedding_bag(at.keys, keys, mode="sum", per_sample_weights=q.reshape(-1, dim)).view(rows, heads, -1)
+        if rules.softcap:
+            scores = torch.tanh(scores.float() / rules.softcap) * rules.softcap
+        weights = scores.masked_fill_(at.is_hidden, -torch.inf).softmax(-1)
         if rules.sinks is not None:
-            shares = shares * torch.sigmoid(log_mass.logsumexp(-1) - rules.sinks.repeat(rows))[:, None]
-        parts = torch.cat(outputs).index_select(0, at.parts) * shares.take(at.filled)[:, None]
-        # embedding_bag could do both lines, but on an EPYC it slows the products that follow it by a third.
-        output = torch.segment_reduce(parts, "sum", offsets=at.offsets, unsafe=True)  # its check would wait for a GPU
-        return output.view(rows, heads, -1).to(q.dtype)
+            weights = weights * torch.sigmoid(scores.float().logsumexp(-1) - rules.sinks)[..., None]
+        weights = weights.to(q.dtype).flatten(0, 1)
+        output = F.embedding_bag(at.values, layer.values.flatten(0, 2), mode="sum", per_sample_weights=weights)
+        return output.view(rows, heads, -1)
 
 
-if TYPE_CHECKING:
-    from onepan.tree.layout import Layout
+def suits_flash(q: Tensor, v: Tensor, rules: Rules) -> bool:
+    """Tell whether a layer with these queries and values, [1, heads, tokens, dim], can use paged flash attention."""
+    if not (rules.varlen and varlen.suits(q, v, rules) and varlen.accepts("block_table")):
+        return False
+    return _flash_agrees(q.shape[1], v.shape[1], q.shape[3], bool(rules.window), q.dtype, q.device)
 
 
-class Recurrence:
-    """The recurrent kernels of one pass. The model calls them in a fixed order, and each has a tensor in the pool."""
-
-    def __init__(self, parts: Sequence[Any], pool: Pool) -> None:
-        self._pool, self._calls = pool, 0
-        self._sizes = [len(part.ids) for part in parts]
-        self._parts: list[tuple[Layout | None, Tensor, Tensor]] = []  # any tree, and the pages to read and to write
-        for part in parts:
-            if hasattr(part, "tree"):
-                pages = to_device([prompt.state[0] for prompt in part.prompts], pool.device)
-                self._parts.append((part.tree, pages, pages))
-            else:
-                before = [row.state_before(position) for row, position in zip(part.rows, part.depth)]
-                after = [row.state[0] for row in part.rows]
-                self._parts.append((None, to_device(before, pool.device), to_device(after, pool.device)))
-
-    def _read(self, pages: Tensor) -> Tensor | None:
-        """Read these pages' states for the current kernel call, or return None if no pass has written any yet."""
-        return self._pool.tensors[self._calls][pages] if self._calls < len(self._pool.tensors) else None
-
-    def _write(self, pages: Tensor, states: Tensor) -> None:
-        kept = self._pool.tensor(self._calls, states, states.shape[1:])
-        kept[pages] = states.to(kept.dtype)
-
-    @torch.compiler.disable
-    def convolve(self, convolution: Convolution, inputs: Tensor) -> Tensor:
-        outputs, reach = [], convolution.reach
-        for (tree, before, after), x in zip(self._parts, inputs.split(self._sizes, dim=1)):
-            if tree and tree.attention:
-                last = np.stack([last_tokens(path, reach) for path in tree.paths])
-                self._write(after, Rows([last], np.arange(x.shape[1]), x.device).spread(x)[0])
-                outputs.append(tree.attention.recurrence.convolve(convolution, x))
-                continue
-            rows, earlier = x[0].unflatten(0, (len(after), -1)), self._read(before)
-            window = torch.cat([x.new_zeros(len(rows), reach, x.shape[2]) if earlier is None else earlier, rows], dim=1)
-            self._write(after, window[:, -reach:])
-            outputs.append(convolution.run(window, *convolution.weights)[:, reach:].flatten(0, 1)[None])
-        self._calls += 1
-        return torch.cat(outputs, dim=1)
-
-    @torch.compiler.disable
-    def scan(self, scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
-        outputs = []
-        for (tree, before, after), *part_inputs in zip(self._parts, *(x.split(self._sizes, dim=1) for x in inputs)):
-            if tree and tree.attention:
-                output, ends = tree.attention.recurrence.scan_with_states(scan, part_inputs)
-                state = torch.stack([ends[segment] for segment in _segments(tree)])
-            else:
-                output, state = _go_on(
-                    scan, [x[0].unflatten(0, (len(after), -1)) for x in part_inputs], self._read(before)
-                )
-            self._write(after, state)
-            outputs.append(output.flatten(0, 1)[None])
-        self._calls += 1
-        return torch.cat(outputs, dim=1)
-
-
-def _segments(tree: "Layout") -> np.ndarray:
-    """Find the segment of the tree in which each prompt ends."""
-    return np.unique([path[-1] for path in tree.paths], return_inverse=True)[1]
-
-
-def _go_on(scan: Scan, rows: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
-    if state is None or (scan.forks and rows[0].shape[1] > 1):
-        return scan.run(*rows, *scan.weights, state=state)
-    outputs = []
-    for token in zip(*(x.split(1, dim=1) for x in rows)):
-        output, state = scan.step(*token, *scan.weights, state=state)
-        outputs.append(output)
-    return torch.cat(outputs, dim=1), state
+@cache
+def _flash_agrees(
+    heads: int, key_heads: int, dim: int, has_window: bool, dtype: torch.dtype, device: torch.device
+) -> bool:
+    """Compare flash attention with the plain kind in fp32, for rows that end early in a page, late, and beyond it."""
+    random = torch.Generator().manual_seed(0)
+    q = torch.randn(3, heads, dim, generator=random).to(device)
+    pool = torch.randn(2, 4, GPU_PAGE, key_heads, dim, generator=random).to(device)
+    table = torch.tensor([[2, SCRATCH], [3, SCRATCH], [3, 1]], device=device)
+    attention = PagedAttention(table, torch.tensor([2, GPU_PAGE - 1, GPU_PAGE + 1], device=device))
+    rules = Rules(None, 0.0, check.VARLEN_WINDOW if has_window else None, None)
+    flash = Layer(pool[0].to(dtype), pool[1].to(dtype), uses_flash=True)
+    expected = attention(q, Layer(pool[0], pool[1], uses_flash=False), rules)
+    if reason := check.difference(lambda: ([attention(q.to(dtype), flash, rules)], [expected])):
+        log.warning(f"decoding runs without paged flash attention: {reason}")
+    return not reason

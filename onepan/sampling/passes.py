@@ -5,30 +5,31 @@
     Step       every running row's last token, which gives its logits
 
 Each part writes to the pools before the next one reads them, so a new row draws in the pass that brings its prompt.
+Rows share their prompt's full pages. Each gets a copy of the last, partial one, and goes on in that.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from onepan.group import to_device
-from onepan.sampling.pages import PagedAttention, Pool, Readers, Span
+from onepan.sampling.pages import SCRATCH, Layer, PagedAttention, Pool, suits_flash
+from onepan.sampling.states import Recurrence, States
 from onepan.tree.example import branch
 from onepan.tree.layout import Layout, as_tree
 from onepan.tree.sdpa import Rules, attend, block_size
 
-if TYPE_CHECKING:
-    from onepan.sampling.pages import Recurrence
+# The columns of a step's indices: a row's token and position, the pages of its recurrent state, and its page table.
+ID, POSITION, BEFORE, AFTER, TABLE = range(5)
 
 
 class Pools(NamedTuple):
-    prompts: Pool
-    own: Pool
+    tokens: Pool  # keys and values
     states: Pool  # of recurrent layers, one page for each prompt and each row
 
 
@@ -51,65 +52,53 @@ class Row:
     prompt: Prompt
     start: int
     cached: int
-    pages: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)  # after the prompt's full pages
     state: list[int] = field(default_factory=list)
+
+    def table(self, size: int) -> list[int]:
+        return self.prompt.pages[: self.start // size] + self.pages
 
     def state_before(self, position: int) -> int:
         """Return the page with the recurrent state there: the prompt's, until the row has a token of its own."""
         return (self.state if position > self.start else self.prompt.state)[0]
 
 
-def _slots(span: Span, pool: Pool, first: int) -> np.ndarray:
-    """Return the page and the offset in it, [2, tokens], of the span's positions from `first` on."""
-    nth, place = np.divmod(np.arange(first, span.end) - span.start, pool.size)
-    return np.stack([np.array(span.pages, np.int64)[nth], place])
-
-
-def _write(pair: Sequence[Tensor], slots: Tensor, k: Tensor, v: Tensor) -> None:
-    for pages, x in zip(pair, (k, v)):
-        pages[slots[0], :, slots[1]] = x[0].transpose(0, 1)
-
-
-Pairs = Sequence[Sequence[Tensor]]  # one layer's keys and values: in the prompts' pool, and in the rows' own
+def _slots(table: list[int], tokens: int, size: int) -> np.ndarray:
+    """Return each token's page and its offset there, as [2, tokens]."""
+    nth, offsets = np.divmod(np.arange(tokens), size)
+    return np.stack([np.array(table, np.int64)[nth], offsets])
 
 
 class Prefill:
-    def __init__(self, prompts: Sequence[Prompt], pools: Pools) -> None:
+    def __init__(self, prompts: Sequence[Prompt], pool: Pool) -> None:
         self.prompts = prompts
         self.tree = as_tree([branch(prompt.ids, len(prompt.ids)) for prompt in prompts])
         self.ids, self.depth = self.tree.ids[0], self.tree.depths
-        slots = [_slots(Span(prompt.pages, 0, len(prompt.ids)), pools.prompts, 0) for prompt in prompts]
-        self._slots = to_device(np.concatenate(slots, axis=1), pools.own.device)
-        self._tokens = to_device(np.concatenate(self.tree.paths), pools.own.device)
+        slots = np.concatenate([_slots(prompt.pages, len(prompt.ids), pool.size) for prompt in prompts], axis=1)
+        self._pages, self._offsets = to_device(slots, pool.device)
+        self._tokens = to_device(np.concatenate(self.tree.paths), pool.device)
+        states = to_device([prompt.state[0] for prompt in prompts], pool.device)
+        self.states = States(len(self.ids), states, states, self.tree)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, pairs: Pairs, rules: Rules) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer, rules: Rules) -> Tensor:
         assert self.tree.attention
-        _write(pairs[0], self._slots, k[:, :, self._tokens], v[:, :, self._tokens])
+        layer.write(self._pages, self._offsets, k[:, :, self._tokens], v[:, :, self._tokens])
         return self.tree.attention(q, k, v, rules)
 
 
 class CatchUp:
     """One row's uncached tokens, except its last."""
 
-    def __init__(self, row: Row, pools: Pools) -> None:
-        self.rows, self.first = [row], row.cached
-        self.ids = np.array(row.ids[row.cached : -1])
+    def __init__(self, row: Row, pool: Pool) -> None:
+        self.first, self.ids = row.cached, np.array(row.ids[row.cached : -1])
         self.depth = np.arange(row.cached, len(row.ids) - 1)
-        own = Span(row.pages, row.start, len(row.ids) - 1)
-        self._new = to_device(_slots(own, pools.own, row.cached), pools.own.device)
-        self._all = [
-            to_device(_slots(span, pool, span.start), pool.device)
-            for span, pool in zip((Span(row.prompt.pages, 0, row.start), own), pools)
-        ]
+        self._pages, self._offsets = to_device(_slots(row.table(pool.size), len(row.ids) - 1, pool.size), pool.device)
+        before, after = to_device([[row.state_before(row.cached)], row.state], pool.device)
+        self.states = States(len(self.ids), before, after)
 
-    def _read(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Gather all of the row's keys, or values, from that tensor of each pool, as [1, key heads, tokens, dim]."""
-        found = [tensor[page, :, place] for tensor, (page, place) in zip(tensors, self._all)]
-        return torch.cat(found).transpose(0, 1)[None]
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, pairs: Pairs, rules: Rules) -> Tensor:
-        _write(pairs[1], self._new, k, v)
-        k, v = (self._read(side) for side in zip(*pairs))
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer, rules: Rules) -> Tensor:
+        layer.write(self._pages[self.first :], self._offsets[self.first :], k, v)
+        k, v = (x[self._pages, self._offsets].contiguous().transpose(0, 1)[None] for x in (layer.keys, layer.values))
         keys = torch.arange(k.shape[2], device=q.device)
         size = block_size(q, k, v, True, rules)
         outputs = [
@@ -119,65 +108,84 @@ class CatchUp:
         return torch.cat(outputs, dim=2).transpose(1, 2)
 
 
+def step_indices(rows: Sequence[Row], size: int) -> np.ndarray:
+    """Describe each row's step in one line of numbers, so that a single copy takes all of it to the device."""
+    tables = [row.table(size) for row in rows]
+    indices = np.full((len(rows), TABLE + max(map(len, tables))), SCRATCH)
+    for line, row, table in zip(indices, rows, tables):
+        position = len(row.ids) - 1
+        line[: TABLE + len(table)] = row.ids[-1], position, row.state_before(position), row.state[0], *table
+    return indices
+
+
 class Step:
-    def __init__(self, rows: Sequence[Row], pools: Pools) -> None:
-        self.rows = rows
-        self.ids = np.array([row.ids[-1] for row in rows])
-        self.depth = np.array([len(row.ids) - 1 for row in rows])
-        places = (self.depth - [row.start for row in rows]) % pools.own.size
-        self._slots = to_device(np.stack([[row.pages[-1] for row in rows], places]), pools.own.device)
-        shared = [Span(row.prompt.pages, 0, row.start) for row in rows]
-        own = [Span(row.pages, row.start, len(row.ids)) for row in rows]
-        readers = [Readers(pool, spans, self.depth) for pool, spans in zip(pools, (shared, own))]
-        self._attention = PagedAttention(readers, len(rows))
+    def __init__(self, indices: Tensor, size: int) -> None:
+        table, positions = indices[:, TABLE:], indices[:, POSITION]
+        self._pages, self._offsets = table.gather(1, positions[:, None] // size)[:, 0], positions % size
+        self._attention = PagedAttention(table, positions)
+        self.states = States(len(indices), indices[:, BEFORE], indices[:, AFTER])
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, pairs: Pairs, rules: Rules) -> Tensor:
-        _write(pairs[1], self._slots, k, v)
-        return self._attention(q[0].transpose(0, 1), pairs, rules)[None]
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer, rules: Rules) -> Tensor:
+        layer.write(self._pages, self._offsets, k, v)
+        return self._attention(q[0].transpose(0, 1), layer, rules)[None]
 
 
-class Pass:
+class Pass:  # no dataclass, since FSDP2 would copy that for each layer
     """The attention of one forward pass. It counts calls, not layers, since a layer may attend several times."""
 
-    def __init__(self, rows: Sequence[Row], pools: Pools) -> None:
-        self.rows, self.pools = rows, pools
-        new = [prompt for prompt in dict.fromkeys(row.prompt for row in rows) if not prompt.is_computed]
-        self.parts: list[Prefill | CatchUp | Step] = [Prefill(new, pools)] if new else []
-        self.parts += [CatchUp(row, pools) for row in rows if row.cached < len(row.ids) - 1]
-        self.parts.append(Step(rows, pools))
-        self.sizes = [len(part.ids) for part in self.parts]
-        self.depth = np.concatenate([part.depth for part in self.parts])
+    def __init__(
+        self, parts: Sequence[Prefill | CatchUp | Step], pools: Pools, depth: np.ndarray | Tensor, forks: Tensor | None
+    ) -> None:
+        self.parts, self.pools, self.depth = parts, pools, depth
+        self.forks = forks  # [2, new rows] the prompt's page in which each starts, and its own copy of that page
         self._calls = 0
-        self._recurrence: Recurrence | None = None
 
-    def layout(self) -> Layout:
-        ids = np.concatenate([part.ids for part in self.parts])
-        sources = np.arange(len(ids) - self.sizes[-1], len(ids))
-        first = self.parts[0]
-        prefilled = dict(zip(first.prompts, first.tree.paths)) if isinstance(first, Prefill) else {}
-        paths = [  # of the rows that are here whole
-            np.append(prefilled[row.prompt], source)
-            for row, source in zip(self.rows, sources)
-            if row.prompt in prefilled and len(row.ids) == len(row.prompt.ids) + 1
-        ]
-        return Layout(ids[None], self.depth[None], self, paths, sources)
-
-    @property
-    def recurrence(self) -> "Recurrence":
-        from onepan.sampling.pages import Recurrence
-
-        self._recurrence = self._recurrence or Recurrence(self.parts, self.pools.states)
-        return self._recurrence
-
-    def _pair(self, pool: Pool, k: Tensor, v: Tensor) -> list[Tensor]:
-        shapes = [(x.shape[1], pool.size, x.shape[3]) for x in (k, v)]
-        return [pool.tensor(2 * self._calls + side, k, shape) for side, shape in enumerate(shapes)]
+    @cached_property
+    def recurrence(self) -> Recurrence:
+        return Recurrence([part.states for part in self.parts], self.pools.states)
 
     @torch.compiler.disable
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
-        pairs = [self._pair(pool, k, v) for pool in (self.pools.prompts, self.pools.own)]
+        layer = Layer.of(self.pools.tokens, self._calls, k, v, suits_flash(q, v, rules))
         self._calls += 1
-        if len(self.parts) == 1:
-            return self.parts[0].attend(q, k, v, pairs, rules)
-        splits = map(partial(torch.split, split_size_or_sections=self.sizes, dim=2), (q, k, v))
-        return torch.cat([part.attend(*qkv, pairs, rules) for part, *qkv in zip(self.parts, *splits)], dim=1)
+        if len(self.parts) == 1 and self.forks is None:
+            return self.parts[0].attend(q, k, v, layer, rules)
+        sizes, outputs = [part.states.tokens for part in self.parts], []
+        first_of_rows = next(part for part in self.parts if not isinstance(part, Prefill))
+        for part, queries, keys, values in zip(self.parts, *(x.split(sizes, dim=2) for x in (q, k, v))):
+            if part is first_of_rows and self.forks is not None:
+                for pages in (layer.keys, layer.values):
+                    pages[self.forks[1]] = pages[self.forks[0]]
+            outputs.append(part.attend(queries, keys, values, layer, rules))
+        return torch.cat(outputs, dim=1)
+
+
+def any_pass(rows: Sequence[Row], pools: Pools) -> Layout:
+    """Lay out all that the rows and their prompts have not cached."""
+    pool, size = pools.tokens, pools.tokens.size
+    new = [prompt for prompt in dict.fromkeys(row.prompt for row in rows) if not prompt.is_computed]
+    prefill = [Prefill(new, pool)] if new else []
+    catch_ups = [CatchUp(row, pool) for row in rows if row.cached < len(row.ids) - 1]
+    earlier: list[Prefill | CatchUp] = [*prefill, *catch_ups]
+    indices = step_indices(rows, size)
+    ids = np.concatenate([*(part.ids for part in earlier), indices[:, ID]])
+    depth = np.concatenate([*(part.depth for part in earlier), indices[:, POSITION]])
+    forking = [row for row in rows if row.cached == row.start and row.start % size]
+    pairs = [(row.prompt.pages[row.start // size], row.pages[0]) for row in forking]
+    forks = to_device(pairs, pool.device).T if pairs else None
+    attention = Pass([*earlier, Step(to_device(indices, pool.device), size)], pools, depth, forks)
+    sources = np.arange(len(ids) - len(rows), len(ids))
+    prefilled = dict(zip(new, prefill[0].tree.paths)) if new else {}
+    paths = [  # of the rows that are here whole
+        np.append(prefilled[row.prompt], source)
+        for row, source in zip(rows, sources)
+        if row.prompt in prefilled and len(row.ids) == len(row.prompt.ids) + 1
+    ]
+    return Layout(ids[None], depth[None], attention, paths, sources)
+
+
+def step_on_device(indices: Tensor, pools: Pools) -> Layout:
+    """Lay out a step with tensors in place of arrays. All that it computes then follows from `indices`."""
+    ids, positions = indices[None, :, ID], indices[None, :, POSITION]
+    attention = Pass([Step(indices, pools.tokens.size)], pools, positions[0], forks=None)
+    return Layout(ids, positions, attention, [], torch.arange(len(indices), device=indices.device))  # type: ignore[arg-type]

@@ -7,8 +7,10 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,15 +18,18 @@ import torch
 from torch import Tensor
 
 from onepan.errors import Failure, require
-from onepan.group import to_device
+from onepan.group import free_bytes, to_device
 from onepan.model import head
 from onepan.model.model import Model
 from onepan.sampling.cache import HFCache, PagedCache
+from onepan.sampling.graphs import has_graphs
 from onepan.sampling.options import EndedByString, Job, Options, Request, Sample, ask_once
 
 T = TypeVar("T")
 
 PASS_TOKENS = 4096  # no further row joins a pass that has this many tokens to compute
+CACHE_SHARE = 0.7  # of the free memory, by default. The rest is for a pass's activations and logits.
+HORIZON = 1 / 3  # of a sample's mean length. Admission looks no further, since by then other rows have made room.
 
 
 @dataclass(eq=False)
@@ -49,11 +54,14 @@ class Scheduler:
         run = partial(forward, device=device, method="next_logits")
         self.cache: Any = HFCache(run, device)
         if model.features.decoder:
-            self.cache = PagedCache(lambda layout: run(layout)[0], device, options.cache_gib * 2**30)
+            budget = options.cache_gib * 2**30 if options.cache_gib else CACHE_SHARE * free_bytes(device)
+            is_replayable = forward is model and not model.edits and model.may_replay
+            self.cache = PagedCache(lambda layout: run(layout)[0], device, budget, is_replayable and has_graphs(device))
             self.cache.measure()
         self.waiting: deque[Draw] = deque()
         self.running: list[Draw] = []
         self.rows: dict[int, Any] = {}  # by job; also of those that are between two turns
+        self._drawn = self._finished = 0  # tokens so far, and samples that stopped before their limit
 
     def submit(self, job: int, request: Request) -> None:
         context = getattr(self.model.config, "max_position_embeddings", None) or math.inf
@@ -68,14 +76,26 @@ class Scheduler:
         if job in self.rows:
             self.cache.drop(self.rows.pop(job))
 
-    def _make_room(self, spare_rows: int = 0) -> bool:
-        """Drop the caches of jobs that are not running, until the rest fits."""
-        if not self.cache.has_room(spare_rows):
-            for job in sorted(self.rows.keys() - {draw.job for draw in self.running}, reverse=True):
-                self.forget(job)
-                if self.cache.has_room(spare_rows):
-                    break
-        return bool(self.cache.has_room(spare_rows))
+    def allocate(self) -> None:
+        """Allocate the cache for the waiting rows, and put similar prompts next to each other."""
+        self.waiting = deque(sorted(self.waiting, key=lambda draw: draw.prompt))
+        self.cache.reserve([(draw.prompt, draw.limit) for draw in self.waiting], self.options.sample_batch)
+
+    def _likely_growth(self) -> dict[Any, int]:
+        """Estimate by how many tokens each running row will have grown when together they hold the most."""
+        horizon = int(HORIZON * self._drawn / self._finished) if self._finished else math.inf
+        left = {draw: int(min(draw.limit - len(draw.ids) - 1, horizon)) for draw in self.running}
+        order = sorted(left, key=left.__getitem__, reverse=True)
+        held = accumulate(len(draw.ids) for draw in order)
+        _, steps = max((tokens + (n + 1) * left[order[n]], left[order[n]]) for n, tokens in enumerate(held))
+        return {self.rows[draw.job]: steps if left[draw] >= steps else -len(draw.ids) for draw in order}
+
+    def _make_room(self, growth: dict[Any, int]) -> bool:
+        """Drop the caches of jobs that are not running, until the rest fits with this `growth`."""
+        idle = sorted(self.rows.keys() - {draw.job for draw in self.running})
+        while not (fits := self.cache.has_room(growth)) and idle:
+            self.forget(idle.pop())
+        return bool(fits)
 
     def _evict_newest(self) -> None:
         self.waiting.appendleft(self.running.pop())
@@ -83,7 +103,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Evict or start rows to fit the budget and the batch size. A single row runs whatever the budget."""
-        while not self._make_room() and len(self.running) > 1:
+        while not self._make_room({}) and len(self.running) > 1:
             self._evict_newest()
         tokens = 0
         while self.waiting and len(self.running) < self.options.sample_batch and tokens < PASS_TOKENS:
@@ -94,7 +114,7 @@ class Scheduler:
                 self.forget(draw.job)
                 self.rows[draw.job] = self.cache.add(draw.prompt, draw.ids)
             self.running.append(draw)
-            if not self._make_room(spare_rows=len(self.running)) and len(self.running) > 1:
+            if not (self._make_room(self._likely_growth()) and self._make_room({})) and len(self.running) > 1:
                 self._evict_newest()
                 break
             tokens += self.cache.to_compute(self.rows[draw.job])
@@ -147,6 +167,8 @@ class Scheduler:
                 ended[draw.job] = found
             else:
                 self.cache.append(self.rows[draw.job], int(token))
+        self._drawn += len(self.running)
+        self._finished += sum(found.finished for found in ended.values())
         self.running = [draw for draw in self.running if draw.job not in ended]
         for job in () if self.model.features.decoder else ended:  # Hugging Face's cache cannot serve a next turn
             self.forget(job)
@@ -163,7 +185,11 @@ def work(
 ) -> list[T]:
     """Run the jobs to their ends. A job that waits for a future holds up no other."""
     require(model.source or not options.stop_strings, "stop strings need a model with its tokenizer")
-    scheduler = Scheduler(model, options, forward or model, device or next(model.parameters()).device)
+    with nullcontext() if forward else model.prepared():  # another `forward` gathers sharded weights
+        return _run(Scheduler(model, options, forward or model, device or next(model.parameters()).device), jobs)
+
+
+def _run(scheduler: Scheduler, jobs: Sequence[Job[T]]) -> list[T]:
     results: dict[int, T] = {}
     futures: dict[int, Future[Any]] = {}
 
@@ -181,7 +207,7 @@ def work(
 
     for job in range(len(jobs)):
         resume(job, None)
-    scheduler.waiting = deque(sorted(scheduler.waiting, key=lambda draw: draw.prompt))  # similar prompts run together
+    scheduler.allocate()
     while len(results) < len(jobs):
         if scheduler.running or scheduler.waiting:
             for job, found in scheduler.step().items():

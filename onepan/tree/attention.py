@@ -98,12 +98,13 @@ class TreeAttention:
         return (is_ancestor & (depth[k] >= rules.first_seen(depth[q])))[:, None]
 
     def _attend(self, group: int, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
-        causal = self.groups[group][0]
+        causal, queries, keys, _ = self.groups[group]
         is_masked = not causal or rules.first_seen(k.shape[2] - 1) > 0
         size = block_size(q, k, v, is_masked, rules)
 
         def keys_of(at: slice) -> slice:
-            return slice(max(0, rules.first_seen(at.start)), at.stop) if causal else ALL
+            first = rules.first_seen(self.depth[queries[:, at]].min())  # no key stands before its own position
+            return slice(max(0, first), (keys <= queries[:, at][:, -1:]).sum(1).max())
 
         if size < q.shape[2]:
             return attend_in_blocks(q, k, v, rules, size, keys_of, partial(self._mask, group, rules, q.device))
@@ -121,7 +122,9 @@ class TreeAttention:
         query_indices, key_indices, answers = self._indices
 
         def grouped(x: Tensor, indices: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
-            parts = x[0].transpose(0, 1).index_select(0, indices).split([rows * width for rows, width in shapes])
+            parts = (
+                x.squeeze(0).transpose(0, 1).index_select(0, indices).split([rows * width for rows, width in shapes])
+            )
             return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes)]
 
         query_shapes, key_shapes = [g[1].shape for g in self.groups], [g[2].shape for g in self.groups]

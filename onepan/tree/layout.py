@@ -16,7 +16,7 @@ class Attention(Protocol):
     """A replacement for each layer's attention. Its `recurrence` replaces the kernels of recurrent layers."""
 
     @property
-    def depth(self) -> np.ndarray:
+    def depth(self) -> np.ndarray | Tensor:
         """The position of each token that the model is fed."""
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor: ...

@@ -9,9 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from onepan import onednn
+from onepan.tree import cpu_attention
+
 CPU_BLOCK, GPU_BLOCK = 2**22, 2**26  # elements of a mask, or of scores, at a time
 MIN_QUERIES = 32  # in a block
-FEW_QUERIES = 192  # with fewer, the backward pass of the CPU kernel takes up to three times as long in bf16 as in fp32
+USUAL_QUERIES = 256  # in a block that skips the keys it cannot see. Fewer would cost more in kernels than they save.
 WIDEST_FLASH = 256
 
 
@@ -48,7 +51,9 @@ def block_size(q: Tensor, k: Tensor, v: Tensor, is_masked: bool, rules: Rules) -
     """Return how many queries of each row can attend at a time."""
     copies = q.shape[1] if _holds_scores(q, v, rules) else int(is_masked)
     most = CPU_BLOCK if q.is_cpu else GPU_BLOCK
-    return max(MIN_QUERIES, most // (copies * len(k) * k.shape[2])) if copies else q.shape[2]
+    size = max(MIN_QUERIES, most // (copies * len(k) * k.shape[2])) if copies else q.shape[2]
+    reach = rules.chunk or rules.window
+    return min(size, max(USUAL_QUERIES, reach)) if reach and k.shape[2] > 2 * reach else size
 
 
 def _with_sinks(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rules: Rules) -> Tensor:
@@ -69,9 +74,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rules: Rules) -
     """Compute attention, [rows, heads, length, dim] in and out. Without a mask, it is causal."""
     if rules.sinks is not None:
         return _with_sinks(q, k, v, mask, rules)
-    if q.is_cpu and q.dtype == torch.bfloat16 and q.requires_grad and q.shape[2] < FEW_QUERIES:
-        with torch.autocast("cpu", enabled=False):
-            return attend(q.float(), k.float(), v.float(), mask, rules).to(q.dtype)
+    if q.is_cpu and onednn.is_used_for(q.dtype) and not (rules.dropout or rules.softcap):
+        size = max(MIN_QUERIES, min(USUAL_QUERIES, CPU_BLOCK // (len(q) * q.shape[1] * k.shape[2])))
+        return cpu_attention.attend(q, k, v, mask, rules.scale or q.shape[-1] ** -0.5, size)
     # On a GPU only the flash kernel shares key heads; asked elsewhere, SDPA would drop to plain maths.
     suits_flash = mask is None and q.dtype != torch.float32 and q.shape[-1] == v.shape[-1] <= WIDEST_FLASH
     fused_groups = q.is_cpu or (suits_flash and torch.cuda.get_device_capability()[0] >= 8)

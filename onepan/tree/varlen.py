@@ -25,14 +25,24 @@ def kernel() -> Callable[..., Tensor]:
     return varlen_attn  # type: ignore[return-value]
 
 
-@cache
-def _shares_keys(function: Callable[..., Tensor]) -> bool:
-    """Tell whether the kernel can share key heads among query heads (GQA), which that of torch 2.11 cannot."""
-    return "enable_gqa" in inspect.signature(function).parameters
+_signature = cache(inspect.signature)
+
+
+def accepts(argument: str) -> bool:
+    """Tell whether the kernel has this argument. That of torch 2.11 lacks `enable_gqa` and `block_table`."""
+    return argument in _signature(kernel()).parameters
+
+
+def is_fa3() -> bool:
+    return torch.nn.attention.current_flash_attention_impl() == "FA3"
 
 
 def takes(q: Tensor, v: Tensor) -> bool:
     return q.dtype in (torch.bfloat16, torch.float16) and q.shape[-1] == v.shape[-1] in range(8, 257, 8)
+
+
+def suits(q: Tensor, v: Tensor, rules: Rules) -> bool:
+    return not (rules.dropout or rules.softcap or rules.chunk) and rules.sinks is None and takes(q, v)
 
 
 class VarlenAttention:
@@ -46,8 +56,7 @@ class VarlenAttention:
         self._tensors: list[Tensor] = []
 
     def suits(self, q: Tensor, v: Tensor, rules: Rules) -> bool:
-        is_plain = not (rules.dropout or rules.softcap or rules.chunk) and rules.sinks is None
-        return is_plain and takes(q, v) and self.copies <= MOST_COPIES
+        return suits(q, v, rules) and self.copies <= MOST_COPIES
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, window: int | None) -> Tensor:
         """Attend over the tree: [1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
@@ -55,11 +64,11 @@ class VarlenAttention:
             edges = [np.cumsum([0, *lengths], dtype=np.int32) for lengths in (self._queries, self._keys)]
             self._tensors = [to_device(x, q.device) for x in (*edges, np.concatenate(self._paths))]
         query_edges, key_edges, key_indices = self._tensors
-        q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+        q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
         if self.copies > 1:
             k, v = (x.index_select(0, key_indices) for x in (k, v))
         grouped = {}
-        if k.shape[1] != q.shape[1] and _shares_keys(kernel()):
+        if k.shape[1] != q.shape[1] and accepts("enable_gqa"):
             grouped["enable_gqa"] = True
         elif k.shape[1] != q.shape[1]:
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))

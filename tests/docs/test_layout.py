@@ -126,7 +126,7 @@ def test_private_names_of_other_libraries_are_gathered():
     known |= {node.name for nodes in TREES.values() for node in nodes if isinstance(node, FUNCTIONS)}
     users = {module for module in FILES if any(re.match("_[a-z]", name) for name in attributes(module) - known)}
     users |= {module for module, path in FILES.items() if internal.search(path.read_text())}
-    assert users == {"onepan.internals", "common.engine.zero", "common.engine.fsdp"}
+    assert users == {"onepan.internals", "onepan.onednn", "common.engine.zero", "common.engine.fsdp"}
 
 
 def test_nothing_probes_a_config_for_flags():

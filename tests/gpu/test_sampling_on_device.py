@@ -7,8 +7,9 @@ from transformers import AutoModelForCausalLM
 
 from common import Model, Source, join
 from common.flags import ModelFlags
+from helpers import tiny
 from onepan.sampling.options import Options, Request
-from onepan.sampling.scheduler import work
+from onepan.sampling.scheduler import jobs_of, work
 
 pytestmark = pytest.mark.slow
 FAMILIES = ["llama", "qwen3", "gemma2", "mixtral", "qwen3_5_text", "granitemoehybrid", "lfm2", "gpt_oss", "alibi"]
@@ -41,3 +42,17 @@ def test_samples_have_the_probabilities_that_the_hf_model_gives_them(saved, fami
         expected = logits.log_softmax(-1)[range(len(found.ids)), found.ids]
         gaps += (expected - torch.tensor(found.logp)).abs().tolist()
     assert np.mean(gaps) < MEAN_GAP[dtype]
+
+
+@pytest.mark.parametrize(("dtype", "most"), [("fp32", 1e-3), ("bf16", 0.25)])
+@torch.no_grad()
+def test_2000_tokens_have_those_probabilities_and_no_fast_path_fails_its_check(dtype, most, tmp_path, caplog):
+    folder = tiny.save(tmp_path, sharp=1.0, hidden_size=128, num_attention_heads=2, max_position_embeddings=4096)
+    model = Model.frozen(Source(str(folder)), ModelFlags(dtype=dtype)).to(join().device)
+    prompts = [[5, 6, 7], [5, 6, 7], [8] * 300]
+    samples = work(model, jobs_of(prompts), Options(stop=(), temperature=1.0, max_new_tokens=2000))
+    hf = AutoModelForCausalLM.from_pretrained(folder)
+    for prompt, found in zip(prompts, samples):
+        logits = hf(torch.tensor([prompt + found.ids]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+        assert (logits.log_softmax(-1)[range(2000), found.ids] - torch.tensor(found.logp)).abs().max() < most
+    assert "runs without" not in caplog.text

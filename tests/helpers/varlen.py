@@ -31,3 +31,15 @@ def varlen_attn(
 def without_gqa(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=None, window_size=(-1, -1)):
     """As in torch 2.11."""
     return varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, scale=scale, window_size=window_size)
+
+
+def paged(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, seqused_k, block_table, **options):
+    """With keys and values in pages, as flash attention 2 takes them."""
+    assert seqused_k.dtype == block_table.dtype == cu_seq_k.dtype == torch.int32 and seqused_k.max() <= max_k
+    assert all(x.is_contiguous() for x in (key, value, seqused_k, block_table)) and len(cu_seq_k) == len(cu_seq_q)
+    key, value = (
+        torch.cat([x[pages].flatten(0, 1)[:length] for pages, length in zip(block_table, seqused_k)])
+        for x in (key, value)
+    )
+    edges = torch.nn.functional.pad(seqused_k.cumsum(0), (1, 0)).int()
+    return varlen_attn(query, key, value, cu_seq_q, edges, max_q, int(seqused_k.max()), **options)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from common import Batch, Example, Model, Source, log_prob
 from common.flags import ModelFlags
@@ -85,25 +85,14 @@ class Detached(LlamaRMSNorm):
         return self.weight * x * (x.detach().square().mean(-1, keepdim=True) + self.variance_epsilon).rsqrt()
 
 
-class Clamped(LlamaMLP):
-    def forward(self, x):
-        return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
-
-
-class Dropping(LlamaMLP):
-    def forward(self, x):
-        return F.dropout(super().forward(x), 0.1, self.training)
-
-
 def test_a_layer_is_fused_by_what_it_computes_and_not_by_how_it_is_written():
-    config = tiny.model().config
-    alike = [LlamaRMSNorm(32), Reworded(32), LlamaMLP(config)]
-    unlike = [PlusOne(32), OtherEpsilon(32), Detached(32), Clamped(config), Dropping(config)]
-    unlike.append(LlamaMLP(tiny.model(hidden_act="gelu").config))
+    llama, cohere = (tiny.model(family).model.layers[0].self_attn for family in ("llama", "cohere"))
+    alike = [LlamaRMSNorm(32), Reworded(32), llama]
+    unlike = [PlusOne(32), OtherEpsilon(32), Detached(32), cohere]  # whose RoPE pairs neighbours
     layers = nn.ModuleList([*alike, *unlike]).eval()
     kinds, state = list(map(type, layers)), torch.get_rng_state()
     patches.fuse(layers, True)
-    assert [type(layer) is not kind for layer, kind in zip(layers, kinds)] == [True] * 3 + [False] * 6
+    assert [type(layer) is not kind for layer, kind in zip(layers, kinds)] == [True] * 3 + [False] * 4
     assert torch.equal(state, torch.get_rng_state())
     patches.fuse(layers, False)
     assert list(map(type, layers)) == kinds

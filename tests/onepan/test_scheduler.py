@@ -109,25 +109,43 @@ def test_a_job_that_waits_holds_up_no_other():
 
 
 @torch.no_grad()
-def peak_bytes(prompts, **options):
+def cache_sizes(prompts, **options):
+    """The sizes that the cache has had, in bytes."""
     model = checked(tiny.model())
-    scheduler, peak = Scheduler(model, Options(stop=(), max_new_tokens=64, **options), model, torch.device("cpu")), 0
+    scheduler = Scheduler(model, Options(stop=(), max_new_tokens=64, **options), model, torch.device("cpu"))
     for n, prompt in enumerate(prompts):
         scheduler.submit(n, Request(prompt, (n,)))
+    scheduler.allocate()
+    sizes = {scheduler.cache.nbytes}
     while scheduler.running or scheduler.waiting:
-        ended = scheduler.step()
-        peak = max(peak, scheduler.cache.nbytes)
-        for job in ended:
+        for job in scheduler.step():
             scheduler.forget(job)
-    return peak
+        sizes.add(scheduler.cache.nbytes)
+    return sizes
 
 
-def test_the_cache_holds_the_tokens_that_exist_within_its_budget():
+def test_the_cache_is_allocated_once_for_the_tokens_that_can_exist_within_its_budget(monkeypatch):
     per_token = 2 * 2 * 2 * 8 * 4  # keys and values, layers, key heads, their width, bytes
     prompts = [[9] * 385] * 8 + [[5]] * 24
     existing = (384 + 32 * 64) * per_token
-    assert existing <= peak_bytes(prompts) <= 1.25 * existing
-    assert existing / 4 < peak_bytes(prompts, cache_gib=existing / 2**31) <= existing / 2
+    assert cache_sizes(prompts) == {existing + 2 * 64 * per_token}
+    assert cache_sizes(prompts, cache_gib=existing / 2**31) == {existing / 2}
+    monkeypatch.setattr("onepan.sampling.scheduler.free_bytes", lambda _: existing)
+    (size,) = cache_sizes(prompts)
+    assert 0.65 * existing < size <= 0.7 * existing
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_nothing_is_read_from_memory_that_no_token_has_written(family, monkeypatch):
+    def heard():
+        turns = []
+        work(model, [conversation(seed, turns) for seed in range(4)], Options(stop=STOP))
+        return turns
+
+    model = checked(tiny.model(family))
+    clean = heard()
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda like, *shape: like.new_full(shape, torch.nan))
+    assert heard() == clean
 
 
 def test_a_stop_string_ends_a_sample_with_the_token_that_completes_it(saved):

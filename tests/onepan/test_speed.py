@@ -8,6 +8,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
@@ -52,8 +53,16 @@ def test_the_head_makes_three_products_and_recomputes_none(summed):
     assert flops(500) - flops(400) == 3 * 2 * len(batch.targets) * 32 * 100
 
 
+class Kernels(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += not operator.is_view
+        return operator(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
-def test_the_fused_layers_save_less_and_give_the_hf_gradients(family):
+def test_the_fused_layers_run_fewer_kernels_and_give_the_hf_gradients(family):
     torch.manual_seed(0)
     lm = get_peft_model(tiny.model(family), LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
     for name, parameter in lm.named_parameters():
@@ -62,22 +71,18 @@ def test_the_fused_layers_save_less_and_give_the_hf_gradients(family):
     model, batch = checked(lm), Batch(random_examples(1), range(8), CPU)
     hf_logp(lm, batch.branches).sum().backward()
 
-    def saved_bytes():
-        sizes = {}
-        with torch.autograd.graph.saved_tensors_hooks(
-            lambda x: sizes.update({x.data_ptr(): x.nbytes}) or x, lambda x: x
-        ):
-            score = model(batch, summed=True).score
-        score.backward()
-        return sum(sizes.values())
+    def kernels():
+        with Kernels() as counted:
+            model(batch, summed=True).score.backward()
+        return counted.count
 
-    fused_bytes = saved_bytes()
+    fused_kernels = kernels()
     assert model.tree
     assert_same_gradients({name: p.grad for name, p in model.lm.named_parameters()}, lm)
     with model.lm.disable_adapter(), lm.disable_adapter():
         torch.testing.assert_close(model(batch).score, hf_logp(lm, batch.branches), rtol=1e-5, atol=5e-5)
     model.use(model.features._replace(fused=False))
-    assert fused_bytes < 0.9 * saved_bytes()
+    assert fused_kernels < 0.95 * kernels()
 
 
 def test_the_fused_layers_outlast_a_change_of_mode(saved):

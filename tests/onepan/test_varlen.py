@@ -1,6 +1,7 @@
 """The index arithmetic of varlen attention, and its start-up check, with a plain function in the kernel's place."""
 
 import inspect
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -106,6 +107,19 @@ def test_a_model_makes_one_call_a_layer_once_the_check_has_passed(monkeypatch, c
     assert len(calls) == 2
     model(Batch([Example.of(*([*range(99), n, 0] for n in range(40)))], [0], CPU))  # too many copies of the prefix
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize(("kernel", "active"), [(plain.without_gqa, "FA3"), (top_left, None)])
+def test_flash_attention_3_stays_on_only_if_it_passes_the_check(kernel, active, monkeypatch, request):
+    registry, config = torch.nn.attention._registry, tiny.model().config
+    monkeypatch.setitem(registry._FLASH_ATTENTION_IMPLS, "FA3", lambda: SimpleNamespace(remove=lambda: None))
+    request.addfinalizer(lambda: registry.restore_flash_attention_impl(False))
+    use(monkeypatch, kernel)
+    check.try_fa3(config, CPU, torch.bfloat16)
+    assert not varlen.is_fa3()  # it is not installed
+    monkeypatch.setattr(check, "find_spec", bool)
+    check.try_fa3(config, CPU, torch.bfloat16)
+    assert registry.current_flash_attention_impl() == active
 
 
 def test_a_model_without_attention_asks_nothing_of_the_kernel(monkeypatch):

@@ -69,6 +69,12 @@ def test_away_from_the_reference_the_kl_loss_and_gradients_equal_trls(saved, tmp
     assert_same_gradients({name: weight.grad for name, weight in engine.parameters.items()}, policy)
 
 
+@pytest.mark.parametrize("recipe", ["kto", "dpo"])
+def test_the_first_rewards_are_zero_in_bf16_too(flags, recipe):
+    run(recipe, **flags, dtype="bf16")
+    assert column(flags["out"], "margin") == [0]
+
+
 def test_the_kl_is_the_same_on_two_ranks(ranks, flags, tmp_path):
     """With more weight on the good answers, all become likelier. Each epoch ends in an update of one row."""
     flags |= dict(max_steps=4, global_batch=6, lr=1e-3, undesirable_weight=0.1, eval_data=reworded(flags["data"]))

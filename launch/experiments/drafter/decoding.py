@@ -95,10 +95,11 @@ def main(cfg: Config) -> None:
         }
         prompts = [problem.ids.tolist() for problem in problems]
         expected = [sample.ids for sample in work(model, jobs_of(prompts), options)]
-        timed = [
-            interleave({name: partial(decode, prompt) for name, decode in decoders.items()}, cfg.rounds)
-            for prompt in prompts
-        ]
+        with model.prepared():
+            timed = [
+                interleave({name: partial(decode, prompt) for name, decode in decoders.items()}, cfg.rounds)
+                for prompt in prompts
+            ]
     records = []
     for is_loop in sorted(set(map(loops, expected))):
         chosen = [n for n, ids in enumerate(expected) if loops(ids) == is_loop]
