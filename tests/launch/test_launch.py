@@ -6,6 +6,7 @@ import json
 import os
 import select
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -339,6 +340,32 @@ def test_the_full_pipeline_has_the_published_settings(launch, tmp_path):
     assert (stages[3].data, stages[3].eval_data) == (["data/rl.jsonl"], ["data/rl.eval.jsonl"])
 
 
+# Stands in for `vllm serve`, which has no build for these tests. It takes a while to listen, as that does.
+SERVER = """import os, socket, sys, time
+open("server", "w").write(" ".join([os.environ["CUDA_VISIBLE_DEVICES"], *sys.argv[1:]]))
+time.sleep(1)
+listener = socket.create_server(("127.0.0.1", int(os.environ["PORT"])))
+open("listening", "w").close()
+time.sleep(30)
+"""
+
+
+def test_vllm_gets_a_share_of_the_trainers_gpu_and_starts_first(launch, tmp_path):
+    (tmp_path / "vllm").write_text(f"#!{sys.executable}\n{SERVER}")
+    (tmp_path / "vllm").chmod(0o755)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        variables = dict(MODEL="my model", PORT=str(free.getsockname()[1]), dry=True)
+    words = ["--data", "my rows.jsonl", "--out", "rl"]
+    with pytest.raises(subprocess.CalledProcessError) as error:
+        launch("vllm.sh", *words, VLLM="false", **variables)
+    assert "the vLLM server ended before it was ready" in error.value.stderr
+    (cfg,) = launch("vllm.sh", *words, VLLM=str(tmp_path / "vllm"), **variables)
+    assert (tmp_path / "listening").stat().st_mtime <= Path(cfg.out, "DONE").stat().st_mtime
+    started = (tmp_path / "server").read_text()
+    assert started.startswith("0 serve my model") and started.endswith("--gpu-memory-utilization 0.3")
+    assert cfg.sampler_url == [f"http://127.0.0.1:{variables['PORT']}"]
+
+
 def test_the_gpu_check_runs_with_only_the_libraries_that_it_names(tmp_path):
     absent = ["chardet", "datasets", "deepspeed", "math_verify", "matplotlib", "msgpack", "pyarrow", "trl", "wandb"]
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({absent}))")
@@ -354,6 +381,8 @@ def test_the_gpu_check_runs_with_only_the_libraries_that_it_names(tmp_path):
 
 def assert_sides_agree(lines, sides):
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+    long = rows.pop(4 * len(sides))
+    assert (long[0], long[2]) == ("GRPO, 2,000 tokens", "onepan") and long[3].replace(",", "").isdigit()
     assert [row[2] for row in rows] == sides * 8 and all(row[3].replace(",", "").isdigit() for row in rows)
     for n, row in enumerate(rows):
         assert float(row[7]) == pytest.approx(float(rows[n - n % len(sides)][7]), abs=2e-4), row
