@@ -1,4 +1,4 @@
-"""Times the sampler on groups of uneven length, beside `generate` and `generate_batch`, and measures its cache.
+"""Times the sampler on groups of uneven length, beside `generate` and `generate_batch`.
 
 Every side samples until the model ends its answer, and is credited with the tokens of those answers.
 
@@ -17,8 +17,8 @@ from benchmarks.harness import interleave, show
 from benchmarks.training import read_prompts
 from common import Flags, Model, Source, join, launch
 from data_tools import Encoder
-from onepan.sampling.options import Options, Request
-from onepan.sampling.scheduler import Scheduler, jobs_of, work
+from onepan.sampling.options import Options
+from onepan.sampling.scheduler import jobs_of, work
 
 Side = Callable[[], list[int]]  # samples, and gives the lengths
 
@@ -31,8 +31,6 @@ class Config:
     group_size: int = 8
     max_new_tokens: int = 256
     temperature: float = 0.7
-    long_prompt: int = 1000
-    """Tokens in each prompt when the cache is measured (0: it is not)."""
     rows_in_generate_batch: int = 16
     """Without flash attention it attends over all rows' keys at once, so it is faster on fewer."""
     rounds: int = 2
@@ -70,27 +68,12 @@ def hf_sides(rows: list[list[int]], options: Options, like: torch.Tensor, cfg: C
     return {"generate": generate, "generate_batch": generate_batch}
 
 
-@torch.no_grad()
-def cache_peak(model: Model, rows: list[list[int]], options: Options) -> int:
-    scheduler = Scheduler(model, options, model, join().device)
-    for n, row in enumerate(rows):
-        scheduler.submit(n, Request(row, (n,)))
-    peak = 0
-    while scheduler.running or scheduler.waiting:
-        ended = scheduler.step()
-        peak = max(peak, scheduler.cache.nbytes)
-        for job in ended:
-            scheduler.forget(job)
-    return peak
-
-
 def main(cfg: Config) -> None:
     source = Source(cfg.model)
     encoder = Encoder(source.tokenizer)
     model = Model.frozen(source, Flags(model=cfg.model, data=cfg.data, out="-", dtype=cfg.dtype)).to(join().device)
     like = next(model.parameters())
-    read = read_prompts(cfg.model, cfg.data, 100 * cfg.prompts)
-    rows = [ids for ids in read[: cfg.prompts] for _ in range(cfg.group_size)]
+    rows = [ids for ids in read_prompts(cfg.model, cfg.data, cfg.prompts) for _ in range(cfg.group_size)]
     options = Options(stop=[encoder.end_of_turn], max_new_tokens=cfg.max_new_tokens, temperature=cfg.temperature)
     sides = {"onepan": lambda: [len(one.ids) for one in work(model, jobs_of(rows), options)]}
     sides |= hf_sides(rows, options, like, cfg)
@@ -101,14 +84,6 @@ def main(cfg: Config) -> None:
             spread = {f"length, {share}th percentile": round(np.percentile(lengths, share)) for share in (10, 50, 90)}
             records.append({"side": name, "tokens/s": round(sum(lengths) / seconds), **spread})
     show(records)
-
-    if cfg.long_prompt:
-        long = [np.concatenate(read[n :: cfg.prompts])[-cfg.long_prompt :].tolist() for n in range(cfg.prompts)]
-        peak = cache_peak(model, [ids for ids in long for _ in range(cfg.group_size)], options)
-        config = model.config
-        per_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * like.element_size()
-        full = len(rows) * (cfg.long_prompt + cfg.max_new_tokens) * per_token
-        show([{"the cache's peak, MiB": round(peak / 2**20), "with every row at full length": round(full / 2**20)}])
 
 
 if __name__ == "__main__":

@@ -59,17 +59,21 @@ class Config:
     plot: str = ""
 
 
+def instruction_rows(method: str, pairs: str) -> list[dict[str, str]]:
+    answers = {"completion": "output"} if method == "sft" else {"chosen": "chosen", "rejected": "rejected"}
+    return [
+        {"prompt": f"{row['instruction']}\n\n{row['input']}".strip(), **{new: row[old] for new, old in answers.items()}}
+        for row in json.loads(Path(pairs).read_bytes())[:1100]
+    ]
+
+
 def rows_of(method: str, cfg: Config) -> list[dict[str, str]]:
     """Return 900 rows to train on, and then 200 to hold out."""
     if method == "grpo":
         numbers = random.Random(0).sample([(a, b) for a in range(10, 100) for b in range(10, 100) if a != b], 1100)
         question = "Which is larger, {} or {}? Answer with the number only."
         return [{"prompt": question.format(*pair), "answer": str(max(pair))} for pair in numbers]
-    answers = {"completion": "output"} if method == "sft" else {"chosen": "chosen", "rejected": "rejected"}
-    return [
-        {"prompt": f"{row['instruction']}\n\n{row['input']}".strip(), **{new: row[old] for new, old in answers.items()}}
-        for row in json.loads(Path(cfg.pairs).read_bytes())[:1100]
-    ]
+    return instruction_rows(method, cfg.pairs)
 
 
 def train(method: str, checkout: Path, dtype: str, factor: int, out: Path, cfg: Config) -> None:

@@ -91,10 +91,10 @@ def compare(case: Case, cfg: Config, model: Path, folder: Path, deadline: float)
     plan, copies = Plan(flags, 1, [len(examples)]), GROUP if case.recipe == "grpo" else 1
     updates = [[examples[row] for row in plan.rows(n + 1) for _ in range(copies)] for n in range(count)]
     sides: dict[str, Callable[[Turns], None]] = {"onepan": partial(run_onepan, recipe=recipe, cfg=flags)}
-    if not case.flags:
+    if case.is_compared:
         work = (case.recipe, flags, updates, case.padded_tokens, random_model)
         sides["transformers"] = lambda turns: hf_side.train(turns, *work)
-    if not case.flags and find_spec("trl"):
+    if case.is_compared and find_spec("trl"):
         sides["TRL"] = partial(run_trl, case=case, cfg=flags, updates=updates)
 
     tokens = [float(sum(example.n_tokens for example in update)) for update in updates]

@@ -1,6 +1,6 @@
 """What gpu.py times: real shapes with random weights, and random tokens in rows of usual lengths."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,9 @@ _QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_key_value_heads": 8, "max_
 SHAPES: dict[str, dict[str, int]] = {
     "Qwen3-0.6B": _QWEN3
     | {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16}
+    | {"tie_word_embeddings": True},
+    "Qwen3-4B": _QWEN3
+    | {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_attention_heads": 32}
     | {"tie_word_embeddings": True},
     "Qwen3-8B": _QWEN3
     | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32},
@@ -37,6 +40,8 @@ class Case:
     lora: bool = False
     flags: list[str] = field(default_factory=list)
     shrink: int = 1  # every length is this many times less
+    new_tokens: int = 128  # of a sample in GRPO
+    is_compared: bool = True  # with transformers and TRL
 
 
 def _cases(shape: str, rows: int, micro_tokens: int, padded_tokens: int, lora: bool) -> list[Case]:
@@ -46,7 +51,8 @@ def _cases(shape: str, rows: int, micro_tokens: int, padded_tokens: int, lora: b
 
 
 CASES = [*_cases("Qwen3-0.6B", 64, 16384, 8192, False), *_cases("Qwen3-8B", 32, 4096, 4096, True)]
-CASES.append(Case("pretraining --compile", "cpt_packed", "Qwen3-0.6B", 8, 16384, 8192, flags=["--compile"]))
+CASES.insert(4, replace(CASES[3], method="GRPO, 2,000 tokens", rows=2, new_tokens=2000, is_compared=False))
+CASES.append(replace(CASES[0], method="pretraining --compile", flags=["--compile"], is_compared=False))
 
 
 def save_shape(shape: str, folder: Path) -> None:
@@ -74,7 +80,7 @@ def examples_of(case: Case, count: int) -> list[Example]:
             return Example.of(tokens(4096, 4096))
         prompt = tokens(128, 768)
         if case.recipe != "dpo":
-            answer = tokens(128, 128) if case.recipe == "grpo" else tokens(64, 384)
+            answer = tokens(case.new_tokens, case.new_tokens) if case.recipe == "grpo" else tokens(64, 384)
             return Example.of(prompt + answer, first_target=len(prompt))
         sides = [tokens(64, 384), tokens(64, 384)]
         pair = Example.of(*(prompt + side for side in sides), first_target=len(prompt))

@@ -171,6 +171,7 @@ class Turns:
 
     def __init__(self, report: Callable[[Record], None]) -> None:
         self._report, self._began = report, now()
+        self.save: Callable[[str], None]  # the loop sets it: it writes the model to a folder, as a user would get it
 
     def end(self, **metrics: Any) -> None:
         self._report({"seconds": now() - self._began, "megabytes": peak_megabytes(), **metrics})
@@ -182,14 +183,17 @@ class ProcessDied(RuntimeError):
 
 
 @contextlib.contextmanager
-def loop_in_process(loop: Callable[..., None], *args: Any, checkout: Path = ROOT) -> Iterator[Callable[[], Record]]:
-    """Start `loop(turns, *args)` in a new process, and yield a function that runs one turn and returns its record."""
-    link, far_end = multiprocessing.Pipe()
-    messages = iter([(loop, args)])  # any later one only lets the loop go on
+def loop_in_process(loop: Callable[..., None], *args: Any, checkout: Path = ROOT) -> Iterator[Callable[..., Record]]:
+    """Start `loop(turns, *args)` in a new process, and yield a function that runs one turn and returns its record.
 
-    def turn() -> Record:
+    Given a folder, that function saves the model there instead.
+    """
+    link, far_end = multiprocessing.Pipe()
+    messages = iter([(loop, args)])
+
+    def turn(folder: str | None = None) -> Record:
         try:
-            link.send(next(messages, None))
+            link.send(next(messages, folder))
             return link.recv()
         except (EOFError, ConnectionError):
             raise ProcessDied(f"the process of {loop.__module__} has died, with the packages of {checkout}") from None
@@ -207,7 +211,9 @@ def _serve(descriptor: int) -> None:
 
     def report_and_wait(record: Record) -> None:
         link.send(record)
-        link.recv()
+        while folder := link.recv():
+            turns.save(folder)
+            link.send({})
 
     loop, args = link.recv()
-    loop(Turns(report_and_wait), *args)
+    loop(turns := Turns(report_and_wait), *args)

@@ -13,6 +13,7 @@ import torch
 
 from benchmarks import recipe_side, shapes, trl_side, workloads
 from benchmarks.harness import ROOT, Record, loop_in_process, quietly, timed
+from benchmarks.workloads import Case
 from common import Source, cli, flag, join, require
 from common.flags import Bounded
 from onepan.weights.loading import compute_dtype
@@ -32,8 +33,8 @@ class RaceFlags(Bounded):
     """Of these, each runs whose file is given."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     teacher: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    dtype: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of both sides. auto is fp32 on a CPU; on one with bf16 instructions, run both."""
+    dtype: Literal["fp32", "bf16"] = "bf16"
+    """Of both sides. A processor without bf16 instructions needs fp32."""
     scale: int = flag(1, at_least=1)
     """Multiplies the batches, which are sized for a CPU."""
 
@@ -47,14 +48,16 @@ class RaceFlags(Bounded):
 class Race:
     """The data of a case: one update to warm up, and `updates` more."""
 
-    def __init__(self, name: str, cfg: RaceFlags, updates: int, folder: Path) -> None:
-        self.name, self.case, self.folder = name, workloads.CASES[name], folder
+    def __init__(self, name: str, cfg: RaceFlags, updates: int, folder: Path, case: Case | None = None) -> None:
+        self.name, self.case, self.folder = name, case or workloads.CASES[name], folder
         self.dtype = compute_dtype(cfg.dtype, join().device)
         case, data = self.case, getattr(cfg, self.case.data)
         with quietly():
             model = shapes.saved_qwen3_5(cfg.model, folder / "model") if case.hybrid else cfg.model
             self.words = workloads.flags_of(case, data, model, cfg.teacher, case.batch * cfg.scale, folder)
             self.words += ["--dtype", cfg.dtype, "--max-steps", str(1 + updates)]
+            if self.dtype != torch.float32:  # TRL's rounding hides small updates, so the sides' weights would part
+                self.words += ["--lr", "1e-9"]
             self.flags = cli.parse(importlib.import_module(f"recipes.{case.recipe}").Config, self.words)
             self.updates = workloads.updates_of(case, self.flags)
         student, teacher = (Source(name).config for name in (model, cfg.teacher))
@@ -67,8 +70,8 @@ class Race:
         return 2 * size**3 / min(timed(torch.matmul, x, x.T).seconds for _ in range(4))
 
     @contextlib.contextmanager
-    def side(self, setting: Setting, checkout: Path = ROOT) -> Iterator[Callable[[], Record]]:
-        """Start a side, and yield a function that runs its next update and returns the record of it."""
+    def side(self, setting: Setting, checkout: Path = ROOT) -> Iterator[Callable[..., Record]]:
+        """Start a side, and yield a function that runs its next update and returns the record, or saves to a folder."""
         if isinstance(setting, list):
             words = [*self.words, *setting, "--out", tempfile.mkdtemp(dir=self.folder)]
             process = loop_in_process(recipe_side.train, self.case.recipe, words, checkout=checkout)
@@ -79,7 +82,9 @@ class Race:
             reference = turn()["reference"]  # DPO's pass over all the updates, of which each bears its share
             shares = (reference * flops / sum(self.flops) for flops in self.flops)
 
-            def update() -> Record:
+            def update(folder: str | None = None) -> Record:
+                if folder:
+                    return turn(folder)
                 record, share = turn(), next(shares)
                 return record | {name: record[name] + share for name in record.keys() & {"seconds", "inside"}}
 

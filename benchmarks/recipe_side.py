@@ -7,6 +7,7 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -41,6 +42,7 @@ def in_turns(recipe: Any, turns: Turns, more_metrics: Callable[[Engine], Record]
     def ready(run: Run, engine: Engine) -> bool:
         started.append((run, engine))
         resume(run, engine)
+        turns.save = partial(run.export, engine)
         more_metrics(engine)  # which drops what they have counted so far
         turns.end(reference=reference.pop())
         return True  # as if it had resumed, so there is no first evaluation

@@ -17,7 +17,7 @@ from benchmarks.recipe_side import Stop, launch_recipe
 from benchmarks.workloads import Case
 from common import Run, launch
 
-CASES = {name: workloads.CASES[name] for name in [*workloads.CORE, "reward-model"]}
+CASES = {name: workloads.CASES[name] for name in [*workloads.CORE, "sudoku", "reward-model"]}
 CASES |= {"one-shot-em": Case("one_shot_em", "gsm8k", 8, ()), "seminat": Case("seminat_fsdp", "gsm8k", 8, ())}
 
 

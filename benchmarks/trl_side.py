@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,10 @@ from benchmarks.reward import reward
 from common import Example, Source
 
 
-def _from_files(name: str, frozen: bool) -> Any:
+def _from_files(name: str, frozen: bool, half: bool) -> Any:
     from transformers import AutoModelForCausalLM
 
-    half = frozen and torch.cuda.is_available()  # as onepan holds it
-    lm = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if half else torch.float32)
+    lm = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16 if frozen and half else torch.float32)
     lm.config.use_cache = False  # an unused cache would need a compiled graph for each layer; sampling asks for its own
     return lm
 
@@ -76,7 +76,7 @@ def _trainer(recipe: str, cfg: Any, examples: list[Example], shared: Record, loa
 
 
 def train(
-    turns: Turns, recipe: str, cfg: Any, updates: list[list[Example]], options: Record, load: Load = _from_files
+    turns: Turns, recipe: str, cfg: Any, updates: list[list[Example]], options: Record, load: Load | None = None
 ) -> None:
     """End a turn once the trainer is ready, and then after each update. `options` go to its config."""
     import trl
@@ -93,8 +93,9 @@ def train(
     shared |= {"lr_scheduler_type": "constant", "max_steps": len(updates), "logging_steps": 1, "save_strategy": "no"}
     shared |= {"report_to": [], "disable_tqdm": True, **options}
     shared |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": size // micro}
+    load = load or partial(_from_files, half=options.get("bf16", False))  # a frozen model is held as onepan holds it
     trainer = _trainer(recipe, cfg, [example for update in updates for example in update], shared, load)
-    seen = [0.0]
+    turns.save, seen = trainer.save_model, [0.0]
 
     class InTurns(TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:

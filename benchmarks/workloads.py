@@ -34,12 +34,12 @@ CORE = {  # those of the geometric mean
     "pretraining": Case("cpt_packed", "text", 2, (1, 2)),
     "sft": Case("sft", "gsm8k", 8, (1, 2, 4)),
     "sft-lora": Case("sft", "gsm8k", 8, (1, 2, 4), lora=True),
-    "sudoku": Case("sft_lora_sudoku", "sudoku", 1, (2, 4, 8), lora=True),
     "dpo": Case("dpo", "llmbar", 4, (1, 2, 4)),
     "grpo": Case("grpo", "gsm8k", 1, (2, 4, 8)),
     "distill": Case("distill", "gsm8k", 4, (1, 2, 4)),
 }
 CASES = CORE | {
+    "sudoku": Case("sft_lora_sudoku", "sudoku", 1, (2, 4, 8), lora=True),
     "dpo-qwen3.5": Case("dpo", "llmbar", 4, (1, 2, 4), hybrid=True),
     "grpo-qwen3.5": Case("grpo", "gsm8k", 1, (2, 4, 8), hybrid=True),
     "reward-model": Case("reward_model", "llmbar", 4, (1, 2, 4)),

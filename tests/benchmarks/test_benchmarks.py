@@ -1,6 +1,7 @@
 """The benchmarks' harness, and the comparison with TRL: its arithmetic, its settings, and that the work is the same."""
 
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -9,8 +10,9 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
+import torch
 
-from benchmarks import harness, search, versus_trl
+from benchmarks import admission, count, harness, search, time_to_result, versus_trl
 from benchmarks.harness import ROOT, Timed
 from benchmarks.race import Race, RaceFlags
 from helpers import cases
@@ -76,7 +78,9 @@ def test_the_search_takes_the_fastest_setting_within_the_memory(most, best):
 def test_other_work_fails_the_comparison(saved, tmp_path):
     race = Race(
         "sft",
-        RaceFlags(gsm8k=str(jsonl(tmp_path / "rows.jsonl", cases.ROWS * 2)), model=saved(), teacher=saved()),
+        RaceFlags(
+            gsm8k=str(jsonl(tmp_path / "rows.jsonl", cases.ROWS * 2)), model=saved(), teacher=saved(), dtype="fp32"
+        ),
         1,
         tmp_path,
     )
@@ -96,7 +100,34 @@ def test_both_sides_and_another_checkout_take_turns_on_the_same_updates(saved, t
     (recipes / "__init__.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w').close()")
     for package in ("onepan", "common", "data_tools"):
         (tmp_path / "other" / package).symlink_to(ROOT / package)
-    printed = run("benchmarks.versus_trl", **files, cases="dpo", model=saved(), teacher=saved(), updates=2)
+    printed = run(
+        "benchmarks.versus_trl", **files, cases="dpo", model=saved(), teacher=saved(), updates=2, dtype="fp32"
+    )
     runs = json.loads((tmp_path / "out.json").read_text())["dpo"]["runs"]
     assert {side: len(records) for side, records in runs.items()} == {"onepan": 3, "TRL best": 3, "other checkout": 3}
     assert "times TRL best" in printed and (tmp_path / "speed.png").exists() and (tmp_path / "imported").exists()
+
+
+def test_a_goal_is_reached_where_the_curve_first_crosses_it():
+    curve = [(0, 1.0), (10, 0.8), (20, 0.4), (30, 0.9), (40, 0.2)]
+    assert [time_to_result.crossing(curve, goal) for goal in (0.5, 0.1)] == [pytest.approx(17.5), math.inf]
+
+
+def test_the_count_has_an_operators_reads_and_writes_but_no_view_or_product():
+    x = torch.empty(4, 8, device="meta")
+    with count.Count() as counted:
+        (x + x[0].expand(4, 8)) @ x.T
+    assert counted.kernels == {"add": 1, "mm": 1} and counted.bytes == {"add": 4 * (32 + 8 + 32)}
+
+
+@pytest.mark.slow
+def test_a_decoding_step_of_qwen3_4b_has_under_1200_kernels_with_or_without_lora():
+    with count.as_on_a_gpu():
+        plain, lora = (count.decoding_step(count.model_of("Qwen3-4B", lora)).kernels for lora in (False, True))
+    assert plain["mm"] == 7 * 36 + 1 and plain.total() == lora.total() < 1200
+
+
+@pytest.mark.slow
+def test_a_long_rollout_recomputes_under_a_twentieth_of_its_tokens():
+    record = admission.rollout(admission.Config(rows=64, limit=1024, budget=8000), median=500)
+    assert record["drawn"] > 4 * 8000 and 0 <= record["recomputed"] < 0.05
