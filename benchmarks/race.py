@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import math
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -91,9 +92,13 @@ class Race:
             yield update
 
     def check_same_work(self, ours: list[Record], theirs: list[Record]) -> None:
-        """Fail if the sides' losses or gradient norms differ. In GRPO, whose samplers differ, compare the tokens."""
-        tolerances = dict.fromkeys(["loss", "grad_norm"], 2e-3 if self.dtype == torch.float32 else 0.05)
-        for metric, tolerance in ({"tokens": 0.0} if self.case.recipe == "grpo" else tolerances).items():
-            for mine, other in zip(ours, theirs):
-                is_close = math.isclose(mine[metric], other[metric], rel_tol=tolerance)
-                require(is_close, f"{self.name}: the work differs: {metric} is {mine[metric]} and {other[metric]}")
+        """Fail if the sides' losses or gradient norms differ. In GRPO, whose samplers differ, compare the tokens.
+
+        bf16 can move one update's gradient norm 4% from fp32's on either side, so there the mean gap counts.
+        """
+        tolerance, combine = (2e-3, max) if self.dtype == torch.float32 else (0.05, statistics.mean)
+        tolerances = {"tokens": 0.0} if self.case.recipe == "grpo" else dict.fromkeys(["loss", "grad_norm"], tolerance)
+        for metric, allowed in tolerances.items():
+            gaps = [abs(mine[metric] - other[metric]) / (abs(mine[metric]) or 1) for mine, other in zip(ours, theirs)]
+            is_close = all(map(math.isfinite, gaps)) and combine(gaps) <= allowed
+            require(is_close, f"{self.name}: the work differs: {metric} is off by {combine(gaps):.1%}")

@@ -87,6 +87,10 @@ def test_other_work_fails_the_comparison(saved, tmp_path):
     race.check_same_work([dict(loss=1, grad_norm=1)], [dict(loss=1.001, grad_norm=1)])
     with pytest.raises(UserError, match="the work differs: grad_norm"):
         race.check_same_work([dict(loss=1, grad_norm=1)], [dict(loss=1, grad_norm=1.01)])
+    race.dtype, ours = torch.bfloat16, [dict(loss=1, grad_norm=1)] * 2
+    race.check_same_work(ours, [dict(loss=1, grad_norm=norm) for norm in (1.07, 1.01)])
+    with pytest.raises(UserError, match="the work differs: grad_norm"):
+        race.check_same_work(ours, [dict(loss=1, grad_norm=norm) for norm in (1.07, 0.94)])
 
 
 @pytest.mark.slow
