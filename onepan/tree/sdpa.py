@@ -16,6 +16,7 @@ CPU_BLOCK, GPU_BLOCK = 2**22, 2**26  # elements of a mask, or of scores, at a ti
 MIN_QUERIES = 32  # in a block
 USUAL_QUERIES = 256  # in a block that skips the keys it cannot see. Fewer would cost more in kernels than they save.
 WIDEST_FLASH = 256
+MOST_CPU_KEYS = 2048  # for cpu_attention. Its blocks have a shape for each length, which bloats the heap beyond that.
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rules: Rules) -
     """Compute attention, [rows, heads, length, dim] in and out. Without a mask, it is causal."""
     if rules.sinks is not None:
         return _with_sinks(q, k, v, mask, rules)
-    if q.is_cpu and onednn.is_used_for(q.dtype) and not (rules.dropout or rules.softcap):
+    if (
+        q.is_cpu
+        and k.shape[2] <= MOST_CPU_KEYS
+        and onednn.is_used_for(q.dtype)
+        and not (rules.dropout or rules.softcap)
+    ):
         size = max(MIN_QUERIES, min(USUAL_QUERIES, CPU_BLOCK // (len(q) * q.shape[1] * k.shape[2])))
         return cpu_attention.attend(q, k, v, mask, rules.scale or q.shape[-1] ** -0.5, size)
     # On a GPU only the flash kernel shares key heads; asked elsewhere, SDPA would drop to plain maths.

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from onepan import onednn
-from onepan.tree import cpu_attention
+from onepan.tree import cpu_attention, sdpa
 
 
 @pytest.mark.parametrize("is_masked", [False, True])
@@ -25,12 +25,20 @@ def test_blocked_attention_and_its_gradients(is_masked, dtype, error, offset):
         d_q, d_k, d_v = torch.autograd.grad(output, leaves, upstream.to(dtype))
         return output.detach(), d_q[..., 1:], d_k[..., 1:], d_v
 
-    def sdpa(q, k, v):
+    def plain(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=not is_masked, enable_gqa=True)
 
     found = results(lambda q, k, v: cpu_attention.attend(q, k, v, mask, 0.25, 128), dtype)
-    for ours, expected in zip(found, results(sdpa, torch.float64)):
+    for ours, expected in zip(found, results(plain, torch.float64)):
         assert (ours - expected).norm() < error * expected.norm()
+
+
+@pytest.mark.parametrize(("length", "is_blocked"), [(1024, True), (4096, False)])
+def test_a_long_row_takes_torchs_kernel_which_needs_less_memory(length, is_blocked, monkeypatch):
+    monkeypatch.setattr(onednn, "is_used_for", lambda dtype: True)
+    x = torch.randn(1, 1, length, 8, requires_grad=True)
+    output = sdpa.attend(x, x, x, None, sdpa.Rules(None, 0.0, None, None))
+    assert ("FlashAttention" not in output.grad_fn.name()) == is_blocked
 
 
 def test_fp32_products_stay_exact_whichever_library_gets_them():
