@@ -30,6 +30,12 @@ def _size_class(tokens: np.ndarray) -> int:
     return int(math.log(len(tokens), ALIKE))
 
 
+def _rounded_up(count: int) -> int:
+    """Round to 4 binary digits, so that blocks have few shapes. oneDNN keeps memory for each shape that it meets."""
+    step = 2 ** max(0, count.bit_length() - 4)
+    return math.ceil(count / step) * step
+
+
 def _stack(rows: Sequence[np.ndarray]) -> np.ndarray:
     """Pad each row by repeating its last token."""
     width = max(map(len, rows))
@@ -103,8 +109,9 @@ class TreeAttention:
         size = block_size(q, k, v, is_masked, rules)
 
         def keys_of(at: slice) -> slice:
-            first = rules.first_seen(self.depth[queries[:, at]].min())  # no key stands before its own position
-            return slice(max(0, first), (keys <= queries[:, at][:, -1:]).sum(1).max())
+            first = max(0, rules.first_seen(self.depth[queries[:, at]].min()))  # no key stands before its own position
+            stop = (keys <= queries[:, at][:, -1:]).sum(1).max()
+            return slice(first, first + _rounded_up(int(stop - first)))
 
         if size < q.shape[2]:
             return attend_in_blocks(q, k, v, rules, size, keys_of, partial(self._mask, group, rules, q.device))

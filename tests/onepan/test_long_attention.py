@@ -100,6 +100,16 @@ def test_tensors_made_and_kept_grow_with_the_length(case, monkeypatch):
     assert (elements(900) < 3.3 * elements(300)).all()
 
 
+def test_the_blocks_of_a_long_row_have_few_shapes_and_few_spare_keys(monkeypatch):
+    monkeypatch.setattr(sdpa, "CPU_BLOCK", 0)
+    keys = []
+    monkeypatch.setattr(sdpa, "attend", lambda q, k, *_: keys.append(k.shape[2]) or q)
+    tensors, rules = inputs(16384, softcap=0.7)
+    as_tree([branch(range(16384))]).attention(*tensors, rules)
+    needed = np.arange(1, 513) * sdpa.MIN_QUERIES
+    assert len(set(keys)) < 64 and (needed <= keys).all() and (keys <= 1.125 * needed).all()
+
+
 @pytest.mark.parametrize(("width", "value_width", "key_heads"), [(128, 128, 2), (512, 512, 4), (192, 128, 4)])
 def test_a_gpu_is_asked_to_share_key_heads_only_where_flash_attention_can(width, value_width, key_heads, monkeypatch):
     asked = []
