@@ -94,6 +94,8 @@ class Engine:
             from onepan.model.compiling import compile_blocks
 
             compile_blocks(model)
+            if self.inner and not torch._dynamo.config.disable:
+                self.inner.compiles_whole = self.world.device.type == "cpu"  # a GPU replays a CUDA graph instead
         patches.without_input_casts(model)
         self.backend = self._start_backend(make_optimizer)
         self.parameters = self._parameters()

@@ -1,7 +1,7 @@
 """Compiling a model: one compiled layer serves all layers of its kind, and all shapes of tree.
 
 Attention stays outside the compiler, since its calls follow the tree. In training it therefore cuts a layer's graph.
-Without gradients it is an opaque operator, so a layer is one graph. That is what a decoding step gains from.
+Without gradients it is an opaque operator, so a layer is one graph, and a sampler's pass can be one too.
 """
 
 from functools import partial
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
 from onepan import parts
 from onepan.model import patches, running
@@ -17,6 +18,7 @@ from onepan.tree.sdpa import Rules
 # Training, checkpointing, evaluation, prefill and decoding each need graphs, and a first layer its own. At torch's
 # limit of 8, later ones would run uncompiled.
 MOST_GRAPHS = 64
+NO_GRAPH = TorchDynamoException, FailOnRecompileLimitHit
 
 
 def _attention(
@@ -57,6 +59,12 @@ def _is_plain(module: Any) -> bool:
     return has_layer and not patches.is_tuned_by_position(module)
 
 
+@torch.compile(dynamic=True, fullgraph=True)
+def forward_whole(body: nn.Module, **inputs: Any) -> Any:
+    """Run all layers as one graph. If that cannot be done, raise one of NO_GRAPH before any layer runs."""
+    return body.forward(**inputs)
+
+
 def compile_blocks(model: nn.Module) -> None:
     torch._dynamo.config.recompile_limit = max(MOST_GRAPHS, torch._dynamo.config.recompile_limit)
     torch._dynamo.config.skip_nnmodule_hook_guards = False  # or a layer with a hook could get another's graph
@@ -65,5 +73,4 @@ def compile_blocks(model: nn.Module) -> None:
         for layer in layers:
             sizes = (size_of(layer.config, layer.layer_idx) for size_of in (patches.window_of, patches.chunk_of))
             layer.attend_in_graph = partial(_attend_in_graph, torch.tensor([size or 0 for size in sizes]))
-        running.follow(block)
         block.compile(dynamic=True)

@@ -70,6 +70,7 @@ class Model(nn.Module):
         self.balance_coef = 0.0  # the weight of `router_loss`
         self.is_quantized = False
         self.may_replay = True  # whether a decoding step may run as a CUDA graph
+        self.compiles_whole = False  # whether a sampler's pass may be compiled as one graph
         self.sees_padding = False  # whether an edit lets a token see those after it
         self.edits: list[tuple[str, str]] = []  # the recipe's changes to the model
         self.tokenwise_edits = False  # the recipe's promise that its hooks and patches treat each token alone
@@ -263,7 +264,19 @@ class Model(nn.Module):
         logits = logits if scale == 1 else logits * scale
         return torch.tanh(logits / cap) * cap if cap else logits
 
-    def _run(self, layout: Layout, device: torch.device, **options: object) -> ModelOutput:
+    def _run_whole(self, **inputs: Any) -> ModelOutput:
+        """Run the body as one compiled graph. If the model has none, go on layer by layer."""
+        from onepan.model.compiling import NO_GRAPH, forward_whole
+
+        try:
+            with self._attention.using(inputs["onepan"]):
+                return forward_whole(parts.body(self.base), **inputs)
+        except NO_GRAPH:
+            log.info(f"{self.name} does not compile as one graph, so sampling runs its compiled layers")
+            self.compiles_whole = False
+            return parts.body(self.base)(**inputs)
+
+    def _run(self, layout: Layout, device: torch.device, whole: bool = False, **options: object) -> ModelOutput:
         """Run the model's body if the chunked head is on, or else the whole model, and return Hugging Face's output."""
         if isinstance(layout.ids, np.ndarray):  # a CUDA graph's ids are on the device, and the model has drawn them
             rows, last = self.config.vocab_size, layout.ids.max()
@@ -271,9 +284,13 @@ class Model(nn.Module):
         inputs = {"input_ids": to_device(layout.ids, device), "use_cache": False, **options}
         if layout.positions is not None:
             inputs |= {"position_ids": to_device(layout.positions, device), "onepan": layout.attention}
-        return parts.body(self.base)(**inputs) if self.features.head else self.lm(**inputs)
+        if not self.features.head:
+            return self.lm(**inputs)
+        if whole and self.compiles_whole and layout.ids.size > 1:  # a single token would need a graph of its own
+            return self._run_whole(**inputs)
+        return parts.body(self.base)(**inputs)
 
-    def _run_batch(self, layout: Layout, device: torch.device, **options: object) -> ModelOutput:
+    def _run_batch(self, layout: Layout, device: torch.device, **options: Any) -> ModelOutput:
         """Call `_run`, together with the other ranks of any context-parallel group."""
         if not self.context_group:
             return self._run(layout, device, **options)
@@ -406,7 +423,7 @@ class Model(nn.Module):
         weight, bias = self.base.get_output_embeddings()(states, lambda _, weight, bias: (weight, bias))
         return lambda at: self.finish_logits(F.linear(states[at].to(weight.dtype), weight, bias).float())
 
-    def next_logits(self, layout: Layout, device: torch.device, **options: object) -> tuple[Tensor, ModelOutput]:
+    def next_logits(self, layout: Layout, device: torch.device, **options: Any) -> tuple[Tensor, ModelOutput]:
         """Return a sampler's logits at the layout's sources, and Hugging Face's output, which may hold a cache."""
         output = self._run(layout, device, **options)
         states = self._at_sources(output, layout)

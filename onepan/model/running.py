@@ -1,7 +1,7 @@
 """Following a call's `onepan=` argument through a model. A call without one gets the plain Hugging Face model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,7 @@ from onepan.parts import blocks
 
 @dataclass
 class LayerCall:
-    """One call of a layer, for the kernels and operators inside it, to which the model hands no argument down."""
+    """One call of a model or a recurrent layer, for the kernels inside it, to which it hands no argument down."""
 
     onepan: Any
     has_convolved: bool = False  # for mixers.py
@@ -31,25 +31,22 @@ def _enter(block: nn.Module, args: object, given: dict[str, Any]) -> None:
     current.set(None if given.get("onepan") is None else LayerCall(given["onepan"]))
 
 
-@torch.compiler.disable
-def _leave(*hook_arguments: object) -> None:
-    current.set(None)  # it may hold a sampler's cache
-
-
 def follow(block: nn.Module) -> None:
+    """Give each call of the block a `LayerCall` of its own."""
     if _enter not in block._forward_pre_hooks.values():
         block.register_forward_pre_hook(_enter, with_kwargs=True)
-        block.register_forward_hook(_leave, always_call=True)
 
 
 @contextmanager
-def _attending_with(configs: Sequence[PreTrainedConfig], names: Sequence[str]) -> Iterator[None]:
-    before = [internals.attention_of(config) for config in configs]
+def _within(call: LayerCall | None, configs: Sequence[PreTrainedConfig], names: Sequence[str]) -> Iterator[None]:
+    """Make the call the current one, and give each config the attention of that name."""
+    before, outer_call = [internals.attention_of(config) for config in configs], current.set(call)
     try:
         for config, name in zip(configs, names):
             internals.set_attention(config, name)
         yield
     finally:
+        current.reset(outer_call)
         for config, name in zip(configs, before):
             internals.set_attention(config, name)
 
@@ -74,11 +71,16 @@ class AttentionSwitch:
         switch.name = name
         return switch
 
+    def using(self, onepan: Any) -> AbstractContextManager[None]:
+        """Attend through this object until the block ends."""
+        return _within(LayerCall(onepan), self._configs, [self.name] * len(self._configs))
+
     def _enter(self, model: nn.Module, args: object, given: dict[str, Any]) -> None:
         self._calls.append(ExitStack())
         if given.get("onepan") is None:
+            self._calls[-1].enter_context(_within(None, [], []))
             return
-        self._calls[-1].enter_context(_attending_with(self._configs, [self.name] * len(self._configs)))
+        self._calls[-1].enter_context(self.using(given["onepan"]))
         for module in [model, *blocks(model)] if torch.is_grad_enabled() else ():
             checkpoint = internals.checkpoint_function(module)
             if checkpoint and getattr(checkpoint, "func", None) != self._checkpoint:
@@ -93,11 +95,7 @@ class AttentionSwitch:
         call, names = current.get(), [internals.attention_of(config) for config in self._configs]
 
         def as_in_this_call(*args: Any) -> Any:
-            before = current.set(call)
-            try:
-                with _attending_with(self._configs, names):
-                    return forward(*args)
-            finally:
-                current.reset(before)
+            with _within(call, self._configs, names):
+                return forward(*args)
 
         return checkpoint(as_in_this_call, *args, **given)

@@ -56,7 +56,8 @@ class Scheduler:
         if model.features.decoder:
             budget = options.cache_gib * 2**30 if options.cache_gib else CACHE_SHARE * free_bytes(device)
             is_replayable = forward is model and not model.edits and model.may_replay
-            self.cache = PagedCache(lambda layout: run(layout)[0], device, budget, is_replayable and has_graphs(device))
+            use_graphs = is_replayable and has_graphs(device)
+            self.cache = PagedCache(lambda layout: run(layout, whole=is_replayable)[0], device, budget, use_graphs)
             self.cache.measure()
         self.waiting: deque[Draw] = deque()
         self.running: list[Draw] = []

@@ -125,11 +125,39 @@ def test_compiled_layers_give_the_hf_result_without_gradients(saved, family, mon
     torch.testing.assert_close(found, hf_logp(hf, batch.branches), rtol=1e-4, atol=1e-4)
 
 
-def test_a_compiled_decoding_step_is_one_graph_for_all_layers(saved, monkeypatch):
-    monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(torch.nn.Module.compile, backend="eager"))
+@pytest.mark.parametrize(
+    ("family", "flags", "is_whole"),
+    [("qwen2", {}, True), ("gemma2", {}, True), ("llama", dict(lora_r=4), True), ("qwen3_5_text", {}, False)],
+)
+def test_a_compiled_decoding_step_is_one_graph_that_follows_the_weights(saved, family, flags, is_whole, monkeypatch):
+    attentions = []  # in each graph
+
+    def backend(_, graph, inputs, **options):
+        attentions.append(sum(node.target is torch.ops.onepan.attention for node in graph.graph.nodes))
+        return graph
+
+    def sample(engine, prompts):
+        torch.manual_seed(len(prompts))
+        for parameter in engine.parameters.values():
+            parameter.data += 0.05 * torch.randn_like(parameter)
+        return Sampler(engine, max_new_tokens=9, temperature=1.0).sample(prompts)
+
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", backend)
     torch._dynamo.reset()
-    torch._dynamo.utils.counters.clear()
-    plain, compiled = (start(saved("qwen2"), compile=on) for on in (False, True))
-    samples = [Sampler(e, max_new_tokens=9, temperature=1.0).sample([[1, 2, 3]] * 2) for e in (plain, compiled)]
+    plain, compiled = (start(saved(family), compile=on, **flags) for on in (False, True))
+    for prompts in ([[1, 2, 3]] * 2, [[4, 5], [6, 7, 8, 9], [1]]):
+        for ours, expected in zip(sample(compiled, prompts), sample(plain, prompts)):
+            assert ours.ids == expected.ids
+            assert ours.logp == pytest.approx(expected.logp, abs=1e-4)
+    assert compiled.inner.compiles_whole == is_whole
+    assert attentions.count(compiled.inner.config.num_hidden_layers) == is_whole
+
+
+@pytest.mark.parametrize(("stance", "disable"), [("force_eager", False), ("default", True)])
+def test_sampling_works_where_the_compiler_is_switched_off(saved, stance, disable, monkeypatch):
+    monkeypatch.setattr(torch._dynamo.config, "disable", disable)
+    torch._dynamo.reset()
+    engines = [start(saved(), compile=on) for on in (False, True)]
+    with torch.compiler.set_stance(stance):
+        samples = [Sampler(engine, max_new_tokens=9, temperature=1.0).sample([[1, 2, 3]] * 2) for engine in engines]
     assert [one.ids for one in samples[0]] == [one.ids for one in samples[1]]
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # of one token, and of several
