@@ -154,10 +154,9 @@ def test_a_compiled_decoding_step_is_one_graph_that_follows_the_weights(saved, f
 
 
 @pytest.mark.parametrize(("stance", "disable"), [("force_eager", False), ("default", True)])
-def test_sampling_works_where_the_compiler_is_switched_off(saved, stance, disable, monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "disable", disable)
+def test_sampling_works_where_the_compiler_is_switched_off(saved, stance, disable):
     torch._dynamo.reset()
-    engines = [start(saved(), compile=on) for on in (False, True)]
-    with torch.compiler.set_stance(stance):
+    with torch._dynamo.config.patch(disable=disable), torch.compiler.set_stance(stance):
+        engines = [start(saved(), compile=on) for on in (False, True)]
         samples = [Sampler(engine, max_new_tokens=9, temperature=1.0).sample([[1, 2, 3]] * 2) for engine in engines]
     assert [one.ids for one in samples[0]] == [one.ids for one in samples[1]]
