@@ -165,7 +165,7 @@ class ModelFlags(Bounded):
     """Precision of the arithmetic; auto is fp32 on CPU and bf16 on GPU. Master weights are always fp32."""
     gradient_checkpointing: bool = flag(False, may_change=True)
     disable: list[Literal["tree", "head", "fused", "decoder", "varlen", "graphs"]] = flag([], may_change=True)
-    """Do without the prefix tree, chunked head, fused layers, fast decoder, varlen flash attention or CUDA graphs."""
+    """Do without the prefix tree, chunked head, fused layers, fast decoder, varlen attention or decoding graphs."""
     lora_r: int = flag(0, at_least=0)
     """LoRA rank; 0 trains all weights."""
     lora_alpha: float | None = flag(None, at_least=0)

@@ -69,7 +69,7 @@ class Model(nn.Module):
         self.context_group: Group | None = None  # the ranks that run each micro-batch together
         self.balance_coef = 0.0  # the weight of `router_loss`
         self.is_quantized = False
-        self.may_replay = True  # whether a decoding step may run as a CUDA graph
+        self.may_replay = True  # whether a decoding step may run as one graph: CUDA's, or a compiled one
         self.compiles_whole = False  # whether a sampler's pass may be compiled as one graph
         self.sees_padding = False  # whether an edit lets a token see those after it
         self.edits: list[tuple[str, str]] = []  # the recipe's changes to the model
