@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -110,6 +111,16 @@ def submit(folder, *words, seconds_left=300, **commands):
     return subprocess.Popen(["bash", ROOT / "launch" / "slurm.sbatch", *words], cwd=folder, env=env, **PIPED)
 
 
+def cancel(job):
+    """Send SIGTERM as scancel does: to every process of the job but the shells that stand in for srun."""
+    children = psutil.Process(job.pid).children(recursive=True)
+    job.terminate()
+    for process in children:
+        with suppress(psutil.NoSuchProcess):  # it has ended since it was listed
+            if process.name().startswith(("python", "pt_")):
+                process.terminate()
+
+
 def test_two_nodes_under_slurm_save_quietly_and_requeue_unless_cancelled(flags_of, tmp_path):
     flags, out = flags_of("cpt_packed", engine="fsdp", max_steps=60, save_steps=0), tmp_path / "my run"
     job = submit(tmp_path, RECIPE, *words(**flags, out=out))
@@ -121,10 +132,7 @@ def test_two_nodes_under_slurm_save_quietly_and_requeue_unless_cancelled(flags_o
 
     step, job = log(out)[-1]["step"], submit(tmp_path, RECIPE, *words(**flags, out=out))
     wait_for_step(job, out, step + 1)
-    job.terminate()  # scancel signals all but the shells that stand in for srun
-    for process in psutil.Process(job.pid).children(recursive=True):
-        if process.name().startswith(("python", "pt_")):
-            process.terminate()
+    cancel(job)
     printed = job.communicate(timeout=120)[0]
     assert job.returncode == 143 and "stopped by a signal and saved" in printed and "Traceback" not in printed
 

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
@@ -278,7 +279,9 @@ def test_a_killed_writer_leaves_no_entry_and_no_worker(flags):
     first.join()
     assert not entries()
     assert load(flags | CACHED, slowly) == hf(flags)  # the workers have let go of the lock
-    assert all(not child.is_running() or child.status() == psutil.STATUS_ZOMBIE for child in children)
+    for child in children:
+        with suppress(psutil.NoSuchProcess):  # it has ended, and been reaped
+            assert child.status() == psutil.STATUS_ZOMBIE
 
 
 def test_a_batch_of_long_rows_is_small(tmp_path, monkeypatch):
