@@ -1,6 +1,7 @@
 """A case's work, and its sides: a process for each setting of onepan or TRL, which runs one update at a time."""
 
 import contextlib
+import copy
 import importlib
 import math
 import statistics
@@ -34,6 +35,9 @@ class RaceFlags(Bounded):
     """Of these, each runs whose file is given."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     teacher: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    vision_model: str = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    max_image_size: int = 512
+    """For the cases with pictures. SmolVLM makes one tile of 512, five of 1024, and by default 13 of 2048."""
     dtype: Literal["fp32", "bf16"] = "bf16"
     """Of both sides. A processor without bf16 instructions needs fp32."""
     scale: int = flag(1, at_least=1)
@@ -55,12 +59,14 @@ class Race:
         case, data = self.case, getattr(cfg, self.case.data)
         with quietly():
             model = shapes.saved_qwen3_5(cfg.model, folder / "model") if case.hybrid else cfg.model
+            model = cfg.vision_model if case.pictures else model
             self.words = workloads.flags_of(case, data, model, cfg.teacher, case.batch * cfg.scale, folder)
             self.words += ["--dtype", cfg.dtype, "--max-steps", str(1 + updates)]
+            self.words += ["--max-image-size", str(cfg.max_image_size)] * case.pictures
             if self.dtype != torch.float32:  # TRL's rounding hides small updates, so the sides' weights would part
                 self.words += ["--lr", "1e-9"]
             self.flags = cli.parse(importlib.import_module(f"recipes.{case.recipe}").Config, self.words)
-            self.updates = workloads.updates_of(case, self.flags)
+            self.updates = workloads.updates_of(case, copy.copy(self.flags))  # TRL's process needs no processor
         student, teacher = (Source(name).config for name in (model, cfg.teacher))
         self.flops = [workloads.needed_flops(case, update, student, teacher) for update in self.updates]
 

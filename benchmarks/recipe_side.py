@@ -42,6 +42,8 @@ def in_turns(recipe: Any, turns: Turns, more_metrics: Callable[[Engine], Record]
     def ready(run: Run, engine: Engine) -> bool:
         started.append((run, engine))
         resume(run, engine)
+        if tower := getattr(engine.inner, "tower", None):  # a real dataset outgrows what DPO's reference pass has left
+            tower.kept.clear()
         turns.save = partial(run.export, engine)
         more_metrics(engine)  # which drops what they have counted so far
         turns.end(reference=reference.pop())

@@ -79,7 +79,7 @@ def search_trl(race: Race, cfg: Config) -> Trials:
         settings += [setting | {"padding_free": True} for setting in settings[1:]]
     for setting in settings:
         trials.run(setting)
-    for switch in ["precompute_ref_log_probs"] * (recipe == "dpo") + ["torch_compile"]:
+    for switch in ["precompute_ref_log_probs"] * (recipe == "dpo" and not race.case.pictures) + ["torch_compile"]:
         trials.run(trials.best["setting"] | {switch: True})
     return trials
 

@@ -1,8 +1,10 @@
 """TRL's side of a comparison: its own trainers, on a recipe's token ids in the same order, one update a turn."""
 
+import json
 import os
 import warnings
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,8 @@ import torch
 from benchmarks.harness import Record, Stopwatch, Turns, set_up_process
 from benchmarks.hf_side import Load, prompt_of, with_lora
 from benchmarks.reward import reward
-from common import Example, Source
+from common import Example, Plan, Source
+from onepan import parts
 
 
 def _from_files(name: str, frozen: bool, half: bool) -> Any:
@@ -33,6 +36,40 @@ def _classifier(cfg: Any) -> Any:
     return classifier
 
 
+def _seeing(name: str, dtype: torch.dtype) -> Any:
+    """Load a vision-language model with its tower frozen, as in the recipes."""
+    from transformers import AutoModelForImageTextToText
+
+    lm = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype)
+    for tower in parts.towers(lm):
+        lm.get_submodule(tower).requires_grad_(False)
+    return lm
+
+
+def _trainer_with_pictures(recipe: str, cfg: Any, shared: Record) -> Any:
+    """Make a trainer on the recipe's rows in the recipe's order. TRL takes no token ids with pictures."""
+    import datasets
+    import trl
+    from transformers import AutoProcessor
+
+    rows = [json.loads(line) for line in Path(cfg.data[0]).read_text().splitlines()]
+    plan = Plan(cfg, 1, [len(rows)])
+    data = datasets.Dataset.from_list([rows[n] for step in range(cfg.max_steps) for n in plan.rows(step + 1)])
+    data = data.cast_column("image", datasets.Image())
+    lm = _seeing(cfg.model, torch.float32)
+    processor = AutoProcessor.from_pretrained(cfg.model, size={"longest_edge": cfg.max_image_size})
+    if recipe == "grpo":
+        return trl.GRPOTrainer(lm, reward, trl.GRPOConfig(**shared, **_sampling(cfg)), data, processing_class=processor)
+    arguments = trl.DPOConfig(**shared, train_sampling_strategy="sequential", max_length=None)
+    reference = _seeing(cfg.model, torch.bfloat16 if arguments.bf16 else torch.float32)
+    return trl.DPOTrainer(lm, reference, arguments, train_dataset=data, processing_class=processor)
+
+
+def _sampling(cfg: Any) -> Record:
+    options = {"num_generations": cfg.group_size, "max_completion_length": cfg.max_new_tokens}
+    return options | {"generation_kwargs": {"suppress_tokens": cfg.suppress_tokens}, "shuffle_dataset": False}
+
+
 def _trainer(recipe: str, cfg: Any, examples: list[Example], shared: Record, load: Load) -> Any:
     import trl
     from datasets import Dataset
@@ -46,9 +83,7 @@ def _trainer(recipe: str, cfg: Any, examples: list[Example], shared: Record, loa
     prompts = [prompt_of(example) for example in examples]
     if recipe == "grpo":
         data = Dataset.from_dict({"prompt": tokenizer.batch_decode(prompts[:: cfg.group_size])})
-        shared |= {"num_generations": cfg.group_size, "max_completion_length": cfg.max_new_tokens}
-        shared |= {"generation_kwargs": {"suppress_tokens": cfg.suppress_tokens}, "shuffle_dataset": False}
-        return trl.GRPOTrainer(lm, reward, trl.GRPOConfig(**shared), data, processing_class=tokenizer)
+        return trl.GRPOTrainer(lm, reward, trl.GRPOConfig(**shared, **_sampling(cfg)), data, processing_class=tokenizer)
     shared |= {"train_sampling_strategy": "sequential", "max_length": None}
     if recipe == "reward_model":
         pairs = [{"chosen_ids": e.branches[0].ids, "rejected_ids": e.branches[1].ids} for e in examples]
@@ -94,7 +129,10 @@ def train(
     shared |= {"report_to": [], "disable_tqdm": True, **options}
     shared |= {"per_device_train_batch_size": micro, "gradient_accumulation_steps": size // micro}
     load = load or partial(_from_files, half=options.get("bf16", False))  # a frozen model is held as onepan holds it
-    trainer = _trainer(recipe, cfg, [example for update in updates for example in update], shared, load)
+    if vars(cfg).get("max_image_size"):
+        trainer = _trainer_with_pictures(recipe, cfg, shared)
+    else:
+        trainer = _trainer(recipe, cfg, [example for update in updates for example in update], shared, load)
     turns.save, seen = trainer.save_model, [0.0]
 
     class InTurns(TrainerCallback):

@@ -9,14 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from benchmarks.recipe_flags import GROUP, LORA_R, grpo_flags, training_flags
 from common import Example, Plan, Source, cli
 from data_tools import ChatData, Encoder, PackedData, PromptData, pack
+from data_tools.chat import pairs, shapes
 from data_tools.puzzles import puzzle_files
+from data_tools.rows.rows import read
+from onepan.tree.example import FIRST_PICTURE
 from onepan.tree.layout import as_tree
 
-NEW_TOKENS, SHOTS = 64, 4
+NEW_TOKENS, SHOTS, PICTURES = 64, 4, 100
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Case:
     lora: bool = False
     hybrid: bool = False  # whether its model has random weights in Qwen3.5's shape
     system: bool = False  # whether every row gets one long system prompt
+    pictures: bool = False  # whether every row gets a picture of its own, and the model is one that sees
 
 
 CORE = {  # those of the geometric mean
@@ -44,6 +49,8 @@ CASES = CORE | {
     "grpo-qwen3.5": Case("grpo", "gsm8k", 1, (2, 4, 8), hybrid=True),
     "reward-model": Case("reward_model", "llmbar", 4, (1, 2, 4)),
     "sft-system": Case("sft", "gsm8k", 4, (1, 2, 4), system=True),
+    "dpo-pictures": Case("dpo", "llmbar", 4, (1, 2, 4), pictures=True),
+    "grpo-pictures": Case("grpo", "gsm8k", 1, (2, 4, 8), pictures=True),
 }
 
 
@@ -54,6 +61,20 @@ def _with_system_prompt(data: str, folder: Path) -> str:
     path = folder / "with_system.jsonl"
     path.write_text("\n".join(json.dumps({"system": system, **row}) for row in rows[SHOTS:]))
     return str(path)
+
+
+def _with_pictures(data: str, folder: Path) -> str:
+    """Write the first rows as TRL's messages, each with a photo's size of noise as its picture."""
+    written = []
+    for number, row in zip(range(PICTURES), read([data])):
+        blocks = np.random.RandomState(number).randint(0, 256, (12, 16, 3), np.uint8)
+        Image.fromarray(blocks).resize((640, 480)).save(folder / f"{number}.jpg")
+        sides = pairs.sides_of(row) if "label" in row.value else ()
+        prompt = sides[0].messages[:-1] if sides else shapes.prompt(row).messages
+        answers = {name: side.messages[-1:] for name, side in zip(("chosen", "rejected"), sides)}
+        written.append(json.dumps({"image": str(folder / f"{number}.jpg"), "prompt": prompt, **answers}))
+    (folder / "with_pictures.jsonl").write_text("\n".join(written))
+    return str(folder / "with_pictures.jsonl")
 
 
 def flags_of(case: Case, data: str, model: str, teacher: str, batch: int, folder: Path) -> list[str]:
@@ -69,11 +90,13 @@ def flags_of(case: Case, data: str, model: str, teacher: str, batch: int, folder
         data = str(folder / "puzzles.txt")
         Path(data).write_text("\n".join("".join(map(str, grid)) for grid in grids if grid.count(0) == empties))
     elif case.recipe == "grpo":
-        words += grpo_flags(Encoder(Source(model).tokenizer).stop_ids(), NEW_TOKENS)
+        picture_token = [Source(model).config.image_token_id] if case.pictures else []  # TRL fails if it is sampled
+        words += grpo_flags(Encoder(Source(model).tokenizer).stop_ids() + picture_token, NEW_TOKENS)
     elif case.recipe == "distill":  # TRL has no cross-entropy term
         words += ["--teacher", teacher, "--kd-coef", "1"]
     elif case.system:
         data = _with_system_prompt(data, folder)
+    data = _with_pictures(data, folder) if case.pictures else data
     return [*words, *training_flags(model, batch, case.lora, folder), "--data", str(Path(data).absolute())]
 
 
@@ -125,9 +148,19 @@ def forward_flops(config: Any, branches: list[Any], lora: bool = False) -> tuple
     return 2.0 * weights, 4.0 * layers * q * float((layout.positions + 1).sum()), 2.0 * adapter
 
 
+def tower_flops(config: Any, branches: list[Any]) -> float:
+    """Count a forward pass of SmolVLM's tower, once for each picture."""
+    tower, patches = config.vision_config, (as_tree(branches).ids >= FIRST_PICTURE).sum() * config.scale_factor**2
+    in_tile = (tower.image_size // tower.patch_size) ** 2
+    per_layer = tower.hidden_size * (8 * tower.hidden_size + 4 * tower.intermediate_size + 4 * in_tile)
+    return float(patches * tower.num_hidden_layers * per_layer)
+
+
 def needed_flops(case: Case, examples: list[Example], student: Any, teacher: Any) -> float:
     """Count an update's arithmetic. The backward pass is twice the forward, or once through a frozen weight."""
     branches = [b for example in examples for b in example.branches]
+    tower, student = tower_flops(student, branches) if case.pictures else 0, student.get_text_config()
     weights, attention, adapter = forward_flops(student, branches, case.lora)
     other = {"dpo": student, "grpo": student, "distill": teacher}.get(case.recipe)  # reference, sampler or teacher
-    return (3 - case.lora) * weights + 3 * (attention + adapter) + (sum(forward_flops(other, branches)) if other else 0)
+    forward_only = tower + (sum(forward_flops(other, branches)) if other else 0)
+    return (3 - case.lora) * weights + 3 * (attention + adapter) + forward_only

@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 _LIBRARY_ARGUMENT = re.compile(
     r"`((?:lora|sampler?|top)_\w+|trust_remote_code|gradient_checkpointing|quantize|context_parallel|yarn_factor"
+    r"|train_tower|max_image_size"
     r"|lr|max_new_tokens|temperature|repetition_penalty|stop_strings|cache_gib)`"
 )
 
@@ -102,6 +103,7 @@ class Bounded:
     """Flags that check their bounds. A field that a subclass only gives another default keeps its rule."""
 
     command_line: Suppress[CommandLine] = field(default=CommandLine(), repr=False, compare=False)
+    processor = cast(Any, None)  # no flag: reading the data's first picture sets it, for the models that load later
 
     def shards_weights(self) -> bool:
         """Say whether a rank holds only part of a model's weights."""
@@ -183,6 +185,8 @@ class ModelFlags(Bounded):
     """Scale the adapter by alpha / sqrt(rank), not alpha / rank (rsLoRA)."""
     quantize: Literal["nf4"] | None = None
     """Hold frozen linear layers in 4 bits: the base under LoRA, a teacher or a reference. Needs bitsandbytes."""
+    train_tower: bool = False
+    """With pictures, train the vision tower and its projection too. Under LoRA they are adapted."""
     seed: int = 0
 
     def has_frozen_model(self) -> bool:

@@ -90,6 +90,8 @@ def main(cfg: Config) -> None:
         has_template = bool(responder.tokenizer.chat_template)
         require(has_template or cfg.template != "chat", f"{name} has no chat template")
         for template in ["chat"] * (has_template and cfg.template != "none") + ["none"] * (cfg.template != "chat"):
+            if template == "none" and cfg.template == "both" and responder.source.processor:  # pictures need it
+                continue
             problems = responder.read(for_evaluation(cfg.data), template == "chat")
             if Rewards.need_answers(cfg.reward) or not responder.has_rewards:
                 problems = prompts.with_answers(problems)

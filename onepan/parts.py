@@ -72,6 +72,15 @@ def towers(lm: PreTrainedModel) -> list[str]:
     return names
 
 
+def image_towers(lm: PreTrainedModel) -> list[str]:
+    """List the names of the vision tower and of what joins it to the language model."""
+    return [name for name in towers(lm) if "audio" not in name]
+
+
+def frozen_towers(lm: PreTrainedModel, train_tower: bool) -> list[str]:
+    return [name for name in towers(lm) if not (train_tower and name in image_towers(lm))]
+
+
 def in_text_class(name: str) -> str:
     """Convert a tensor's name in a model with a tower to its name in the text-only class."""
     return name.replace("language_model.", "")
@@ -163,6 +172,7 @@ def around_body(lm: PreTrainedModel, config: PreTrainedConfig, head: Mapping[str
     other = empty_model(config)
     other.load_state_dict(head, strict=False, assign=True)
     setattr(other, other.base_model_prefix, lm.base_model)
+    other.processor_files = getattr(lm, "processor_files", {})
     return other
 
 

@@ -293,6 +293,7 @@ def print_answers(cfg: Config) -> None:
     with redirect_stdout(sys.stderr):  # so that the answers can be piped
         engine, drafter, encoder, options = load_run(cfg)
         problems = PromptData.read(cfg.data, encoder, encoder.max_length - 1, cfg.prompt_column)
+    require(not encoder.source.processor, "the drafter takes no pictures")
     with engine.gathered() as model, model.prepared():
         writer = Writer(model, drafter, options, cfg)
         for n, problem in enumerate(problems):
@@ -381,6 +382,7 @@ def main(cfg: Config) -> None:
     source = encoder.source
     require(not source.new_tokens, f"{source.name} has not learned the tokens of --chat-template; run sft.py first")
     data = ChatData(cfg, encoder, partial(prompt_of, encoder=encoder))
+    require(not source.processor, "the drafter takes no pictures")
     run = Run.open("drafter", cfg, source, data, samples=1)
     model = frozen_model(source, cfg)
     torch.manual_seed(cfg.seed)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from common import process
-from helpers import cases, episodes, runs, tiny
+from helpers import cases, episodes, pictures, runs, tiny
 from helpers.ranks import Ranks
 
 
@@ -85,3 +85,15 @@ def alone(flags_of, tmp_path_factory):
 def evaluates_training_rows(monkeypatch):
     """For tests of what a model has memorised: the rows of --eval-data are trained on too, in this process."""
     monkeypatch.setattr("data_tools.sets.held_out._unseen", lambda prompts, keys, count: np.arange(count))
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """The folder of a tiny vision-language model of a family, with its processor."""
+    return cache(lambda family, seed=0: pictures.save(tmp_path_factory.mktemp(family), family, seed))
+
+
+@pytest.fixture(scope="session")
+def album(tmp_path_factory):
+    """A JSONL file of rows with pictures, which lie beside it."""
+    return pictures.data(tmp_path_factory.mktemp("album"))

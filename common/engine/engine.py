@@ -99,6 +99,8 @@ class Engine:
         patches.without_input_casts(model)
         self.backend = self._start_backend(make_optimizer)
         self.parameters = self._parameters()
+        if self.inner and self.inner.tower:
+            self.inner.tower.is_sharded = self.sharded
 
     def _name_tensors(self) -> None:
         """Name the tensors: the Hugging Face model's keep their own names, and the recipe's get their module paths."""
@@ -330,6 +332,8 @@ class Engine:
         self.backend.write(tensor, value)
         self.backend.masters_changed()
         self.writes += 1
+        if self.inner and self.inner.tower:
+            self.inner.tower.kept.clear()
         if name in self.parameters and not self.parameters[name].requires_grad:
             self.written.add(name)
 

@@ -31,6 +31,7 @@ def lora_of(cfg: ModelFlags, source: Source) -> Lora | None:
         tokens=cfg.lora_tokens,
         dora=cfg.dora,
         rslora=cfg.rslora,
+        tower=cfg.train_tower,
         seed=cfg.seed,
         strict=not source.resumes or source.resumes.get("lora_rules", 0) > 0,
     )
@@ -44,7 +45,8 @@ class Model(library.Model):
         """Load the model to train, with any LoRA. Without `head`, no logits are used, and the files may lack one."""
         source.require_language_model(head)
         dtype = loading.compute_dtype(cfg.dtype, join().device)
-        lm = loading.trainable(source, dtype, lora_of(cfg, source), head, cfg.gradient_checkpointing, join())
+        lora = lora_of(cfg, source)
+        lm = loading.trainable(source, dtype, lora, head, cfg.gradient_checkpointing, join(), cfg.train_tower)
         if not dropout:
             patches.without_dropout(lm)
         return cls._loaded(lm, source, cfg, dtype, quantize=bool(cfg.quantize) and parts.is_adapted(lm))
@@ -63,6 +65,8 @@ class Model(library.Model):
             from onepan.weights import nf4
 
             nf4.quantize(parts.base_of(lm), source, join().device)
+        if cfg.processor and not source.processor:
+            source.processor = cfg.processor.for_same_tokens(source)
         model = cls(lm, source, join())
         model.is_quantized = quantize
         model.check_later(dtype, cfg.disable)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,12 @@ from common.models.source import Source
 from common.run.flag_check import check_flags
 from common.schedule import Plan
 from common.world import join
-from onepan import parts
 from onepan.errors import require
 from onepan.model.memory import Setup, Sizes, need
 from onepan.weights.adapter_files import Lora
 from onepan.weights.adapters import add_lora, token_ids
 from onepan.weights.building import on_meta
-from onepan.weights.loading import towers_for
+from onepan.weights.loading import freeze_towers, towers_for
 
 USABLE = 0.8  # of a GPU's memory; the rest is for its context, NCCL's buffers and fragmentation
 GIB = 2**30
@@ -39,10 +39,9 @@ REMEDIES: list[dict[str, Any]] = [
 ]
 
 
-def _sizes(source: Source, lora: Lora | None, is_quantized: bool) -> Sizes:
+def _sizes(source: Source, lora: Lora | None, is_quantized: bool, train_tower: bool) -> Sizes:
     lm = on_meta(source, towers_for(source, lora))
-    for name in parts.towers(lm):
-        lm.get_submodule(name).requires_grad_(False)
+    freeze_towers(lm, source, train_tower)
     if source.is_adapter:
         from peft import PeftConfig, get_peft_model
 
@@ -51,8 +50,8 @@ def _sizes(source: Source, lora: Lora | None, is_quantized: bool) -> Sizes:
         config.trainable_token_indices, config.use_dora = None, False  # which are tiny, and need the weights' values
         lm = get_peft_model(lm, config, low_cpu_mem_usage=True).get_base_model()
     elif lora:
-        lm = add_lora(lm, replace(lora, dora=False)).get_base_model()
-    return Sizes.of(lm, is_quantized)
+        lm = add_lora(lm, replace(lora, dora=False, tower=train_tower)).get_base_model()
+    return Sizes.of(lm, is_quantized, source.processor)
 
 
 def _remedy(setup: Setup, fits: Callable[[Setup], bool], remedies: Sequence[dict[str, Any]]) -> str | None:
@@ -138,7 +137,8 @@ def preview(
     own = torch.cuda.get_device_properties(world.device).total_memory / GIB if world.device.type == "cuda" else 80
     size = cfg.gpu_memory or own
     is_trained = cfg.trains_model()
-    model = _sizes(source, lora, bool(cfg.quantize)) if is_trained else Sizes.of(on_meta(source).requires_grad_(False))
+    sizes_with = partial(_sizes, source, is_quantized=bool(cfg.quantize), train_tower=cfg.train_tower)
+    model = sizes_with(lora) if is_trained else Sizes.of(on_meta(source).requires_grad_(False))
     others = [Sizes.of(on_meta(other).requires_grad_(False), bool(cfg.quantize)) for other in frozen]
 
     def fits(sizes: Sizes) -> Callable[[Setup], bool]:
@@ -153,9 +153,9 @@ def preview(
         say(f"that fits in {verdict}")
     else:
         add_lora_flag = "" if lora or source.is_adapter or not is_trained else "--lora-r 16"
-        smaller = {add_lora_flag: fits(_sizes(source, Lora(16), bool(cfg.quantize)))} if add_lora_flag else {}
+        smaller = {add_lora_flag: fits(sizes_with(Lora(16)))} if add_lora_flag else {}
         if is_trained and not cfg.quantize and cfg.engine in ("ddp", "fsdp"):
-            smaller[f"{add_lora_flag} --quantize nf4"] = fits(_sizes(source, lora or Lora(16), True))
+            smaller[f"{add_lora_flag} --quantize nf4"] = fits(sizes_with(lora or Lora(16), is_quantized=True))
         ways = _advice(setup, fits(model), smaller)
         advice = "It would with one of these:" + "".join(f"\n  {way}" for way in ways)
         say(f"that does not fit in {verdict}. {advice if ways else 'Try shorter rows, or a smaller model.'}")

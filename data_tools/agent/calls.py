@@ -13,6 +13,7 @@ from data_tools.chat.messages import Message
 from data_tools.chat.shapes import Chat
 from onepan.errors import UserError, first_line, require
 from onepan.sampling.options import Sample
+from onepan.tree.example import without_pictures
 
 Call = tuple[str, dict[str, Any]]  # a tool's name, and its arguments
 
@@ -266,6 +267,6 @@ class Parser:
         try:
             if self._format:
                 return self._by_format(text, self._format)
-            return self._by_tokenizer(prompt, sample.ids, self._tools)
+            return self._by_tokenizer(without_pictures(prompt), sample.ids, self._tools)
         except _UNREADABLE as error:
             return Reply(self._message(text), [], f"the call cannot be read: {first_line(error)}")

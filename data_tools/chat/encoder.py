@@ -28,8 +28,9 @@ from data_tools.chat.tokenizing import Tokens, as_text
 from data_tools.rows.row import Row, key
 from onepan.errors import require
 from onepan.model.edits import is_users
-from onepan.tree.example import Branch, Example, branch
+from onepan.tree.example import FIRST_PICTURE, Branch, Example, branch
 from onepan.weights import vocab
+from onepan.weights.building import ships_with_tower
 
 _READERS = ("data_tools.rows.", "data_tools.chat.", "data_tools.sets.")
 
@@ -51,6 +52,7 @@ class Encoder:
         self.tokenizer, self.last_turn_only = tokenizer, last_turn_only
         self.max_length = max_length or 2**24
         self.notes: Counter[str] = Counter()
+        self._cfg: object = None
         self.renderer = Renderer(tokenizer)
         self._tokens = Tokens(tokenizer, self.renderer.template)
         self._leading = vocab.leading_ids(tokenizer)
@@ -78,15 +80,28 @@ class Encoder:
 
     def follow(self, cfg: object) -> None:
         """Take the template's options from the flags, and its date from the run."""
+        self._cfg = cfg
         if isinstance(cfg, TemplateFlags):
             self.renderer.options, self.special_tokens = options_of(cfg.chat_template_kwargs), cfg.special_tokens
         if isinstance(cfg, RunFlags):
             self.renderer.date = start_date(Path(cfg.out))
 
+    @property
+    def takes_pictures(self) -> bool:
+        return hasattr(self, "source") and isinstance(self._cfg, TemplateFlags) and ships_with_tower(self.source.config)
+
+    def pictures(self) -> Any:
+        """Return the reader of pictures. From the first call on, the model loads ready for them."""
+        from data_tools.chat.pictures import Pictures
+
+        self.renderer.pictures = self.renderer.pictures or Pictures(self.source, self._cfg)
+        return self.renderer.pictures
+
     def give_rows_to(self, used: Iterable[np.ndarray]) -> None:
         """Give the model embedding rows for tokens that only the tokenizer has, if the data uses any."""
         if hasattr(self, "source") and len(self.tokenizer) > self.source.vocab_size + len(self.source.new_tokens):
-            self.source.add_rows_for(max(self.source.stop_ids[0], max(int(ids.max()) for ids in used)))
+            highest = max(int(ids[ids < FIRST_PICTURE].max()) for ids in used)
+            self.source.add_rows_for(max(self.source.stop_ids[0], highest))
 
     @property
     def is_edited(self) -> bool:
@@ -101,7 +116,7 @@ class Encoder:
     def settings(self) -> dict[str, Any]:
         """Return everything that the ids depend on, apart from the row and the code."""
         derived = ("notes", "renderer", "source", "tokenizer", "end_of_turn", "_end_text", "_tokens", "last_prompt")
-        own = {name: value for name, value in vars(self).items() if name not in derived}
+        own = {name: value for name, value in vars(self).items() if name not in (*derived, "_cfg")}
         tokenizer = self.tokenizer
         date = self.renderer.date if "strftime_now" in str(tokenizer.chat_template) else None
         described = self._tokens.description(), tokenizer.chat_template, tokenizer.special_tokens_map
@@ -139,8 +154,15 @@ class Encoder:
 
     @contextmanager
     def _counting(self, chat: Chat) -> Iterator[Chat]:
-        """Set `last_prompt`, and count the notes about a recipe's own chat. A file's row collects its notes itself."""
-        self.last_prompt = " ".join(word for message in shapes.opening(chat) for word in message["content"].split())
+        """Attach the pictures, set `last_prompt`, and count the notes about a recipe's own chat, which has no row."""
+        if chat.pictures:
+            if not self.takes_pictures:
+                raise chat.row.error("has a picture, and the model has no vision tower")
+            chat = self.pictures().attached(chat)
+            if self._is_raw(chat) or not self.renderer.template:
+                raise chat.row.error("has a picture, which needs a user's message and the chat template")
+        words = (word for one in shapes.opening(chat) for word in [*one["content"].split(), *one.get("images", ())])
+        self.last_prompt = " ".join(map(str, words))
         if chat.row.notes is not None:
             yield chat
             return
@@ -231,6 +253,10 @@ class Encoder:
 
     # From text to ids.
 
+    def _ids(self, chat: Chat, text: str) -> list[int]:
+        ids = self._tokens.after("", text, self.max_length)
+        return self.pictures().marked(chat, ids).tolist() if chat.pictures else ids
+
     def _raw_prompt(self, text: str) -> list[int]:
         return self._with_bos(self._tokens.after("", text, self.max_length))
 
@@ -253,7 +279,9 @@ class Encoder:
 
     def prompt(self, chat: Chat, template: bool = True) -> list[int]:
         """Encode the prompt to sample from. The ids of a prompt that is longer than `max_length` may end early."""
-        is_raw = not template or not self.renderer.template or self._is_raw(chat)
+        if chat.pictures and not template:
+            raise chat.row.error("has a picture, which needs the chat template")
+        is_raw = not chat.pictures and (not template or not self.renderer.template or self._is_raw(chat))
         if self.tools:
             if is_raw:
                 raise chat.row.error(
@@ -266,17 +294,18 @@ class Encoder:
                 return self._raw_prompt("\n\n".join(message["content"] for message in chat.messages))
             text = self.renderer.prompt(chat, chat.messages)
             targets.check_prompt(chat, chat.messages, text, self.renderer)
-        return self._tokens.after("", text, self.max_length)
+        return self._ids(chat, text)
 
     def next_prompt(self, chat: Chat, so_far: list[int]) -> list[int]:
         """Encode a later turn's prompt. It starts with the ids `so_far`, unless the template rewrites their text."""
         with self._counting(chat) as chat:
             chat = self._escaped(replace(chat, tools=self.tools or chat.tools))
             text = self.renderer.prompt(chat, chat.messages)
-        said = self.tokenizer.decode(so_far, clean_up_tokenization_spaces=False)
+        tokens = self.pictures().unmarked(so_far) if chat.pictures else so_far
+        said = self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         if text.startswith(said):
             return so_far + self._tokens.after(said, text[len(said) :], self.max_length)
-        return self._tokens.after("", text, self.max_length)
+        return self._ids(chat, text)
 
     def whole(self, chat: Chat) -> list[int]:
         """Encode a finished chat without trailing padding: a Hugging Face classifier scores the last real token."""
@@ -294,7 +323,7 @@ class Encoder:
             text = self.renderer.text(chat, chat.messages, False)
             targets.check_prompt(chat, chat.messages, text, self.renderer)
             targets.check_reasoning(chat, self.renderer.split_reasoning(chat.messages[-1])[0], text)
-        return self._tokens.after("", text, self.max_length)
+        return self._ids(chat, text)
 
     def _branches(self, chat: Chat) -> list[Branch]:
         if chat.tokens:
@@ -308,7 +337,8 @@ class Encoder:
             return [self._raw(chat)]
         chat = self._switched(self._escaped(chat))
         targets = Targets(self.renderer, self._tokens, self._end_text, self.max_length)
-        return targets.branches(chat, answers[-1:] if self.last_turn_only else answers)
+        branches = targets.branches(chat, answers[-1:] if self.last_turn_only else answers)
+        return [b._replace(ids=self.pictures().marked(chat, b.ids)) for b in branches] if chat.pictures else branches
 
     def example(self, chat: Chat) -> Example | None:
         """Encode a chat as an example. Return None if the chat is dropped, and count the reason in `notes`."""
@@ -340,10 +370,10 @@ class Encoder:
 
     def show(self, example: Example, limit: int = 2000) -> str:
         """Decode the example, with its targets between double brackets."""
-        lines = []
+        lines, decode = [], self.renderer.pictures.shown if self.renderer.pictures else self.tokenizer.decode
         for ids, is_target in example.branches:
             edges = np.flatnonzero(np.diff(is_target)) + 1
-            texts = [self.tokenizer.decode(part.tolist()) for part in np.split(ids, edges)]
+            texts = [decode(part.tolist()) for part in np.split(ids, edges)]
             text = "".join(f"[[{text}]]" if n % 2 else text for n, text in enumerate(texts))
             lines.append(text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}")
         return "\n---\n".join(lines)

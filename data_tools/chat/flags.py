@@ -11,6 +11,8 @@ class TemplateFlags(Bounded):
     """A JSON object for the chat template, such as '{"enable_thinking": false}'. A row's own column overrides it."""
     special_tokens: bool = False
     """Read markers such as <|im_end|> in a message as those tokens, not as ordinary characters."""
+    max_image_size: int | None = flag(None, at_least=32)
+    """Scale a picture to at most this many pixels a side, or for Qwen to that area. By default the processor's own."""
 
 
 @dataclass(kw_only=True)

@@ -124,6 +124,8 @@ def message_of(value: Any, row: Row, tools: list[Any] | None = None) -> Message:
         found = f"the role {speaker!r}" if speaker != "none" else f"no role (keys: {', '.join(given)})"
         raise row.error(f"a message has {found}; expected system, user, assistant or tool")
     role = _ROLES[speaker]
+    if role != "user" and any(isinstance(p, dict) and p.get("type") == "image" for p in parts_of(given.get("content"))):
+        raise row.error(f"has a picture in the {role}'s message; only a user's can hold one")
     if role == "assistant":
         message = _answer(given, speaker, row, tools)
     else:

@@ -49,7 +49,8 @@ def _context(row: Row, prompt_column: str | None) -> Chat:
         for remark in inner.remarks():
             row.note(remark)
         outer = shapes.empty_chat(row)
-        return replace(context, tools=context.tools or outer.tools, options=outer.options | context.options)
+        tools, options = context.tools or outer.tools, outer.options | context.options
+        return replace(context, tools=tools, options=options, pictures=outer.pictures)
     chat = shapes.context_of(row, prompt_column)
     if chat is None:
         raise shapes.unknown(row, "a prompt beside chosen and rejected")

@@ -3,6 +3,8 @@
 import re
 from typing import Any, NamedTuple
 
+from onepan.tree.example import without_pictures
+
 
 class Channel(NamedTuple):
     opener: str
@@ -35,7 +37,7 @@ def unclosed(text: str) -> Channel | None:
 
 def opening(tokenizer: Any, prompt_ids: Any) -> str:
     """Return the reasoning marker that the prompt leaves open in the model's turn. It belongs to the answer."""
-    ids = list(map(int, prompt_ids))
+    ids = without_pictures(prompt_ids)
     text = tokenizer.decode(ids)
     for channel in _ALL:
         before, opener, reasoning = text.rpartition(channel.opener)

@@ -26,7 +26,7 @@ _PROBE = Chat([_QUESTION, _ANSWER])
 _CUT = "\ufdd1"  # marks the end of a prefill while the template renders it
 _BLOCKS = {"<think>": "<think>\n{}\n</think>\n\n", "<|channel>thought": "<|channel>thought\n{}\n<channel|>"}
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_OWN_KEYS = ("loss", "given")
+_OWN_KEYS = ("loss", "given", "images")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _RESERVED = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters} - {"documents"}
 
@@ -69,6 +69,7 @@ class Renderer:
         self.template: str = tokenizer.get_chat_template() if tokenizer.chat_template else ""
         self.options: dict[str, Any] = {}
         self.date = datetime.date.today()
+        self.pictures: Any = None  # the Pictures of pictures.py, once a row has had one
         self.channel = next(
             (c for c in reasoning.CHANNELS if c.opener in self.template or c.closer in self.template), None
         )
@@ -148,12 +149,15 @@ class Renderer:
         return message
 
     def _adapted(self, message: Message, arguments_as_text: bool) -> Message:
+        has_pictures = "images" in message
         message = {name: value for name, value in message.items() if name not in _OWN_KEYS}
         if message["role"] == "assistant":
             message = self._with_reasoning_in_place(message)
         if "tool_calls" in message and (arguments_as_text or self._prints_arguments):
             message["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
-        if self._wants_parts:
+        if has_pictures:
+            message["content"] = self.pictures.parts(message["content"])
+        elif self._wants_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
 
@@ -167,7 +171,8 @@ class Renderer:
         options |= {"tools": chat.tools, "add_generation_prompt": generation_prompt}
         for arguments_as_text in (False, True):
             try:
-                return self._apply([self._adapted(message, arguments_as_text) for message in messages], **options)
+                text = self._apply([self._adapted(message, arguments_as_text) for message in messages], **options)
+                return self.pictures.expanded(chat, messages, text) if chat.pictures else text
             except (TemplateError, TypeError, ValueError) as error:
                 problem = first_line(error)
         raise chat.row.error(f"the chat template refuses this chat: {problem}")

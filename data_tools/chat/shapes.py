@@ -10,7 +10,7 @@ from typing import Any
 from data_tools.chat.messages import Message, listed_messages, messages_of, refuse_printed, truth, turns
 from data_tools.chat.tokenized import branch_of
 from data_tools.chat.tools import schemas_of
-from data_tools.rows.cells import MEDIA, decoded, text_of
+from data_tools.rows.cells import MEDIA, decoded, holds_media, pictures_of, text_of
 from data_tools.rows.row import Columns, Row, is_blank, key
 from onepan.tree.example import Branch
 
@@ -22,9 +22,6 @@ COLUMNS = (*CHAT_COLUMNS, *PROMPT_COLUMNS, *ANSWER_COLUMNS, "system", "text", "c
 _ESSENTIAL = re.compile(
     r"with an unused (column '((answer_)?(choice|option)(s|_?[a-e\d])?|passages?|body|article|paragraph|endings|[a-d])'"
     r"|key '(loss_)?weight' in a message)"
-)
-_MEDIA_FILE = re.compile(
-    r"data:|https?:|.*\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp[34]|flac|ogg|avi|webm)$|\S{200}", re.I
 )
 
 
@@ -40,6 +37,7 @@ class Chat:
     options: dict[str, Any] = field(default_factory=dict)  # for the template, such as enable_thinking
     other_side: list[Message] = field(default_factory=list, compare=False)  # of a pair, which gets the same prompt
     tokens: Branch | None = None  # the row had ids in place of text
+    pictures: list[Any] = field(default_factory=list, compare=False)  # the row's cells, which pictures.py reads
 
 
 def columns_with(*named: str | None) -> list[str]:
@@ -83,13 +81,13 @@ def unknown(row: Row, expected: str) -> Exception:
     return row.error(f"expected {expected}; found {found}")
 
 
-def _refuse_media(row: Row) -> None:
-    """Refuse a row with images, audio or video. A column called image may just name a container, which is fine."""
+def _pictures(row: Row) -> list[Any]:
+    """Return the row's pictures, and refuse other media. Beside pictures, a column such as image_url is just unused."""
+    pictures = pictures_of(row)
     for name in filter(MEDIA.fullmatch, row.value):
-        value = decoded(row.peek(name))
-        is_file = isinstance(value, str) and (_MEDIA_FILE.match(value) or value.startswith("["))
-        if not is_blank(value) and (is_file or isinstance(value, dict | list | bytes)):
-            raise row.error(f"has the column {name!r}; only text can be trained")
+        if holds_media(row, name) and not (pictures and re.search("image|img", name)):
+            raise row.error(f"has the column {name!r}; only text can be trained, and pictures in `image` or `images`")
+    return pictures
 
 
 def _tools(row: Row) -> list[Any] | None:
@@ -110,8 +108,7 @@ def _options(row: Row) -> dict[str, Any]:
 
 def empty_chat(row: Row) -> Chat:
     """Make a chat with the row's tools and template options, and no messages yet."""
-    _refuse_media(row)
-    return Chat([], _tools(row), row=row, options=_options(row))
+    return Chat([], _tools(row), row=row, options=_options(row), pictures=_pictures(row))
 
 
 def add_system(chat: Chat) -> None:
@@ -292,9 +289,9 @@ def _from_columns(row: Row, prompt_column: str | None, completion_column: str | 
         trains_history = bool(completion_column) or not is_conversation
         return _completed(context, name, prompt_column, trains_history) if name else context
     if "text" in row.value:
-        _refuse_media(row)
         refuse_printed(row.value["text"], row)
-        return Chat([{"role": "assistant", "content": text_of(row.value["text"], row)}], text=True, row=row)
+        said = [{"role": "assistant", "content": text_of(row.value["text"], row)}]
+        return Chat(said, text=True, row=row, pictures=_pictures(row))
     if "input_ids" in row.value:
         return Chat([], row=row, tokens=branch_of(row))
     if any(key(m.get("role", m.get("from"))) != "assistant" for m in listed_messages(row.peek("chosen"), "user", row)):

@@ -27,11 +27,14 @@ class Classifier:
         require(is_ours, f"--reward {folder} is no reward model: it lacks the head that reward_model.py trains")
         self._head = head["weight"][0].float()
         self._encoder = Encoder(self.source.tokenizer)
+        self._encoder.source = self.source
         self._encoder.follow(cfg)
 
     @cached_property
     def _engine(self) -> Engine:
         cfg = self._cfg
+        if cfg.processor:  # the first chats may have no picture
+            self._encoder.pictures()
         model = Model.frozen(
             self.source, cfg if isinstance(cfg, ModelFlags) else ModelFlags(dtype=cfg.dtype), head=False
         )

@@ -2,15 +2,22 @@
 
 import datetime
 import json
+import os
 import re
 from contextlib import suppress
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 from data_tools.rows import json_rows
 from data_tools.rows.row import Row, is_blank
 
 MEDIA = re.compile(r"(input_)?(image|img|audio|video)(s|_urls?|_paths?|_files?)?")
+PICTURE_COLUMNS = ("images", "image")
+PICTURE = "<image>"  # marks a picture's place in a message
+_MEDIA_FILE = re.compile(
+    r"data:|https?:|.*\.(jpe?g|png|gif|webp|avif|heic|bmp|tiff?|wav|mp[34]|flac|ogg|avi|webm)\s*$|\S{200}|\[", re.I
+)
 TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
 _OTHER_PARTS = ("thinking", "reasoning", "tool_call", "tool_use", "tool_result", "file", "input_file", "document")
 
@@ -22,6 +29,31 @@ def decoded(value: Any) -> Any:
             found, end = json_rows.decode(value.strip())
             return found if end == len(value.strip()) else value
     return value
+
+
+def path_in(row: Row, text: str) -> str:
+    """Make a cell's path absolute. A relative one starts at the row's file, and may be written as on Windows."""
+    folder = Path(row.where.rpartition(", ")[0]).parent
+    return os.path.abspath(folder / os.path.expanduser(text.strip().replace("\\", "/")))
+
+
+def holds_media(row: Row, name: str) -> bool:
+    """Tell whether a column such as `image` or `audio` holds that. It may just name a container."""
+    value = decoded(row.peek(name))
+    if is_blank(value):
+        return False
+    if isinstance(value, str):
+        return bool(_MEDIA_FILE.match(value)) or os.path.isfile(path_in(row, value))
+    return isinstance(value, dict | list | bytes)
+
+
+def pictures_of(row: Row) -> list[Any]:
+    """Return a cell for each of the row's pictures."""
+    for name in PICTURE_COLUMNS:
+        if row.peek(name) is not None and holds_media(row, name):
+            cells = decoded(row.value[name])
+            return cells if isinstance(cells, list) else [cells]
+    return []
 
 
 def _scalar_text(value: Any, row: Row) -> str:
@@ -83,8 +115,11 @@ def _part_text(part: Any, row: Row) -> str:
         return text_of(part, row)
     filled = {name: inner for name, inner in part.items() if inner is not None}
     kind = filled.pop("type", None) or next(filter(MEDIA.fullmatch, filled), "text")
+    if kind == "image" and filled.keys() <= {"index", "text"} and pictures_of(row):
+        return PICTURE
     if kind not in TEXT_PARTS:
-        raise row.error(f"has a part of type {kind!r}; only text can be trained")
+        advice = 'a part holds text, or is {"type": "image"} for a picture in the `images` column'
+        raise row.error(f"has a part of type {kind!r}; {advice}")
     name = next((name for name in ("text", "value", "content") if name in filled), None)
     if name is None and filled:
         raise row.error(f"expected text, found a part with the keys {', '.join(filled)}")

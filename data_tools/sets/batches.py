@@ -12,12 +12,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow
 import torch
 from torch.utils.data import DataLoader
 
 from common.console import progress
 from data_tools.rows import rows
+from data_tools.rows.cells import pictures_of
 from data_tools.rows.row import Row
 from onepan.errors import Failure
 
@@ -31,6 +33,10 @@ class Records(NamedTuple):
     notes: Counter[str]
 
 
+class HasPictures(Failure):
+    """A source has pictures, which must be indexed before it is encoded."""
+
+
 @dataclass
 class Job:
     """A source to encode. `convert` returns a row's record, or None to drop it, and may count reasons in `notes`."""
@@ -41,6 +47,7 @@ class Job:
     schema: pyarrow.Schema
     notes: Counter[str]
     inputs: object = None  # all that `convert` depends on, beside the row and the code; None if that is unknown
+    pictures: Callable[[], Any] | None = None  # gives the reader of pictures; with it, the first one stops the job
 
     def batches(self) -> Iterator[list[bytes]]:
         """Yield batches of pickled rows. Rows are pickled for a worker anyway, and that gives their size."""
@@ -48,6 +55,8 @@ class Job:
         size = 0
         for row in rows.read([self.spec], self.columns, download=True):
             batch.append(pickle.dumps(row))
+            if self.pictures and pictures_of(row):
+                raise HasPictures
             size += len(batch[-1])
             if len(batch) == BATCH_ROWS or size >= BATCH_BYTES:
                 yield batch
@@ -121,6 +130,11 @@ def read(source: Any) -> Records:
     _, metadata = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
     n_read, notes = json.loads(metadata[b"counts"])
     return Records(reader.read_all(), n_read, Counter(notes))
+
+
+def ids_in(stored: bytes, count: int) -> np.ndarray:
+    """Read so many ids. They have 32 bits, unless some are a picture's."""
+    return np.frombuffer(stored, np.int32 if len(stored) == 4 * count else np.int64)
 
 
 def each(column: pyarrow.ChunkedArray) -> Iterator[Any]:

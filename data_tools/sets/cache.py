@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from common.paths import cache_folder
 from common.world import join
 from data_tools.rows import rows
 from data_tools.sets import batches
-from data_tools.sets.batches import Job, Records
+from data_tools.sets.batches import HasPictures, Job, Records
 from onepan import files
 from onepan.errors import PACKAGES, author_of, require
 
@@ -52,12 +53,26 @@ class Cached:
     """A source's encoded `records`, and in `content` a digest of its files. All ranks must construct it."""
 
     records: Records
+    pictures = ""  # a digest of their files
 
-    def __init__(self, job: Job, cache_dir: str | None) -> None:
+    def __init__(self, job: Job, cache_dir: str | None, is_announced: bool = True) -> None:
+        self._is_announced = is_announced
         self._job, self._folder = job, cache_folder(cache_dir) / "encoded"
-        world = join()
+        self.content = join().on_main(lambda: rows.content_digest(job.spec))
+        try:
+            self._load()
+        except HasPictures:
+            from data_tools.sets import picture_index
+
+            assert job.pictures
+            reader, index = job.pictures(), Cached(picture_index.job_for(job), cache_dir, is_announced=False)
+            self.pictures, settings = picture_index.register(index.records.table, reader)
+            self._job = replace(job, inputs=job.inputs and [job.inputs, self.pictures, settings], pictures=None)
+            self._load()
+
+    def _load(self) -> None:
+        job, world = self._job, join()
         job.notes.clear()
-        self.content = world.on_main(lambda: rows.content_digest(job.spec))
         found = world.on_main(self._on_first_rank)
         if isinstance(found, str):
             world.each(lambda: None if world.is_main else self._open(found, job.on_all_cores(job.batches())))
@@ -80,7 +95,8 @@ class Cached:
     def _open(self, name: str, encoded: Iterable[Records]) -> None:
         """Map the cache file, first writing `encoded` if it is missing, as it may be on a node with its own disk."""
         path = self._folder / f"{name}.arrow"
-        if found := _mapped(path):
+        found = _mapped(path)
+        if found and self._is_announced:
             say(f"{self._job.spec} is read from the cache in {self._folder}")
         self.records = found or self._filled(path, encoded)
         with suppress(OSError):  # a cache may be read-only, and another run may evict at the same time
@@ -127,4 +143,4 @@ class Cached:
 
 
 def fingerprint_files(sources: Iterable[Cached]) -> str:
-    return digest([source.content for source in sources])
+    return digest([source.content + source.pictures for source in sources])

@@ -23,11 +23,11 @@ from data_tools.sets import batches
 from data_tools.sets.cache import Cached, fingerprint_files
 from data_tools.sets.held_out import HeldOut, Split, key_of
 from onepan.errors import require
-from onepan.tree.example import Branch, Example
+from onepan.tree.example import FIRST_PICTURE, Branch, Example
 
 Encode = Callable[[Row], Example | None]
 
-# The branches lie end to end, at five bytes a token.
+# The branches lie end to end, at five bytes a token, or nine in an example with pictures.
 _SCHEMA = pyarrow.schema(
     dict.fromkeys(("key", "prompt"), pyarrow.uint64())
     | dict.fromkeys(("ids", "is_target", "lengths", "values"), pyarrow.binary())
@@ -39,13 +39,14 @@ def _record(encoder: Encoder, encode: Encode, row: Row) -> dict[str, Any] | None
     example = encode(row)
     if not example or not encoder.accepts(row):
         return None
-    ids = [b.ids.astype(np.int32).tobytes() for b in example.branches]
+    dtype = np.dtype(np.int64 if any(b.ids.max(initial=0) >= FIRST_PICTURE for b in example.branches) else np.int32)
+    ids = [b.ids.astype(dtype).tobytes() for b in example.branches]
     is_target = [b.is_target.tobytes() for b in example.branches]
     arrays = {f"example/{name}": value for name, value in example.values.items()}
     arrays |= {f"target/{name}": value for name, value in example.target_values.items()}
     key = key_of(b"".join(map(bytes.__add__, ids, is_target)))
     n_asked = example.branches[0].is_target.argmax()
-    prompt = encoder.last_prompt.encode() or (ids[0][: 4 * n_asked] if n_asked > 1 else b"")
+    prompt = encoder.last_prompt.encode() or (ids[0][: dtype.itemsize * n_asked] if n_asked > 1 else b"")
     return {
         "key": key,
         "prompt": key_of(prompt) if prompt else key,
@@ -58,7 +59,7 @@ def _record(encoder: Encoder, encode: Encode, row: Row) -> dict[str, Any] | None
 
 def _example(record: dict[str, Any]) -> Example:
     edges = np.cumsum(np.frombuffer(record["lengths"], np.int32))[:-1]
-    ids = np.split(np.frombuffer(record["ids"], np.int32).astype(np.int64), edges)
+    ids = np.split(batches.ids_in(record["ids"], len(record["is_target"])).astype(np.int64), edges)
     is_target = np.split(np.frombuffer(record["is_target"], bool).copy(), edges)
     values: dict[str, dict[str, np.ndarray]] = {"example": {}, "target": {}}
     for path, value in load(record["values"]).items() if record["values"] else ():
@@ -86,7 +87,7 @@ class Encoded(Cached):
         return pyarrow.compute.binary_length(self._columns["is_target"]).to_numpy()
 
     def id_arrays(self) -> Iterator[np.ndarray]:
-        return (np.frombuffer(ids, np.int32) for ids in batches.each(self._columns["ids"]))
+        return map(batches.ids_in, batches.each(self._columns["ids"]), self.lengths)
 
     def value_bytes(self) -> Iterator[bytes]:
         """Yield each example's serialised values in order, or nothing if no example has any."""
@@ -106,12 +107,11 @@ class ChatData:
         convert = partial(_record, encoder, encode or (lambda row: encoder.example(encoder.conversation(row))))
         inputs: object = None if encode or encoder.is_edited else encoder.settings()
         if cfg.cache_examples:
-            of_training = {field.name for field in fields(Flags)} - {"seed", "data", "eval_data"}
+            of_training = {field.name for field in fields(Flags)} - {"seed", "data", "eval_data"} | {"processor"}
             inputs = encoder.settings(), {name: x for name, x in vars(cfg).items() if name not in of_training}
         split = Split(cfg.data, cfg.eval_data, cfg.eval_rows, encoder.old_rules)
-        jobs = [
-            batches.Job(spec, columns, convert, _SCHEMA, encoder.notes, inputs) for spec in split.data + split.eval_data
-        ]
+        pictures, specs = encoder.pictures if encoder.takes_pictures else None, split.data + split.eval_data
+        jobs = [batches.Job(spec, columns, convert, _SCHEMA, encoder.notes, inputs, pictures) for spec in specs]
         sources = [Encoded(job, cfg.cache_dir) for job in jobs]
         self._train, held = split.choose([one.prompts for one in sources], [one.keys for one in sources])
         self.held_out = HeldOut((_at(sources, n) for n in held), held.sources)

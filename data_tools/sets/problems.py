@@ -11,14 +11,14 @@ from typing import Any
 import msgpack
 import numpy as np
 import pyarrow
-import pyarrow.compute
 
 from common.fingerprint import Fingerprint
 from data_tools.chat import shapes
 from data_tools.chat.encoder import Encoder
 from data_tools.chat.flags import PromptFlags
 from data_tools.rows import rows
-from data_tools.rows.row import Row
+from data_tools.rows.cells import PICTURE_COLUMNS, pictures_of
+from data_tools.rows.row import Row, key
 from data_tools.sets import batches, prompts
 from data_tools.sets.cache import Cached, fingerprint_files
 from data_tools.sets.held_out import HeldOut, Split, key_of
@@ -29,6 +29,7 @@ _SCHEMA = pyarrow.schema(
         "key": pyarrow.uint64(),
         "prompt": pyarrow.uint64(),  # a hash of its words
         "ids": pyarrow.binary(),
+        "length": pyarrow.int64(),
         "has_answer": pyarrow.bool_(),
         "names": pyarrow.string(),  # of the row's columns, as JSON
         "stated": pyarrow.binary(),  # the columns as the fingerprint takes them
@@ -61,13 +62,17 @@ def _record(reader: prompts.Reader, row: Row) -> dict[str, Any] | None:
     if problem is None:
         return None
     rest = [problem.prompt, problem.columns, problem.answers, problem.where]
+    stated = problem.columns
+    if pictures_of(row):  # which the ids stand for
+        stated = {name: cell for name, cell in stated.items() if key(name) not in PICTURE_COLUMNS}
     return {
         "key": key_of(problem.ids.tobytes()),
         "prompt": key_of(reader.encoder.last_prompt.encode()),
         "ids": problem.ids.tobytes(),
+        "length": len(problem.ids),
         "has_answer": bool(problem.answer),
         "names": json.dumps(list(problem.columns)),
-        "stated": json.dumps(problem.columns, default=str, sort_keys=True).encode(),
+        "stated": json.dumps(stated, default=str, sort_keys=True).encode(),
         "rest": msgpack.packb(rest, default=_tagged, unicode_errors="surrogatepass"),
     }
 
@@ -77,7 +82,7 @@ class Problems(Sequence[Problem]):
 
     def __init__(self, table: pyarrow.Table, positions: np.ndarray) -> None:
         self._table, self._positions = table, positions
-        self._ids, self._rest = table["ids"], table["rest"]
+        self._ids, self._lengths, self._rest = table["ids"], table["length"], table["rest"]
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -88,13 +93,13 @@ class Problems(Sequence[Problem]):
         position = int(self._positions[index])
         options = {"ext_hook": _untagged, "unicode_errors": "surrogatepass", "strict_map_key": False}
         prompt, columns, answers, where = msgpack.unpackb(self._rest[position].as_py(), **options)
-        ids = np.frombuffer(self._ids[position].as_py(), np.int32).copy()
+        ids = batches.ids_in(self._ids[position].as_py(), self._lengths[position].as_py()).copy()
         return Problem(ids, prompt, columns, answers, where)
 
     @property
     def lengths(self) -> np.ndarray:
         """The number of tokens in each prompt."""
-        return pyarrow.compute.binary_length(self._ids).to_numpy()[self._positions] // 4
+        return self._lengths.to_numpy()[self._positions]
 
     def with_answers(self) -> "Problems":
         return Problems(self._table, self._positions[self._table["has_answer"].to_numpy()[self._positions]])
@@ -151,8 +156,7 @@ class PromptData:
 def _encoded(spec: str, reader: prompts.Reader, cache_dir: str | None) -> Cached:
     encoder, columns, convert = reader.encoder, shapes.columns_with(reader.column), partial(_record, reader)
     known = [encoder.settings(), reader.longest, reader.column, reader.system, rows.items([spec])]
-    source = Cached(
-        batches.Job(spec, columns, convert, _SCHEMA, encoder.notes, None if encoder.is_edited else known), cache_dir
-    )
+    inputs, pictures = None if encoder.is_edited else known, encoder.pictures if encoder.takes_pictures else None
+    source = Cached(batches.Job(spec, columns, convert, _SCHEMA, encoder.notes, inputs, pictures), cache_dir)
     prompts.report([spec], len(source.records.table), source.records.notes)
     return source

@@ -58,7 +58,7 @@ class Reader:
         prompt = list(chat.messages) if chat.listed else chat.messages[-1]["content"]
         add_system(chat, self.system)
         answers = references.accepted(row)
-        ids = np.array(self.encoder.prompt(chat, self.template), np.int32)
+        ids = np.array(self.encoder.prompt(chat, self.template), np.int64 if chat.pictures else np.int32)
         if not (self.column or self.encoder.old_rules):
             shapes.require_whole(row)
         if self.longest and len(ids) > self.longest:

@@ -60,6 +60,7 @@ class Responder:
         self.source = Source(name, cfg.trust_remote_code)
         self.tokenizer = self.source.tokenizer
         self.encoder = Encoder(self.tokenizer, self.source.context)
+        self.encoder.source = self.source
         self.encoder.follow(cfg)
         self.toolbox = Toolbox(cfg, self.encoder) if isinstance(cfg, AgentFlags) else None
         self.has_tools = bool(self.toolbox and self.toolbox.has_tools)

@@ -20,7 +20,7 @@ from onepan.errors import first_line, is_out_of_memory, log
 from onepan.group import all_cores
 from onepan.model.head import Head
 from onepan.model.patches import Features, lends_weights, window_of
-from onepan.parts import attention_sizes, mixers, text_blocks, token_tables, towers
+from onepan.parts import attention_sizes, blocks, mixers, text_blocks, token_tables, towers
 from onepan.tree.batch import Batch
 from onepan.tree.example import Example, branch
 from onepan.tree.layout import as_tree
@@ -53,12 +53,14 @@ def _kind(block: nn.Module) -> tuple:
     return tuple(described)
 
 
-def _repeats(lm: PreTrainedModel) -> dict[nn.Module, nn.Module]:
-    """Map each layer that is not the first of its kind to the one that is."""
+def _repeats(lm: PreTrainedModel, tower: Sequence[nn.Module]) -> dict[nn.Module, nn.Module]:
+    """Map each layer that is not the first of its kind to the one that is. `tower` has any that pictures go through."""
     stated = getattr(lm.config.get_text_config(), "layer_types", None) or [None]
     firsts: dict[tuple, nn.Module] = {}
     layers = enumerate(text_blocks(lm))
     first_of = {block: firsts.setdefault((_kind(block), stated[n % len(stated)]), block) for n, block in layers}
+    attending = [block for module in tower for block in blocks(module) if "Attention" in str(block)]
+    first_of |= {block: firsts.setdefault(_kind(block), block) for block in attending}
     return {block: first for block, first in first_of.items() if first is not block}
 
 
@@ -75,28 +77,30 @@ def _in_fp32(parameter: Tensor, rows: int | None = None) -> nn.Parameter:
     return nn.Parameter(values.float() if values.is_floating_point() else values, requires_grad=False)
 
 
-def _copy(model: M, lm: PreTrainedModel, copies: dict[int, Any]) -> M:
-    """Copy the model to the CPU in fp32, without tower weights. `copies` maps ids of its parts to replacements."""
-    in_towers = {parameter for name in towers(lm) for parameter in lm.get_submodule(name).parameters()}
+def _copy(model: M, lm: PreTrainedModel, tower: Sequence[nn.Module], copies: dict[int, Any]) -> M:
+    """Copy the model to the CPU in fp32, without idle towers. `copies` maps ids of its parts to replacements."""
+    idle = [module for module in map(lm.get_submodule, towers(lm)) if module not in tower]
+    in_towers = {parameter for module in idle for parameter in module.parameters()}
     for parameter in model.parameters():
         if id(parameter) not in copies:
             copies[id(parameter)] = nn.Parameter(torch.empty(0)) if parameter in in_towers else _in_fp32(parameter)
     return copy.deepcopy(model, copies).cpu().eval()
 
 
-def cut(model: M, lm: PreTrainedModel) -> M:
+def cut(model: M, lm: PreTrainedModel, tower: Sequence[nn.Module] = ()) -> M:
     """Copy `model` in fp32, with `lm` cut to one layer of each kind and the first rows of the vocabulary."""
-    repeats = _repeats(lm)
+    repeats = _repeats(lm, tower)
     skipped = {parameter for block in repeats for parameter in block.parameters()}
     skipped -= {parameter for block in repeats.values() for parameter in block.parameters()}
     copies: dict[int, Any] = {id(p): nn.Parameter(torch.empty(0)) for p in skipped}
     ends = list(token_tables(lm).values())
     if all(isinstance(end, nn.Embedding | Head) for end in ends):
         copies |= {id(p): _in_fp32(p, VOCABULARY) for end in ends for p in end.parameters()}
-    small = _copy(model, lm, copies)
+    small = _copy(model, lm, tower, copies)
     for end in map(copies.get, map(id, ends)):
         if isinstance(end, nn.Embedding):
             end.padding_idx = None
+            end.register_forward_pre_hook(lambda table, args: args[0] % len(table.weight))  # a picture's markers
     outputs: dict[nn.Module, list[Any]] = {first: [] for first in repeats.values()}
     for first, seen in outputs.items():
         copies[id(first)].register_forward_hook(lambda _, __, output, seen=seen: seen.append(output))
@@ -105,16 +109,16 @@ def cut(model: M, lm: PreTrainedModel) -> M:
     return small
 
 
-def uncut(model: M, lm: PreTrainedModel) -> M:
+def uncut(model: M, lm: PreTrainedModel, tower: Sequence[nn.Module] = ()) -> M:
     """Copy `model` in fp32 with every layer. A layer with lazy weights shares those of the first layer of its kind."""
     copies: dict[int, Any] = {}
-    for block, first in _repeats(lm).items():
+    for block, first in _repeats(lm, tower).items():
         for own, lent in zip(block.parameters(), first.parameters()):
             if id(lent) not in copies:
                 copies[id(lent)] = _in_fp32(lent)
             if isinstance(own, lazy.LazyParameter):
                 copies[id(own)] = copies[id(lent)]
-    return _copy(model, lm, copies)
+    return _copy(model, lm, tower, copies)
 
 
 @contextmanager
@@ -134,13 +138,13 @@ def _of(rows: list[np.ndarray]) -> Batch:
     return Batch.of([Example.of(*rows)])
 
 
-def _batch(vocab_size: int, is_recurrent: bool) -> Batch:
+def _batch(vocab_size: int, is_recurrent: bool, picture: np.ndarray | None) -> Batch:
     """Build a test batch of branches that fork, nest and share nothing. The fourth is a prefix of the first."""
     a, b, c = np.random.RandomState(0).randint(0, vocab_size, (3, 10))
     rows = [a, np.concatenate([a[:7], b[:3]]), np.concatenate([a[:2], b[2:]]), a[:5], c]
     if is_recurrent:  # its state is forked only after a long prefix
         rows += [np.concatenate([*[b] * 4, end[:3]]) for end in (a, c)]
-    return _of(rows)
+    return _of(rows if picture is None else [*rows, np.concatenate([a[:3], picture, b])])
 
 
 def _reason(error: Exception) -> str:
@@ -184,7 +188,9 @@ def _compare(names: list[str], batch: Batch, logits: Logits, is_training: bool) 
     return found
 
 
-def unsupported(lm: PreTrainedModel, logits: Logits, known: Mapping[str, str]) -> dict[str, str]:
+def unsupported(
+    lm: PreTrainedModel, logits: Logits, known: Mapping[str, str], picture: np.ndarray | None = None
+) -> dict[str, str]:
     """Map each feature that would not be exact to the reason, those `known` included. `lm` must be a copy."""
     config = lm.config.get_text_config()
     found = dict(known)
@@ -203,7 +209,7 @@ def unsupported(lm: PreTrainedModel, logits: Logits, known: Mapping[str, str]) -
         for name in ("attention_chunk_size", "floor_scale", *(["sliding_window"] if holder is config else [])):
             if getattr(holder, name, None):
                 setattr(holder, name, 4)
-    batch = _batch(min(config.vocab_size, VOCABULARY), any(map(mixers, text_blocks(lm))))
+    batch = _batch(min(config.vocab_size, VOCABULARY), any(map(mixers, text_blocks(lm))), picture)
     remaining = [name for name in CHECKED if name not in found]
     with all_cores() if torch.cuda.is_available() else nullcontext():
         return found | _compare(remaining, batch, seeded, lm.training)

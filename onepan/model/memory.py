@@ -1,7 +1,7 @@
 """The memory that one rank needs, from a model's shapes alone. docs/scaling.md explains each term."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel
 
@@ -11,6 +11,12 @@ from onepan.parts import attention_sizes, quantizable, text_blocks
 
 NF4_BYTES = 36 / 64  # of a weight, with its share of a scale
 AMPLE_CACHE = 16  # GiB that count for a cache without a limit, which makes do with what is free
+
+
+def _tower_sizes(lm: PreTrainedModel, processor: Any) -> Any:
+    from onepan.images.memory import TowerSizes
+
+    return TowerSizes.of(lm, processor)
 
 
 class Sizes(NamedTuple):
@@ -28,12 +34,13 @@ class Sizes(NamedTuple):
     mlp: int  # the MLP width that one token goes through
     vocabulary: int
     quantized: int = 0  # how many of the frozen weights are in NF4
+    tower: Any = None  # with pictures, the TowerSizes of images/memory.py
 
     def frozen_bytes(self, b: int) -> float:
         return b * (self.frozen - self.quantized) + NF4_BYTES * self.quantized
 
     @staticmethod
-    def of(lm: PreTrainedModel, is_quantized: bool = False) -> "Sizes":
+    def of(lm: PreTrainedModel, is_quantized: bool = False, processor: Any = None) -> "Sizes":
         config, output = lm.config.get_text_config(), lm.get_output_embeddings().weight
         total = sum(p.numel() for p in lm.parameters())
         trained = sum(p.numel() for p in lm.parameters() if p.requires_grad)
@@ -56,6 +63,7 @@ class Sizes(NamedTuple):
             mlp=max(mlp) if isinstance(mlp, list) else mlp,
             vocabulary=len(output),
             quantized=is_quantized * sum(layer.weight.numel() for layer in quantizable(lm).values()),
+            tower=processor and _tower_sizes(lm, processor),
         )
 
 
@@ -153,5 +161,8 @@ def need(model: Sizes, setup: Setup, others: Sequence[Sizes] = ()) -> dict[str, 
         "other models": sum(_read_only(other, _all_bytes(other, setup), setup, engine) for other in others),
     }
     training = {"activations": _activations(model, setup), "the head": head_bytes(model, setup)}
+    if model.tower:
+        tokens = max(setup.micro_tokens, setup.longest)
+        training["pictures"] = model.tower.bytes(tokens, setup.longest, setup.b, setup.gradient_checkpointing)
     busiest = max(training, _sampling(model, setup), key=lambda terms: sum(terms.values()))  # they take turns
     return {name: size for name, size in (held | busiest).items() if size}

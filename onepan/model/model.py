@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import Cache, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_outputs import MoeModelOutputWithPast
 from transformers.utils import ModelOutput
 
@@ -91,6 +92,11 @@ class Model(nn.Module):
             mixers.route(self.base)
             if cause := mixers.slow_kernels(self.base):
                 log.warning(f"warning: on a GPU, {self.name} is slow and needs far more memory, since {cause}")
+        self.tower = None  # if the data has pictures
+        if source and source.processor:
+            from onepan.images.tower import Tower
+
+            self.tower = Tower(self.base, source.processor, group)
         self._wanted: tuple[torch.dtype, Collection[str]] | None = None  # the arguments of `check_later`
         self._features: Features | None = None
         self._logged_fallbacks = ""
@@ -177,7 +183,9 @@ class Model(nn.Module):
 
     def unsupported(self, *extras: nn.Module) -> dict[str, str]:
         """Run the start-up check, and map each feature that would change this model's results to the reason."""
-        small = (check.uncut if self.edits else check.cut)(self, self.base)
+        tower = list(self.tower.modules) if self.tower else []
+        small = (check.uncut if self.edits else check.cut)(self, self.base, tower)
+        picture = small.tower.use_probe() if small.tower else None
         attends = getattr(self.config, "num_attention_heads", 0) or not self.is_recurrent
 
         def logits(features: Features, batch: Batch) -> Tensor:
@@ -187,12 +195,12 @@ class Model(nn.Module):
             return small.logits(batch)(slice(None))
 
         if not self.edits:
-            return check.unsupported(small.base, logits, {})
+            return check.unsupported(small.base, logits, {}, picture)
         bypassed = self._bypassed_edits()
         patches.without_dropout(small)
         with check.without_zeros(small, *extras):
-            found = check.unsupported(small.base, logits, bypassed)
-            found = check.unsupported(small.train().base, logits, found)
+            found = check.unsupported(small.base, logits, bypassed, picture)
+            found = check.unsupported(small.train().base, logits, found, picture)
         since = f", since {edits.described(self.edits)}"
         return {name: reason + since * (reason != bypassed.get(name)) for name, reason in found.items()}
 
@@ -204,6 +212,7 @@ class Model(nn.Module):
     def _set_features(self, features: Features) -> None:
         self._features = features
         self._has_dropout = bool(patches.dropout_rates(self.lm))
+        self._tower_has_dropout = bool(self.tower and patches.dropout_rates(self.tower.modules))
         self._rescales_rope = parts.rescales_rope(self.lm)
         patches.fuse(self.lm, features.fused)
 
@@ -276,7 +285,15 @@ class Model(nn.Module):
             self.compiles_whole = False
             return parts.body(self.base)(**inputs)
 
-    def _run(self, layout: Layout, device: torch.device, whole: bool = False, **options: object) -> ModelOutput:
+    def _run(self, layout: Layout, device: torch.device, **options: Any) -> ModelOutput:
+        """Run the layout's tokens, and any pictures among them. A CUDA graph's step, on the device, has none."""
+        forward: Callable[..., ModelOutput] = partial(self._run_tokens, device, **options)
+        if not (self.tower and isinstance(layout.ids, np.ndarray)):
+            return forward(layout)
+        is_cached = any(isinstance(value, Cache) for value in options.values())
+        return self.tower.run(forward, layout, device, not (self.edits or self._tower_has_dropout), is_cached)
+
+    def _run_tokens(self, device: torch.device, layout: Layout, whole: bool = False, **options: object) -> ModelOutput:
         """Run the model's body if the chunked head is on, or else the whole model, and return Hugging Face's output."""
         if isinstance(layout.ids, np.ndarray):  # a CUDA graph's ids are on the device, and the model has drawn them
             rows, last = self.config.vocab_size, layout.ids.max()

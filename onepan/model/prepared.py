@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from onepan import onednn
+from onepan import onednn, parts
 from onepan.group import free_bytes
 from onepan.model import fused, patches
 from onepan.model.head import Head
@@ -72,7 +72,8 @@ def prepared(lm: Any) -> Iterator[None]:
     """Give the layers their prepared weights until the block ends. It is for passes without gradients or dropout."""
     like = lm.get_input_embeddings().weight
     packs = like.is_cpu and onednn.supports(like.dtype)
-    layers = list(_layers(lm, "", packs))
+    towers = tuple(f".{name}." for name in parts.towers(lm))  # whose features must be those of training
+    layers = [(name, layer) for name, layer in _layers(lm, "", packs) if not f"{name}.".startswith(towers)]
     size = sum(layer.in_features * layer.out_features for _, layer in layers) * like.element_size()
     with ExitStack() as stack, torch.no_grad():
         for name, layer in layers if size <= MEMORY_SHARE * free_bytes(like.device) else ():

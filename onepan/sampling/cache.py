@@ -14,7 +14,7 @@ from onepan.group import to_device
 from onepan.sampling.graphs import Graphs
 from onepan.sampling.pages import BLANK, CPU_PAGE, FIRST, GPU_PAGE, Pool
 from onepan.sampling.passes import Pools, Prompt, Row, any_pass, step_indices
-from onepan.tree.example import branch
+from onepan.tree.example import FIRST_PICTURE, branch
 from onepan.tree.layout import Layout, as_rows, shared_length
 
 
@@ -22,6 +22,7 @@ class PagedCache:
     """A KV cache in pages. `forward` gives the logits at a layout's sources, and `budget` is in bytes.
 
     With `use_graphs`, a decoding step is replayed as a CUDA graph, and `forward` must take a layout of tensors.
+    `shift` says by how much a prompt's pictures shift the positions after it.
     """
 
     def __init__(
@@ -30,8 +31,9 @@ class PagedCache:
         device: torch.device,
         budget: float = math.inf,
         use_graphs: bool = False,
+        shift: Callable[[Sequence[int]], int] | None = None,
     ) -> None:
-        self._forward, self._budget = forward, budget
+        self._forward, self._budget, self._shift = forward, budget, shift
         self._pools = Pools(Pool(CPU_PAGE if device.type == "cpu" else GPU_PAGE, device), Pool(1, device))
         self._graphs = Graphs(forward, self._pools) if use_graphs else None
         self._rows: set[Row] = set()
@@ -77,7 +79,9 @@ class PagedCache:
     def add(self, prompt: Sequence[int], drawn: Sequence[int] = ()) -> Row:
         """Add a row. It owns its prompt's last token, so that a row which joins later still gets those logits."""
         ids = tuple(prompt[:-1])
-        shared = self._prompts.setdefault(ids, Prompt(ids))
+        if ids not in self._prompts:
+            self._prompts[ids] = Prompt(ids, shift=self._shift(ids) if self._shift else 0)
+        shared = self._prompts[ids]
         shared.users += 1
         self._rows.add(row := Row([*prompt, *drawn], shared, start=len(ids), cached=len(ids)))
         return row
@@ -90,6 +94,8 @@ class PagedCache:
         kept = min(row.cached, len(ids) - 1, shared_length(np.array(row.ids), np.array(ids)))
         has_state_there = kept in (row.cached, len(row.prompt.ids)) or not self._pools.states.tensors
         if not has_state_there or 2 * kept < row.start:  # most of its prompt would be held for nothing
+            return False
+        if max([*ids[kept:], *row.ids[kept:]]) >= FIRST_PICTURE:  # only a prompt can hold a picture
             return False
         row.ids, row.cached, row.start = list(ids), kept, min(row.start, kept)
         self._pools.tokens.fit(row.pages, self._own_tokens(row.start, kept))

@@ -24,8 +24,9 @@ from onepan.tree.example import branch
 from onepan.tree.layout import Layout, as_tree
 from onepan.tree.sdpa import Rules, attend, block_size
 
-# The columns of a step's indices: a row's token and position, the pages of its recurrent state, and its page table.
-ID, POSITION, BEFORE, AFTER, TABLE = range(5)
+# The columns of a step's indices: a row's token, its place in the cache, its position for RoPE, the pages of its
+# recurrent state, and its page table.
+ID, POSITION, ROPE, BEFORE, AFTER, TABLE = range(6)
 
 
 class Pools(NamedTuple):
@@ -42,6 +43,7 @@ class Prompt:
     state: list[int] = field(default_factory=list)
     is_computed: bool = False
     users: int = 0
+    shift: int = 0  # of the positions after it, by its pictures
 
 
 @dataclass(eq=False)
@@ -73,7 +75,7 @@ class Prefill:
     def __init__(self, prompts: Sequence[Prompt], pool: Pool) -> None:
         self.prompts = prompts
         self.tree = as_tree([branch(prompt.ids, len(prompt.ids)) for prompt in prompts])
-        self.ids, self.depth = self.tree.ids[0], self.tree.depths
+        self.ids, self.positions = self.tree.ids[0], self.tree.depths
         slots = np.concatenate([_slots(prompt.pages, len(prompt.ids), pool.size) for prompt in prompts], axis=1)
         self._pages, self._offsets = to_device(slots, pool.device)
         self._tokens = to_device(np.concatenate(self.tree.paths), pool.device)
@@ -91,7 +93,7 @@ class CatchUp:
 
     def __init__(self, row: Row, pool: Pool) -> None:
         self.first, self.ids = row.cached, np.array(row.ids[row.cached : -1])
-        self.depth = np.arange(row.cached, len(row.ids) - 1)
+        self.positions = np.arange(row.cached, len(row.ids) - 1) + row.prompt.shift
         self._pages, self._offsets = to_device(_slots(row.table(pool.size), len(row.ids) - 1, pool.size), pool.device)
         before, after = to_device([[row.state_before(row.cached)], row.state], pool.device)
         self.states = States(len(self.ids), before, after)
@@ -114,7 +116,8 @@ def step_indices(rows: Sequence[Row], size: int) -> np.ndarray:
     indices = np.full((len(rows), TABLE + max(map(len, tables))), SCRATCH)
     for line, row, table in zip(indices, rows, tables):
         position = len(row.ids) - 1
-        line[: TABLE + len(table)] = row.ids[-1], position, row.state_before(position), row.state[0], *table
+        states = row.state_before(position), row.state[0]
+        line[: TABLE + len(table)] = row.ids[-1], position, position + row.prompt.shift, *states, *table
     return indices
 
 
@@ -169,7 +172,7 @@ def any_pass(rows: Sequence[Row], pools: Pools) -> Layout:
     earlier: list[Prefill | CatchUp] = [*prefill, *catch_ups]
     indices = step_indices(rows, size)
     ids = np.concatenate([*(part.ids for part in earlier), indices[:, ID]])
-    depth = np.concatenate([*(part.depth for part in earlier), indices[:, POSITION]])
+    depth = np.concatenate([*(part.positions for part in earlier), indices[:, ROPE]])
     forking = [row for row in rows if row.cached == row.start and row.start % size]
     pairs = [(row.prompt.pages[row.start // size], row.pages[0]) for row in forking]
     forks = to_device(pairs, pool.device).T if pairs else None
@@ -181,11 +184,11 @@ def any_pass(rows: Sequence[Row], pools: Pools) -> Layout:
         for row, source in zip(rows, sources)
         if row.prompt in prefilled and len(row.ids) == len(row.prompt.ids) + 1
     ]
-    return Layout(ids[None], depth[None], attention, paths, sources)
+    return Layout(ids[None], depth[None], attention, paths, sources, prefill[0].tree.tree if new else None)
 
 
 def step_on_device(indices: Tensor, pools: Pools) -> Layout:
     """Lay out a step with tensors in place of arrays. All that it computes then follows from `indices`."""
-    ids, positions = indices[None, :, ID], indices[None, :, POSITION]
+    ids, positions = indices[None, :, ID], indices[None, :, ROPE]
     attention = Pass([Step(indices, pools.tokens.size)], pools, positions[0], forks=None)
     return Layout(ids, positions, attention, [], torch.arange(len(indices), device=indices.device))  # type: ignore[arg-type]

@@ -24,6 +24,7 @@ from onepan.model.model import Model
 from onepan.sampling.cache import HFCache, PagedCache
 from onepan.sampling.graphs import has_graphs
 from onepan.sampling.options import EndedByString, Job, Options, Request, Sample, ask_once
+from onepan.tree.example import without_pictures
 
 T = TypeVar("T")
 
@@ -57,7 +58,10 @@ class Scheduler:
             budget = options.cache_gib * 2**30 if options.cache_gib else CACHE_SHARE * free_bytes(device)
             is_replayable = forward is model and not model.edits and model.may_replay
             use_graphs = is_replayable and has_graphs(device)
-            self.cache = PagedCache(lambda layout: run(layout, whole=is_replayable)[0], device, budget, use_graphs)
+            shift = model.tower.shift if model.tower else None
+            self.cache = PagedCache(
+                lambda layout: run(layout, whole=is_replayable)[0], device, budget, use_graphs, shift
+            )
             self.cache.measure()
         self.waiting: deque[Draw] = deque()
         self.running: list[Draw] = []
@@ -124,7 +128,7 @@ class Scheduler:
         for draw in self.running:
             if draw.seen is None:
                 draw.seen = torch.zeros_like(logits[0], dtype=torch.bool)
-                draw.seen[to_device(draw.prompt, logits.device)] = True
+                draw.seen[to_device(without_pictures(draw.prompt), logits.device)] = True
             else:
                 draw.seen[draw.ids[-1]] = True
         seen = torch.stack([draw.seen for draw in self.running if draw.seen is not None])

@@ -50,6 +50,7 @@ class TreeAttention:
 
     def __init__(self, segments: Sequence[tuple[np.ndarray, int]], depth: np.ndarray) -> None:
         self.segments, self.depth = segments, depth
+        self.last_seen, self.is_causal = np.arange(len(depth)), True  # the last token that each one sees
         self.subtree_end = np.zeros(len(depth), np.int64)
         rows: list[tuple[bool, np.ndarray, int]] = []  # causal?, its keys, how many of the last keys it answers for
         for path, new in segments:
@@ -78,6 +79,11 @@ class TreeAttention:
         self._indices: list[Tensor] = []
         self._masks: dict[Hashable, Tensor] = {}  # those that are small enough to keep for the next layers
 
+    def see_both_ways(self, is_marked: np.ndarray) -> None:
+        """Let the tokens of each marked run see all of that run. No branch may fork or end inside one."""
+        ends = np.flatnonzero(~(is_marked & np.append(is_marked[1:], False)))
+        self.last_seen, self.is_causal = ends[np.searchsorted(ends, self.last_seen)], False
+
     @cached_property
     def recurrence(self) -> "TreeRecurrence":
         """The same tree for recurrent layers."""
@@ -95,22 +101,23 @@ class TreeAttention:
         """Build the mask of which of a group's keys `seen` its queries `at` may see."""
         causal, queries, keys, n_keys = self.groups[group]
         columns = torch.arange(keys.shape[1], device=device)
-        if causal:
+        if causal and self.is_causal:
             q, k = columns[at, None], columns[seen]
             return (k <= q) & (k >= rules.first_seen(q))
         arrays = queries[:, at, None], keys[:, None, seen], self.subtree_end, self.depth, n_keys[:, None, None]
         q, k, end, depth, count = (to_device(x, device) for x in arrays)
-        is_ancestor = (k <= q) & (q < end[k]) & (columns[seen] < count)
+        last = to_device(self.last_seen[queries[:, at, None]], device)
+        is_ancestor = (k <= last) & (q < end[k]) & (columns[seen] < count)
         return (is_ancestor & (depth[k] >= rules.first_seen(depth[q])))[:, None]
 
     def _attend(self, group: int, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
         causal, queries, keys, _ = self.groups[group]
-        is_masked = not causal or rules.first_seen(k.shape[2] - 1) > 0
+        is_masked = not (causal and self.is_causal) or rules.first_seen(k.shape[2] - 1) > 0
         size = block_size(q, k, v, is_masked, rules)
 
         def keys_of(at: slice) -> slice:
             first = max(0, rules.first_seen(self.depth[queries[:, at]].min()))  # no key stands before its own position
-            stop = (keys <= queries[:, at][:, -1:]).sum(1).max()
+            stop = (keys <= self.last_seen[queries[:, at][:, -1:]]).sum(1).max()
             return slice(first, first + _rounded_up(int(stop - first)))
 
         if size < q.shape[2]:
@@ -121,7 +128,7 @@ class TreeAttention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
         """Attend over the tree: [1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
-        if rules.varlen and self._varlen.suits(q, v, rules):
+        if rules.varlen and self.is_causal and self._varlen.suits(q, v, rules):
             return self._varlen(q, k, v, rules.scale, rules.window)
         if not self._indices:
             flat = [np.concatenate([np.ravel(group[side]) for group in self.groups]) for side in (1, 2)]

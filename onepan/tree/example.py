@@ -8,6 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+FIRST_PICTURE = 2**62  # an id from here on is a picture's, and each of its tokens has it: see images/album.py
+
+
+def without_pictures(ids: Sequence[int] | np.ndarray) -> list[int]:
+    return [token for token in np.asarray(ids).tolist() if token < FIRST_PICTURE]
+
 
 class Branch(NamedTuple):
     """Tokens that see each other causally. `is_target[i]`: token i is predicted from those before it."""

@@ -34,6 +34,7 @@ class Layout:
     attention: Attention | None  # None likewise
     paths: list[np.ndarray]  # the indices of each branch's tokens
     sources: np.ndarray  # [targets] the index of the token that predicts each target
+    tree: TreeAttention | None = None  # the tree that the first tokens form: all of them, except in a sampler's pass
 
     @property
     def depths(self) -> np.ndarray:
@@ -60,7 +61,7 @@ def shared_length(a: np.ndarray, b: np.ndarray) -> int:
 
 
 def sort_key(ids: np.ndarray) -> bytes:
-    return ids.astype(">u4").tobytes()
+    return ids.astype(">u8").tobytes()
 
 
 def _sources(branches: Sequence[Branch], paths: Sequence[np.ndarray]) -> np.ndarray:
@@ -93,9 +94,8 @@ def as_tree(branches: Sequence[Branch], whole: bool = True, shared: bool = True)
             segments.append((paths[index], new))
         last_ids, last_path, size = tokens, paths[index], size + new
     depth = np.concatenate(positions)
-    return Layout(
-        np.concatenate(ids)[None], depth[None], TreeAttention(segments, depth), paths, _sources(branches, paths)
-    )
+    tree = TreeAttention(segments, depth)
+    return Layout(np.concatenate(ids)[None], depth[None], tree, paths, _sources(branches, paths), tree)
 
 
 def as_rows(branches: Sequence[Branch]) -> Layout:

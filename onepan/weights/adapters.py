@@ -83,7 +83,9 @@ def _vocabulary_options(lm: PreTrainedModel, saved: Sequence[str], tokens: list[
     return {"trainable_token_indices": dict.fromkeys(not_saved, tokens)} if tokens and not_saved else {}
 
 
-def add_lora(lm: PreTrainedModel, lora: Lora, tokens: Sequence[int] = ()) -> PreTrainedModel:
+def add_lora(
+    lm: PreTrainedModel, lora: Lora, tokens: Sequence[int] = (), has_pictures: bool = False
+) -> PreTrainedModel:
     """Wrap the model in a new adapter, which also trains the rows of these tokens."""
     from peft import LoraConfig, get_peft_model
 
@@ -96,12 +98,12 @@ def add_lora(lm: PreTrainedModel, lora: Lora, tokens: Sequence[int] = ()) -> Pre
         lora_dropout=lora.dropout,
         target_modules=_targets(lm, lora.targets),
         target_parameters=(lora.strict and _fused_experts(lm, lora.targets)) or None,
-        exclude_modules="|".join(rf"{name}\..*" for name in parts.towers(lm)) or None,
+        exclude_modules="|".join(rf"{name}\..*" for name in parts.frozen_towers(lm, lora.tower)) or None,
         modules_to_save=list(saved) or None,
         use_dora=lora.dora,
         use_rslora=lora.rslora,
         fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in lm.modules()),
-        task_type="CAUSAL_LM",
+        task_type=None if has_pictures else "CAUSAL_LM",  # which AutoPeftModel would load without its tower
         **_vocabulary_options(lm, saved, list(tokens)),
     )
     torch.manual_seed(lora.seed)
@@ -131,6 +133,6 @@ def new_adapter(lm: PreTrainedModel, source: Source, lora: Lora, head: bool, gro
     tokens = token_ids(source, lora)
     if lora.strict and head:
         tokens += _untrained_end_token(lm, source, lora, group)
-    adapted = add_lora(lm, lora, sorted(tokens))
+    adapted = add_lora(lm, lora, sorted(tokens), bool(source.processor))
     adapted.peft_config["default"].revision = source.commit
     return adapted

@@ -99,8 +99,6 @@ def lazy_model(
         _add_rows(lm, added, group)
     if source.new_tokens:
         _add_rows(lm, source.tokenizer.convert_tokens_to_ids(source.new_tokens), group)
-    for name in parts.towers(lm):
-        lm.get_submodule(name).requires_grad_(False)
     if parts.towers(lm):
         lm.processor_files = group.on_main(lambda: processor_files(source))  # for an export
     return lm
@@ -118,8 +116,15 @@ def with_adapter(lm: PreTrainedModel, source: Source, trainable: bool = False) -
 
 
 def towers_for(source: Source, lora: Lora | None) -> bool | None:
-    """Choose `with_towers`. A new adapter goes on the text part: on any other, AutoPeftModel would silently drop it."""
-    return False if lora and not source.is_adapter else None
+    """Choose `with_towers`. Without pictures a new adapter goes on the text part, the class of a causal LM."""
+    return False if lora and not (source.is_adapter or source.processor) else None
+
+
+def freeze_towers(lm: PreTrainedModel, source: Source, train_tower: bool) -> None:
+    require(source.processor or not train_tower, "`train_tower` needs data with pictures")
+    require(not (source.is_adapter and train_tower), f"`train_tower` is for a new adapter; merge {source.name} first")
+    for name in parts.frozen_towers(lm, train_tower):
+        lm.get_submodule(name).requires_grad_(False)
 
 
 def with_towers(lm: PreTrainedModel, source: Source, group: Group = ALONE) -> PreTrainedModel:
@@ -148,6 +153,7 @@ def trainable(
     head: bool = True,
     gradient_checkpointing: bool = False,
     group: Group = ALONE,
+    train_tower: bool = False,
 ) -> PreTrainedModel:
     """Load a model to train. What is trained is fp32, and a frozen base has the `dtype`."""
     if lora and lora.tokens:
@@ -157,6 +163,7 @@ def trainable(
         f"{source.name} lacks the tokens {' '.join(source.new_tokens)}; merge the adapter first",
     )
     lm = lazy_model(source, head, towers_for(source, lora), group)
+    freeze_towers(lm, source, train_tower)
     if source.stop_ids:  # so that the export's `generate` stops at the end of a turn
         lm.generation_config.eos_token_id = list(source.stop_ids)
     if not head and lm.get_output_embeddings().weight is not lm.get_input_embeddings().weight:

@@ -89,6 +89,14 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, lm: PreTrai
     files.write_json(folder / "tokenizer_config.json", config)
 
 
+def _save_settings(base: PreTrainedModel, folder: Path) -> None:
+    """Save the settings of the processor and of generation."""
+    for name, content in getattr(base, "processor_files", {}).items():
+        (folder / name).write_bytes(content)
+    if base.can_generate():  # save_pretrained refuses sampling settings without do_sample, which many models ship
+        base.generation_config.to_json_file(folder / "generation_config.json")
+
+
 def save_configs(lm: PreTrainedModel, folder: Path, config: PreTrainedConfig | None = None) -> None:
     """Save all that `from_pretrained` needs beside the weights. `config` replaces that of a model without adapter."""
     base = parts.base_of(lm)
@@ -100,12 +108,9 @@ def save_configs(lm: PreTrainedModel, folder: Path, config: PreTrainedConfig | N
         config = copy.deepcopy(config or base.config)
         config.architectures, config.dtype = architectures, base.dtype
         config.get_text_config().use_cache = True
-        for name, content in getattr(base, "processor_files", {}).items():
-            (folder / name).write_bytes(content)
         internals.save_remote_code(base, folder, config)
     config.save_pretrained(folder)
-    if base.can_generate():  # save_pretrained refuses sampling settings without do_sample, which many models ship
-        base.generation_config.to_json_file(folder / "generation_config.json")
+    _save_settings(base, folder)
 
 
 def save_index(folder: Path, file_of: Mapping[str, str], total_bytes: int) -> None:
@@ -170,8 +175,7 @@ def save_tensors(likes: Mapping[str, Tensor], values: Named, folder: Path) -> No
 def _save_adapter(lm: PreTrainedModel, base_weights: Mapping[str, Tensor] | None, folder: Path) -> None:
     lm.save_pretrained(folder, state_dict=lm.state_dict(keep_vars=True), save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank one
-    if parts.base_of(lm).can_generate():
-        parts.base_of(lm).generation_config.to_json_file(folder / "generation_config.json")
+    _save_settings(parts.base_of(lm), folder)
     tensors = {**(base_weights or {}), **load_file(folder / ADAPTER_WEIGHTS)}
     save_file({key: _finite(key, x) for key, x in tensors.items()}, folder / ADAPTER_WEIGHTS, {"format": "pt"})
 

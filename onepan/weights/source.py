@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from huggingface_hub import snapshot_download
 from torch import Tensor
@@ -44,6 +44,7 @@ class Source:
     seed: int | None = None  # if set, the weights are drawn afresh instead of read
     stop_ids: list[int] = field(default_factory=list)  # the ids that end an answer, if a chat template sets them
     on_base: str | None = None  # for an adapter, the model to put it on in place of the one that it names
+    processor = cast(Any, None)  # that of images/processor.py, if the data has pictures
     _quantization = None
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
@@ -59,10 +60,17 @@ def weight_files(source: Source) -> list[Path]:
         return [Path(find(name, needed=True)) for name in sorted(names)]
 
 
+def processor_place(source: Source) -> tuple[str, dict[str, Any]]:
+    """Return the name and the hub's options under which the processor is found. An adapter may have its own."""
+    has_own = source.is_adapter and any((source.folder / name).is_file() for name in PROCESSOR_FILES)
+    return (str(source.folder), {}) if has_own else (source.base, source.hub)
+
+
 def processor_files(source: Source) -> dict[str, bytes]:
     """Read the settings that prepare a tower's inputs."""
     with source.loading("processor"):
-        paths = [internals.hub_file(source.base, name, needed=False, **source.hub) for name in PROCESSOR_FILES]
+        place, hub = processor_place(source)
+        paths = [internals.hub_file(place, name, needed=False, **hub) for name in PROCESSOR_FILES]
         return {Path(path).name: Path(path).read_bytes() for path in paths if path}
 
 

@@ -147,12 +147,13 @@ def test_a_pair_keeps_its_prompt_and_tools_or_is_counted():
     assert apart.remarks() == {"whose sides have different prompts"}
 
 
-def test_a_row_with_images_is_refused_in_every_recipe():
+def test_a_rows_pictures_go_with_its_chat_in_every_recipe_and_other_media_are_refused():
     for read in (shapes.conversation, shapes.prompt):
-        with pytest.raises(UserError, match="row 1: has the column 'images'"):
-            read(row("images-column"))
-    with pytest.raises(UserError, match="row 1: has the column 'image'"):
-        sides_of(row({"prompt": "Q", "chosen": "A", "rejected": "B", "image": {"path": "a.png"}}))
+        assert read(row("images-column")).pictures == ["door.jpg"]
+    pair = {"prompt": "Q", "chosen": "A", "rejected": "B", "image": {"path": "a.png"}}
+    assert [side.pictures for side in sides_of(row(pair))] == [[{"path": "a.png"}]] * 2
+    with pytest.raises(UserError, match="row 1: has the column 'video'"):
+        sides_of(row(pair | {"video": "a.mp4"}))
 
 
 @pytest.mark.parametrize("name", ["bare-tool-schemas", "openai-functions-column", "swift-tool-call-role"])

@@ -23,8 +23,9 @@ from helpers import tiny
 from helpers.runs import ROOT
 
 # A file may import from its own layer and from those before it.
-LAYERS = ["onepan", "onepan.tree", "onepan.weights", "onepan.model", "onepan.optimizers", "onepan.sampling"]
-LAYERS += ["common", "common.models", "common.engine", "common.checkpoint", "common.run", "common.sampling"]
+LAYERS = ["onepan", "onepan.tree", "onepan.weights", "onepan.images", "onepan.model", "onepan.optimizers"]
+LAYERS += ["onepan.sampling", "common"]
+LAYERS += ["common.models", "common.engine", "common.checkpoint", "common.run", "common.sampling"]
 LAYERS += ["data_tools.rows", "data_tools.chat", "data_tools.sets", "data_tools.rewards", "data_tools.agent"]
 LAYERS += ["data_tools.shared", "data_tools.puzzles", "data_tools", "recipes"]
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -154,7 +155,7 @@ print(*sys.modules)
     unwanted += ("onepan.tree.recurrence", "onepan.tree.context_parallel", "onepan.tree.varlen", "bitsandbytes")
     unwanted += ("onepan.model.mixers", "onepan.model.compiling", "onepan.model.memory", "wandb")
     unwanted += ("onepan.weights.adapters", "onepan.weights.merging", "onepan.weights.nf4")
-    unwanted += ("common.run.preview", "common.config_file")
+    unwanted += ("common.run.preview", "common.config_file", "onepan.images")
     assert "common.run.run" in loaded and [name for name in loaded if name.startswith(unwanted)] == []
 
 
