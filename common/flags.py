@@ -103,7 +103,7 @@ class Bounded:
     """Flags that check their bounds. A field that a subclass only gives another default keeps its rule."""
 
     command_line: Suppress[CommandLine] = field(default=CommandLine(), repr=False, compare=False)
-    processor = cast(Any, None)  # no flag: reading the data's first picture sets it, for the models that load later
+    picture_processor = cast(Any, None)  # no flag: the data's first picture sets it, for the models that load later
 
     def shards_weights(self) -> bool:
         """Say whether a rank holds only part of a model's weights."""

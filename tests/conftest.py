@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from common import process
-from helpers import cases, episodes, pictures, runs, tiny
+from helpers import cases, episodes, runs, tiny
 from helpers.ranks import Ranks
 
 
@@ -90,10 +90,14 @@ def evaluates_training_rows(monkeypatch):
 @pytest.fixture(scope="session")
 def seeing(tmp_path_factory):
     """The folder of a tiny vision-language model of a family, with its processor."""
+    from helpers import pictures  # the check of a GPU may lack its libraries
+
     return cache(lambda family, seed=0: pictures.save(tmp_path_factory.mktemp(family), family, seed))
 
 
 @pytest.fixture(scope="session")
 def album(tmp_path_factory):
     """A JSONL file of rows with pictures, which lie beside it."""
+    from helpers import pictures
+
     return pictures.data(tmp_path_factory.mktemp("album"))

@@ -65,8 +65,8 @@ class Model(library.Model):
             from onepan.weights import nf4
 
             nf4.quantize(parts.base_of(lm), source, join().device)
-        if cfg.processor and not source.processor:
-            source.processor = cfg.processor.for_same_tokens(source)
+        if cfg.picture_processor and not source.processor:
+            source.processor = cfg.picture_processor.for_same_tokens(source)
         model = cls(lm, source, join())
         model.is_quantized = quantize
         model.check_later(dtype, cfg.disable)

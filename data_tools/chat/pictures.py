@@ -12,10 +12,10 @@ from common.flags import EngineFlags, SamplerFlags
 from common.models.source import Source
 from data_tools.chat.messages import Message
 from data_tools.chat.shapes import Chat
-from data_tools.rows.cells import PICTURE, path_in
-from data_tools.rows.row import Row
+from data_tools.rows.cells import PICTURE, path_in, pictures_of
+from data_tools.rows.row import Row, key
 from onepan.errors import UserError, require
-from onepan.images.album import Album, File
+from onepan.images.album import Album, File, content_of, decoded
 from onepan.images.processor import Processor
 from onepan.tree.example import FIRST_PICTURE
 
@@ -33,6 +33,14 @@ def file_of(cell: Any, row: Row) -> File:
     return path_in(row, cell)
 
 
+def as_images(row: Row) -> dict[str, Any]:
+    """Return the row's column of pictures, decoded as TRL gives it to a reward function."""
+    images = [decoded(content_of(file_of(cell, row))) for cell in pictures_of(row)]
+    return {
+        name: images if key(name) == "images" else images[0] for name in row.original if key(name) in row.value.used
+    }
+
+
 def _of(messages: Sequence[Message]) -> list[int]:
     return [picture for message in messages for picture in message.get("images", ())]
 
@@ -45,9 +53,9 @@ class Pictures:
         require(not is_remote, "--sampler-url takes no pictures; leave it out, and the ranks sample themselves")
         is_split = isinstance(cfg, EngineFlags) and cfg.context_parallel > 1
         require(not is_split, "--context-parallel takes no pictures")
-        self.album = cfg.processor.album if cfg.processor else Album()
+        self.album = cfg.picture_processor.album if cfg.picture_processor else Album()
         self.processor = source.processor = Processor(source, self.album, cfg.max_image_size)
-        cfg.processor = cfg.processor or self.processor
+        cfg.picture_processor = cfg.picture_processor or self.processor
 
     def _checked(self, chat: Chat) -> Iterator[int]:
         """Yield the ids of the chat's pictures. Each is decoded now, so that a broken one ends no run midway."""

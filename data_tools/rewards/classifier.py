@@ -33,7 +33,7 @@ class Classifier:
     @cached_property
     def _engine(self) -> Engine:
         cfg = self._cfg
-        if cfg.processor:  # the first chats may have no picture
+        if cfg.picture_processor:  # the first chats may have no picture
             self._encoder.pictures()
         model = Model.frozen(
             self.source, cfg if isinstance(cfg, ModelFlags) else ModelFlags(dtype=cfg.dtype), head=False

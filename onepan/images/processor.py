@@ -1,6 +1,7 @@
 """A model's own processor: the tokens that stand for a picture, and the inputs of its tower."""
 
 import copy
+import inspect
 import io
 import json
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from transformers import PROCESSOR_MAPPING
+from transformers import PROCESSOR_MAPPING, AutoImageProcessor
 
 from onepan.errors import UserError, first_line, require
 from onepan.images.album import Album
@@ -35,10 +36,13 @@ class Expansion(NamedTuple):
 def _load(source: Source) -> Any:
     """Load the processor without its parts for video and sound, which need further packages."""
     with source.loading("processor") as options:
-        whole = PROCESSOR_MAPPING[type(source.config)]
-        parts = {"get_attributes": classmethod(lambda _: ["image_processor", "tokenizer"])}
-        name, hub = processor_place(source)
-        return type(whole.__name__, (whole,), parts).from_pretrained(name, **options | hub)  # type: ignore[attr-defined]
+        whole, (name, hub) = PROCESSOR_MAPPING[type(source.config)], processor_place(source)
+        stored, _ = whole.get_processor_dict(name, **options | hub)
+        given = {key: value for key, value in stored.items() if key in inspect.signature(whole).parameters}
+        given |= dict.fromkeys(whole.get_attributes())
+        given["image_processor"] = AutoImageProcessor.from_pretrained(name, **options | hub)
+        given["tokenizer"] = copy.deepcopy(source.tokenizer)  # a processor adds tokens to its own
+        return type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})(**given)
 
 
 class Processor:
@@ -90,6 +94,8 @@ class Processor:
             found = self._run([Image.new("RGB", size)], **_WITHOUT_ARITHMETIC)
             ids = found["input_ids"][0].numpy()
             text = self._hf.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+            is_known = self.token in ids and self.token < len(self.source.tokenizer)
+            require(is_known, f"the tokenizer of {self.source.name} lacks its picture token, {self.token}")
             if len(self._expansions) == 2**10:
                 self._expansions.clear()
             self._expansions[size] = Expansion(text, ids, int((ids == self.token).sum()), found.get("image_grid_thw"))

@@ -25,12 +25,6 @@ from onepan.tree.layout import Layout
 KEPT_BYTES = 2**28  # of a frozen tower's latest features, so that a rollout's pictures are not encoded again to train
 
 
-def _sees_both_ways(lm: PreTrainedModel) -> bool:
-    """Tell whether a picture's tokens see each other in both directions. The start-up check catches a wrong answer."""
-    stated = getattr(lm.config.get_text_config(), "use_bidirectional_attention", None)
-    return stated == "vision" or lm.config.model_type == "gemma3"
-
-
 class Tower:
     """The pictures of one model. All ranks of the group call `run` together, unless the weights are only read whole."""
 
@@ -41,6 +35,8 @@ class Tower:
         self.lm, self.processor, self.group = lm, processor, group
         self.modules = nn.ModuleList(map(lm.get_submodule, names))
         self.is_sharded = False  # an engine sets it
+        self.is_plain = True  # whether there is no edit and no dropout; the model sets it
+        self._is_adapted = any(parts.unadapted(name) != name for name, _ in self.modules.named_parameters())
         self.kept: OrderedDict[int, Tensor] = OrderedDict()
         lm.processor_files = group.on_main(processor.files)
 
@@ -68,9 +64,9 @@ class Tower:
         features = parts.body(self.lm).get_image_features(**inputs, return_dict=True).pooler_output  # type: ignore[operator]
         return (features if isinstance(features, Tensor) else torch.cat(list(features))).flatten(0, -2)
 
-    def _features(self, pictures: Sequence[int], device: torch.device, is_plain: bool) -> list[Tensor]:
+    def _features(self, pictures: Sequence[int], device: torch.device) -> list[Tensor]:
         """Return each picture's features, and after them those of any idle calls."""
-        is_fixed = is_plain and not self._is_trained
+        is_fixed = self.is_plain and not (self._is_adapted or self._is_trained)  # an adapter may be switched off
         found = {picture: self.kept.pop(picture) for picture in pictures if is_fixed and picture in self.kept}
         missing = [picture for picture in pictures if picture not in found]
         n_idle = self._idle_calls(len(missing))
@@ -113,10 +109,10 @@ class Tower:
             positions[:, path[-new:]] += (shifts[path].cumsum() - shifts[path])[-new:]
         return positions[:, None]
 
-    def _on_tree(self, forward: Callable[..., Any], layout: Layout, device: torch.device, is_plain: bool) -> Any:
+    def _on_tree(self, forward: Callable[..., Any], layout: Layout, device: torch.device) -> Any:
         ids, is_picture = layout.ids[0], layout.ids[0] >= FIRST_PICTURE
         pictures = np.unique(ids[is_picture]).tolist()
-        features = self._features(pictures, device, is_plain)
+        features = self._features(pictures, device)
         if not features:
             return forward(layout)
         places = {}  # of each picture's tokens, [times that it occurs, tokens]
@@ -129,9 +125,10 @@ class Tower:
             source[places[picture]] = first + np.arange(len(own))
             first += len(own)
 
-        if pictures and _sees_both_ways(self.lm):
-            assert layout.tree
-            layout.tree.see_both_ways(is_picture[: len(layout.tree.depth)])
+        # A picture's tokens see each other in all layers of Gemma 3, and in some Gemma 4 models' sliding layers.
+        only_in_windows = getattr(self.lm.config.get_text_config(), "use_bidirectional_attention", None) == "vision"
+        if pictures and layout.tree and (only_in_windows or self.lm.config.model_type == "gemma3"):
+            layout.tree.see_both_ways(is_picture[: len(layout.tree.depth)], only_in_windows)
         positions = self._positions(layout, places) if pictures and self._has_mrope else layout.positions
         values = torch.cat(features).index_select(0, to_device(source[is_picture], device))
         targets = to_device(np.flatnonzero(is_picture), device)
@@ -174,15 +171,10 @@ class Tower:
         with embeddings.register_forward_pre_hook(lambda _, args: args[0].masked_fill(restored, token)):
             return forward(replace(layout, ids=ids), **{name: x.to(device) for name, x in inputs.items()})
 
-    def run(
-        self, forward: Callable[..., Any], layout: Layout, device: torch.device, is_plain: bool, is_cached: bool
-    ) -> Any:
-        """Call `forward(layout, **inputs)` on ordinary ids.
-
-        `is_plain` says that there is no edit and no dropout, and `is_cached` that rows go on in Hugging Face's cache.
-        """
+    def run(self, forward: Callable[..., Any], layout: Layout, device: torch.device, is_cached: bool) -> Any:
+        """Call `forward(layout, **inputs)` on ordinary ids. `is_cached`: the rows go on in Hugging Face's cache."""
         if layout.positions is not None:
-            return self._on_tree(forward, layout, device, is_plain)
+            return self._on_tree(forward, layout, device)
         if self._has_mrope and not is_cached:  # the model keeps the last prompt's shift
             parts.body(self.lm).rope_deltas = None  # type: ignore[assignment]
         return self._on_rows(forward, layout, device)

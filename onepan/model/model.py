@@ -212,7 +212,8 @@ class Model(nn.Module):
     def _set_features(self, features: Features) -> None:
         self._features = features
         self._has_dropout = bool(patches.dropout_rates(self.lm))
-        self._tower_has_dropout = bool(self.tower and patches.dropout_rates(self.tower.modules))
+        if self.tower:
+            self.tower.is_plain = not (self.edits or patches.dropout_rates(self.tower.modules))
         self._rescales_rope = parts.rescales_rope(self.lm)
         patches.fuse(self.lm, features.fused)
 
@@ -291,7 +292,7 @@ class Model(nn.Module):
         if not (self.tower and isinstance(layout.ids, np.ndarray)):
             return forward(layout)
         is_cached = any(isinstance(value, Cache) for value in options.values())
-        return self.tower.run(forward, layout, device, not (self.edits or self._tower_has_dropout), is_cached)
+        return self.tower.run(forward, layout, device, is_cached)
 
     def _run_tokens(self, device: torch.device, layout: Layout, whole: bool = False, **options: object) -> ModelOutput:
         """Run the model's body if the chunked head is on, or else the whole model, and return Hugging Face's output."""

@@ -50,7 +50,7 @@ class TreeAttention:
 
     def __init__(self, segments: Sequence[tuple[np.ndarray, int]], depth: np.ndarray) -> None:
         self.segments, self.depth = segments, depth
-        self.last_seen, self.is_causal = np.arange(len(depth)), True  # the last token that each one sees
+        self._run_ends: dict[bool, np.ndarray] = {}  # the last token that each sees, by whether a layer has a window
         self.subtree_end = np.zeros(len(depth), np.int64)
         rows: list[tuple[bool, np.ndarray, int]] = []  # causal?, its keys, how many of the last keys it answers for
         for path, new in segments:
@@ -79,10 +79,17 @@ class TreeAttention:
         self._indices: list[Tensor] = []
         self._masks: dict[Hashable, Tensor] = {}  # those that are small enough to keep for the next layers
 
-    def see_both_ways(self, is_marked: np.ndarray) -> None:
+    def see_both_ways(self, is_marked: np.ndarray, only_in_windows: bool) -> None:
         """Let the tokens of each marked run see all of that run. No branch may fork or end inside one."""
         ends = np.flatnonzero(~(is_marked & np.append(is_marked[1:], False)))
-        self.last_seen, self.is_causal = ends[np.searchsorted(ends, self.last_seen)], False
+        last_seen = ends[np.searchsorted(ends, np.arange(len(is_marked)))]
+        self._run_ends = {True: last_seen} if only_in_windows else {True: last_seen, False: last_seen}
+
+    def _is_one_way(self, rules: Rules) -> bool:
+        return bool(rules.window) not in self._run_ends
+
+    def _last_seen(self, tokens: np.ndarray, rules: Rules) -> np.ndarray:
+        return tokens if self._is_one_way(rules) else self._run_ends[bool(rules.window)][tokens]
 
     @cached_property
     def recurrence(self) -> "TreeRecurrence":
@@ -101,23 +108,23 @@ class TreeAttention:
         """Build the mask of which of a group's keys `seen` its queries `at` may see."""
         causal, queries, keys, n_keys = self.groups[group]
         columns = torch.arange(keys.shape[1], device=device)
-        if causal and self.is_causal:
+        if causal and self._is_one_way(rules):
             q, k = columns[at, None], columns[seen]
             return (k <= q) & (k >= rules.first_seen(q))
         arrays = queries[:, at, None], keys[:, None, seen], self.subtree_end, self.depth, n_keys[:, None, None]
         q, k, end, depth, count = (to_device(x, device) for x in arrays)
-        last = to_device(self.last_seen[queries[:, at, None]], device)
+        last = to_device(self._last_seen(queries[:, at, None], rules), device)
         is_ancestor = (k <= last) & (q < end[k]) & (columns[seen] < count)
         return (is_ancestor & (depth[k] >= rules.first_seen(depth[q])))[:, None]
 
     def _attend(self, group: int, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
         causal, queries, keys, _ = self.groups[group]
-        is_masked = not (causal and self.is_causal) or rules.first_seen(k.shape[2] - 1) > 0
+        is_masked = not (causal and self._is_one_way(rules)) or rules.first_seen(k.shape[2] - 1) > 0
         size = block_size(q, k, v, is_masked, rules)
 
         def keys_of(at: slice) -> slice:
             first = max(0, rules.first_seen(self.depth[queries[:, at]].min()))  # no key stands before its own position
-            stop = (keys <= self.last_seen[queries[:, at][:, -1:]]).sum(1).max()
+            stop = (keys <= self._last_seen(queries[:, at][:, -1:], rules)).sum(1).max()
             return slice(first, first + _rounded_up(int(stop - first)))
 
         if size < q.shape[2]:
@@ -128,7 +135,7 @@ class TreeAttention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
         """Attend over the tree: [1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
-        if rules.varlen and self.is_causal and self._varlen.suits(q, v, rules):
+        if rules.varlen and self._is_one_way(rules) and self._varlen.suits(q, v, rules):
             return self._varlen(q, k, v, rules.scale, rules.window)
         if not self._indices:
             flat = [np.concatenate([np.ravel(group[side]) for group in self.groups]) for side in (1, 2)]

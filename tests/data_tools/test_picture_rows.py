@@ -98,7 +98,7 @@ def test_a_picture_is_found_past_the_first_batch_of_rows_and_in_a_later_source(s
         cfg = PromptFlags(model=seeing("gemma3"), data=list(map(str, data)), out="unused", eval_rows=0)
         problems = PromptData(cfg, Encoder.of(cfg))
         assert problems.lengths.tolist() == [len(problem.ids) for problem in problems.train]
-        assert cfg.processor.album.image(int(problems.train[600].ids.max())).size == pictures.noise(0).size
+        assert cfg.picture_processor.album.image(int(problems.train[600].ids.max())).size == pictures.noise(0).size
 
 
 def test_equal_words_with_other_pictures_are_other_prompts_to_hold_out(load, folder):

@@ -44,9 +44,9 @@ ROWS = {
 SPAWN = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
 
 
-def train(recipe, flags, die_at=None):
+def train(recipe, flags, die_at=None, rows=None):
     configure()  # this may be a new process
-    module = in_memory.recipe(recipe, ROWS.get(recipe, cases.ROWS))
+    module = in_memory.recipe(recipe, rows or ROWS.get(recipe, cases.ROWS))
     if die_at:
         Run.save_due = runs.at_step(die_at, lambda: os.kill(os.getpid(), signal.SIGKILL))
     run(module, **flags)
@@ -69,10 +69,12 @@ def on_cpu(flags_of, tmp_path_factory):
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
             pool.submit(torch.set_num_threads, 1)  # which starts the process
 
-        def get(recipe, **changes):
+        def get(recipe, rows=None, **changes):
             if (key := (recipe, str(changes))) not in made:
                 made[key] = tmp_path_factory.mktemp("cpu")
-                assert pool.submit(train, recipe, flags_of(recipe, **changes, out=made[key])).result() == "cpu"
+                assert (
+                    pool.submit(train, recipe, flags_of(recipe, **changes, out=made[key]), None, rows).result() == "cpu"
+                )
             return made[key]
 
         yield get
@@ -137,6 +139,24 @@ def test_nf4_stays_near_the_cpu(flags_of, on_cpu, engine, tmp_path):
         pytest.skip("this torch cannot shard NF4's bytes")
     train("sft", flags_of("sft", lora_r=4, quantize="nf4", dtype="bf16", engine=engine, out=tmp_path))
     assert_same_log(tmp_path, on_cpu("sft", lora_r=4, quantize="nf4"), rel=0.1)
+
+
+@pytest.mark.skipif(not (find_spec("PIL") and find_spec("trl")), reason="needs Pillow, and TRL's chat templates")
+@pytest.mark.parametrize(("family", "recipe"), rotated(["idefics3", "qwen3_5", "gemma3"], ["sft", "grpo"], 1 + ON_GPU))
+def test_pictures_equal_the_cpu(flags_of, on_cpu, seeing, album, family, recipe, tmp_path):
+    rows = [
+        row | {"images": [str(album.parent / name) for name in row["images"]]}
+        for row in runs.samples(album.parent, album.name)
+    ]
+    changes = dict(model=seeing(family), train_tower=recipe == "sft")
+    expected = on_cpu(recipe, rows, **changes)
+    train(recipe, flags_of(recipe, **changes, out=tmp_path / "fp32"), rows=rows)
+    assert_same_log(tmp_path / "fp32", expected, rel=2e-3)
+    train(recipe, flags_of(recipe, **changes, engine="fsdp", dtype="bf16", out=tmp_path / "bf16"), rows=rows)
+    if recipe == "grpo":
+        assert max(column(tmp_path / "bf16", "sampler_gap")) < 0.1
+    else:
+        assert column(tmp_path / "bf16", "loss") == pytest.approx(column(expected, "loss"), rel=0.1)
 
 
 def test_a_kill_and_a_resume_under_another_engine(flags_of, on_cpu, tmp_path):

@@ -1,5 +1,6 @@
 """Tiny vision-language models with their real processors and templates, rows with pictures, and the oracle."""
 
+import json
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,12 +17,24 @@ FAMILIES = ["idefics3", "qwen3_5", "gemma3"]  # SmolVLM's tiles; M-RoPE; both wa
 WORDS = tiny.TEXT.split()
 
 
-class QwenProcessor(hf.Qwen3VLProcessor):
-    """Without its part for video, which needs torchvision."""
+class WithoutVideo(hf.ProcessorMixin):
+    """That part needs torchvision."""
+
+    def __init__(self, *args, video_processor=None, feature_extractor=None, **others):
+        super().__init__(*args, **others)
 
     @classmethod
     def get_attributes(cls):
         return ["image_processor", "tokenizer"]
+
+
+class QwenProcessor(hf.Qwen3VLProcessor, WithoutVideo):
+    pass
+
+
+class Gemma4Processor(hf.Gemma4Processor, WithoutVideo):
+    def __init__(self, image_processor, tokenizer, chat_template=None):
+        super().__init__(None, image_processor, tokenizer, None, chat_template)
 
 
 def _idefics3(tokenizer):
@@ -45,10 +58,23 @@ def _qwen(tokenizer, family):
     return QwenProcessor(images, tokenizer), config, "qwen3_vl" if family == "qwen3_vl" else "qwen3_5_nothink"
 
 
+def _with_names(tokenizer, names):
+    options = dict(eos_token="<|endoftext|>", pad_token="<|endoftext|>", bos_token="<s>", extra_special_tokens=names)
+    return hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer.backend_tokenizer, **options)
+
+
+def _gemma4(tokenizer):
+    tokenizer.add_tokens(["<|turn>", "<turn|>"], True)
+    names = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+    tokenizer = _with_names(tokenizer, names | {"boa_token": "<|audio>", "eoa_token": "<audio|>"})
+    config = tiny_config("gemma4", image_token_id=tokenizer.image_token_id)
+    config.text_config.vocab_size_per_layer_input, config.text_config.use_bidirectional_attention = 416, "vision"
+    return Gemma4Processor(hf.Gemma4ImageProcessorPil(patch_size=14, max_soft_tokens=70), tokenizer), config, "gemma4"
+
+
 def _gemma3(tokenizer):
     names = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
-    options = dict(eos_token="<|endoftext|>", pad_token="<|endoftext|>", bos_token="<s>", extra_special_tokens=names)
-    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=tokenizer.backend_tokenizer, **options)
+    tokenizer = _with_names(tokenizer, names)
     ids = {f"{name}_index": tokenizer.convert_tokens_to_ids(text) for name, text in names.items()}
     config = tiny_config("gemma3", mm_tokens_per_image=9, **ids)
     config.vision_config.image_size = 42
@@ -58,7 +84,7 @@ def _gemma3(tokenizer):
 
 def save(folder, family, seed=0):
     tokenizer = tiny.tokenizer()
-    makers = {"idefics3": _idefics3, "gemma3": _gemma3}
+    makers = {"idefics3": _idefics3, "gemma3": _gemma3, "gemma4": _gemma4}
     processor, config, template = makers[family](tokenizer) if family in makers else _qwen(tokenizer, family)
     processor.chat_template = (TEMPLATES / f"{template}.jinja").read_text()
     config.text_config.vocab_size = 416
@@ -74,8 +100,8 @@ def save(folder, family, seed=0):
 
 
 def processor_of(folder):
-    is_qwen = "vision_start" in Path(folder, "chat_template.jinja").read_text()
-    return (QwenProcessor if is_qwen else hf.AutoProcessor).from_pretrained(folder)
+    name = json.loads(Path(folder, "processor_config.json").read_text())["processor_class"]
+    return globals().get(name, hf.AutoProcessor).from_pretrained(folder)
 
 
 def noise(seed, size=None):

@@ -10,7 +10,6 @@ from data_tools import ChatFlags, Encoder
 from data_tools.rows import rows as reading
 from helpers import pictures
 from helpers.cases import adamw
-from helpers.pictures import FAMILIES
 from helpers.runs import assert_same_gradients
 from onepan.errors import UserError
 from onepan.images import tower
@@ -18,6 +17,8 @@ from onepan.model.patches import Features
 from onepan.sampling.options import Request
 from onepan.tree import sdpa
 from onepan.tree.example import FIRST_PICTURE
+
+FAMILIES = [*pictures.FAMILIES, "gemma4"]
 
 
 class Case:
@@ -100,6 +101,15 @@ def test_only_a_frozen_towers_features_are_kept_and_only_so_many(seeing, album, 
         assert len(calls) == count
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_episodes_next_prompt_keeps_its_pictures(seeing, album, family):
+    encoder = Case(seeing(family), album).encoder
+    chat = encoder.question(list(reading.read([str(album)]))[4])
+    first = encoder.prompt(chat)
+    chat.messages += [{"role": "assistant", "content": "It is."}, {"role": "user", "content": "Sure?"}]
+    assert encoder.next_prompt(chat, first) == encoder.next_prompt(chat, [*first, 5]) == encoder.prompt(chat)
+
+
 def test_writing_a_frozen_weight_of_the_tower_shows(seeing, album):
     case = Case(seeing("gemma3"), album)
     engine, batch = Engine(case.model, case.cfg, adamw), Batch.of(case.examples[:1])
@@ -142,7 +152,7 @@ def test_a_later_turn_goes_on_after_a_picture_or_starts_again_with_another(seein
         assert found.ids == expected.ids and found.logp == pytest.approx(expected.logp, abs=1e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", pictures.FAMILIES)
 def test_a_sampled_picture_token_is_an_ordinary_token(seeing, album, family):
     found = []
     for disable in ([], ["tree"]):

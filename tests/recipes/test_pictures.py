@@ -168,6 +168,13 @@ def test_a_reward_model_scores_pictures_in_its_class_and_in_evaluate(single, see
         assert record["reward"] == pytest.approx(expected, abs=1e-4)
 
 
+def test_a_reward_function_gets_the_pictures_as_images(seeing, album, tmp_path):
+    (tmp_path / "own.py").write_text("def widths(images, **_): return [sum(x.width for x in some) for some in images]")
+    options = dict(max_new_tokens=1, reward=f"{tmp_path / 'own.py'}:widths", out=tmp_path / "scored.jsonl")
+    run("data_tools.generate", model=seeing("gemma3"), data=album, **options)
+    assert [record["reward"] for record in runs.samples(tmp_path, "scored.jsonl")] == [90, 60, 90, 0, 140, 0, 90]
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_generate_writes_what_hugging_face_does(seeing, album, family, tmp_path):
     run("data_tools.generate", model=seeing(family), data=album, max_new_tokens=4, out=tmp_path / "said.jsonl")

@@ -47,7 +47,7 @@ def picture(counts: dict[str, int], draws: random.Random) -> Image.Image:
 
 
 def rows_of(folder: Path, name: str, count: int, draws: random.Random) -> list[dict[str, Any]]:
-    rows = []
+    rows: list[dict[str, Any]] = []
     while len(rows) < count * len(COLOURS):
         counts, path = {colour: draws.randint(0, MOST) for colour in COLOURS}, f"pictures/{name}-{len(rows)}.png"
         if any(counts.values()):  # all empty pictures would be the same one
