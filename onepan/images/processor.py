@@ -19,6 +19,7 @@ from onepan.weights.building import ships_with_tower
 from onepan.weights.source import Source
 from onepan.weights.source_files import processor_files, processor_place
 
+MOST_SIZES = 2**12  # whose expansions are kept
 PROBE_SIZE = 128  # the bound on the picture of the start-up check
 TYPE_IDS = ("token_type_ids", "mm_token_type_ids")  # the names under which a model asks which tokens are a picture's
 _WITHOUT_ARITHMETIC = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.NEAREST}
@@ -89,16 +90,19 @@ class Processor:
         except ValueError as error:  # such as for a picture that is 200 times as wide as high
             raise UserError(first_line(error)) from None
 
+    def _remember(self, size: tuple[int, int], found: dict[str, Tensor]) -> None:
+        """Keep the expansion of a picture that was processed alone, for all others of its size."""
+        ids = found["input_ids"][0].numpy()
+        is_known = self.token in ids and self.token < len(self.source.tokenizer)
+        require(is_known, f"the tokenizer of {self.source.name} lacks its picture token, {self.token}")
+        if len(self._expansions) == MOST_SIZES:
+            self._expansions.clear()
+        text = self._hf.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        self._expansions[size] = Expansion(text, ids, int((ids == self.token).sum()), found.get("image_grid_thw"))
+
     def _expansion_at(self, size: tuple[int, int]) -> Expansion:
         if size not in self._expansions:
-            found = self._run([Image.new("RGB", size)], **_WITHOUT_ARITHMETIC)
-            ids = found["input_ids"][0].numpy()
-            text = self._hf.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-            is_known = self.token in ids and self.token < len(self.source.tokenizer)
-            require(is_known, f"the tokenizer of {self.source.name} lacks its picture token, {self.token}")
-            if len(self._expansions) == 2**10:
-                self._expansions.clear()
-            self._expansions[size] = Expansion(text, ids, int((ids == self.token).sum()), found.get("image_grid_thw"))
+            self._remember(size, self._run([Image.new("RGB", size)], **_WITHOUT_ARITHMETIC))
         return self._expansions[size]
 
     def expansion(self, picture: int) -> Expansion:
@@ -106,7 +110,9 @@ class Processor:
 
     def inputs(self, pictures: Sequence[int]) -> tuple[dict[str, Tensor], list[str]]:
         """Return the tower's inputs for these pictures, and those of TYPE_IDS that the model takes beside them."""
-        found = self._run([self.album.image(picture) for picture in pictures])
+        found = self._run(images := [self.album.image(picture) for picture in pictures])
+        if len(images) == 1 and images[0].size not in self._expansions:
+            self._remember(images[0].size, found)
         pixels = {name: x for name, x in found.items() if name not in ("input_ids", "attention_mask", *TYPE_IDS)}
         return pixels, [name for name in TYPE_IDS if name in found]
 
