@@ -4,12 +4,12 @@
 source "$(dirname "$0")/../setup.sh"
 model="${MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}"
 seeing=(--max-image-size 512 --dtype bf16)
-shared=("${seeing[@]}" --eval-data "$out/data/dev.jsonl" --eval-rows 0 --eval-steps 20 --global-batch 16 --save-steps 0)
+shared=("${seeing[@]}" --eval-data "$out/data/dev.jsonl" --eval-rows 0 --eval-steps 20 --save-steps 0)
 
 [[ -f "$out/data/blank.jsonl" ]] || program counting/shapes --out "$out/data"
-train sft --model "$model" --data "$out/data/sft.jsonl" "${shared[@]}" --lr 1e-4 --out "$out/sft" "$@"
-train grpo --model "$out/sft" --data "$out/data/rl.jsonl" "${shared[@]}" --reward math --max-new-tokens 6 --lr 1e-5 \
-  --out "$out/grpo" "$@"
+train sft --model "$model" --data "$out/data/sft.jsonl" "${shared[@]}" --global-batch 16 --lr 1e-4 --out "$out/sft" "$@"
+train grpo --model "$out/sft" --data "$out/data/rl.jsonl" "${shared[@]}" --reward math --max-new-tokens 6 \
+  --global-batch 32 --epochs 4 --lr 1e-5 --schedule cosine --out "$out/grpo" "$@"
 for split in test blank; do
   tool evaluate --models "$model" "$out/sft" "$out/grpo" --data "$out/data/$split.jsonl" "${seeing[@]}" \
     --max-new-tokens 12
