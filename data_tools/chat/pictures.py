@@ -36,9 +36,8 @@ def file_of(cell: Any, row: Row) -> File:
 def as_images(row: Row) -> dict[str, Any]:
     """Return the row's column of pictures, decoded as TRL gives it to a reward function."""
     images = [decoded(content_of(file_of(cell, row))) for cell in pictures_of(row)]
-    return {
-        name: images if key(name) == "images" else images[0] for name in row.original if key(name) in row.value.used
-    }
+    cells = {"images": images, "image": images[0]}
+    return {name: cells[key(name)] for name in row.original if key(name) in cells}
 
 
 def _of(messages: Sequence[Message]) -> list[int]:

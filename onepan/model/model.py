@@ -214,6 +214,7 @@ class Model(nn.Module):
         self._has_dropout = bool(patches.dropout_rates(self.lm))
         if self.tower:
             self.tower.is_plain = not (self.edits or patches.dropout_rates(self.tower.modules))
+            self.tower.kept.clear()
         self._rescales_rope = parts.rescales_rope(self.lm)
         patches.fuse(self.lm, features.fused)
 
