@@ -3,8 +3,11 @@
 python data_tools/select_prompts.py --model Qwen/Qwen2.5-Math-7B --data pool.parquet --k 8 --out one.jsonl
 """
 
+import hashlib
 import json
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -24,7 +27,7 @@ class Config(SamplingFlags):
     model: str
     data: list[str]
     out: str
-    """A new JSONL file for the chosen rows."""
+    """A new JSONL file for the chosen rows. Any pictures are copied beside it."""
     k: int = flag(8, at_least=2)
     """Samples per candidate."""
     count: int = flag(1, at_least=1)
@@ -34,6 +37,13 @@ class Config(SamplingFlags):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.temperature > 0, "--temperature must be above 0, or no scores would vary")
+
+
+def saved_beside(out: Path, picture: bytes) -> str:
+    """Save a picture's file, and return its path from `out`."""
+    name = f"{out.stem}-{hashlib.sha256(picture).hexdigest()[:16]}.picture"
+    files.write_bytes(out.with_name(name), picture)
+    return name
 
 
 def main(cfg: Config) -> None:
@@ -46,10 +56,13 @@ def main(cfg: Config) -> None:
     require(
         chosen, f"each prompt was always right or always wrong (accuracy {np.nanmean(scores):.3f}); try other prompts"
     )
-    lines = [{**problems[n].columns, "accuracy": np.nanmean(scores[n]), "variance": variance[n]} for n in chosen]
-    responder.world.on_main(
-        lambda: files.write_text(out, "".join(json.dumps(line, default=str) + "\n" for line in lines))
-    )
+
+    def write() -> None:
+        rows = prompts.columns_of([problems[n] for n in chosen], partial(saved_beside, out))
+        lines = [row | {"accuracy": np.nanmean(scores[n]), "variance": variance[n]} for n, row in zip(chosen, rows)]
+        files.write_text(out, "".join(json.dumps(line, default=str) + "\n" for line in lines))
+
+    responder.world.on_main(write)
     for n in chosen:
         say(f"{problems[n].where}: {(scores[n] == 1).sum()} of {cfg.k} right, variance {variance[n]:.3f}")
     say(f"wrote {len(chosen)} of {len(problems):,} prompts to {out}")

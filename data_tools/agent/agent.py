@@ -18,7 +18,7 @@ from data_tools.chat.shapes import Chat
 from data_tools.rewards.episode import Episode, Turn
 from data_tools.rewards.functions import Rewards
 from data_tools.sets.held_out import HeldOut
-from data_tools.sets.prompts import Problem, chat_of
+from data_tools.sets.prompts import Problem, chat_of, columns_of
 from onepan.errors import UserCodeError, UserError
 from onepan.sampling.options import Job, Request
 
@@ -105,7 +105,8 @@ class Agent:
         with closing(Session(self.toolbox, episode, problem.where)) as session:
             if self.toolbox.environment:
                 episode.rank = join().rank
-                chat.messages[-1]["content"] += yield from session.reset(problem.columns | {"prompt": problem.prompt})
+                (columns,) = columns_of([problem])
+                chat.messages[-1]["content"] += yield from session.reset(columns | {"prompt": problem.prompt})
                 prompt = self.encoder.prompt(chat)
             episode.asked = chat.messages
             yield from self._converse(chat, self._fitting(prompt, problem), key, episode, session)

@@ -44,6 +44,7 @@ class Encoder:
     tools: list[dict[str, Any]] | None = None  # schemas for every prompt, in place of a row's own
     special_tokens = False  # whether markers in a message are read as those tokens
     old_rules = False  # whether it is for a stored run, which cut long answers and refused fewer rows
+    max_image_size: int | None = None
     last_prompt = ""  # the text before the latest chat's first answer, by which rows are held out
 
     def __init__(
@@ -83,6 +84,7 @@ class Encoder:
         self._cfg = cfg
         if isinstance(cfg, TemplateFlags):
             self.renderer.options, self.special_tokens = options_of(cfg.chat_template_kwargs), cfg.special_tokens
+            self.max_image_size = cfg.max_image_size
         if isinstance(cfg, RunFlags):
             self.renderer.date = start_date(Path(cfg.out))
 
@@ -94,7 +96,7 @@ class Encoder:
         """Return the reader of pictures. From the first call on, the model loads ready for them."""
         from data_tools.chat.pictures import Pictures
 
-        self.renderer.pictures = self.renderer.pictures or Pictures(self.source, self._cfg)
+        self.renderer.pictures = self.renderer.pictures or Pictures(self.source, self._cfg, self.max_image_size)
         return self.renderer.pictures
 
     def give_rows_to(self, used: Iterable[np.ndarray]) -> None:
@@ -160,7 +162,7 @@ class Encoder:
                 raise chat.row.error("has a picture, and the model has no vision tower")
             chat = self.pictures().attached(chat)
             if self._is_raw(chat) or not self.renderer.template:
-                raise chat.row.error("has a picture, which needs a user's message and the chat template")
+                raise chat.row.error("has a picture, which needs the chat template")
         words = (word for one in shapes.opening(chat) for word in [*one["content"].split(), *one.get("images", ())])
         self.last_prompt = " ".join(map(str, words))
         if chat.row.notes is not None:

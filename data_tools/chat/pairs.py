@@ -7,7 +7,7 @@ from typing import Any
 from data_tools.chat import shapes
 from data_tools.chat.messages import Message, turns
 from data_tools.chat.shapes import Chat
-from data_tools.rows.cells import decoded
+from data_tools.rows.cells import PICTURE_COLUMNS, decoded
 from data_tools.rows.row import Columns, Row, is_blank, key
 
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant):[ ]?")
@@ -44,13 +44,13 @@ def _context(row: Row, prompt_column: str | None) -> Chat:
     request = decoded(row.peek("input"))
     if isinstance(request, dict) and "messages" in request and not prompt_column:  # OpenAI's, with any tools
         columns = Columns({key(name): value for name, value in decoded(row.value["input"]).items()})
+        columns.update({name: row.peek(name) for name in PICTURE_COLUMNS if name in row.value})
         inner = row._replace(value=columns)
         context = _context(inner, None)
         for remark in inner.remarks():
             row.note(remark)
         outer = shapes.empty_chat(row)
-        tools, options = context.tools or outer.tools, outer.options | context.options
-        return replace(context, tools=tools, options=options, pictures=outer.pictures)
+        return replace(context, tools=context.tools or outer.tools, options=outer.options | context.options)
     chat = shapes.context_of(row, prompt_column)
     if chat is None:
         raise shapes.unknown(row, "a prompt beside chosen and rejected")

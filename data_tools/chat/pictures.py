@@ -1,7 +1,7 @@
 """A row's pictures: from its cells to places in its messages, and from there to tokens."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -33,9 +33,9 @@ def file_of(cell: Any, row: Row) -> File:
     return path_in(row, cell)
 
 
-def as_images(row: Row) -> dict[str, Any]:
-    """Return the row's column of pictures, decoded as TRL gives it to a reward function."""
-    images = [decoded(content_of(file_of(cell, row))) for cell in pictures_of(row)]
+def converted(row: Row, convert: Callable[[bytes], Any] | None = None) -> dict[str, Any]:
+    """Return the row's column of pictures, with each file's content converted: by default to an image, as in TRL."""
+    images = [(convert or decoded)(content_of(file_of(cell, row))) for cell in pictures_of(row)]
     cells = {"images": images, "image": images[0]}
     return {name: cells[key(name)] for name in row.original if key(name) in cells}
 
@@ -47,13 +47,13 @@ def _of(messages: Sequence[Message]) -> list[int]:
 class Pictures:
     """Reads pictures for one model. The run's first leaves its processor in `cfg`, for the models that load later."""
 
-    def __init__(self, source: Source, cfg: Any) -> None:
+    def __init__(self, source: Source, cfg: Any, max_size: int | None) -> None:
         is_remote = isinstance(cfg, SamplerFlags) and cfg.sampler_url
         require(not is_remote, "--sampler-url takes no pictures; leave it out, and the ranks sample themselves")
         is_split = isinstance(cfg, EngineFlags) and cfg.context_parallel > 1
         require(not is_split, "--context-parallel takes no pictures")
         self.album = cfg.picture_processor.album if cfg.picture_processor else Album()
-        self.processor = source.processor = Processor(source, self.album, cfg.max_image_size)
+        self.processor = source.processor = Processor(source, self.album, max_size)
         cfg.picture_processor = cfg.picture_processor or self.processor
 
     def _checked(self, chat: Chat) -> Iterator[int]:
@@ -73,7 +73,9 @@ class Pictures:
         messages = [dict(message) for message in chat.messages]
         asked = [message for message in messages if message["role"] == "user"]
         places = sum(message["content"].count(PICTURE) for message in asked)
-        if not asked or places not in (0, len(chat.pictures)):
+        if not asked:
+            raise chat.row.error("has a picture, but no user's message for it; give a prompt and its answer")
+        if places not in (0, len(chat.pictures)):
             raise chat.row.error(f"has {len(chat.pictures)} pictures, but its user's messages have places for {places}")
         if not places:
             asked[0]["content"] = PICTURE * len(chat.pictures) + asked[0]["content"]

@@ -293,7 +293,7 @@ def _from_columns(row: Row, prompt_column: str | None, completion_column: str | 
         said = [{"role": "assistant", "content": text_of(row.value["text"], row)}]
         return Chat(said, text=True, row=row, pictures=_pictures(row))
     if "input_ids" in row.value:
-        return Chat([], row=row, tokens=branch_of(row))
+        return Chat([], row=row, tokens=branch_of(row), pictures=pictures_of(row))
     if any(key(m.get("role", m.get("from"))) != "assistant" for m in listed_messages(row.peek("chosen"), "user", row)):
         return _completed(empty_chat(row), "chosen", None, False)
     if is_conversation:

@@ -29,6 +29,7 @@ class Classifier:
         self._encoder = Encoder(self.source.tokenizer)
         self._encoder.source = self.source
         self._encoder.follow(cfg)
+        self._encoder.max_image_size = None  # it sees a picture as it was trained to
 
     @cached_property
     def _engine(self) -> Engine:

@@ -21,11 +21,9 @@ from data_tools.rewards import checking, user_code
 from data_tools.rewards.classifier import Classifier
 from data_tools.rewards.episode import Episode, Turn
 from data_tools.rewards.user_code import Caller, TimeIsUp, checked
-from data_tools.rows.row import row_of
-from data_tools.sets.prompts import Problem, chat_of
+from data_tools.sets.prompts import Problem, chat_of, columns_of
 from onepan.errors import UserCodeError, require
 from onepan.sampling.options import Sample
-from onepan.tree.example import FIRST_PICTURE
 
 _FORMAT = re.compile(r"<think>(?:(?!</think>).)*</think>\s*<answer>(?:(?!</?answer>).)*</answer>", re.DOTALL)
 BUILT_IN: dict[str, Callable[[str, Any], bool]] = {
@@ -67,17 +65,6 @@ def _as_episode(problem: Problem, sample: Sample | Episode) -> Episode:
     if isinstance(sample, Episode):
         return sample
     return Episode(turns=[Turn(np.asarray(problem.ids).tolist(), sample)], finished=sample.finished)
-
-
-def _columns(problems: Sequence[Problem]) -> list[dict[str, Any]]:
-    """Return each problem's columns, with any pictures decoded once for all its samples."""
-    seeing = {problem.where: problem for problem in problems if np.max(problem.ids, initial=0) >= FIRST_PICTURE}
-    if not seeing:
-        return [problem.columns for problem in problems]
-    from data_tools.chat.pictures import as_images
-
-    images = {where: as_images(row_of(where, problem.columns)) for where, problem in seeing.items()}
-    return [problem.columns | images.get(problem.where, {}) for problem in problems]
 
 
 class Rewards:
@@ -154,7 +141,7 @@ class Rewards:
             for score in scores:
                 score.metrics.append((f"metric/{name}" if is_ours else str(name), float(value)))
 
-        cells = _columns(problems)
+        cells = columns_of(problems)
         given: dict[str, Any] = {n: [row.get(n) for row in cells] for n in self.columns if n != "prompt"}
         given["prompts"] = [episode.asked or problem.prompt for problem, episode in zip(problems, episodes)]
         given["completions"] = list(map(self._completion, problems, episodes))

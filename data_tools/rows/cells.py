@@ -16,8 +16,11 @@ MEDIA = re.compile(r"(input_)?(image|img|audio|video)(s|_urls?|_paths?|_files?)?
 PICTURE_COLUMNS = ("images", "image")
 PICTURE = "<image>"  # marks a picture's place in a message
 _MEDIA_FILE = re.compile(
-    r"data:|https?:|.*\.(jpe?g|png|gif|webp|avif|heic|bmp|tiff?|wav|mp[34]|flac|ogg|avi|webm)\s*$|\S{200}|\[", re.I
+    r"data:|https?:|(s3|gs|hf|file|zip)://|\S{200}|\["
+    r"|.*\.(jpe?g|jfif|picture|png|gif|webp|avif|hei[cf]|bmp|tiff?|p[bgp]m|wav|mp[34]|flac|ogg|avi|webm)\s*$",
+    re.I,
 )
+_PLACE = re.compile(rf"""{PICTURE}|type["']: ?["']image["']""")
 TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
 _OTHER_PARTS = ("thinking", "reasoning", "tool_call", "tool_use", "tool_result", "file", "input_file", "document")
 
@@ -43,17 +46,18 @@ def holds_media(row: Row, name: str) -> bool:
     if is_blank(value):
         return False
     if isinstance(value, str):
-        return bool(_MEDIA_FILE.match(value)) or os.path.isfile(path_in(row, value))
+        has_place = name in PICTURE_COLUMNS and _PLACE.search(str(row.value))
+        return bool(_MEDIA_FILE.match(value) or has_place) or os.path.isfile(path_in(row, value))
     return isinstance(value, dict | list | bytes)
 
 
 def pictures_of(row: Row) -> list[Any]:
     """Return a cell for each of the row's pictures."""
-    for name in PICTURE_COLUMNS:
-        if row.peek(name) is not None and holds_media(row, name):
-            cells = decoded(row.value[name])
-            return cells if isinstance(cells, list) else [cells]
-    return []
+    names = [name for name in PICTURE_COLUMNS if row.peek(name) is not None and holds_media(row, name)]
+    lists = [cells if isinstance(cells, list) else [cells] for cells in (decoded(row.value[name]) for name in names)]
+    if lists and lists[0] != lists[-1]:
+        raise row.error("has other pictures in `image` than in `images`; keep one of the columns")
+    return lists[0] if lists else []
 
 
 def _scalar_text(value: Any, row: Row) -> str:
@@ -118,7 +122,7 @@ def _part_text(part: Any, row: Row) -> str:
     if kind == "image" and filled.keys() <= {"index", "text"} and pictures_of(row):
         return PICTURE
     if kind not in TEXT_PARTS:
-        advice = 'a part holds text, or is {"type": "image"} for a picture in the `images` column'
+        advice = 'a part holds text, or nothing but {"type": "image"} for a picture in the `images` column'
         raise row.error(f"has a part of type {kind!r}; {advice}")
     name = next((name for name in ("text", "value", "content") if name in filled), None)
     if name is None and filled:

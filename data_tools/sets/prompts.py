@@ -1,7 +1,7 @@
 """Prompts to sample from, each with its row's other columns and its right answer."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from data_tools.rows import rows
 from data_tools.rows.row import Row, counted, row_of
 from data_tools.sets import references
 from onepan.errors import require
+from onepan.tree.example import FIRST_PICTURE
 
 
 class Problem(NamedTuple):
@@ -42,6 +43,17 @@ def chat_of(problem: Problem, column: str | None = None, system: str | None = No
         chat = shapes.Chat(deepcopy(problem.prompt), listed=True, row=row_of(problem.where, None))
     add_system(chat, system)
     return chat
+
+
+def columns_of(problems: Sequence[Problem], convert: Callable[[bytes], Any] | None = None) -> list[dict[str, Any]]:
+    """Return each problem's columns, with any pictures as images, or as what `convert` makes of their files."""
+    seeing = {problem.where: problem for problem in problems if np.max(problem.ids, initial=0) >= FIRST_PICTURE}
+    if not seeing:
+        return [problem.columns for problem in problems]
+    from data_tools.chat.pictures import converted
+
+    images = {where: converted(row_of(where, problem.columns), convert) for where, problem in seeing.items()}
+    return [problem.columns | images.get(problem.where, {}) for problem in problems]
 
 
 @dataclass

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from data_tools import ChatData, ChatFlags, Encoder, PromptData, PromptFlags
+from data_tools.rows.row import row_of
 from helpers import pictures
 from helpers.runs import jsonl
 from onepan.errors import UserError
@@ -91,6 +92,14 @@ def test_pictures_inside_parquet_and_on_the_hub(load, folder, column, tmp_path, 
         assert encoder.pictures().album.image(picture).tobytes() == pictures.noise(1).tobytes()
 
 
+def test_openais_preference_rows_take_pictures(load, folder):
+    data, encoder = load(jsonl(folder / "plain.jsonl", [PLAIN]))
+    asked, answer = chat(PART, ASKED)
+    row = {"image": "0.png", "input": {"messages": [asked]}, "preferred_output": [answer], "non_preferred_output": "No"}
+    chosen, _ = encoder.sides(row := row_of(f"{folder / 'pairs.jsonl'}, line 1", row))
+    assert ids_of([encoder.example(chosen)]) == ids_of(data) and not row.remarks()
+
+
 def test_a_picture_is_found_past_the_first_batch_of_rows_and_in_a_later_source(seeing, folder):
     texts = [{"prompt": f"{n}?", "answer": "1"} for n in range(600)]
     data = [jsonl(folder / "a.jsonl", texts[:3]), jsonl(folder / "b.jsonl", [*texts[3:], PLAIN])]
@@ -139,7 +148,13 @@ def test_max_length_drops_whole_turns_and_never_half_a_picture(load, folder):
             PLAIN | {"completion": [{"role": "assistant", "content": [PART]}]},
             "has a picture in the assistant's message",
         ),
-        ({"image": "0.png", "text": "A door."}, "has 1 pictures, but its user's messages have places for 0"),
+        ({"image": "0.png", "text": "A door."}, "has a picture, but no user's message"),
+        ({"image": "0.png", "input_ids": [1, 2]}, "has a picture, but no user's message"),
+        (PLAIN | {"images": ["1.png"]}, "has other pictures in `image` than in `images`"),
+        (PLAIN | {"image": "gone.ppm"}, "cannot read the picture .*gone.ppm: no such file"),
+        (PLAIN | {"image": "s3://bucket/key"}, "cannot read the picture s3.*: onepan reads no URL"),
+        (PLAIN | {"image": "photos/0001", "prompt": "<image>What?"}, "cannot read the picture .*0001: no such file"),
+        ({"image": "0001", "messages": chat(PART, ASKED)}, "cannot read the picture .*0001: no such file"),
         (PLAIN | {"audio": "a.wav"}, "has the column 'audio'"),
         ({"image_path": "0.png", "messages": chat(ASKED)}, "has the column 'image_path'"),
     ],

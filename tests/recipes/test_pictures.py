@@ -1,5 +1,6 @@
 """The recipes and tools on rows with pictures."""
 
+import itertools
 import json
 import re
 import shutil
@@ -158,7 +159,7 @@ def test_an_adapter_and_its_merge_load_in_their_class_and_give_our_loss(flags, a
 def test_a_reward_model_scores_pictures_in_its_class_and_in_evaluate(single, seeing, album, tmp_path):
     folder = single("reward_model", "gemma3")
     options = dict(data=album, max_new_tokens=3, reward=folder, out=tmp_path / "scored.jsonl")
-    run("data_tools.evaluate", models=seeing("idefics3"), **options)
+    run("data_tools.evaluate", models=seeing("idefics3"), max_image_size=56, **options)
     classifier, processor = AutoModelForSequenceClassification.from_pretrained(folder), pictures.processor_of(folder)
     records = runs.samples(tmp_path, "scored.jsonl")
     assert len(records) == 7
@@ -173,6 +174,15 @@ def test_a_reward_function_gets_the_pictures_as_images(seeing, album, tmp_path):
     options = dict(max_new_tokens=1, reward=f"{tmp_path / 'own.py'}:widths", out=tmp_path / "scored.jsonl")
     run("data_tools.generate", model=seeing("gemma3"), data=album, **options)
     assert [record["reward"] for record in runs.samples(tmp_path, "scored.jsonl")] == [90, 60, 90, 0, 140, 0, 90]
+
+
+def test_selected_prompts_take_their_pictures_along(seeing, album, tmp_path, monkeypatch):
+    verdicts = itertools.cycle([True, False])
+    monkeypatch.setattr("data_tools.rewards.checking.grade", lambda *_: next(verdicts))
+    data = runs.jsonl(album.with_name("asked.jsonl"), [{"image": "1.png", "prompt": "What?", "answer": "1"}])
+    run("data_tools.select_prompts", model=seeing("gemma3"), data=data, k=2, max_new_tokens=1, out=tmp_path / "a.jsonl")
+    (row,) = runs.samples(tmp_path, "a.jsonl")
+    assert (tmp_path / row["image"]).read_bytes() == album.with_name("1.png").read_bytes()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
