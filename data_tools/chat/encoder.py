@@ -157,6 +157,8 @@ class Encoder:
     @contextmanager
     def _counting(self, chat: Chat) -> Iterator[Chat]:
         """Attach the pictures, set `last_prompt`, and count the notes about a recipe's own chat, which has no row."""
+        if self.renderer.pictures and not chat.pictures:
+            self.renderer.pictures.require_none(chat.row)
         if chat.pictures:
             if not self.takes_pictures:
                 raise chat.row.error("has a picture, and the model has no vision tower")

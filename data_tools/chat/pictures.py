@@ -12,8 +12,9 @@ from common.flags import EngineFlags, SamplerFlags
 from common.models.source import Source
 from data_tools.chat.messages import Message
 from data_tools.chat.shapes import Chat
-from data_tools.rows.cells import PICTURE, path_in, pictures_of
-from data_tools.rows.row import Row, key
+from data_tools.rows import cells
+from data_tools.rows.cells import PICTURE, PICTURE_COLUMNS, path_in, pictures_of
+from data_tools.rows.row import Row, is_blank, key
 from onepan.errors import UserError, require
 from onepan.images.album import Album, File, content_of, decoded
 from onepan.images.processor import Processor
@@ -36,8 +37,8 @@ def file_of(cell: Any, row: Row) -> File:
 def converted(row: Row, convert: Callable[[bytes], Any] | None = None) -> dict[str, Any]:
     """Return the row's column of pictures, with each file's content converted: by default to an image, as in TRL."""
     images = [(convert or decoded)(content_of(file_of(cell, row))) for cell in pictures_of(row)]
-    cells = {"images": images, "image": images[0]}
-    return {name: cells[key(name)] for name in row.original if key(name) in cells}
+    columns = {"images": images, "image": images[0]}
+    return {name: columns[key(name)] for name in row.original if key(name) in columns}
 
 
 def _of(messages: Sequence[Message]) -> list[int]:
@@ -67,6 +68,13 @@ class Pictures:
                 name = file[:200] if isinstance(file, str) else number
                 raise chat.row.error(f"cannot read the picture {name}: {error}") from None
             yield picture
+
+    @staticmethod
+    def require_none(row: Row) -> None:
+        """Refuse text that names no file. In data that has pictures, it is a missing one."""
+        for name in PICTURE_COLUMNS:
+            if not is_blank(cell := cells.decoded(row.peek(name))):
+                raise row.error(f"cannot read the picture {cell!s:.200}: no such file")
 
     def attached(self, chat: Chat) -> Chat:
         """Give each picture to its message. Where the row marks no places, they all open the first user's message."""

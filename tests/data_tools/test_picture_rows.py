@@ -152,6 +152,7 @@ def test_max_length_drops_whole_turns_and_never_half_a_picture(load, folder):
         ({"image": "0.png", "input_ids": [1, 2]}, "has a picture, but no user's message"),
         (PLAIN | {"images": ["1.png"]}, "has other pictures in `image` than in `images`"),
         (PLAIN | {"image": "gone.ppm"}, "cannot read the picture .*gone.ppm: no such file"),
+        (PLAIN | {"image": "0001"}, "cannot read the picture 0001: no such file"),
         (PLAIN | {"image": "s3://bucket/key"}, "cannot read the picture s3.*: onepan reads no URL"),
         (PLAIN | {"image": "photos/0001", "prompt": "<image>What?"}, "cannot read the picture .*0001: no such file"),
         ({"image": "0001", "messages": chat(PART, ASKED)}, "cannot read the picture .*0001: no such file"),
