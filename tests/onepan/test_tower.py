@@ -68,8 +68,9 @@ def test_loss_and_gradients_are_hugging_faces(seeing, album, family, disable, ca
     expected = torch.cat([case.hf_logp(n // 2, one.branches[0].ids) for n, one in enumerate(case.examples)])
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=5e-5)
     (found.sum() + expected.sum()).backward()
+    rel = 5e-4 if family == "gemma4" else 1e-4  # there, Hugging Face's own fp32 is up to 2e-4 from its fp64
     assert any(p.grad is not None and p.grad.any() for name, p in case.lm.named_parameters() if ".vis" in name)
-    assert_same_gradients({name: p.grad for name, p in case.model.base.named_parameters()}, case.lm, rel=1e-4)
+    assert_same_gradients({name: p.grad for name, p in case.model.base.named_parameters()}, case.lm, rel=rel)
 
 
 def test_both_ways_holds_across_blocks_of_queries(seeing, album, monkeypatch):
