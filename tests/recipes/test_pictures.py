@@ -143,17 +143,19 @@ def test_a_killed_run_resumes_bit_for_bit(ranks, flags, recipe, family, more, tm
 
 @pytest.mark.parametrize("train_tower", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_an_adapter_and_its_merge_load_in_their_class_and_give_our_loss(flags, album, family, train_tower, tmp_path):
+def test_an_adapter_and_its_merge_load_in_their_class_and_give_our_results(flags, album, family, train_tower, tmp_path):
     out = tmp_path / "run"
     run("sft", **flags("sft", family, lora_r=2, lr=1e-2, merge=True, train_tower=train_tower), out=out)
     assert any(map(is_tower, weights(out))) == train_tower
-    run("sft", **flags("sft", model=out, max_steps=1), out=tmp_path / "next")
+    run("sft", **flags("sft", model=out, max_steps=1, max_grad_norm=0), out=tmp_path / "next")
     run("data_tools.export", out, out=tmp_path / "exported")
-    loaded = {out: AutoPeftModel.from_pretrained(out)}
+    loaded = {out: AutoPeftModel.from_pretrained(out, is_trainable=True)}
     loaded |= {at: AutoModelForImageTextToText.from_pretrained(at) for at in (out / "merged", tmp_path / "exported")}
     for folder, lm in loaded.items():
         loss = -torch.cat(answer_logps(lm, folder, album)).mean()
         assert column(tmp_path / "next", "loss") == pytest.approx([loss.item()], rel=1e-4)
+        loss.backward()
+    assert_same_gradients(runs.gradients(tmp_path / "next"), loaded[out].get_base_model(), rel=1e-4)
 
 
 def test_a_reward_model_scores_pictures_in_its_class_and_in_evaluate(single, seeing, album, tmp_path):
