@@ -90,7 +90,7 @@ def main(cfg: Config) -> None:
         has_template = bool(responder.tokenizer.chat_template)
         require(has_template or cfg.template != "chat", f"{name} has no chat template")
         for template in ["chat"] * (has_template and cfg.template != "none") + ["none"] * (cfg.template != "chat"):
-            if template == "none" and cfg.template == "both" and responder.source.processor:  # pictures need it
+            if template == "none" and responder.source.processor:  # the pass with the template has found pictures
                 continue
             problems = responder.read(for_evaluation(cfg.data), template == "chat")
             if Rewards.need_answers(cfg.reward) or not responder.has_rewards:

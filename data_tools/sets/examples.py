@@ -107,9 +107,8 @@ class ChatData:
         convert = partial(_record, encoder, encode or (lambda row: encoder.example(encoder.conversation(row))))
         inputs: object = None if encode or encoder.is_edited else encoder.settings()
         if cfg.cache_examples:
-            of_training = {field.name for field in fields(Flags)} - {"seed", "data", "eval_data"} | {
-                "picture_processor"
-            }
+            of_training = {field.name for field in fields(Flags)} - {"seed", "data", "eval_data"}
+            of_training.add("picture_processor")  # a source with pictures adds its settings to the key itself
             inputs = encoder.settings(), {name: x for name, x in vars(cfg).items() if name not in of_training}
         split = Split(cfg.data, cfg.eval_data, cfg.eval_rows, encoder.old_rules)
         pictures, specs = encoder.pictures if encoder.takes_pictures else None, split.data + split.eval_data

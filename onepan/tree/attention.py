@@ -113,7 +113,7 @@ class TreeAttention:
             return (k <= q) & (k >= rules.first_seen(q))
         arrays = queries[:, at, None], keys[:, None, seen], self.subtree_end, self.depth, n_keys[:, None, None]
         q, k, end, depth, count = (to_device(x, device) for x in arrays)
-        last = to_device(self._last_seen(queries[:, at, None], rules), device)
+        last = q if self._is_one_way(rules) else to_device(self._last_seen(queries[:, at, None], rules), device)
         is_ancestor = (k <= last) & (q < end[k]) & (columns[seen] < count)
         return (is_ancestor & (depth[k] >= rules.first_seen(depth[q])))[:, None]
 
