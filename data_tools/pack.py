@@ -27,7 +27,7 @@ from common.flags import Bounded, flag
 from common.launching import tool
 from common.models.source import Source
 from common.paths import lock_folder
-from data_tools.rows import documents, folders, rows
+from data_tools.rows import documents, rows
 from data_tools.rows.documents import Piece
 from data_tools.sets import packed
 from data_tools.sets.held_out import first_groups
@@ -224,8 +224,8 @@ def write(cfg: Config, tokenizer: Any, folder: Path) -> dict[str, Any]:
 
 
 def _pack_into(out: Path, cfg: Config, tokenizer: Any) -> dict[str, Any]:
-    require(not (out / folders.MANIFEST).exists(), f"--out {out} already holds packed data; choose another folder")
-    partial = out / folders.PACK_SCRATCH
+    require(not (out / rows.MANIFEST).exists(), f"--out {out} already holds packed data; choose another folder")
+    partial = out / rows.PACK_SCRATCH
     # Shards without a manifest are ours to replace only if a killed pack left its scratch folder beside them.
     require(partial.exists() or not any(out.glob("*-[0-9]*.npy")), f"--out {out} holds other shards")
     inputs = rows.items(cfg.data + rows.for_evaluation(cfg.eval_data))
@@ -238,7 +238,7 @@ def _pack_into(out: Path, cfg: Config, tokenizer: Any) -> dict[str, Any]:
         manifest = write(cfg, tokenizer, partial)
         for shard in partial.iterdir():
             shard.replace(out / shard.name)
-        files.write_json(out / folders.MANIFEST, manifest)
+        files.write_json(out / rows.MANIFEST, manifest)
     finally:
         shutil.rmtree(partial)
     return manifest

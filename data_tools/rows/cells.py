@@ -9,8 +9,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from data_tools.rows import json_rows
 from data_tools.rows.row import Row, is_blank
+from data_tools.rows.text_files import decode_json
 
 MEDIA = re.compile(r"(input_)?(image|img|audio|video)(s|_urls?|_paths?|_files?)?")
 PICTURE_COLUMNS = ("images", "image")
@@ -29,7 +29,7 @@ def decoded(value: Any) -> Any:
     """Parse a cell that holds a list or object as JSON text. Return any other value unchanged."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         with suppress(ValueError):
-            found, end = json_rows.decode(value.strip())
+            found, end = decode_json(value.strip())
             return found if end == len(value.strip()) else value
     return value
 

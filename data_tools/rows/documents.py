@@ -4,13 +4,14 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from common.console import say
-from data_tools.rows import folders, rows
+from data_tools.rows import rows
 from data_tools.rows.row import Row, counted, is_blank, key
-from data_tools.rows.text_files import extension, open_text
+from data_tools.rows.text_files import PLAIN, extension, open_text, require_prose
 
 COLUMNS = ("text", "content", "document", "body")
 PIECE = 2**14  # characters
@@ -48,29 +49,25 @@ def _text(row: Row, columns: Sequence[str]) -> str:
     return row.check_text(value)
 
 
-def _read_source(spec: str, columns: Sequence[str]) -> Iterator[Piece]:
-    n_rows = 0
-    remarks: Counter[str] = Counter()
-    for item in rows.items([spec]):
-        if isinstance(item, Path) and extension(item) in folders.TEXT:
-            with open_text(item) as file:
-                rows.require_prose(item, start := file.read(PIECE))
-                yield from _pieces(itertools.chain([start], iter(lambda: file.read(PIECE), "")))
-            n_rows += 1
-            remarks.update(file.notes)
-            continue
-        for row in rows.read_one(item, columns):
-            text = _text(row, columns)
-            if not text.strip():
-                row.note("skipped for having no text")
-            n_rows += 1
-            remarks.update(row.remarks())
-            yield from _pieces(text[at : at + PIECE] for at in range(0, len(text), PIECE))
-    if remarks:
-        say(f"{spec}: {n_rows:,} rows{counted(remarks)}")
-
-
 def read(specs: Sequence[str], column: str | None = None) -> Iterator[Piece]:
-    rows.items(specs)  # a wrong name fails before any reading
-    for spec in specs:
-        yield from _read_source(spec, (key(column),) if column else COLUMNS)
+    """Yield the documents in pieces. After each source, print any remarks on its rows."""
+    columns = (key(column),) if column else COLUMNS
+    for spec, items in [(spec, rows.resolve(spec)) for spec in specs]:  # a wrong name fails before any reading
+        n_rows, remarks = 0, Counter[str]()
+        for item in items:
+            if isinstance(item, Path) and extension(item) in PLAIN:
+                with open_text(item) as file:
+                    require_prose(item, start := file.read(PIECE))
+                    yield from _pieces(itertools.chain([start], iter(partial(file.read, PIECE), "")))
+                n_rows += 1
+                remarks.update(file.notes)
+                continue
+            for row in rows.read_one(item, columns):
+                text = _text(row, columns)
+                if not text.strip():
+                    row.note("skipped for having no text")
+                n_rows += 1
+                remarks.update(row.remarks())
+                yield from _pieces(text[at : at + PIECE] for at in range(0, len(text), PIECE))
+        if remarks:
+            say(f"{spec}: {n_rows:,} rows{counted(remarks)}")

@@ -17,7 +17,7 @@ import numpy as np
 from common.console import say
 from common.models.source import Source
 from common.world import join
-from data_tools.rows.folders import MANIFEST
+from data_tools.rows.rows import MANIFEST
 from data_tools.sets.held_out import HeldOut
 from onepan.errors import UserError, first_line, require
 from onepan.weights import vocab

@@ -127,7 +127,7 @@ def test_a_wrong_path_is_not_taken_for_a_hub_dataset(spec, tmp_path, monkeypatch
 def test_the_hub_is_named_when_it_is_used(spec, tmp_path, monkeypatch, capsys):
     (tmp_path / "data").mkdir()
     monkeypatch.chdir(tmp_path)
-    assert rows.resolve(spec) == spec.removeprefix("hf:") and "Hugging Face hub" in capsys.readouterr().out
+    assert rows.resolve(spec) == [spec.removeprefix("hf:")] and "Hugging Face hub" in capsys.readouterr().out
 
 
 def test_a_hub_dataset_lists_its_configs_and_can_be_sliced(tmp_path, monkeypatch):
