@@ -14,7 +14,7 @@ from PIL import Image
 from benchmarks.recipe_flags import GROUP, LORA_R, grpo_flags, training_flags
 from common import Example, Plan, Source, cli
 from data_tools import ChatData, Encoder, PackedData, PromptData, pack
-from data_tools.chat import pairs, shapes
+from data_tools.chat import shapes
 from data_tools.puzzles import puzzle_files
 from data_tools.rows.rows import read
 from onepan.tree.example import FIRST_PICTURE
@@ -69,7 +69,7 @@ def _with_pictures(data: str, folder: Path) -> str:
     for number, row in zip(range(PICTURES), read([data])):
         blocks = np.random.RandomState(number).randint(0, 256, (12, 16, 3), np.uint8)
         Image.fromarray(blocks).resize((640, 480)).save(folder / f"{number}.jpg")
-        sides = pairs.sides_of(row) if "label" in row.value else ()
+        sides = shapes.sides_of(row) if "label" in row.value else ()
         prompt = sides[0].messages[:-1] if sides else shapes.prompt(row).messages
         answers = {name: side.messages[-1:] for name, side in zip(("chosen", "rejected"), sides)}
         written.append(json.dumps({"image": str(folder / f"{number}.jpg"), "prompt": prompt, **answers}))

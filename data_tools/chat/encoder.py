@@ -16,7 +16,7 @@ from common.flags import RunFlags, SourceFlags
 from common.models.source import Source
 from common.stored_run import keeps_old_data_rules, start_date
 from common.world import join
-from data_tools.chat import pairs, shapes, targets
+from data_tools.chat import shapes, targets
 from data_tools.chat.flags import ChatFlags, PromptFlags, TemplateFlags
 from data_tools.chat.messages import Message, truth
 from data_tools.chat.reasoning import THINK
@@ -117,7 +117,7 @@ class Encoder:
 
     def settings(self) -> dict[str, Any]:
         """Return everything that the ids depend on, apart from the row and the code."""
-        derived = ("notes", "renderer", "source", "tokenizer", "end_of_turn", "_end_text", "_tokens", "last_prompt")
+        derived = ("notes", "renderer", "source", "tokenizer", "end_of_turn", "end_text", "_tokens", "last_prompt")
         own = {name: value for name, value in vars(self).items() if name not in (*derived, "_cfg")}
         tokenizer = self.tokenizer
         date = self.renderer.date if "strftime_now" in str(tokenizer.chat_template) else None
@@ -134,7 +134,7 @@ class Encoder:
 
     def sides(self, row: Row) -> tuple[Chat, Chat]:
         """Read a preference row as its chosen and its rejected conversation."""
-        return pairs.sides_of(row, self.prompt_column)
+        return shapes.sides_of(row, self.prompt_column)
 
     def accepts(self, row: Row) -> bool:
         """Decide whether to train on a row's example. Call this after the recipe has read the columns it wants."""
@@ -155,16 +155,16 @@ class Encoder:
         self.notes[reason] += 1
 
     @contextmanager
-    def _counting(self, chat: Chat) -> Iterator[Chat]:
+    def _counting(self, chat: Chat, template: bool = True) -> Iterator[Chat]:
         """Attach the pictures, set `last_prompt`, and count the notes about a recipe's own chat, which has no row."""
-        if self.renderer.pictures and not chat.pictures:
-            self.renderer.pictures.require_none(chat.row)
         if chat.pictures:
             if not self.takes_pictures:
                 raise chat.row.error("has a picture, and the model has no vision tower")
             chat = self.pictures().attached(chat)
-            if self._is_raw(chat) or not self.renderer.template:
+            if not template or not self.renderer.template or self._is_raw(chat):
                 raise chat.row.error("has a picture, which needs the chat template")
+        elif self.renderer.pictures:
+            self.renderer.pictures.require_none(chat.row)
         words = (word for one in shapes.opening(chat) for word in [*one["content"].split(), *one.get("images", ())])
         self.last_prompt = " ".join(map(str, words))
         if chat.row.notes is not None:
@@ -187,7 +187,7 @@ class Encoder:
         return int(self.tokenizer.eos_token_id)
 
     @cached_property
-    def _end_text(self) -> str:
+    def end_text(self) -> str:
         return str(self.tokenizer.convert_ids_to_tokens(self.end_of_turn))
 
     def stop_ids(self, generation_config: GenerationConfig | None = None) -> list[int]:
@@ -205,7 +205,7 @@ class Encoder:
         first = self._tokens.any_marker.match(content)
         if not first or chat.text or not self.renderer.template:
             return bool(first)
-        opens_turn = first[0] in self.renderer.template and first[0] != self._end_text
+        opens_turn = first[0] in self.renderer.template and first[0] != self.end_text
         has_more = self._tokens.any_marker.search(content, first.end())  # as a fill-in-the-middle prompt has
         return bool(opens_turn or first[0] == self.tokenizer.bos_token or has_more)
 
@@ -283,17 +283,11 @@ class Encoder:
 
     def prompt(self, chat: Chat, template: bool = True) -> list[int]:
         """Encode the prompt to sample from. The ids of a prompt that is longer than `max_length` may end early."""
-        if chat.pictures and not template:
-            raise chat.row.error("has a picture, which needs the chat template")
-        is_raw = not chat.pictures and (not template or not self.renderer.template or self._is_raw(chat))
-        if self.tools:
-            if is_raw:
-                raise chat.row.error(
-                    "gets no chat template, which tools need; give the prompt as plain text or messages"
-                )
-            chat = replace(chat, tools=self.tools)
-        with self._counting(chat) as chat:
-            chat = self._escaped(chat)
+        with self._counting(chat, template) as chat:
+            is_raw = not template or not self.renderer.template or self._is_raw(chat)
+            if self.tools and is_raw:
+                raise chat.row.error("gets no chat template, which tools need; give plain text or messages")
+            chat = self._escaped(replace(chat, tools=self.tools) if self.tools else chat)
             if is_raw:
                 return self._raw_prompt("\n\n".join(message["content"] for message in chat.messages))
             text = self.renderer.prompt(chat, chat.messages)
@@ -312,22 +306,19 @@ class Encoder:
         return self._ids(chat, text)
 
     def whole(self, chat: Chat) -> list[int]:
-        """Encode a finished chat without trailing padding: a Hugging Face classifier scores the last real token."""
-        ids = self._whole(chat)
+        """Encode a finished chat, without the padding that a classifier skips. Past `max_length`, it may be cut."""
+        with self._counting(chat) as chat:
+            if self._is_raw(chat):
+                ids = list(self._raw(chat).ids.tolist())
+            else:
+                chat = self._escaped(chat)
+                text = self.renderer.text(chat, chat.messages, False)
+                targets.check_prompt(chat, chat.messages, text, self.renderer)
+                targets.check_reasoning(chat, self.renderer.split_reasoning(chat.messages[-1])[0], text)
+                ids = self._ids(chat, text)
         while len(ids) > 1 and ids[-1] == self.tokenizer.pad_token_id:
             ids.pop()
         return ids
-
-    def _whole(self, chat: Chat) -> list[int]:
-        """Encode a finished chat as its template renders it. The ids may end early, past `max_length`."""
-        with self._counting(chat) as chat:
-            if self._is_raw(chat):
-                return list(self._raw(chat).ids.tolist())
-            chat = self._escaped(chat)
-            text = self.renderer.text(chat, chat.messages, False)
-            targets.check_prompt(chat, chat.messages, text, self.renderer)
-            targets.check_reasoning(chat, self.renderer.split_reasoning(chat.messages[-1])[0], text)
-        return self._ids(chat, text)
 
     def _branches(self, chat: Chat) -> list[Branch]:
         if chat.tokens:
@@ -340,7 +331,7 @@ class Encoder:
         if self._is_raw(chat):
             return [self._raw(chat)]
         chat = self._switched(self._escaped(chat))
-        targets = Targets(self.renderer, self._tokens, self._end_text, self.max_length)
+        targets = Targets(self.renderer, self._tokens, self.end_text, self.max_length)
         branches = targets.branches(chat, answers[-1:] if self.last_turn_only else answers)
         return [b._replace(ids=self.pictures().marked(chat, b.ids)) for b in branches] if chat.pictures else branches
 

@@ -1,4 +1,4 @@
-"""Converting messages, in their many spellings, to the dicts that chat templates take.
+"""Converting messages, tool schemas and calls, in their many spellings, to OpenAI's form, which templates take.
 
 Beside the usual keys, an assistant's message may have `loss: False` if it is no target, and `given`, the number of
 its first characters that belong to the prompt.
@@ -8,8 +8,7 @@ import re
 from typing import Any
 
 from data_tools.chat.reasoning import THINK
-from data_tools.chat.tools import call_of
-from data_tools.rows.cells import MEDIA, as_json, decoded, is_typed_text, parts_of, text_of
+from data_tools.rows.cells import MEDIA, as_json, decoded, is_typed_text, json_ready, parts_of, text_of
 from data_tools.rows.row import Columns, Row, is_blank, key
 
 Message = dict[str, Any]
@@ -27,6 +26,72 @@ _SWITCHES |= {"masked": True}
 _TRUTH = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _PRINTED = re.compile(rf"\s*\[?\s*\{{'(.*')?(role|from)': '({'|'.join(_ROLES)})'", re.DOTALL | re.IGNORECASE)
 _KNOWN_KEYS = {"role", "from", "name", "tool_call_id", *_CONTENT, *_CALLS, *_REASONING, *_SWITCHES}
+
+
+def _without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
+    """Drop null values: a table gives each object all the keys in its column, with null for those that it lacks."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(v, keep) for name, v in value.items() if v is not None or name in keep}
+    return [_without_nulls(inner, keep) for inner in value] if isinstance(value, list) else value
+
+
+def _schema(tool: Any, row: Row) -> dict[str, Any] | None:
+    if not isinstance(tool, dict):
+        return None
+    meant_nulls = () if row.origin == "arrow" else ("default", "const")
+    tool = _without_nulls(json_ready(tool, row), meant_nulls)
+    if "function" not in tool and "name" in tool and tool.get("type", "function") == "function":
+        function = {"parameters" if name == "input_schema" else name: v for name, v in tool.items() if name != "type"}
+        tool = {"type": "function", "function": function}
+    if "function" in tool:
+        function = tool["function"] = decoded(tool["function"])
+        if not isinstance(function, dict):
+            return None
+        if "parameters" in function:
+            function["parameters"] = decoded(function["parameters"])
+    return tool
+
+
+def schemas_of(value: Any, row: Row) -> list[Any] | None:
+    """Convert a cell to a list of tool schemas, or return None if it holds something else."""
+    found = decoded(value)
+    schemas = [_schema(decoded(tool), row) for tool in (found if isinstance(found, list) else [found])]
+    return None if None in schemas else schemas
+
+
+def _declared(name: str, tools: list[Any] | None) -> dict[str, Any] | None:
+    """Return the parameters of the tool with that name."""
+    for function in (tool.get("function") for tool in tools or ()):
+        if isinstance(function, dict) and function.get("name") == name and isinstance(function.get("parameters"), dict):
+            return function["parameters"].get("properties")
+    return None
+
+
+def _arguments(given: Any, declared: dict[str, Any] | None, row: Row) -> Any:
+    if not isinstance(given, dict):
+        return decoded(given or {})
+    arguments = json_ready(given, row)
+    if row.origin == "arrow":
+        return _without_nulls(arguments)
+    if not isinstance(declared, dict):
+        return arguments
+    return {name: v for name, v in arguments.items() if v is not None or name in declared}  # JSON made from a table
+
+
+def _call_of(call: Any, row: Row, tools: list[Any] | None) -> dict[str, Any]:
+    call = decoded(call)
+    function = decoded(call.get("function") or call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise row.error("has a tool call without a name")
+    outer = {name: value for name, value in call.items() if name != "function"}
+    function = outer | {name: value for name, value in function.items() if value is not None}
+    names = [name for name in ("arguments", "parameters", "args", "input") if function.get(name) is not None]
+    for name in function.keys() - {"name", "id", "type", "index", *names[:1]}:
+        if function[name]:
+            row.note(f"with an unused key {name[:40]!r} in a tool call")
+    arguments = _arguments(function[names[0]] if names else None, _declared(function["name"], tools), row)
+    identity = {"id": call["id"]} if call.get("id") else {}
+    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
 def truth(value: Any) -> bool | None:
@@ -92,7 +157,7 @@ def _answer(given: Columns, speaker: str, row: Row, tools: list[Any] | None) -> 
         calls += listed if isinstance(listed, list) else [listed]
     message: Message = {"role": "assistant", "content": _content(content, row)}
     if calls:
-        message["tool_calls"] = [call_of(call, row, tools) for call in calls]
+        message["tool_calls"] = [_call_of(call, row, tools) for call in calls]
     if reasoning := _reasoning(given, reasoning_parts, row):
         message["reasoning_content"] = reasoning
     return message
@@ -115,7 +180,7 @@ def _is_switched_off(given: Columns, is_answer: bool) -> bool:
     return is_off and is_answer
 
 
-def message_of(value: Any, row: Row, tools: list[Any] | None = None) -> Message:
+def _message_of(value: Any, row: Row, tools: list[Any] | None = None) -> Message:
     if not isinstance(value, dict):
         raise row.error(f"expected a message with a role and content, found {str(value)[:40]!r}")
     given = Columns({key(name): inner for name, inner in value.items() if inner is not None})
@@ -148,7 +213,7 @@ def messages_of(values: list[Any], row: Row, tools: list[Any] | None = None) -> 
     """Convert a list of messages. A tool call with a role of its own joins the assistant's turn before it."""
     messages: list[Message] = []
     for value in values:
-        message, last = message_of(value, row, tools), messages[-1] if messages else {}
+        message, last = _message_of(value, row, tools), messages[-1] if messages else {}
         joins = last.get("role") == "assistant" and last.get("loss") == message.get("loss")
         if joins and _speaker(value) in _CALLERS and message.keys() <= {"role", "content", "tool_calls", "loss"}:
             last["tool_calls"] = last.get("tool_calls", []) + message.get("tool_calls", [])

@@ -13,9 +13,8 @@ from typing import Any
 from jinja2 import Template, TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from data_tools.chat import reasoning
 from data_tools.chat.messages import Message
-from data_tools.chat.reasoning import THINK
+from data_tools.chat.reasoning import CHANNELS, THINK
 from data_tools.chat.shapes import Chat
 from onepan.errors import first_line
 from onepan.internals import compile_chat_template
@@ -27,7 +26,6 @@ _CUT = "\ufdd1"  # marks the end of a prefill while the template renders it
 _BLOCKS = {"<think>": "<think>\n{}\n</think>\n\n", "<|channel>thought": "<|channel>thought\n{}\n<channel|>"}
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _OWN_KEYS = ("loss", "given", "images")
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 _RESERVED = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters} - {"documents"}
 
 
@@ -48,13 +46,6 @@ def _is_simple(message: Message) -> bool:
     return message.keys() == {"role", "content"} and isinstance(message["content"], str)
 
 
-def _shared_start(first: str, second: str) -> int:
-    """Return the length of the common prefix, without any marker inside which the two texts diverge."""
-    shared = os.path.commonprefix([first, second])  # noqa: RUF071
-    unfinished = re.search(r"[<\[][^<>\[\]\s]*$", shared)
-    return unfinished.start() if unfinished else len(shared)
-
-
 def ahead_of(content: str, answer: str) -> str:
     """Return the part of a rendered answer before its content, where any reasoning would be."""
     start, found, _ = answer.rpartition(content.strip()) if content.strip() else ("", "", "")
@@ -70,9 +61,7 @@ class Renderer:
         self.options: dict[str, Any] = {}
         self.date = datetime.date.today()
         self.pictures: Any = None  # the Pictures of pictures.py, once a row has had one
-        self.channel = next(
-            (c for c in reasoning.CHANNELS if c.opener in self.template or c.closer in self.template), None
-        )
+        self.channel = next((c for c in CHANNELS if c.opener in self.template or c.closer in self.template), None)
         self._reasoning_key = None
         if "reasoning_content" in self.template:
             self._reasoning_key = "reasoning_content"
@@ -97,9 +86,7 @@ class Renderer:
 
     @cached_property
     def _wants_parts(self) -> bool:
-        as_parts = [
-            message | {"content": [{"type": "text", "text": message["content"]}]} for message in _PROBE.messages
-        ]
+        as_parts = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in _PROBE.messages]
         return "onepan asks" not in self._tried(_PROBE.messages) and "onepan asks" in self._tried(as_parts)
 
     @cached_property
@@ -120,10 +107,10 @@ class Renderer:
     def thinking_switch(self) -> str | None:
         """The option that turns reasoning on, in a template that has it off by default."""
         usual = self._tried([_QUESTION], add_generation_prompt=True)
-        switched = {
-            name: self._tried([_QUESTION], add_generation_prompt=True, **{name: True}) for name in _THINKING_SWITCHES
-        }
-        return next((name for name, text in switched.items() if text and text != usual), None)
+        for name in ("enable_thinking", "thinking"):
+            if self._tried([_QUESTION], add_generation_prompt=True, **{name: True}) not in ("", usual):
+                return name
+        return None
 
     def split_reasoning(self, message: Message) -> tuple[str, str]:
         """Return a message's reasoning, whether inline or under its own key, and its content without it."""
@@ -138,14 +125,14 @@ class Renderer:
 
     def _with_reasoning_in_place(self, message: Message) -> Message:
         if not self._takes_inline_reasoning:
-            reasoning_text, content = self.split_reasoning(message)
+            reasoning, content = self.split_reasoning(message)
             if content != message["content"]:
-                message |= {"content": content, "reasoning_content": reasoning_text}
-        reasoning_text = message.pop("reasoning_content", "")
-        if reasoning_text and not self._reasoning_key and self._takes_inline_reasoning:
-            message["content"] = f"{THINK.opener}{reasoning_text}{THINK.closer}{message['content']}"
-        elif reasoning_text:
-            message[self._reasoning_key or "reasoning_content"] = reasoning_text
+                message |= {"content": content, "reasoning_content": reasoning}
+        reasoning = message.pop("reasoning_content", "")
+        if reasoning and not self._reasoning_key and self._takes_inline_reasoning:
+            message["content"] = f"{THINK.opener}{reasoning}{THINK.closer}{message['content']}"
+        elif reasoning:
+            message[self._reasoning_key or "reasoning_content"] = reasoning
         return message
 
     def _adapted(self, message: Message, arguments_as_text: bool) -> Message:
@@ -198,30 +185,29 @@ class Renderer:
         short = replace(chat, tools=None)
         asked = self.text(short, [_QUESTION], True).partition(_QUESTION["content"])[2]
         answered = self.text(short, [_QUESTION, messages[-1]], False).partition(_QUESTION["content"])[2]
-        return answered[_shared_start(asked, answered) :]
-
-    def _with_reasoning(self, prompt: str, answer: str, reasoning_text: str, content: str) -> str:
-        """Restore reasoning that the template drops, and close a block that its generation prompt leaves open."""
-        assert self.channel
-        opener, closer = self.channel
-        is_open = prompt[-64:].rstrip().endswith(opener)
-        never_closed = is_open and closer not in answer and not content.lstrip().startswith(opener)
-        if never_closed or reasoning_text not in ahead_of(content, answer):
-            rest = answer.partition(closer)[2] if closer in answer else answer
-            answer = _BLOCKS.get(opener, opener + "{}" + closer).format(reasoning_text) + rest.lstrip()
-        if is_open and answer.lstrip().startswith(opener):
-            answer = answer.lstrip().removeprefix(opener).removeprefix(prompt.rpartition(opener)[2])
-        return answer
+        shared = os.path.commonprefix([asked, answered])  # noqa: RUF071
+        split_marker = re.search(r"[<\[][^<>\[\]\s]*$", shared)  # the two texts may diverge inside a marker
+        return answered[split_marker.start() if split_marker else len(shared) :]
 
     def _turn(self, chat: Chat, messages: list[Message]) -> tuple[str, str]:
+        """Render a turn. Restore reasoning that the template drops, and close a block that its prompt leaves open."""
         prompt = self.text(chat, messages[:-1], True)
         if not self.channel:
             return prompt, self._added(chat, messages, prompt)
-        reasoning_text, content = self.split_reasoning(messages[-1])
-        if prompt[-64:].rstrip().endswith(self.channel.closer):  # reasoning is switched off
-            reasoning_text = ""
+        opener, closer = self.channel
+        reasoning, content = self.split_reasoning(messages[-1])
+        if prompt[-64:].rstrip().endswith(closer):  # reasoning is switched off
+            reasoning = ""
             messages = [*messages[:-1], messages[-1] | {"content": content, "reasoning_content": ""}]
-        return prompt, self._with_reasoning(prompt, self._added(chat, messages, prompt), reasoning_text, content)
+        answer = self._added(chat, messages, prompt)
+        is_open = prompt[-64:].rstrip().endswith(opener)
+        never_closed = is_open and closer not in answer and not content.lstrip().startswith(opener)
+        if never_closed or reasoning not in ahead_of(content, answer):
+            rest = answer.partition(closer)[2] if closer in answer else answer
+            answer = _BLOCKS.get(opener, opener + "{}" + closer).format(reasoning) + rest.lstrip()
+        if is_open and answer.lstrip().startswith(opener):
+            answer = answer.lstrip().removeprefix(opener).removeprefix(prompt.rpartition(opener)[2])
+        return prompt, answer
 
     def turn(self, chat: Chat, messages: list[Message]) -> tuple[str, str]:
         """Render the model's prompt for the last of these messages, and the text that the model should add."""

@@ -1,4 +1,4 @@
-"""Converting rows of many shapes to one: a list of messages, or a plain prompt and completion.
+"""Converting rows of many shapes to one: a chat, or for a preference row two.
 
 Probing a row uses `row.peek`, and `row.value[name]` is kept for what goes into the chat: the rest is named as unused.
 """
@@ -7,10 +7,10 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from data_tools.chat.messages import Message, listed_messages, messages_of, refuse_printed, truth, turns
-from data_tools.chat.tokenized import branch_of
-from data_tools.chat.tools import schemas_of
-from data_tools.rows.cells import MEDIA, decoded, holds_media, pictures_of, text_of
+import numpy as np
+
+from data_tools.chat.messages import Message, listed_messages, messages_of, refuse_printed, schemas_of, truth, turns
+from data_tools.rows.cells import MEDIA, PICTURE_COLUMNS, decoded, holds_media, pictures_of, text_of
 from data_tools.rows.row import Columns, Row, is_blank, key
 from onepan.tree.example import Branch
 
@@ -18,11 +18,14 @@ CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat", "dialog")
 PROMPT_COLUMNS = ("instruction", "problem", "prompt", "question", "query", "input")
 ANSWER_COLUMNS = ("completion", "output", "response", "solution", "answer", "target")
 COLUMNS = (*CHAT_COLUMNS, *PROMPT_COLUMNS, *ANSWER_COLUMNS, "system", "text", "chosen", "rejected")
+IGNORED = -100  # the label of a token that is no target
+_A_PROMPT = f"one of {', '.join(PROMPT_COLUMNS)} or messages (or name it with --prompt-column)"
 # Remarks on a row that would be trained as something else than it says.
 _ESSENTIAL = re.compile(
     r"with an unused (column '((answer_)?(choice|option)(s|_?[a-e\d])?|passages?|body|article|paragraph|endings|[a-d])'"
     r"|key '(loss_)?weight' in a message)"
 )
+_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant):[ ]?")
 
 
 @dataclass
@@ -76,7 +79,7 @@ def _column(row: Row, names: tuple[str, ...], chosen: str | None = None) -> str 
     return _filled(row, names) or next(filter(row.value.__contains__, names), None)
 
 
-def unknown(row: Row, expected: str) -> Exception:
+def _unknown(row: Row, expected: str) -> Exception:
     found = ", ".join(row.value) if isinstance(row.value, dict) else f"a {type(row.value).__name__}"
     return row.error(f"expected {expected}; found {found}")
 
@@ -90,28 +93,18 @@ def _pictures(row: Row) -> list[Any]:
     return pictures
 
 
-def _tools(row: Row) -> list[Any] | None:
+def _empty_chat(row: Row) -> Chat:
+    """Make a chat with the row's tools, template options and pictures, and no messages yet."""
     name = _filled(row, ("tools", "functions"))
-    if name and schemas_of(row.peek(name), row) is not None:
-        return schemas_of(row.value[name], row) or None
-    return None
-
-
-def _options(row: Row) -> dict[str, Any]:
-    if is_blank(row.peek("chat_template_kwargs")):
-        return {}
-    options = decoded(row.value["chat_template_kwargs"])
+    tools = schemas_of(row.value[name], row) if name and schemas_of(row.peek(name), row) is not None else None
+    options = decoded(row.value["chat_template_kwargs"]) if _filled(row, ("chat_template_kwargs",)) else {}
     if not isinstance(options, dict):
         raise row.error('chat_template_kwargs must be a JSON object, such as {"enable_thinking": false}')
-    return {name: value for name, value in options.items() if value is not None}
+    options = {name: value for name, value in options.items() if value is not None}
+    return Chat([], tools or None, row=row, options=options, pictures=_pictures(row))
 
 
-def empty_chat(row: Row) -> Chat:
-    """Make a chat with the row's tools and template options, and no messages yet."""
-    return Chat([], _tools(row), row=row, options=_options(row), pictures=_pictures(row))
-
-
-def add_system(chat: Chat) -> None:
+def _add_system(chat: Chat) -> None:
     """Prepend the row's system column, unless the chat opens with a system turn of its own."""
     row = chat.row
     name = _filled(row, ("system", "system_prompt"))
@@ -171,12 +164,12 @@ def _context_column(row: Row, prompt_column: str | None) -> str | None:
     return _filled(row, CHAT_COLUMNS) or _column(row, PROMPT_COLUMNS) or _column(row, CHAT_COLUMNS)
 
 
-def context_of(row: Row, prompt_column: str | None) -> Chat | None:
+def _context_of(row: Row, prompt_column: str | None, expected: str = _A_PROMPT) -> Chat:
     """Read the row's conversation or prompt column, after any system text and history."""
-    name = _context_column(row, prompt_column)
+    name = _context_column(row, prompt_column) if isinstance(row.value, dict) else None
     if name is None:
-        return None
-    chat = empty_chat(row)
+        raise _unknown(row, expected)
+    chat = _empty_chat(row)
     if name in CHAT_COLUMNS and not prompt_column:
         refuse_printed(row.value[name], row)
         listed = decoded(row.value[name])
@@ -185,11 +178,11 @@ def context_of(row: Row, prompt_column: str | None) -> Chat | None:
         chat.messages, chat.listed = messages_of(listed if isinstance(listed, list) else [], row, chat.tools), True
     else:
         _question(chat, name, prompt_column)
-    add_system(chat)
+    _add_system(chat)
     return chat
 
 
-def without_answer(chat: Chat, prompt_column: str | None, answers: list[str]) -> Chat:
+def _without_answer(chat: Chat, prompt_column: str | None, answers: list[str]) -> Chat:
     """Drop a conversation's final assistant turn, which is an answer. Keep a prompt's, which is a prefill.
 
     `answers` are those that the row has in other columns.
@@ -208,7 +201,7 @@ def without_answer(chat: Chat, prompt_column: str | None, answers: list[str]) ->
     return replace(chat, messages=messages, first_trained=min(chat.first_trained, len(messages)))
 
 
-def answered(prompt: list[Message], answer: list[Message]) -> list[Message]:
+def _answered(prompt: list[Message], answer: list[Message]) -> list[Message]:
     """Append the answer to the prompt. If the prompt ends in a prefilled turn, the answer continues it."""
     if not prompt or not answer or prompt[-1]["role"] != "assistant" or answer[0]["role"] != "assistant":
         return prompt + answer
@@ -217,7 +210,7 @@ def answered(prompt: list[Message], answer: list[Message]) -> list[Message]:
     return [*prompt[:-1], turn, *answer[1:]]
 
 
-def count_copies(chat: Chat) -> None:
+def _count_copies(chat: Chat) -> None:
     """Mark a column that only repeats a message as used, since nothing in it is lost."""
     columns = chat.row.value
     if isinstance(columns, Columns) and (unused := columns.unused()):
@@ -227,7 +220,7 @@ def count_copies(chat: Chat) -> None:
 
 def _chosen_conversation(context: Chat, messages: list[Message]) -> Chat:
     chat = replace(context, messages=messages, first_trained=0, plain=False, listed=True)
-    add_system(chat)
+    _add_system(chat)
     said = "".join(message["content"] for message in chat.messages)
     if any(message["content"].strip() not in said for message in context.messages):
         chat.row.note("with a prompt that is left out, since the chosen conversation lacks it")
@@ -245,11 +238,11 @@ def _completed(context: Chat, name: str, prompt_column: str | None, trains_histo
             answer = [{"role": "assistant", "content": row.check_text(cell)}]
     chat, n_asked = context, len(context.messages)
     if answer[0]["role"] == "assistant":
-        chat = without_answer(context, prompt_column, [answer[0]["content"]])
+        chat = _without_answer(context, prompt_column, [answer[0]["content"]])
         is_prefilled = bool(chat.messages) and chat.messages[-1]["role"] == "assistant"
         n_asked = len(chat.messages) - is_prefilled
     chat.first_trained = min(chat.first_trained, n_asked) if trains_history else n_asked
-    chat.messages = answered(chat.messages, answer)
+    chat.messages = _answered(chat.messages, answer)
     return chat
 
 
@@ -278,13 +271,40 @@ def unread_verdict(row: Row) -> str | None:
     return name if name not in row.value.used and truth(row.peek(name)) is not None else None
 
 
+def _numbers(row: Row, name: str, length: int | None = None) -> np.ndarray:
+    values = decoded(row.value[name])
+    if not isinstance(values, list) or not all(isinstance(n, int) and abs(n) < 2**31 for n in values):
+        raise row.error(f"{name} must be a list of whole numbers")
+    if length is not None and len(values) != length:
+        raise row.error(f"{name} has {len(values)} entries for {length} input_ids")
+    return np.array(values, np.int64)
+
+
+def _branch_of(row: Row) -> Branch:
+    """Read a row that holds token ids in place of text: `input_ids`, with `labels` or a mask."""
+    ids = _numbers(row, "input_ids")
+    is_target = np.ones(len(ids), bool)
+    if isinstance(decoded(row.peek("labels")), list):
+        labels = _numbers(row, "labels", len(ids))
+        is_target = labels != IGNORED
+        if (labels != ids)[is_target].any():
+            raise row.error(f"each label must be its token or {IGNORED}; do not shift the labels")
+    for name in ("completion_mask", "assistant_masks", "loss_mask"):
+        if row.peek(name) is not None:
+            is_target &= _numbers(row, name, len(ids)) != 0
+    if row.peek("attention_mask") is not None:
+        is_real = _numbers(row, "attention_mask", len(ids)) != 0
+        ids, is_target = ids[is_real], is_target[is_real]
+    is_target[:1] = False
+    return Branch(ids, is_target)
+
+
 def _from_columns(row: Row, prompt_column: str | None, completion_column: str | None) -> Chat:
     asked = _context_column(row, prompt_column)
     has_answer = completion_column or _column(row, (*ANSWER_COLUMNS, "chosen"))
     is_conversation = asked in CHAT_COLUMNS and not (prompt_column and has_answer)
     if asked and (has_answer or (is_conversation and not is_blank(row.peek(asked)))):
-        context = context_of(row, None if is_conversation else prompt_column)
-        assert context
+        context = _context_of(row, None if is_conversation else prompt_column)
         name = _column(row, (), completion_column) or _answer_column(row, context, is_conversation)
         trains_history = bool(completion_column) or not is_conversation
         return _completed(context, name, prompt_column, trains_history) if name else context
@@ -293,13 +313,13 @@ def _from_columns(row: Row, prompt_column: str | None, completion_column: str | 
         said = [{"role": "assistant", "content": text_of(row.value["text"], row)}]
         return Chat(said, text=True, row=row, pictures=_pictures(row))
     if "input_ids" in row.value:
-        return Chat([], row=row, tokens=branch_of(row), pictures=pictures_of(row))
+        return Chat([], row=row, tokens=_branch_of(row), pictures=pictures_of(row))
     if any(key(m.get("role", m.get("from"))) != "assistant" for m in listed_messages(row.peek("chosen"), "user", row)):
-        return _completed(empty_chat(row), "chosen", None, False)
+        return _completed(_empty_chat(row), "chosen", None, False)
     if is_conversation:
         return Chat([], listed=True, row=row)
     shapes = "messages, conversations, instruction/output, prompt/completion, question/answer, text or input_ids"
-    raise unknown(row, f"{shapes} (or name columns with --prompt-column and --completion-column)")
+    raise _unknown(row, f"{shapes} (or name columns with --prompt-column and --completion-column)")
 
 
 def conversation(row: Row, prompt_column: str | None = None, completion_column: str | None = None) -> Chat:
@@ -311,26 +331,95 @@ def conversation(row: Row, prompt_column: str | None = None, completion_column: 
             return Chat(messages_of(listed, row), listed=True, row=row)
         return Chat([{"role": "assistant", "content": text_of(row.value, row)}], text=True, row=row)
     if not isinstance(row.value, dict):
-        raise unknown(row, "an object, a list of messages or text")
+        raise _unknown(row, "an object, a list of messages or text")
     chat = _from_columns(row, prompt_column, completion_column)
-    count_copies(chat)
+    _count_copies(chat)
     return chat
 
 
 def prompt(row: Row, prompt_column: str | None = None) -> Chat:
     """Read a row as a chat to sample from. A conversation's final answer is left out, and a prompt's is continued."""
-    chat: Chat | None = None
     if isinstance(row.value, str):
         chat = Chat(turns(row.value, "user", row), plain=True, row=row)
-    elif isinstance(row.value, list):
-        chat = conversation(row)
-    elif isinstance(row.value, dict):
-        chat = context_of(row, prompt_column)
-    if chat is None:
-        raise unknown(row, f"one of {', '.join(PROMPT_COLUMNS)} or messages (or name it with --prompt-column)")
+    else:
+        chat = conversation(row) if isinstance(row.value, list) else _context_of(row, prompt_column)
     answers = [answer for answer in map(row.peek, ANSWER_COLUMNS) if isinstance(answer, str)]
-    chat = without_answer(chat, prompt_column, answers)
+    chat = _without_answer(chat, prompt_column, answers)
     if isinstance(row.value, dict | list) and all(is_blank(message["content"]) for message in chat.messages):
         raise row.error("the prompt is empty")
-    count_copies(chat)
+    _count_copies(chat)
     return chat
+
+
+def _is_transcript(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.match(r"(\s*\n\n)?Human:", value))
+
+
+def _transcript(text: str, row: Row) -> list[Message]:
+    """Split "Human: ... Assistant: ..." into messages."""
+    parts = _SPEAKER.split(text)
+    return [
+        {"role": "user" if speaker == "Human" else "assistant", "content": row.check_text(said)}
+        for speaker, said in zip(parts[1::2], parts[2::2])
+    ]
+
+
+def _side_columns(row: Row) -> tuple[str, str]:
+    """Return the names of the chosen and the rejected column."""
+    columns = row.value.keys() if isinstance(row.value, dict) else set()
+    if columns >= {"output_1", "output_2", "label"}:
+        label = key(row.value["label"]).removesuffix(".0")
+        if label not in ("1", "2"):
+            raise row.error(f"label must be 1 or 2, the better output, not {label!r}")
+        return f"output_{label}", f"output_{3 - int(label)}"
+    for names in (("chosen", "rejected"), ("preferred_output", "non_preferred_output")):
+        if columns >= set(names):
+            return names
+    raise _unknown(row, "chosen and rejected")
+
+
+def _prompt_of_pair(row: Row, prompt_column: str | None) -> Chat:
+    request = decoded(row.peek("input"))
+    if isinstance(request, dict) and "messages" in request and not prompt_column:  # OpenAI's, with any tools
+        columns = Columns({key(name): value for name, value in decoded(row.value["input"]).items()})
+        columns.update({name: row.peek(name) for name in PICTURE_COLUMNS if name in row.value})
+        inner = row._replace(value=columns)
+        context = _prompt_of_pair(inner, None)
+        for remark in inner.remarks():
+            row.note(remark)
+        outer = _empty_chat(row)
+        return replace(context, tools=context.tools or outer.tools, options=outer.options | context.options)
+    chat = _context_of(row, prompt_column, "a prompt beside chosen and rejected")
+    asked = "" if chat.listed else chat.messages[-1]["content"]
+    if _is_transcript(asked) and len(transcript := _transcript(asked, row)) > 1:
+        spoken = [message for message in transcript if not is_blank(message["content"])]
+        chat = replace(chat, messages=chat.messages[:-1] + spoken, plain=False)
+    return chat
+
+
+def sides_of(row: Row, prompt_column: str | None = None) -> tuple[Chat, Chat]:
+    """Return the chosen and the rejected conversation. The whole turns that both start with are the prompt."""
+    names = _side_columns(row)
+    start = _empty_chat(row)
+    cells = [row.value[name] for name in names]
+    if all(map(_is_transcript, cells)):
+        sides = [_transcript(cell, row) for cell in cells]
+    else:
+        sides = [turns(cell, "assistant", row, start.tools) for cell in cells]
+    are_answers = [side[0]["role"] in ("assistant", "tool") for side in sides]
+    if any(are_answers):  # a whole conversation brings its own prompt
+        start = _prompt_of_pair(row, prompt_column)
+    if any(side[0]["role"] == "assistant" for side in sides):
+        start = _without_answer(start, prompt_column, [side[-1]["content"] for side in sides])
+    chats = []
+    for side, is_answer in zip(sides, are_answers):
+        chats.append(replace(start, messages=_answered(start.messages, side) if is_answer else side, row=row))
+        _add_system(chats[-1])
+    chosen, rejected = (chat.messages for chat in chats)
+    same = next((n for n, (a, b) in enumerate(zip(chosen, rejected)) if a != b), min(len(chosen), len(rejected)))
+    if any(message["role"] in ("system", "user") for message in chosen[same : same + 1] + rejected[same : same + 1]):
+        row.note("whose sides have different prompts")
+    first = replace(chats[0], first_trained=same, other_side=rejected)
+    second = replace(chats[1], first_trained=same, other_side=chosen)
+    _count_copies(first)
+    return first, second

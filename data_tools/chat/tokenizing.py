@@ -5,14 +5,15 @@ out as the ordinary tokens that spell it.
 """
 
 import re
+import string
+from array import array
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerBase
 
-from data_tools.chat.words import Words, ids_of
 from onepan.weights import vocab
 
 CHARACTERS_PER_TOKEN = 8  # a first guess at how much of a long text can fit
@@ -23,10 +24,50 @@ _TAG = re.compile(
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 _TAIL = 64  # characters; no token reaches further back than this from the end of a prompt
 _ANCHORS = ("\n", "a", "0")
+_SPANS_SPACE = re.compile("[!-~][ Ġ▁]")  # as vocabularies spell a space
+_PROBE = "It's  a 1234 5.\n\n x = (y+12)/3.5's \t é 字 - ... 'll z "
+_MOST_WORDS = 2**18
+_LONGEST_WORD = 100  # characters
 
 
 def as_text(marker: str) -> str:
     return marker[0] + ESCAPE + marker[1:]
+
+
+def ids_of(backend: Tokenizer, text: str) -> list[int]:
+    """Encode text without adding special tokens."""
+    return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+
+class Words(dict[str, bytes]):
+    """A tokenizer that caches the ids of words. Most of its time otherwise goes to finding where they end.
+
+    A text is cut only between two characters that stand side by side in no token, so the ids are the tokenizer's own:
+    before a space, and between numbers and punctuation, since 12*3=36 seldom recurs, but its numbers and signs do.
+    """
+
+    def __init__(self, backend: Tokenizer) -> None:
+        self._backend, tokens = backend, "\n".join(backend.get_vocab())
+        joined = re.findall("(?=(.)[0-9])", tokens), re.findall("(?<=[0-9])(.)", tokens)
+        before, after = (re.escape("".join(set(string.punctuation) - {*used})) for used in joined)
+        edges = f"|(?=[0-9])(?<=[{before}])|(?<=[0-9])(?=[{after}])" if before and after else ""
+        self._cuts = re.compile("(?= )(?<=[!-~])" + edges)
+        strips = any(token.rstrip or token.single_word for token in backend.get_added_tokens_decoder().values())
+        self.remembers = isinstance(backend.model, models.BPE) and not strips and not _SPANS_SPACE.search(tokens)
+        self.remembers &= self.ids(_PROBE) == ids_of(backend, _PROBE)  # some put a space before every text
+
+    def __missing__(self, word: str) -> bytes:
+        packed = array("i", ids_of(self._backend, word)).tobytes()
+        if len(self) >= _MOST_WORDS:
+            self.clear()
+        if len(word) <= _LONGEST_WORD:
+            self[word] = packed
+        return packed
+
+    def ids(self, text: str) -> list[int]:
+        if not self.remembers:
+            return ids_of(self._backend, text)
+        return array("i", b"".join(map(self.__getitem__, self._cuts.split(text)))).tolist()
 
 
 def _continued(encode: Callable[[str], list[int]], text: str) -> list[int]:
@@ -91,7 +132,6 @@ class Tokens:
         """Encode the text between two markers, spelling out any escaped marker in it as ordinary tokens."""
         if ESCAPE not in piece:
             return ids_in_place
-
         spell = partial(ids_of, self._spelling_backend)
         text = piece.replace(ESCAPE, "")
         return spell(text) if spell(piece) == ids_in_place else _continued(spell, text)

@@ -8,7 +8,7 @@ import pytest
 from common.models.source import Source
 from data_tools.chat import shapes, templates
 from data_tools.chat.encoder import Encoder
-from data_tools.chat.pairs import sides_of
+from data_tools.chat.shapes import sides_of
 from data_tools.rows.row import Row, key
 from helpers import tiny
 from helpers.chats import FORGETFUL, GEMMA, LLAMA3, TAGGED, messages

@@ -12,7 +12,7 @@ import pytest
 
 from data_tools.chat import shapes, templates
 from data_tools.chat.encoder import Encoder
-from data_tools.chat.pairs import sides_of
+from data_tools.chat.shapes import sides_of
 from data_tools.rows import rows
 from data_tools.rows.row import row_of
 from helpers import tiny

@@ -4,7 +4,7 @@ import math
 import pytest
 
 from data_tools.chat.encoder import Encoder
-from data_tools.chat.pairs import sides_of
+from data_tools.chat.shapes import sides_of
 from data_tools.rows.row import Row
 from helpers import tiny
 from helpers.cases import reworded

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from common import cli
 from common.launching import tool
 from common.paths import new_file
-from data_tools.chat import pairs, shapes
+from data_tools.chat import shapes
 from data_tools.rows import rows
 from onepan import files
 
@@ -23,7 +23,7 @@ class Config:
 def main(cfg: Config) -> None:
     lines = []
     for row in rows.read(cfg.data, shapes.COLUMNS):
-        chosen, rejected = pairs.sides_of(row)
+        chosen, rejected = shapes.sides_of(row)
         if chosen != rejected:
             lines.append(json.dumps({"messages": chosen.messages, "label": True}) + "\n")
             lines.append(json.dumps({"messages": rejected.messages, "label": False}) + "\n")
