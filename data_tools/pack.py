@@ -13,6 +13,7 @@ import tempfile
 from array import array
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import compress, islice
 from pathlib import Path
@@ -80,10 +81,8 @@ def batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
 def end_token(tokenizer: Any, named: str | None) -> str:
     usual = [name for name in END_OF_TEXT if tokenizer.chat_template and name in tokenizer.get_added_vocab()]
     token = named or (usual[0] if usual and tokenizer.eos_token not in usual else tokenizer.eos_token)
-    require(
-        token in tokenizer.get_vocab(),
-        f"the tokenizer has no token {token or 'for the end of a text'}; see --end-token",
-    )
+    wanted = token or "for the end of a text"
+    require(token in tokenizer.get_vocab(), f"the tokenizer has no token {wanted}; see --end-token")
     return str(token)
 
 
@@ -158,9 +157,8 @@ def split_documents(corpus: Corpus, cfg: Config) -> tuple[np.ndarray, np.ndarray
     """Read the corpus, and return masks of the documents that are trained on and of those that are held out."""
     corpus.add(cfg.data)
     n_train, n_tokens = len(corpus.keys), sum(corpus.lengths)
-    require(
-        n_tokens >= cfg.seq_len, f"--data has {n_tokens:,} tokens, less than one block; lower --seq-len {cfg.seq_len}"
-    )
+    problem = f"--data has {n_tokens:,} tokens, less than one block"
+    require(n_tokens >= cfg.seq_len, f"{problem}; lower --seq-len {cfg.seq_len}")
     if eval_data := rows.for_evaluation(cfg.eval_data) or rows.test_splits(cfg.data):
         corpus.add(eval_data)
     keys, lengths = np.array(corpus.keys), np.array(corpus.lengths)
@@ -223,15 +221,21 @@ def write(cfg: Config, tokenizer: Any, folder: Path) -> dict[str, Any]:
     }
 
 
-def _pack_into(out: Path, cfg: Config, tokenizer: Any) -> dict[str, Any]:
-    require(not (out / rows.MANIFEST).exists(), f"--out {out} already holds packed data; choose another folder")
-    partial = out / rows.PACK_SCRATCH
-    # Shards without a manifest are ours to replace only if a killed pack left its scratch folder beside them.
-    require(partial.exists() or not any(out.glob("*-[0-9]*.npy")), f"--out {out} holds other shards")
+def main(cfg: Config) -> None:
+    out, partial = Path(cfg.out), Path(cfg.out, rows.PACK_SCRATCH)
+    require(out.is_dir() or not out.exists(), f"--out {out} is a file")
     inputs = rows.items(cfg.data + rows.for_evaluation(cfg.eval_data))
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    try:
+    tokenizer = Source(cfg.tokenizer, cfg.trust_remote_code, flag="--tokenizer").tokenizer
+    cfg.end_token = end_token(tokenizer, cfg.end_token)
+    with ExitStack() as cleanup:  # so that a pack that fails leaves nothing behind
+        cleanup.callback(os.close, lock_folder(out, "a pack"))
+        cleanup.callback((out / ".lock").unlink, missing_ok=True)
+        require(not (out / rows.MANIFEST).exists(), f"--out {out} already holds packed data; choose another folder")
+        # Shards without a manifest are ours to replace only if a killed pack left its scratch folder beside them.
+        require(partial.exists() or not any(out.glob("*-[0-9]*.npy")), f"--out {out} holds other shards")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        cleanup.callback(shutil.rmtree, partial)
         # From now on --out counts as output, and a folder around it is read without it.
         is_unchanged = rows.items(cfg.data + rows.for_evaluation(cfg.eval_data)) == inputs
         require(is_unchanged, f"--out {out} holds some of the data; choose another folder")
@@ -239,23 +243,6 @@ def _pack_into(out: Path, cfg: Config, tokenizer: Any) -> dict[str, Any]:
         for shard in partial.iterdir():
             shard.replace(out / shard.name)
         files.write_json(out / rows.MANIFEST, manifest)
-    finally:
-        shutil.rmtree(partial)
-    return manifest
-
-
-def main(cfg: Config) -> None:
-    out = Path(cfg.out)
-    require(out.is_dir() or not out.exists(), f"--out {out} is a file")
-    rows.items(cfg.data + rows.for_evaluation(cfg.eval_data))
-    tokenizer = Source(cfg.tokenizer, cfg.trust_remote_code, flag="--tokenizer").tokenizer
-    cfg.end_token = end_token(tokenizer, cfg.end_token)
-    lock = lock_folder(out, "a pack")
-    try:
-        manifest = _pack_into(out, cfg, tokenizer)
-    finally:
-        (out / ".lock").unlink(missing_ok=True)  # so that a pack that fails leaves nothing behind
-        os.close(lock)
     tokens = manifest["tokens"]
     say(
         f"{manifest['documents']:,} documents, {manifest['bytes']['read']:,} bytes: {tokens['read']:,} tokens = "

@@ -2,6 +2,7 @@
 
 import datetime
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from decimal import Decimal
@@ -81,7 +82,7 @@ class Problems(Sequence[Problem]):
     """The problems at some `positions` of a table, in rising order. Each is read when it is asked for."""
 
     def __init__(self, table: pyarrow.Table, positions: np.ndarray) -> None:
-        self._table, self._positions = table, positions
+        self._positions = positions
         self._ids, self._lengths, self._rest = table["ids"], table["length"], table["rest"]
 
     def __len__(self) -> int:
@@ -101,15 +102,12 @@ class Problems(Sequence[Problem]):
         """The number of tokens in each prompt."""
         return self._lengths.to_numpy()[self._positions]
 
-    def with_answers(self) -> "Problems":
-        return Problems(self._table, self._positions[self._table["has_answer"].to_numpy()[self._positions]])
 
-    def fingerprint(self) -> str:
-        is_mine, found = np.isin(np.arange(len(self._table)), self._positions), hashlib.sha256()
-        for counts, ids, stated in zip(is_mine, batches.each(self._ids), batches.each(self._table["stated"])):
-            if counts:
-                found.update(ids + stated)
-        return found.hexdigest()[:16]
+def _fingerprint(table: pyarrow.Table, positions: np.ndarray, sources: Sequence[Cached]) -> Fingerprint:
+    found, is_wanted = hashlib.sha256(), np.isin(np.arange(len(table)), positions)
+    for ids, stated in itertools.compress(zip(batches.each(table["ids"]), batches.each(table["stated"])), is_wanted):
+        found.update(ids + stated)
+    return Fingerprint(found.hexdigest()[:16], files=fingerprint_files(sources))
 
 
 class PromptData:
@@ -128,29 +126,23 @@ class PromptData:
         table = pyarrow.concat_tables(source.records.table for source in sources)
         hashes = ([source.records.table[name].to_numpy() for source in sources] for name in ("prompt", "key"))
         train, held = split.choose(*hashes)
-        self.train, self.held_out = Problems(table, train), HeldOut(Problems(table, np.array(held)), held.sources)
-        fingerprinted = Problems(table, np.array(held[: cfg.eval_rows or None], int))  # as stored fingerprints have it
+        self.held_out = HeldOut(Problems(table, np.array(held)), held.sources)
+        fingerprinted = np.array(held[: cfg.eval_rows or None], int)  # as stored fingerprints have it
         if need_answers:
             has_answer = table["has_answer"].to_numpy()
-            prompts.report_lacking(self.train, has_answer[train])
+            prompts.report_lacking(Problems(table, train), has_answer[train])
             prompts.report_lacking(self.held_out, has_answer[held])
-            self.train, fingerprinted = self.train.with_answers(), fingerprinted.with_answers()
+            train, fingerprinted = train[has_answer[train]], fingerprinted[has_answer[fingerprinted]]
             self.held_out = self.held_out.only(np.flatnonzero(has_answer[held]).tolist())
+        self.train, self.sizes = Problems(table, train), [len(train)]
+        self.lengths = self.train.lengths
         names = map(json.loads, table["names"].unique().to_pylist())
         self.columns = list(dict.fromkeys(name for some in names for name in some))
-        self.sizes = [len(self.train)]
         encoder.give_rows_to(problem.ids for some in (self.train, self.held_out) for problem in some)
         self.fingerprints = {
-            "data": Fingerprint(self.train.fingerprint(), files=fingerprint_files(sources[: len(cfg.data)])),
-            "eval_data": Fingerprint(
-                fingerprinted.fingerprint(), files=fingerprint_files(sources[len(cfg.data) :] or sources)
-            ),
+            "data": _fingerprint(table, train, sources[: len(cfg.data)]),
+            "eval_data": _fingerprint(table, fingerprinted, sources[len(cfg.data) :] or sources),
         }
-
-    @property
-    def lengths(self) -> np.ndarray:
-        """The number of tokens in each training prompt."""
-        return self.train.lengths
 
 
 def _encoded(spec: str, reader: prompts.Reader, cache_dir: str | None) -> Cached:

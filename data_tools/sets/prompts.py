@@ -13,7 +13,7 @@ from data_tools.chat import shapes
 from data_tools.chat.encoder import Encoder
 from data_tools.rows import rows
 from data_tools.rows.row import Row, counted, row_of
-from data_tools.sets import references
+from data_tools.sets.answers import accepted
 from onepan.errors import require
 from onepan.tree.example import FIRST_PICTURE
 
@@ -69,7 +69,7 @@ class Reader:
         chat = shapes.prompt(row, self.column)
         prompt = list(chat.messages) if chat.listed else chat.messages[-1]["content"]
         add_system(chat, self.system)
-        answers = references.accepted(row)
+        answers = accepted(row)
         ids = np.array(self.encoder.prompt(chat, self.template), np.int64 if chat.pictures else np.int32)
         if not (self.column or self.encoder.old_rules):
             shapes.require_whole(row)

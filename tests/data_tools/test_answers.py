@@ -10,7 +10,7 @@ from data_tools import evaluate
 from data_tools.rewards import checking
 from data_tools.rewards.functions import BUILT_IN
 from data_tools.rows.row import row_of
-from data_tools.sets import references
+from data_tools.sets import answers
 from helpers.runs import jsonl, run
 from onepan.errors import UserError
 
@@ -37,12 +37,12 @@ from onepan.errors import UserError
     ],
 )
 def test_references(row, expected):
-    assert references.accepted(row_of("here", row)) == expected
+    assert answers.accepted(row_of("here", row)) == expected
 
 
 def test_only_the_column_of_the_answer_counts_as_used():
     row = row_of("here", {"ground_truth": {"text": "3"}, "answer": "4", "solution": "5"})
-    references.accepted(row)
+    answers.accepted(row)
     assert row.remarks() == {"with an unused column 'ground_truth'", "with an unused column 'solution'"}
 
 
@@ -52,7 +52,7 @@ def test_only_the_column_of_the_answer_counts_as_used():
 )
 def test_a_decimal_comma_in_a_semicolon_csv_matches_and_is_named(cell, right, wrong):
     row = row_of("here", {"answer": cell}, "semicolon csv")
-    accepted = references.accepted(row)
+    accepted = answers.accepted(row)
     for check in (checking.is_right, checking.is_exact):
         assert any(check(right, answer) for answer in accepted)
         assert not any(check(wrong, answer) for answer in accepted)
