@@ -218,15 +218,12 @@ class Parser:
         return "", ""
 
     def _format_of(self, prompt: str, written: str) -> Format | None:
-        end = str(self._tokenizer.convert_ids_to_tokens(self._encoder.end_of_turn))
         for form in FORMATS.values():
             with suppress(*_UNREADABLE):
-                if _calls_in(written.rsplit(end, 1)[0], form, _PROBE_TOOLS) == [_PROBE]:
+                if _calls_in(written.rsplit(self._encoder.end_text, 1)[0], form, _PROBE_TOOLS) == [_PROBE]:
                     return form
-        with suppress(AttributeError, *_UNREADABLE):
-            if self._tokenizer.response_template and self._by_tokenizer(prompt, written, _PROBE_TOOLS).calls == [
-                _PROBE
-            ]:
+        with suppress(AttributeError, *_UNREADABLE):  # it may have no response template
+            if self._by_tokenizer(prompt, written, _PROBE_TOOLS).calls == [_PROBE]:
                 return None
         problem = "writes tool calls in an unknown form" if "probe" in written else "has no place for tool calls"
         raise UserError(f"the chat template {problem}; train with --chat-template chatml")

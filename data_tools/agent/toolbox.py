@@ -16,8 +16,7 @@ from data_tools.agent.calculator import calculator
 from data_tools.agent.calls import Parser
 from data_tools.agent.flags import AgentFlags
 from data_tools.agent.guess import Guess
-from data_tools.agent.host import Host
-from data_tools.agent.worker import Unstoppable, Worker, described
+from data_tools.agent.worker import Host, Unstoppable, Worker, described
 from data_tools.chat.encoder import Encoder
 from data_tools.rewards import user_code
 from data_tools.rewards.episode import Episode

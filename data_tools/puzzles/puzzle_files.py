@@ -1,6 +1,7 @@
 """Sudoku puzzles from files, and which of them are held out."""
 
 import itertools
+import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -9,17 +10,120 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.console import progress, say
-from data_tools.puzzles import grids
 from data_tools.puzzles.board import Grid, clash, side, solutions
 from data_tools.rows import rows
-from data_tools.rows.row import Row, counted, is_blank
+from data_tools.rows.row import Row, counted, is_blank, row_of
 from data_tools.sets.held_out import HeldOut, Split
 from onepan.errors import UserError, require
 
+_SIDES = (4, 9)
+_TRIPLE = re.compile(r"\(\s*(\d)\s*,\s*(\d)\s*,\s*(\d)\s*\)")
+_RULE = re.compile(r"(?=.*[-+=─━═])[\W_]*")  # a line with a stroke, and no letter or digit
+_BETWEEN_CELLS = re.compile(r"""[\s|│┃║,;\[\]"']""")
 COLUMNS = ("puzzle", "puzzles", "quizzes", "quiz", "grid", "board", "question", "sudoku", "prompt")
 SOLUTION_COLUMNS = ("solution", "solutions", "answer")
 
 Check = Callable[[Grid], None]  # it may refuse a grid with `require`, and the message then names the line
+
+
+def _is_title(line: str) -> bool:
+    """As in "Grid 01". A line of cells with a wrong mark for its blanks has one letter only, and is no title."""
+    letters = set(re.findall(r"[^\W\d_]", line))
+    return len(letters) > 1 and len(re.findall(r"[\d.]", line)) < 16
+
+
+def _characters(text: str) -> str:
+    return "".join(_BETWEEN_CELLS.sub("", line) for line in text.splitlines() if not _RULE.fullmatch(line))
+
+
+def _listed_characters(values: list[Any], row: Row) -> str:
+    """Of a list of cells, or of lines."""
+    parts = []
+    for value in values:
+        if isinstance(value, list):
+            parts.append(_listed_characters(value, row))
+        elif is_blank(value):
+            parts.append("0")
+        elif isinstance(value, str):
+            parts.append(_characters(value))
+        elif not isinstance(value, bool) and value in range(10):
+            parts.append(str(int(value)))
+        else:
+            raise row.error(f"{str(value)[:40]} is not a digit of a grid")
+    if {len(part) for part in parts} not in ({1}, {len(parts)}, set()):
+        raise row.error("a grid must be a list of its cells, or of as many lines as each line has cells")
+    return "".join(parts)
+
+
+def _from_triples(triples: list[tuple[int, ...]], row: Row) -> str:
+    """The text around the grid may quote triples as examples, so take a run that lists every cell once."""
+    for size, start in itertools.product((9, 4), range(min(len(triples), 200))):
+        cells = sorted(triples[start : start + size**2])
+        if [cell[:2] for cell in cells] == list(itertools.product(range(1, size + 1), repeat=2)):
+            return "".join(str(cell[2]) for cell in cells)
+    raise row.error(f"its {len(triples)} (row,col,value) triples do not list each cell of a 4x4 or 9x9 grid")
+
+
+def _parse(value: Any, row: Row) -> Grid:
+    """Read a grid as people write it: on one line, on several with rules, as a list or as triples."""
+    if isinstance(value, list):
+        text = _listed_characters(value, row)
+    elif not isinstance(value, str):
+        raise row.error("the puzzle must be text or a list; as a number it loses its leading zeros")
+    elif triples := [tuple(map(int, triple)) for triple in _TRIPLE.findall(value)]:
+        text = _from_triples(triples, row)
+    elif number := re.search(r"\d[.,]\d+E\+\d+", value, re.IGNORECASE):
+        raise row.error(f"a spreadsheet has turned the puzzle into the number {number[0]}; store the column as text")
+    else:
+        text = _characters(value)
+    if len(text) not in (16, 81):
+        raise row.error(f"a puzzle has 16 or 81 cells, not {len(text)}")
+    if wrong := re.search("[^.0-4]" if len(text) == 16 else "[^.0-9]", text):
+        raise row.error(f"{wrong[0]!r} is not a digit of this grid, nor a blank (0 or .)")
+    return tuple(0 if character == "." else int(character) for character in text)
+
+
+def _as_line(row: Row) -> str | None:
+    """The row's cells, if it is one line of a grid."""
+    text = ""
+    if isinstance(row.value, str):
+        text = _characters(row.value)
+    elif isinstance(row.value, list):
+        text = _listed_characters(row.value, row)
+    return text if len(text) in _SIDES else None
+
+
+def _unfinished(first: Row, lines: list[str]) -> Exception:
+    side = len(lines[0])
+    return first.error(f"the grid that starts here stops after {len(lines)} of its {side} lines of {side} cells")
+
+
+def _one_a_row(rows: Iterator[Row], titles: list[str]) -> Iterator[Row]:
+    """A file's rows, with the lines of each grid joined into one. Lines that are taken for titles go to `titles`."""
+    first: Row | None = None
+    lines: list[str] = []
+    for row in rows:
+        text = row.value.strip() if isinstance(row.value, str) else None
+        if text is not None and (text.startswith("#") or not _characters(text)):
+            continue
+        is_title = row.origin == "text" and _is_title(row.value)
+        line = None if is_title else _as_line(row)
+        if line is None and is_blank(row.value):
+            continue
+        if first and (line is None or len(line) != len(lines[0])):
+            raise _unfinished(first, lines)
+        if is_title:
+            titles.append(row.value)
+        elif line is None:
+            yield row
+        else:
+            first = first or row
+            lines.append(line)
+            if len(lines) == len(line):
+                yield row_of(first.where, "".join(lines), first.origin)
+                first, lines = None, []
+    if first:
+        raise _unfinished(first, lines)
 
 
 class Puzzle(NamedTuple):
@@ -30,7 +134,7 @@ class Puzzle(NamedTuple):
 def _given_solution(grid: Grid, row: Row) -> Grid | None:
     record = row.value if isinstance(row.value, dict) else {}
     if stated := next((record[name] for name in SOLUTION_COLUMNS if not is_blank(row.peek(name))), None):
-        return grids.parse(stated, row)
+        return _parse(stated, row)
     metadata, size, cells = row.peek("metadata"), side(grid), list(grid)
     triples = metadata.get("target_triples_1based") if isinstance(metadata, dict) else None
     if triples:
@@ -49,7 +153,7 @@ def puzzle_of(row: Row, check: Check | None = None) -> Puzzle:
         if name is None:
             raise row.error(f"no column named {' or '.join(COLUMNS[:3])}; found {', '.join(value)}")
         value = value[name]
-    grid = grids.parse(value, row)
+    grid = _parse(value, row)
     if where := clash(grid):
         raise row.error(f"the puzzle is impossible: {where} has a digit twice")
     if 0 not in grid:
@@ -70,7 +174,7 @@ def puzzle_of(row: Row, check: Check | None = None) -> Puzzle:
 
 def _rows(spec: str, titles: list[str]) -> Iterator[Row]:
     for item in rows.items([spec]):
-        yield from grids.one_a_row(rows.with_blanks(item, COLUMNS), titles)
+        yield from _one_a_row(rows.with_blanks(item, COLUMNS), titles)
 
 
 def _read_source(spec: str, limit: int | None, check: Check | None) -> list[Puzzle]:

@@ -79,9 +79,8 @@ def is_exact(completion: str, answer: str) -> bool:
 def is_right(completion: str, answer: str) -> bool:
     """Return whether the final answer has the same value. This has no time limit; `grade` adds one."""
     statement, expected = results.stated(reply(completion)), results.expected(answer)
-    if is_exact(completion, answer) or (
-        statement and statement.text and _spelling(statement.text) == _spelling(expected)
-    ):
+    is_spelled_alike = statement and statement.text and _spelling(statement.text) == _spelling(expected)
+    if is_exact(completion, answer) or is_spelled_alike:
         return True
     given = results.readings(statement.value) if statement and statement.value else []
     return any(_same_value(_value(one), _value(other)) for one in results.readings(expected) for other in given)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from data_tools.chat import reasoning
 from data_tools.chat.messages import Message
 from onepan.sampling.options import Sample
 
@@ -55,3 +56,7 @@ class Episode:
     def text(self, tokenizer: PreTrainedTokenizerBase) -> str:
         """Return the answer: the last turn's text, or "" if that turn calls a tool."""
         return self.turns[-1].sample.text(tokenizer) if self.has_answer else ""
+
+    def whole_text(self, tokenizer: PreTrainedTokenizerBase) -> str:
+        """Return the answer, after any reasoning marker that its prompt has opened."""
+        return reasoning.opening(tokenizer, self.turns[-1].prompt) + self.text(tokenizer)

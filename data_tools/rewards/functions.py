@@ -1,4 +1,4 @@
-"""Reward functions, built in or the user's own, called as TRL calls them."""
+"""Reward functions, called as TRL calls them: built in, the user's own, or a model from recipes/reward_model.py."""
 
 import json
 import math
@@ -7,18 +7,19 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from transformers import PreTrainedTokenizerBase, TrainerState
 
-from common.world import join
-from data_tools.chat import reasoning
+from common import Engine, Example, Model, Source, join
+from common.flags import EngineFlags, ModelFlags
+from data_tools.chat.encoder import Encoder
 from data_tools.chat.shapes import Chat
 from data_tools.rewards import checking, user_code
-from data_tools.rewards.classifier import Classifier
 from data_tools.rewards.episode import Episode, Turn
 from data_tools.rewards.user_code import Caller, TimeIsUp, checked
 from data_tools.sets.prompts import Problem, chat_of, columns_of
@@ -43,6 +44,43 @@ _OUR_METRICS = re.compile(
 _OUR_COLUMNS = re.compile(
     r"step|prompt|completion|messages|row|answer|cut_off|version|reward(/.*)?|advantage|greedy|model|template|right|parsable"
 )
+
+
+class Classifier:
+    """Scores conversations with a reward model's own tokenizer and template. Under fsdp and zero3 it is sharded."""
+
+    def __init__(self, folder: str, cfg: Any) -> None:
+        self._cfg, self.source = cfg, Source(folder, cfg.trust_remote_code, flag="--reward")
+        head = self.source.extra("score")
+        is_ours = head and head.keys() == {"weight"} and len(head["weight"]) == 1
+        require(is_ours, f"--reward {folder} is no reward model: it lacks the head that reward_model.py trains")
+        self._head = head["weight"][0].float()
+        self._encoder = Encoder(self.source.tokenizer)
+        self._encoder.source = self.source
+        self._encoder.follow(cfg)
+        self._encoder.max_image_size = None  # it sees a picture as it was trained to
+
+    @cached_property
+    def _engine(self) -> Engine:
+        cfg = self._cfg
+        if cfg.picture_processor:  # the first chats may have no picture
+            self._encoder.pictures()
+        model_flags = cfg if isinstance(cfg, ModelFlags) else ModelFlags(dtype=cfg.dtype)
+        model = Model.frozen(self.source, model_flags, head=False)
+        return Engine(model, cfg if isinstance(cfg, EngineFlags) else EngineFlags(dtype=cfg.dtype))
+
+    def __call__(self, chats: Sequence[Chat]) -> list[float]:
+        """Score the chats, with NaN for any beyond the model's context. Every rank passes all and gets all scores."""
+        engine, mine = self._engine, dict[int, float]()
+        encoded = dict(enumerate(map(self._encoder.whole, chats)))
+        fitting = {n: ids for n, ids in encoded.items() if len(ids) <= (self.source.context or len(ids))}
+        for batch in engine.evaluate([Example.of(ids, first_target=len(ids)) for ids in fitting.values()]):
+            states = engine(batch, hidden=True).branch_ends
+            with torch.no_grad():
+                rewards = states.float() @ self._head.to(states.device)
+            mine.update(zip(batch.indices, rewards.tolist()))
+        scores = dict(zip(fitting, engine.world.in_order(mine)))
+        return [scores.get(n, math.nan) for n in encoded]
 
 
 class Scores(NamedTuple):
@@ -99,10 +137,9 @@ class Rewards:
         """Build the rewards from AgentFlags. An environment's get_reward() gets weight 1, unless --reward names it."""
         specs, weights = list(cfg.reward), list(cfg.reward_weights)
         require(len(weights) in (0, len(specs)), f"--reward-weights needs {len(specs)} numbers, one for each --reward")
-        require(
-            toolbox.gives_reward or ENVIRONMENT not in specs, "--reward environment needs a class with get_reward()"
-        )
-        if toolbox.gives_reward and ENVIRONMENT not in specs:
+        if ENVIRONMENT in specs:
+            require(toolbox.gives_reward, "--reward environment needs a class with get_reward()")
+        elif toolbox.gives_reward:
             specs.append(ENVIRONMENT)
             weights += [1.0] if weights else []
         return cls(specs, weights, columns, toolbox.encoder.tokenizer, steps, cfg)
@@ -122,9 +159,6 @@ class Rewards:
             return episode.messages
         text = episode.text(self.tokenizer)
         return text if isinstance(problem.prompt, str) else [{"role": "assistant", "content": text}]
-
-    def _whole_answer(self, episode: Episode) -> str:
-        return reasoning.opening(self.tokenizer, episode.turns[-1].prompt) + episode.text(self.tokenizer)
 
     def _arguments(
         self, problems: Sequence[Problem], episodes: Sequence[Episode], scores: Sequence[EpisodeScore], step: int
@@ -171,7 +205,7 @@ class Rewards:
     def _score(self, problems: Sequence[Problem], episodes: Sequence[Episode], step: int) -> list[EpisodeScore]:
         scores = [EpisodeScore() for _ in episodes]
         for problem, episode, score in zip(problems, episodes, scores):
-            text = self._whole_answer(episode)
+            text = episode.whole_text(self.tokenizer)
             for spec in BUILT_IN.keys() & self.specs:
                 passed = checking.grade(BUILT_IN[spec], text, problem.answers if spec in NEED_ANSWERS else [""])
                 score.parts[spec] = math.nan if passed is None else passed
@@ -196,7 +230,9 @@ class Rewards:
         if last["role"] == "assistant":  # a prefill, which the sample continues
             answer = last["content"] + episode.text(self.tokenizer)
             return replace(chat, messages=[*asked, {"role": "assistant", "content": answer}])
-        return replace(chat, messages=[*asked, last, {"role": "assistant", "content": self._whole_answer(episode)}])
+        return replace(
+            chat, messages=[*asked, last, {"role": "assistant", "content": episode.whole_text(self.tokenizer)}]
+        )
 
     def _score_on_ranks(self, problems: Sequence[Problem], episodes: Sequence[Episode], step: int) -> None:
         """Score the episodes across ranks. Each takes its share, or the episodes whose environments it holds."""

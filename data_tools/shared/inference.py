@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from common import Engine, Model, Sampler, Source
+from common import Engine, Model, Sampler, Source, join
 from common.console import progress, say
 from common.flags import EngineFlags, ModelFlags, SamplerFlags, flag
-from common.world import join
 from data_tools.agent.agent import Agent
 from data_tools.agent.flags import AgentFlags
 from data_tools.agent.toolbox import Toolbox
-from data_tools.chat import reasoning
 from data_tools.chat.encoder import Encoder
 from data_tools.chat.flags import TemplateFlags
 from data_tools.rewards import checking
+from data_tools.rewards.episode import Episode
 from data_tools.rewards.functions import Rewards
 from data_tools.sets import prompts
+from data_tools.sets.prompts import Problem
 from onepan.errors import require
 from onepan.sampling.options import Sample
 from onepan.sampling.scheduler import jobs_of
@@ -62,9 +62,9 @@ class Responder:
         self.encoder = Encoder(self.tokenizer, self.source.context)
         self.encoder.source = self.source
         self.encoder.follow(cfg)
-        self.toolbox = Toolbox(cfg, self.encoder) if isinstance(cfg, AgentFlags) else None
-        self.has_tools = bool(self.toolbox and self.toolbox.has_tools)
-        self.has_rewards = bool(self.toolbox and (self.toolbox.cfg.reward or self.toolbox.gives_reward))
+        self.toolbox = Toolbox(cfg if isinstance(cfg, AgentFlags) else AgentFlags(), self.encoder)
+        self.has_tools = self.toolbox.has_tools
+        self.has_rewards = bool(self.toolbox.cfg.reward or self.toolbox.gives_reward)
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -90,17 +90,17 @@ class Responder:
         if self.sampler.remote:
             self.sampler.remote.close()
 
-    def rewards(self, problems: Sequence[prompts.Problem]) -> Rewards | None:
+    def rewards(self, problems: Sequence[Problem]) -> Rewards | None:
         """Build the rewards of --reward and of the environment, or return None if there are none."""
         if not self.has_rewards:
             return None
         return Rewards.of(self.cfg, self.toolbox, [name for problem in problems for name in problem.columns])
 
-    def read(self, specs: Sequence[str], template: bool = True) -> list[prompts.Problem]:
+    def read(self, specs: Sequence[str], template: bool = True) -> list[Problem]:
         cfg = self.cfg
         return prompts.read(specs, self.encoder, None, cfg.prompt_column, cfg.system_prompt, cfg.limit, template)
 
-    def fitting(self, problems: Sequence[prompts.Problem]) -> list[prompts.Problem]:
+    def fitting(self, problems: Sequence[Problem]) -> list[Problem]:
         """Keep the problems whose prompts leave room for an answer."""
         found = [problem for problem in problems if len(problem.ids) < (self.sampler.context or math.inf)]
         require(found, f"every prompt fills the context of {self.source.name}")
@@ -108,40 +108,25 @@ class Responder:
             say(f"{len(problems) - len(found):,} prompts fill the context of {self.source.name}, and are not asked")
         return found
 
-    def sample(
-        self, ids: Sequence[Any], count: int = 1, key: int = 0, first: int = 0, max_new_tokens: int | None = None
-    ) -> list[Sample]:
-        """Draw `count` samples of the first prompt, then of the second, and so on."""
-        repeated = [prompt for prompt in ids for _ in range(count)]
-        jobs = jobs_of(repeated, self._keys(len(ids), count, key, first), max_new_tokens)
-        return self.sampler.start(jobs)()
+    def sample(self, ids: Sequence[Any], key: int = 0, max_new_tokens: int | None = None) -> list[Sample]:
+        """Draw one sample of each prompt, with the same randomness as the first episode of `play`."""
+        keys = [(self.cfg.seed, key, n, 0) for n in range(len(ids))]
+        return self.sampler.start(jobs_of(ids, keys, max_new_tokens))()
 
-    def _keys(self, prompts: int, count: int, key: int, first: int) -> list[tuple[int, ...]]:
-        return [(self.cfg.seed, key, first + n, k) for n in range(prompts) for k in range(count)]
+    def play(self, problems: Sequence[Problem], count: int = 1, key: int = 0, first: int = 0) -> list[Episode]:
+        """Play `count` episodes of the first problem, then of the second, and so on. `first` is the first's number."""
+        tasks = [(one, (self.cfg.seed, key, n, k)) for n, one in enumerate(problems, first) for k in range(count)]
+        return Agent(self.cfg, self.encoder, self.sampler, self.toolbox).play(tasks)
 
-    def play(self, problems: Sequence[prompts.Problem], count: int = 1, key: int = 0, first: int = 0) -> list[Any]:
-        """Draw `count` samples of each problem, ordered as in `sample`. With tools, each result is an Episode."""
-        if not self.has_tools:
-            return self.sample([problem.ids for problem in problems], count, key, first)
-        repeated = [problem for problem in problems for _ in range(count)]
-        agent = Agent(self.cfg, self.encoder, self.sampler, self.toolbox)
-        return agent.play(list(zip(repeated, self._keys(len(problems), count, key, first))))
+    def _graded(self, problem: Problem, episode: Episode, check: Callable[[str, str], bool]) -> dict[str, Any]:
+        record = {"prompt": problem.prompt, "completion": episode.text(self.tokenizer), "answer": problem.answer}
+        record |= {"messages": episode.messages} if self.has_tools else {}
+        text = episode.whole_text(self.tokenizer)
+        right = checking.grade(check, text, problem.answers)
+        parsable = right or checking.is_parsable(text)
+        return record | {"right": right, "parsable": parsable, "cut_off": not episode.finished}
 
-    def _graded(self, problem: prompts.Problem, sample: Any, check: Callable[[str, str], bool]) -> dict[str, Any]:
-        text = sample.text(self.tokenizer)
-        whole = reasoning.opening(self.tokenizer, sample.turns[-1].prompt if self.has_tools else problem.ids) + text
-        record = {"prompt": problem.prompt, "completion": text, "answer": problem.answer}
-        record |= {"messages": sample.messages} if self.has_tools else {}
-        right = checking.grade(check, whole, problem.answers)
-        return record | {
-            "right": right,
-            "parsable": right or checking.is_parsable(whole),
-            "cut_off": not sample.finished,
-        }
-
-    def graded(
-        self, problems: Sequence[prompts.Problem], k: int, check: Callable[[str, str], bool]
-    ) -> list[dict[str, Any]]:
+    def graded(self, problems: Sequence[Problem], k: int, check: Callable[[str, str], bool]) -> list[dict[str, Any]]:
         """Draw and grade `k` samples of each problem, and return a record for each."""
         rewards = self.rewards(problems)
         records: list[dict[str, Any]] = []
@@ -149,13 +134,11 @@ class Responder:
         with progress(total=len(problems), unit=" prompts", delay=1, leave=False) as bar:
             for start in range(0, len(problems), stride):
                 some = problems[start : start + stride]
-                samples = self.play(some, k, first=start)
-                repeated = [problem for problem in some for _ in range(k)]
-                share = self.world.share(len(samples))
-                mine = [self._graded(problem, one, check) for problem, one in zip(repeated[share], samples[share])]
-                found = [record for part in self.world.gather(mine) for record in part]
+                asked, episodes = [problem for problem in some for _ in range(k)], self.play(some, k, first=start)
+                mine = range(len(asked))[self.world.share(len(asked))]
+                found = self.world.in_order({n: self._graded(asked[n], episodes[n], check) for n in mine})
                 if rewards:
-                    found = [record | scored for record, scored in zip(found, rewards(repeated, samples).records)]
+                    found = [record | scored for record, scored in zip(found, rewards(asked, episodes).records)]
                 records += found
                 bar.update(len(some))
         return records
