@@ -25,7 +25,8 @@ from data_tools.rewards import checking
 from data_tools.rewards.functions import Rewards
 from data_tools.rows.rows import for_evaluation
 from data_tools.sets import prompts
-from data_tools.shared.inference import Responder, SamplingFlags
+from data_tools.shared.flags import SamplingFlags
+from data_tools.shared.inference import Responder
 from data_tools.shared.table import table
 from onepan import files
 from onepan.errors import require

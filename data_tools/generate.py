@@ -24,7 +24,8 @@ from data_tools.chat.shapes import Chat
 from data_tools.rows import rows
 from data_tools.rows.row import Row, counted
 from data_tools.sets import prompts
-from data_tools.shared.inference import Responder, SamplingFlags
+from data_tools.shared.flags import SamplingFlags
+from data_tools.shared.inference import Responder
 from onepan import files
 from onepan.errors import UserError, require
 

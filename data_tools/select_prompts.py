@@ -17,7 +17,8 @@ from common.launching import launch
 from common.paths import new_file
 from data_tools.rewards import checking
 from data_tools.sets import prompts
-from data_tools.shared.inference import Responder, SamplingFlags
+from data_tools.shared.flags import SamplingFlags
+from data_tools.shared.inference import Responder
 from onepan import files
 from onepan.errors import require
 

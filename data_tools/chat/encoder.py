@@ -20,10 +20,9 @@ from data_tools.chat import shapes, targets
 from data_tools.chat.flags import ChatFlags, PromptFlags, TemplateFlags
 from data_tools.chat.messages import Message, truth
 from data_tools.chat.reasoning import THINK
-from data_tools.chat.rendering import Renderer
 from data_tools.chat.shapes import Chat
 from data_tools.chat.targets import Dropped, Targets, answers_of
-from data_tools.chat.templates import MARKER, options_of, set_template
+from data_tools.chat.templates import MARKER, Renderer, options_of, set_template
 from data_tools.chat.tokenizing import Tokens, as_text
 from data_tools.rows.row import Row, key
 from onepan.errors import require

@@ -15,8 +15,8 @@ import numpy as np
 
 from data_tools.chat.messages import Message, own_text
 from data_tools.chat.reasoning import THINK
-from data_tools.chat.rendering import Renderer, ahead_of
 from data_tools.chat.shapes import Chat
+from data_tools.chat.templates import Renderer, ahead_of
 from data_tools.chat.tokenizing import Tokens
 from onepan.tree.example import Branch, branch
 

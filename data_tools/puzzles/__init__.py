@@ -1,1 +1,1 @@
-"""Sudoku boards and their files, and what sudoku.py needs to run a recipe. The task itself is in the recipe."""
+"""Sudoku boards and their files. The task itself is in the recipe."""

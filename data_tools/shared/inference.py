@@ -1,55 +1,26 @@
-"""What the tools that only sample have in common: their flags, and a loaded model."""
+"""A loaded model, for the commands that only sample."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from common import Engine, Model, Sampler, Source, join
 from common.console import progress, say
-from common.flags import EngineFlags, ModelFlags, SamplerFlags, flag
+from common.flags import EngineFlags, ModelFlags
 from data_tools.agent.agent import Agent
 from data_tools.agent.flags import AgentFlags
 from data_tools.agent.toolbox import Toolbox
 from data_tools.chat.encoder import Encoder
-from data_tools.chat.flags import TemplateFlags
 from data_tools.rewards import checking
 from data_tools.rewards.episode import Episode
 from data_tools.rewards.functions import Rewards
 from data_tools.sets import prompts
 from data_tools.sets.prompts import Problem
+from data_tools.shared.flags import SamplingFlags
 from onepan.errors import require
 from onepan.sampling.options import Sample
 from onepan.sampling.scheduler import jobs_of
-
-
-@dataclass(kw_only=True)
-class SamplingFlags(SamplerFlags, TemplateFlags):
-    max_new_tokens: int = flag(512, at_least=1)
-    temperature: float = flag(0.0, at_least=0)
-    """0 is greedy."""
-    top_k: int = flag(0, at_least=0)
-    top_p: float = flag(1.0, above=0, at_most=1)
-    repetition_penalty: float = flag(1.0, above=0)
-    sample_sharded: bool = False
-    """Under torchrun, spread the weights over the ranks: slower, for a model too large for one device."""
-    seed: int = flag(0, at_least=0)
-    prompt_column: str | None = None
-    system_prompt: str | None = None
-    """For prompts that have none."""
-    limit: int = flag(0, at_least=0)
-    """Read only this many prompts (0: all)."""
-    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    quantize: Literal["nf4"] | None = None
-    """Hold the linear layers in 4 bits. Needs bitsandbytes."""
-    trust_remote_code: bool = False
-
-    def shards_weights(self) -> bool:
-        return self.sample_sharded
-
-    def memory_advice(self) -> list[str]:
-        return [*super().memory_advice(), "spread the model over several GPUs with torchrun and --sample-sharded"]
 
 
 class Responder:

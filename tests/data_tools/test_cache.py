@@ -25,7 +25,7 @@ import pytest
 from common import Example
 from data_tools import ChatData, ChatFlags, Encoder, PromptData, PromptFlags
 from data_tools.chat import shapes
-from data_tools.chat.rendering import Renderer
+from data_tools.chat.templates import Renderer
 from data_tools.chat.tokenizing import Words, ids_of
 from data_tools.rows import rows
 from data_tools.sets import batches, prompts

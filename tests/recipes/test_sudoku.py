@@ -9,8 +9,7 @@ import pytest
 from common import cli
 from data_tools import Puzzle, sudoku
 from data_tools.puzzles import board, puzzle_files
-from data_tools.puzzles.model_commands import fill, verdict
-from data_tools.puzzles.recipe_file import RecipeFile
+from data_tools.sudoku import RecipeFile, fill, verdict
 from helpers.runs import ROOT, column, jsonl, log, run, samples, weights
 from onepan.errors import UserError
 from recipes import sft_lora_sudoku as recipe

@@ -13,7 +13,8 @@ import numpy as np
 from benchmarks.harness import Timed, interleave, show
 from common import launch
 from data_tools.rows import documents
-from data_tools.shared.inference import Responder, SamplingFlags
+from data_tools.shared.flags import SamplingFlags
+from data_tools.shared.inference import Responder
 from onepan.weights import vocab
 
 PROMPT_WORDS = 12

@@ -1,0 +1,35 @@
+"""The flags of the commands that only sample. Importing them loads no torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from common.flags import SamplerFlags, flag
+from data_tools.chat.flags import TemplateFlags
+
+
+@dataclass(kw_only=True)
+class SamplingFlags(SamplerFlags, TemplateFlags):
+    max_new_tokens: int = flag(512, at_least=1)
+    temperature: float = flag(0.0, at_least=0)
+    """0 is greedy."""
+    top_k: int = flag(0, at_least=0)
+    top_p: float = flag(1.0, above=0, at_most=1)
+    repetition_penalty: float = flag(1.0, above=0)
+    sample_sharded: bool = False
+    """Under torchrun, spread the weights over the ranks: slower, for a model too large for one device."""
+    seed: int = flag(0, at_least=0)
+    prompt_column: str | None = None
+    system_prompt: str | None = None
+    """For prompts that have none."""
+    limit: int = flag(0, at_least=0)
+    """Read only this many prompts (0: all)."""
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    quantize: Literal["nf4"] | None = None
+    """Hold the linear layers in 4 bits. Needs bitsandbytes."""
+    trust_remote_code: bool = False
+
+    def shards_weights(self) -> bool:
+        return self.sample_sharded
+
+    def memory_advice(self) -> list[str]:
+        return [*super().memory_advice(), "spread the model over several GPUs with torchrun and --sample-sharded"]
