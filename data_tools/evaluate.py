@@ -48,9 +48,7 @@ class Config(AgentFlags, SamplingFlags):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(
-            self.k == 1 or self.temperature > 0, "--k above 1 needs a --temperature, or the samples are all the same"
-        )
+        require(self.k == 1 or self.temperature, "--k above 1 needs a --temperature, or the samples are all the same")
         if self.tools or self.environment:
             require(self.template != "none", "tools need the chat template")
             self.template = "chat"
@@ -109,11 +107,9 @@ def main(cfg: Config) -> None:
 def _order(name: str, names: Sequence[str]) -> tuple[int, int]:
     """Return a sort key that keeps the given order, but puts step-5 before step-10, unlike a shell's glob."""
     match = re.fullmatch(r"(.*(?:step-|step_|checkpoint-))(\d+)/?", name)
-    return (
-        (next(n for n, other in enumerate(names) if other.startswith(match[1])), int(match[2]))
-        if match
-        else (names.index(name), 0)
-    )
+    if not match:
+        return names.index(name), 0
+    return next(n for n, other in enumerate(names) if other.startswith(match[1])), int(match[2])
 
 
 if __name__ == "__main__":

@@ -160,9 +160,7 @@ def main(cfg: Config) -> None:
     old, new = source.tokenizer, Source(cfg.tokenizer, cfg.trust_remote_code, flag="--tokenizer").tokenizer
     donor = Source(cfg.donor or cfg.tokenizer, cfg.trust_remote_code, flag="--donor")
     if cfg.method == "omp":
-        require(
-            vocab.fingerprint(donor.tokenizer) == vocab.fingerprint(new), f"--donor {donor.name} has another tokenizer"
-        )
+        require(donor.vocabulary_fingerprint() == vocab.fingerprint(new), f"--donor {donor.name} has another tokenizer")
         donor_lm = merged_weights(donor)
     special = match_special(old, new)
     shared, split = match_text(old, new)
@@ -192,9 +190,8 @@ def main(cfg: Config) -> None:
                     pursuits[id(theirs)] = matching_pursuit(theirs[wanted], theirs[anchors], cfg.k, dtype)
                 picks, weights = pursuits[id(theirs)]
                 ours = table[anchors].view(len(anchors), -1)
-                table[wanted] = F.embedding_bag(picks, ours, per_sample_weights=weights, mode="sum").view(
-                    -1, *rows.shape[1:]
-                )
+                combined = F.embedding_bag(picks, ours, per_sample_weights=weights, mode="sum")
+                table[wanted] = combined.view(-1, *rows.shape[1:])
         return table
 
     tables = {}

@@ -62,16 +62,16 @@ def _named_json(name: str, body: str) -> list[Call]:
     return [(name, json.loads(body))]
 
 
-def _tagged(argument: str) -> Callable[[str, str], list[Call]]:
-    """Build a parser for arguments between tags. The pattern's two groups are an argument's name and value."""
-    pattern = re.compile(argument, re.DOTALL)
+def _tagged_format(start: str, opening: str, argument: str, closing: str) -> Format:
+    """Build a format with arguments between tags. The two groups of `argument` are its name and its value."""
+    pattern, without_groups = re.compile(argument, re.DOTALL), re.sub(r"\((?!\?)", "(?:", argument)
 
     def read(name: str, body: str) -> list[Call]:
         if rest := pattern.sub("", body).strip():
             raise ValueError(f"{rest[:40]!r} is no argument")
         return [(name, {key.strip(): Unquoted(value) for key, value in pattern.findall(body)})]
 
-    return read
+    return Format(start, opening + _body(without_groups) + closing, read)
 
 
 def _gemma(name: str, body: str) -> list[Call]:
@@ -109,12 +109,6 @@ _DEEPSEEK = (
 _QWEN = r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>|\Z))"
 _GLM = r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|</tool_call>|\Z))"
 _INVOKE = r'<[^<>/]*parameter name="([^"]+)"[^>]*>(.*?)</[^<>]*parameter>(?=\s*(?:<[^<>]*(?:parameter |invoke>)|\Z))'
-
-
-def _tagged_format(start: str, opening: str, argument: str, closing: str) -> Format:
-    without_groups = re.sub(r"\((?!\?)", "(?:", argument)
-    return Format(start, opening + _body(without_groups) + closing, _tagged(argument))
-
 
 FORMATS = {
     "Hermes, Qwen": Format("<tool_call>", f"<tool_call>{_JSON}</tool_call>", _objects),

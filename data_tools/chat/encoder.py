@@ -233,14 +233,13 @@ class Encoder:
             return chat
         if self.renderer.has_channel and not self._is_raw(chat):
             chat = replace(chat, messages=[self._with_mentions_escaped(one, chat.row) for one in chat.messages])
-        found: set[str] = set()
-        messages, tools = self._tokens.escaped([chat.messages, chat.tools], found)
-        if not found:
+        messages, tools = self._tokens.escaped([chat.messages, chat.tools])
+        if messages == chat.messages and tools == chat.tools:
             return chat
         chat.row.note("with a special token in the text, which stays text (see --special-tokens)")
         for old, new in zip(chat.messages, messages):
             if "given" in old:
-                new["given"] = len(self._tokens.escaped(old["content"][: old["given"]], found))
+                new["given"] = len(self._tokens.escaped(old["content"][: old["given"]]))
         return replace(chat, messages=messages, tools=tools)
 
     def _switched(self, chat: Chat) -> Chat:

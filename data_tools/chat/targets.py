@@ -116,25 +116,19 @@ class Targets:
         prompt, answer = self._turn(chat, chat.messages[: answers[-1] + 1])
         if "".join(texts[:-1]) != prompt or texts[-1] != answer:
             return None
-        whole = self._joined(texts)
+        ids: list[int] = []
+        is_target: list[bool] = []
+        for number, (before, text) in enumerate(itertools.pairwise(["", *texts])):
+            ids += self.tokens.after(before, text, self.max_length)
+            is_target += [number % 2 == 1] * (len(ids) - len(is_target))
+            if len(ids) > self.max_length:
+                break
         prompt_ids = self.tokens.after("", prompt, self.max_length)[: self.max_length]
-        if whole.ids[: len(prompt_ids)].tolist() != prompt_ids:
+        if ids[: len(prompt_ids)] != prompt_ids:
             return None
         for index, answer in zip(answers, texts[1::2]):
             self._check(chat, chat.messages[index], answer)
         check_prompt(chat, chat.messages[: answers[-1]], prompt, self.renderer)
-        return whole
-
-    def _joined(self, texts: list[str]) -> Branch:
-        """Encode alternating prompts and answers as one branch, with the answers as targets."""
-        ids: list[int] = []
-        is_target: list[bool] = []
-        for number, (before, text) in enumerate(itertools.pairwise(["", *texts])):
-            more = self.tokens.after(before, text, self.max_length)
-            ids += more
-            is_target += [number % 2 == 1] * len(more)
-            if len(ids) > self.max_length:
-                break
         return Branch(np.array(ids, np.int64), np.array(is_target))
 
 

@@ -119,14 +119,13 @@ class Tokens:
         backend.encode_special_tokens = True
         return backend
 
-    def escaped(self, value: Any, found: set[str]) -> Any:
-        """Escape the markers in the value's strings, and add them to `found`. Think and tool tags stay as they are."""
-        if isinstance(value, str) and (markers := self._escapable.findall(value)):
-            found.update(markers)
+    def escaped(self, value: Any) -> Any:
+        """Escape the markers in the value's strings. Think and tool tags stay as they are."""
+        if isinstance(value, str):
             return self._escapable.sub(lambda match: as_text(match[0]), value)
         if isinstance(value, dict):
-            return {name: self.escaped(inner, found) for name, inner in value.items()}
-        return [self.escaped(inner, found) for inner in value] if isinstance(value, list) else value
+            return {name: self.escaped(inner) for name, inner in value.items()}
+        return list(map(self.escaped, value)) if isinstance(value, list) else value
 
     def _spelled(self, piece: str, ids_in_place: list[int]) -> list[int]:
         """Encode the text between two markers, spelling out any escaped marker in it as ordinary tokens."""

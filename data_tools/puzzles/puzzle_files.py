@@ -84,12 +84,10 @@ def _parse(value: Any, row: Row) -> Grid:
 
 
 def _as_line(row: Row) -> str | None:
-    """The row's cells, if it is one line of a grid."""
-    text = ""
-    if isinstance(row.value, str):
-        text = _characters(row.value)
-    elif isinstance(row.value, list):
-        text = _listed_characters(row.value, row)
+    """Return the row's cells, if it is one line of a grid."""
+    if not isinstance(row.value, str | list):
+        return None
+    text = _characters(row.value) if isinstance(row.value, str) else _listed_characters(row.value, row)
     return text if len(text) in _SIDES else None
 
 
@@ -98,11 +96,11 @@ def _unfinished(first: Row, lines: list[str]) -> Exception:
     return first.error(f"the grid that starts here stops after {len(lines)} of its {side} lines of {side} cells")
 
 
-def _one_a_row(rows: Iterator[Row], titles: list[str]) -> Iterator[Row]:
+def _one_a_row(found: Iterator[Row], titles: list[str]) -> Iterator[Row]:
     """A file's rows, with the lines of each grid joined into one. Lines that are taken for titles go to `titles`."""
     first: Row | None = None
     lines: list[str] = []
-    for row in rows:
+    for row in found:
         text = row.value.strip() if isinstance(row.value, str) else None
         if text is not None and (text.startswith("#") or not _characters(text)):
             continue
@@ -172,33 +170,21 @@ def puzzle_of(row: Row, check: Check | None = None) -> Puzzle:
     return Puzzle(grid, solution)
 
 
-def _rows(spec: str, titles: list[str]) -> Iterator[Row]:
-    for item in rows.items([spec]):
-        yield from _one_a_row(rows.with_blanks(item, COLUMNS), titles)
-
-
-def _read_source(spec: str, limit: int | None, check: Check | None) -> list[Puzzle]:
-    puzzles = []
-    titles: list[str] = []
-    remarks: Counter[str] = Counter()
-    wanted = itertools.islice(_rows(spec, titles), limit)
-    with progress(iterable=wanted, desc="solving", unit=" puzzles", delay=1) as bar:
-        for row in bar:
-            puzzles.append(puzzle_of(row, check))
-            remarks.update(row.remarks())
-    if titles:
-        remarks[f"lines skipped as titles, such as {titles[0][:40]!r}"] = len(titles)
-    if remarks:
-        say(f"{spec}: {len(puzzles):,} puzzles{counted(remarks)}")
-    return puzzles
-
-
 def read(specs: Sequence[str], limit: int = 0, check: Check | None = None) -> list[Puzzle]:
     """Read grids as text or lists, a table with a puzzle column, or JSONL whose prompt lists (row,col,value)."""
-    rows.items(specs)  # a wrong name fails before any solving
     puzzles: list[Puzzle] = []
-    for spec in specs:
-        puzzles += _read_source(spec, limit - len(puzzles) if limit else None, check)
+    for spec, items in [(spec, rows.resolve(spec)) for spec in specs]:  # a wrong name fails before any solving
+        before, titles, remarks = len(puzzles), list[str](), Counter[str]()
+        found = (row for item in items for row in _one_a_row(rows.with_blanks(item, COLUMNS), titles))
+        wanted = itertools.islice(found, limit - before if limit else None)
+        with progress(iterable=wanted, desc="solving", unit=" puzzles", delay=1) as bar:
+            for row in bar:
+                puzzles.append(puzzle_of(row, check))
+                remarks.update(row.remarks())
+        if titles:
+            remarks[f"lines skipped as titles, such as {titles[0][:40]!r}"] = len(titles)
+        if remarks:
+            say(f"{spec}: {len(puzzles) - before:,} puzzles{counted(remarks)}")
     require(puzzles, f"{' '.join(specs)} holds no puzzle")
     return puzzles
 
@@ -215,8 +201,8 @@ def _train_and_held_out(split: Split, limit: int, check: Check | None) -> tuple[
     return [puzzles[n] for n in train if puzzles[n].grid not in evaluated], held_out
 
 
-class PuzzleData:
-    """`data[row]` is a puzzle to train on, and `held_out` lists those to evaluate on."""
+class PuzzleData(list[Puzzle]):
+    """The puzzles to train on. `held_out` lists those to evaluate on."""
 
     def __init__(
         self,
@@ -230,11 +216,6 @@ class PuzzleData:
         from common.world import join  # `sudoku.py make` does without torch
 
         split = Split(data, eval_data, eval_rows, old_rules)
-        self._train, self.held_out = join().on_main(lambda: _train_and_held_out(split, limit, check))
+        train, self.held_out = join().on_main(lambda: _train_and_held_out(split, limit, check))
+        super().__init__(train)
         self.fingerprints = {"data": rows.fingerprint(split.data), "eval_data": rows.fingerprint(split.eval_data)}
-
-    def __len__(self) -> int:
-        return len(self._train)
-
-    def __getitem__(self, row: int) -> Puzzle:
-        return self._train[row]
