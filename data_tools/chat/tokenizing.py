@@ -51,7 +51,7 @@ class Words(dict[str, bytes]):
         joined = re.findall("(?=(.)[0-9])", tokens), re.findall("(?<=[0-9])(.)", tokens)
         before, after = (re.escape("".join(set(string.punctuation) - {*used})) for used in joined)
         edges = f"|(?=[0-9])(?<=[{before}])|(?<=[0-9])(?=[{after}])" if before and after else ""
-        self._cuts = re.compile("(?= )(?<=[!-~])" + edges)
+        self._cuts = re.compile(f"(?![a-zA-Z])(?:(?= )(?<=[!-~]){edges})")  # letters are ruled out first, for speed
         strips = any(token.rstrip or token.single_word for token in backend.get_added_tokens_decoder().values())
         self.remembers = isinstance(backend.model, models.BPE) and not strips and not _SPANS_SPACE.search(tokens)
         self.remembers &= self.ids(_PROBE) == ids_of(backend, _PROBE)  # some put a space before every text
