@@ -105,12 +105,14 @@ def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[s
 
         arguments = expanded(arguments, config, aliases)
         _without_credentials(arguments)
-    description = (module.__doc__ or "") + "\n--config FILE reads flags from YAML, or from a run's train_config.json."
-    if aliases:
-        description += "\nAlso accepted: " + ", ".join(f"--{old} ({spelled(new)})" for old, new in aliases.items())
+    if {"-h", "--help"}.intersection(arguments):
+        from common import help
+
+        say(help.text(config, shown[0], aliases))
+        sys.exit(0)
 
     def fill(words: list[str], console_outputs: bool = os.environ.get("RANK", "0") == "0") -> C:
-        return tyro.cli(config, args=words, description=description, console_outputs=console_outputs)
+        return tyro.cli(config, args=words, console_outputs=console_outputs)
 
     words = _normalised(arguments, config, aliases)
     cfg, added = _parse_run(config, words, fill) if issubclass(config, RunFlags) else (fill(words), [])

@@ -125,8 +125,10 @@ class Bounded:
 
 @dataclass(kw_only=True)
 class SourceFlags(Bounded):
+    """Loading the model."""
+
     model: str = flag(may_change=True)  # a resume compares the content instead
-    """Hub name or folder. A LoRA adapter's folder continues that adapter."""
+    """The model to train: a hub name or a folder. A LoRA adapter's folder continues that adapter."""
     trust_remote_code: bool = flag(False, may_change=True)
     """Let the model's repository run its own Python code."""
     cache_dir: str | None = flag(None, may_change=True)
@@ -135,9 +137,12 @@ class SourceFlags(Bounded):
 
 @dataclass(kw_only=True)
 class PlanFlags(Bounded):
+    """Batch size, length and learning rate."""
+
     batch_size: int = flag(2, at_least=1, may_change=True)  # a resume compares the size of an update instead
     """An update is batch-size x grad-accum x ranks examples."""
     grad_accum: int = flag(4, at_least=1, may_change=True)
+    """Gradient accumulation steps; see --batch-size."""
     global_batch: int = flag(0, at_least=0, may_change=True)
     """Examples per update on any number of ranks. Overrides the two flags above."""
     epochs: float | None = flag(None, above=0, may_change=True)
@@ -147,7 +152,9 @@ class PlanFlags(Bounded):
     lr: float = flag(2e-5, at_least=0)
     """Peak learning rate. With an adapter, ten times this default, unless the recipe has an adapter by default."""
     schedule: Literal["cosine", "constant", "linear", "wsd"] = "cosine"
+    """How the learning rate falls after the warm-up; wsd stays flat until --decay-ratio is left."""
     warmup_ratio: float = flag(0.03, at_least=0, at_most=1)
+    """Share of the updates in which the learning rate climbs to --lr."""
     lr_start: float = flag(0.0, at_least=0)
     """The rate that the warm-up climbs from."""
     lr_floor: float = flag(0.0, at_least=0)
@@ -155,6 +162,7 @@ class PlanFlags(Bounded):
     decay_ratio: float = flag(0.2, at_least=0, at_most=1)
     """Share of the updates in which wsd decays."""
     seed: int = flag(0, at_least=0)
+    """Seeds the order of rows, new weights, dropout and sampling."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -163,22 +171,26 @@ class PlanFlags(Bounded):
 
 @dataclass(kw_only=True)
 class ModelFlags(Bounded):
+    """Precision and LoRA."""
+
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = flag("auto", may_change=True)
     """Precision of the arithmetic; auto is fp32 on CPU and bf16 on GPU. Master weights are always fp32."""
     gradient_checkpointing: bool = flag(False, may_change=True)
+    """Save memory by running each layer's forward pass twice."""
     disable: list[Literal["tree", "head", "fused", "decoder", "varlen", "graphs"]] = flag([], may_change=True)
     """Do without the prefix tree, chunked head, fused layers, fast decoder, varlen attention or decoding graphs."""
     lora_r: int = flag(0, at_least=0)
     """LoRA rank; 0 trains all weights."""
     lora_alpha: float | None = flag(None, at_least=0)
-    """Twice the rank by default."""
+    """LoRA's alpha; twice the rank by default."""
     lora_dropout: float = flag(0.0, at_least=0, at_most=1)
+    """Dropout on the adapter's input."""
     lora_targets: list[str] = flag([])
     """Modules to adapt. By default every projection; in a mixture of experts, those of attention."""
     lora_modules_to_save: list[str] = flag([])
     """Modules to train whole beside the adapter, such as lm_head or norm."""
     lora_tokens: list[str] = flag([])
-    """Tokens whose rows of the embeddings and the head are trained too. New tokens and an untrained end token are."""
+    """Tokens whose embedding and head rows are trained too, as new tokens and an untrained end token always are."""
     dora: bool = False
     """Also train the magnitude of each adapted weight's rows (DoRA)."""
     rslora: bool = False
@@ -186,7 +198,7 @@ class ModelFlags(Bounded):
     quantize: Literal["nf4"] | None = None
     """Hold frozen linear layers in 4 bits: the base under LoRA, a teacher or a reference. Needs bitsandbytes."""
     train_tower: bool = False
-    """With pictures, train the vision tower and its projection too. Under LoRA they are adapted."""
+    """With images, train the vision tower and its projection too. Under LoRA they are adapted."""
     seed: int = 0
 
     def has_frozen_model(self) -> bool:
@@ -196,7 +208,10 @@ class ModelFlags(Bounded):
 
 @dataclass(kw_only=True)
 class EngineFlags(Bounded):
+    """Distributed training and memory."""
+
     engine: Literal["ddp", "fsdp", "zero1", "zero2", "zero3"] = flag("ddp", may_change=True)
+    """ddp keeps the whole model on each rank; fsdp (FSDP2) and zero1-3 (DeepSpeed) shard it or its optimizer."""
     shard_within_node: bool = flag(False, may_change=True)
     """With fsdp, shard over each node's ranks and replicate across nodes, which spares a slow network."""
     offload: bool = flag(False, may_change=True)
@@ -208,7 +223,7 @@ class EngineFlags(Bounded):
     context_parallel: int = flag(1, at_least=1, may_change=True)
     """Split each micro-batch over this many ranks, for long examples. It may then have as many times --micro-tokens."""
     max_grad_norm: float = flag(1.0, at_least=0)
-    """0: no clipping."""
+    """Clip the gradient to this norm (0: no clipping)."""
     balance_coef: float = flag(0.001, at_least=0)
     """Weight of the expert balance loss, for a mixture of experts."""
     compile: bool = flag(False, may_change=True)
@@ -233,6 +248,8 @@ class EngineFlags(Bounded):
 
 @dataclass(kw_only=True)
 class SamplerFlags(Bounded):
+    """The sampler and vLLM."""
+
     stop_strings: list[str] = flag([])
     """End a sample with the token that completes one of these."""
     sample_batch: int = flag(128, at_least=1, may_change=True)
@@ -259,6 +276,8 @@ class SamplerFlags(Bounded):
 
 @dataclass(kw_only=True)
 class RunFlags(Bounded):
+    """Logs, checkpoints and export."""
+
     out: str = flag(may_change=True)
     """The run's folder. Running the same command again resumes it."""
     allow_change: list[str] = flag([], may_change=True)
@@ -266,9 +285,11 @@ class RunFlags(Bounded):
     overwrite: bool = flag(False, may_change=True)
     """Delete the run in --out and start afresh. If this same command was interrupted, it resumes instead."""
     log_steps: int = flag(1, at_least=0, may_change=True)
-    """0 turns this, or either of the next two intervals, off."""
+    """Log every this many updates (0: never)."""
     eval_steps: int = flag(100, at_least=0, may_change=True)
+    """Evaluate every this many updates (0: only at the start and the end)."""
     save_steps: int = flag(500, at_least=0, may_change=True)
+    """Save a checkpoint every this many updates (0: only at the end)."""
     save_minutes: float = flag(30.0, at_least=0, may_change=True)
     """Also save when this long has passed since the last save (0: never)."""
     keep: int = flag(2, at_least=1, may_change=True)
@@ -284,30 +305,37 @@ class RunFlags(Bounded):
     rank_timeout: float = flag(5.0, above=0, may_change=True)
     """Minutes after which a rank that gives no sign of life ends the run."""
     use_wandb: bool = flag(False, may_change=True)
+    """Also log to Weights & Biases."""
     wandb_project: str = flag("onepan", may_change=True)
+    """The W&B project."""
     wandb_entity: str | None = flag(None, may_change=True)
+    """The W&B user or team."""
     wandb_run_name: str | None = flag(None, may_change=True)
+    """The W&B run's name; that of --out by default."""
     wandb_mode: Literal["online", "offline", "disabled"] | None = flag(None, may_change=True)
+    """offline needs no account."""
 
 
 @dataclass(kw_only=True)
 class Flags(RunFlags, ModelFlags, EngineFlags, PlanFlags, SourceFlags):
-    """All of the above, and what a recipe reads itself. Its Config adds more and overrides defaults."""
+    """Held-out data, the optimizer and the dry run. A recipe's Config adds to these flags, and overrides defaults."""
 
     data: list[str] = flag(may_change=True)  # a resume compares the content instead
     """Training data: files, folders, globs or hub datasets."""
     eval_data: list[str] = flag([], may_change=True)
     """Held-out data; several sources are also evaluated one by one. Without it, part of --data is held out."""
     weight_decay: float = flag(0.0, at_least=0)
-    """Never applied to norms and biases."""
+    """AdamW's weight decay, which is never applied to norms and biases."""
     betas: tuple[float, float] = (0.9, 0.999)
+    """AdamW's betas."""
     eps: float = flag(1e-8, at_least=0)
+    """AdamW's epsilon."""
     dry_run: bool = False
     """Check and encode the data, say what the run would take, fetch the model, and stop."""
     gpus: int = flag(0, at_least=0, may_change=True)
     """For --dry-run: plan for this many GPUs, and download nothing. By default, for the ranks that run it."""
     gpu_memory: float = flag(0.0, at_least=0, may_change=True)
-    """For --dry-run: the GiB of each. By default this machine's, or 80."""
+    """For --dry-run: each GPU's memory in GiB. By default that of this machine's, or 80."""
 
     def trains_model(self) -> bool:
         """Say whether the recipe trains --model or its adapter, and not only a module of its own."""

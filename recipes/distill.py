@@ -42,11 +42,15 @@ class Config(SamplerFlags, ChatFlags):
     kd_coef: float | None = flag(None, at_least=0, at_most=1)
     """The a of the loss: 0.4, or 1 with --student-samples, whose cross-entropy teaches nothing."""
     temperature: float = flag(1.0, above=0)
+    """The T of the loss."""
     reverse_kl: bool = False
     """KL(student || teacher), which seeks the teacher's modes instead of covering them all."""
     student_samples: bool = False
+    """On-policy distillation: train on the student's own answers, and not on the rows'."""
     sample_temp: float = flag(1.0, at_least=0)
+    """The temperature of the student's samples."""
     max_new_tokens: int = flag(256, at_least=1)
+    """The most tokens in a sample."""
 
     def has_frozen_model(self) -> bool:
         return True

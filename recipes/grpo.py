@@ -49,14 +49,17 @@ class Config(AgentFlags, SamplerFlags, PromptFlags):
     group_size: int = 8
     """Samples per prompt. The batch flags count prompts."""
     ratio: Literal["token", "sequence"] = "token"
-    """token is GRPO, sequence is GSPO."""
+    """The importance ratio: token is GRPO, sequence is GSPO."""
     clip_low: float = flag(0.2, at_least=0)
+    """The ratio is clipped at 1 minus this."""
     clip_high: float = flag(0.2, at_least=0)
+    """The ratio is clipped at 1 plus this."""
     beta: float = flag(0.0, at_least=0)
     """Weight of the KL to the starting model. At 0 there is no reference model."""
     average: Literal["sequence", "token", "constant"] = "sequence"
-    """Per sample first; over all tokens (DAPO); or over --max-new-tokens, with no std (Dr. GRPO)."""
+    """How the loss is averaged: per sample first; over all tokens (DAPO); or by --max-new-tokens (Dr. GRPO)."""
     updates_per_rollout: int = flag(1, at_least=1)
+    """Updates on the same samples, as TRL's num_iterations."""
     minibatches: int = flag(1, at_least=1)
     """Split each of those updates into this many, each on a part of the samples."""
     max_staleness: int = flag(0, at_least=0)
@@ -64,7 +67,9 @@ class Config(AgentFlags, SamplerFlags, PromptFlags):
     correction: Literal["auto", "truncate", "mask", "none"] = "auto"
     """The c of the loss. auto is truncate with --sampler-url, and none without."""
     correction_by: Literal["token", "sequence"] = "token"
+    """Whether the c of the loss is for each token or for the whole sample."""
     correction_cap: float = flag(3.0, at_least=1)
+    """The cap on the c of the loss."""
     resample_tied: int = flag(0, at_least=0)
     """Sample a group again, up to this many times, while its rewards are all equal."""
     mask_cut_off: bool = False
@@ -73,8 +78,11 @@ class Config(AgentFlags, SamplerFlags, PromptFlags):
     """End with an error if no sample has had an advantage after this many rollouts, or by the end (0: never)."""
     max_new_tokens: int = 1024
     temperature: float = 1.0
+    """The temperature of the samples, and of the policy in the loss."""
     top_k: int = flag(0, at_least=0)
+    """Draw from this many of the likeliest tokens (0: all)."""
     top_p: float = flag(1.0, above=0, at_most=1)
+    """Draw from the likeliest tokens that together have this probability."""
     suppress_tokens: list[int] = flag([])
     """Token ids that the policy may not use."""
     eval_samples: int = flag(0, at_least=0, may_change=True)
@@ -82,6 +90,7 @@ class Config(AgentFlags, SamplerFlags, PromptFlags):
     stop_at: list[str] = flag([], may_change=True)
     """METRIC=VALUE: end the run once an evaluation reaches all of these."""
     min_steps_before_stop: int = flag(0, may_change=True)
+    """Ignore --stop-at before this step."""
 
     lr: float = 1e-6
     schedule: Literal["cosine", "constant", "linear", "wsd"] = "constant"

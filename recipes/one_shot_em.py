@@ -54,11 +54,15 @@ class Config(SamplerFlags, PromptFlags):
     model_name: str = flag("", may_change=True)
     """Only a label, if --model is given."""
     run_name: str = flag("one_shot", may_change=True)
+    """The last part of the default --out."""
     temperature: float = flag(0.5, above=0)
     """The T of the loss."""
     sample_temp: float = flag(0.5, at_least=0)
+    """The temperature of the samples."""
     top_p: float = flag(0.95, above=0, at_most=1)
+    """Draw from the likeliest tokens that together have this probability."""
     repetition_penalty: float = flag(1.15, above=0)
+    """Above 1, tokens that have occurred become less likely."""
     max_new_tokens: int = 512
     micro_batch_size: int | Literal["auto"] | None = flag(None, at_least=1, may_change=True)
     """Full-length samples per forward pass, in place of --micro-tokens; auto measures how many fit."""

@@ -130,10 +130,14 @@ class Config(ChatFlags):
     """Prompts decoded together."""
 
     # Only so that command lines of the earlier, published seminat_fsdp.py still work: see the end of this file.
-    use_lora: bool = False  # The same as --lora-r 16.
-    save_name: str = flag("", may_change=True)  # A subfolder of --out.
-    data_type: str = flag("", may_change=True)  # Has no effect.
-    data_processess_num: int = flag(0, may_change=True)  # Has no effect.
+    use_lora: bool = False
+    """The same as --lora-r 16."""
+    save_name: str = flag("", may_change=True)
+    """A subfolder of --out."""
+    data_type: str = flag("", may_change=True)
+    """Has no effect."""
+    data_processess_num: int = flag(0, may_change=True)
+    """Has no effect."""
 
     def __post_init__(self) -> None:
         require(self.out or self.prompt or self.generate, "--out is needed to train")

@@ -59,6 +59,7 @@ class TaskFlags:
     """The flags that shape a question. `sudoku.py evaluate` and `solve` take them from the model's run."""
 
     stage: int = flag(1, at_least=1)
+    """The curriculum's stage. At 1, a cell's candidates are the digits that none of its peers has."""
     scratchpad: bool = False
     """List every empty cell's set at the stage before in the prompt."""
     total_empties_hint: int = flag(0, at_least=0)
@@ -318,11 +319,15 @@ class TrainingFlags(TaskFlags, TemplateFlags, SamplerFlags, Flags):
     multi_value_oversample_factor: int = flag(1, at_least=1)
     """Count a cell with several candidates this many times."""
     train_target_size_min: int = 0
-    """Keep only cells with at least this many candidates (0: no bound); likewise the next three."""
+    """Train only on cells with at least this many candidates (0: no bound)."""
     train_target_size_max: int = 0
+    """Train only on cells with at most this many candidates (0: no bound)."""
     eval_target_size_min: int = 0
+    """As --train-target-size-min, for evaluation."""
     eval_target_size_max: int = 0
+    """As --train-target-size-max, for evaluation."""
     max_completion_length: int = flag(32, at_least=1)
+    """The most tokens in an answer."""
     debug_print_limit: int = flag(0, at_least=0, may_change=True)
     """Print this many predictions at each evaluation."""
 
@@ -459,12 +464,15 @@ class Config(TrainingFlags):
     gpu_id: int | None = flag(None, may_change=True)
     """The GPU of a run with one process."""
     eval_exact_set_match_stop: float = flag(0.0, at_least=-1, at_most=1, may_change=True)
-    """Stop once an evaluation reaches this (0: never); likewise the next three."""
+    """Stop once an evaluation's exact_set_match reaches this (0: never)."""
     eval_value_precision_stop: float = flag(0.0, at_least=-1, at_most=1, may_change=True)
-    """Given together, precision and recall must both hold."""
+    """The same for value_precision. Given together, precision and recall must both hold."""
     eval_value_recall_stop: float = flag(0.0, at_least=-1, at_most=1, may_change=True)
+    """The same for value_recall."""
     eval_solve_rate_stop: float = flag(0.0, at_least=-1, at_most=1, may_change=True)
+    """The same for solve_rate."""
     min_steps_before_stop: int = flag(0, may_change=True)
+    """Ignore those four thresholds before this step."""
     max_wall_clock_seconds: float = flag(0.0, may_change=True)
     """End the run, with its export, after this much training (0: never)."""
 

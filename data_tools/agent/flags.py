@@ -7,9 +7,12 @@ from common.flags import Bounded, flag
 
 @dataclass(kw_only=True)
 class AgentFlags(Bounded):
+    """Rewards, tools and environments."""
+
     reward: list[str] = flag([], may_change=True)  # a resume compares the names, so a function may be fixed
     """math, exact, format, FILE.py:FUNCTION with TRL's signature, or a reward model's folder; several are summed."""
     reward_weights: list[float] = flag([])
+    """A weight for each --reward; 1 each by default."""
     reward_timeout: float = flag(0.0, at_least=0, may_change=True)
     """Seconds that one call of a reward function may take (0: any)."""
     reward_retries: int = flag(2, at_least=0, may_change=True)

@@ -1,15 +1,18 @@
 import dataclasses
 import importlib
 import io
+import re
+from itertools import chain
 
 import pytest
 from torch.distributed.run import get_args_parser
 
-from common import Flags, cli, flag
+from common import Flags, cli, flag, help
 from common.console import printable, say
-from common.flags import spelled
+from common.flags import flag_fields, spelled
 from helpers.runs import ROOT
 from onepan.errors import UserError
+from recipes import grpo
 from recipes.cpt_packed import Config
 
 PROGRAMS = [
@@ -30,7 +33,23 @@ def test_torchrun_passes_every_flag_on_and_help_works(program, capsys):
         assert set(aliases.values()) <= {field.name for field in dataclasses.fields(module.Config)}
         with pytest.raises(SystemExit, match="0"):
             cli.parse(module.Config, ["--help"], aliases)
-        assert "options" in capsys.readouterr().out
+        printed = capsys.readouterr().out
+        assert all(f"  {spelled(f.name)}" in printed or f.name.upper() in printed for f in flag_fields(module.Config))
+    for config in filter(lambda config: config.__name__ in ("Config", "Make", "Cells"), configs):
+        documented = {name for one in config.__mro__ for name in help.texts_of(one)}
+        assert [field.name for field in flag_fields(config) if field.name not in documented] == []
+
+
+def test_help_opens_with_the_required_flags_and_the_recipes_own(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.parse(grpo.Config, ["--lr", "1", "-h"])
+    sections = re.findall(r"(?m)^(\S.*):\n((?:  .*\n)+)", capsys.readouterr().out)
+    flags = {title: re.findall(r"(?m)^  (--[\w-]+)", text) for title, text in sections}
+    required, own, *shared = flags.values()
+    assert required == ["--model", "--out", "--data"] and own[:2] == ["--group-size", "--ratio"]
+    assert "--lr" in flags["Batch size, length and learning rate"] and max(map(len, shared)) < 20
+    assert sorted(chain(*flags.values())) == sorted(spelled(field.name) for field in flag_fields(grpo.Config))
+    assert re.search(r"--lr FLOAT[^(]*\(default:\s+1e-06\)", dict(sections)["Batch size, length and learning rate"])
 
 
 def test_spellings_and_switches():
