@@ -1,12 +1,14 @@
 """--dry-run: what a run would do, and whether it would fit. It needs the model's config, and no weights."""
 
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from numpy.typing import ArrayLike
 
@@ -18,6 +20,7 @@ from common.run.flag_check import check_flags
 from common.schedule import Plan
 from common.world import join
 from onepan.errors import require
+from onepan.model.head import CPU_CHUNK
 from onepan.model.memory import Setup, Sizes, need
 from onepan.weights.adapter_files import Lora
 from onepan.weights.adapters import add_lora, token_ids
@@ -37,6 +40,13 @@ REMEDIES: list[dict[str, Any]] = [
     {"sample_sharded": True},
     {"engine": "fsdp", "offload": True},
 ]
+ON_ONE_HOST = REMEDIES[:-1]  # on a CPU, nothing is gained by offloading, or by more ranks
+
+Fits = Callable[[Setup], bool]
+
+
+def _host_memory() -> float:
+    return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _sizes(source: Source, lora: Lora | None, is_quantized: bool, train_tower: bool) -> Sizes:
@@ -54,7 +64,7 @@ def _sizes(source: Source, lora: Lora | None, is_quantized: bool, train_tower: b
     return Sizes.of(lm, is_quantized, source.processor)
 
 
-def _remedy(setup: Setup, fits: Callable[[Setup], bool], remedies: Sequence[dict[str, Any]]) -> str | None:
+def _remedy(setup: Setup, fits: Fits, remedies: Sequence[dict[str, Any]]) -> str | None:
     """Return the flags of the least harmful set of remedies with which the run fits."""
     for chosen in itertools.product([False, True], repeat=len(remedies)):
         changes = {name: value for one in itertools.compress(remedies, chosen[::-1]) for name, value in one.items()}
@@ -64,16 +74,17 @@ def _remedy(setup: Setup, fits: Callable[[Setup], bool], remedies: Sequence[dict
     return None
 
 
-def _advice(setup: Setup, fits: Callable[[Setup], bool], smaller: dict[str, Callable[[Setup], bool]]) -> list[str]:
+def _advice(setup: Setup, fits: Fits, smaller: dict[str, Fits], remedies: list[dict[str, Any]]) -> list[str]:
     """List ways to fit. `smaller` maps flags that change the result to their `fits`, tried until one suffices."""
-    ways = [_remedy(setup, fits, REMEDIES)]
+    ways = [_remedy(setup, fits, remedies)]
     for change, then_fits in smaller.items():
-        if (flags := _remedy(setup, then_fits, REMEDIES)) is not None:
+        if (flags := _remedy(setup, then_fits, remedies)) is not None:
             ways.append(f"{change} {flags}".strip())
             if "--offload" not in flags:
                 break
     splits = [n for n in (2, 4, 8) if setup.gpus % n == 0 and n > setup.context_parallel]
-    for name, counts in {"context_parallel": splits, "gpus": [setup.gpus * 2**n for n in range(1, 11)]}.items():
+    more_devices = {"context_parallel": splits, "gpus": [setup.gpus * 2**n for n in range(1, 11)]}
+    for name, counts in more_devices.items() if remedies is REMEDIES else ():
         for count in counts:
             if (flags := _remedy(setup._replace(**{name: count}), fits, REMEDIES[:-1])) is not None:
                 ways += [f"{spelled(name)} {count} {flags}".strip()] * (flags != ways[0])  # or they would gain nothing
@@ -107,6 +118,7 @@ def preview(
     check_flags(cfg)
     world, lengths = join(), np.asarray(lengths)
     gpus = cfg.gpus or world.size
+    is_for_cpu = world.device.type == "cpu" and not (cfg.gpus or cfg.gpu_memory)
     split = cfg.context_parallel
     require(gpus % split == 0, f"--context-parallel {split} does not divide the number of ranks, {gpus}")
     lora, sampling = lora_of(cfg, source), cfg if isinstance(cfg, SamplerFlags) else SamplerFlags()
@@ -120,7 +132,7 @@ def preview(
     setup = Setup(
         engine=cfg.engine,
         gpus=gpus,
-        b=4 if cfg.dtype == "fp32" else 2,
+        b=4 if cfg.dtype == "fp32" or (cfg.dtype == "auto" and is_for_cpu) else 2,
         micro_tokens=min(cfg.micro_tokens, share),
         gradient_checkpointing=cfg.gradient_checkpointing,
         longest=longest,
@@ -134,20 +146,25 @@ def preview(
         cache_gib=sampling.cache_gib,
         sample_length=longest,
     )
-    own = torch.cuda.get_device_properties(world.device).total_memory / GIB if world.device.type == "cuda" else 80
-    size = cfg.gpu_memory or own
+    if is_for_cpu:
+        setup, size = setup._replace(chunk=CPU_CHUNK), _host_memory() / GIB
+    elif world.device.type == "cuda":
+        size = cfg.gpu_memory or torch.cuda.get_device_properties(world.device).total_memory / GIB
+    else:
+        size = cfg.gpu_memory or 80
     is_trained = cfg.trains_model()
     sizes_with = partial(_sizes, source, is_quantized=bool(cfg.quantize), train_tower=cfg.train_tower)
     model = sizes_with(lora) if is_trained else Sizes.of(on_meta(source).requires_grad_(False))
     others = [Sizes.of(on_meta(other).requires_grad_(False), bool(cfg.quantize)) for other in frozen]
 
-    def fits(sizes: Sizes) -> Callable[[Setup], bool]:
+    def fits(sizes: Sizes) -> Fits:
         return lambda setup: sum(need(sizes, setup, others).values()) <= USABLE * size * GIB
 
     terms = need(model, setup, others)
     say(f"{model.trained + model.frozen:,} weights, of which {model.trained:,} are trained")
     listed = ", ".join(f"{name} {count / GIB:.1f}" for name, count in terms.items())
-    say(f"on each of {gpus} GPU(s) under {cfg.engine}: {sum(terms.values()) / GIB:.1f} GiB ({listed})")
+    place = f"memory for each of {gpus} rank(s) on the CPU" if is_for_cpu else f"on each of {gpus} GPU(s)"
+    say(f"{place} under {cfg.engine}: {sum(terms.values()) / GIB:.1f} GiB ({listed})")
     verdict = f"{size:.0f} GiB, of which {1 - USABLE:.0%} should stay free"
     if fits(model)(setup):
         say(f"that fits in {verdict}")
@@ -156,7 +173,7 @@ def preview(
         smaller = {add_lora_flag: fits(sizes_with(Lora(16)))} if add_lora_flag else {}
         if is_trained and not cfg.quantize and cfg.engine in ("ddp", "fsdp"):
             smaller[f"{add_lora_flag} --quantize nf4"] = fits(sizes_with(lora or Lora(16), is_quantized=True))
-        ways = _advice(setup, fits(model), smaller)
+        ways = _advice(setup, fits(model), smaller, ON_ONE_HOST if is_for_cpu else REMEDIES)
         advice = "It would with one of these:" + "".join(f"\n  {way}" for way in ways)
         say(f"that does not fit in {verdict}. {advice if ways else 'Try shorter rows, or a smaller model.'}")
         if any("--offload" in way for way in ways):

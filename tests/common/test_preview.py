@@ -5,6 +5,7 @@ import shlex
 import weakref
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,7 +19,7 @@ from common.run import pace
 from common.run.run import Run
 from common.schedule import Plan
 from helpers import tiny
-from helpers.cases import RECIPES, start
+from helpers.cases import RECIPES, ROWS, start
 from helpers.runs import column, log, run
 from onepan.errors import UserError
 from onepan.model import head, memory
@@ -48,7 +49,24 @@ def test_a_dry_run_foretells_the_run(flags_of, alone, recipe, tmp_path):
     lines = log(alone(recipe))
     assert number(r"([\d,]+) updates", printed) == len(lines) and "that fits" in printed
     assert number(r"([\d,]+) tokens\n", printed) == pytest.approx(lines[-1]["tokens"], rel=0.2)
-    assert not (tmp_path / "out").exists()
+    assert not (tmp_path / "out").exists() and "GPU" not in printed
+
+
+def test_a_dry_run_on_a_cpu_is_for_fp32_and_this_machines_memory(flags_of, large, tmp_path):
+    flags = flags_of("sft", model=large, dry_run=True, out=tmp_path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Source, "fetch", lambda _: None)  # it has no weights
+        printed = run("sft", **flags)
+    assert number(r"weights and optimizer ([\d.]+)", printed) == pytest.approx(16 * 70_553_706_496 / 2**30, abs=0.1)
+    assert number(r"does not fit in (\d+) GiB", printed) == round(psutil.virtual_memory().total / 2**30)
+    assert not re.search("gpu|offload", printed, re.IGNORECASE)
+
+
+@pytest.mark.parametrize("recipe", ["dpo", "reward_model"])
+def test_the_first_pair_says_which_side_is_chosen(flags_of, recipe, tmp_path):
+    printed = run(recipe, **flags_of(recipe), dry_run=True, out=tmp_path)
+    chosen, rejected = re.search(r"(?s)\nchosen:\n(.*)\n---\nrejected:\n(.*?)\n\n", printed).groups()
+    assert ROWS[0]["rejected"] in rejected and ROWS[0]["rejected"] not in chosen and ROWS[0]["chosen"] in chosen
 
 
 def test_the_plan_is_for_the_given_gpus(flags_of, tmp_path):
