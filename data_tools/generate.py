@@ -8,6 +8,8 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,8 @@ from data_tools.chat import reasoning, shapes
 from data_tools.chat.messages import Message
 from data_tools.chat.shapes import Chat
 from data_tools.rows import rows
-from data_tools.rows.row import Row, counted
+from data_tools.rows.row import Row, counted, key, row_of
+from data_tools.select_prompts import saved_beside
 from data_tools.sets import prompts
 from data_tools.shared.inference import Responder, SamplingFlags
 from onepan import files
@@ -32,11 +35,13 @@ from onepan.errors import UserError, require
 @dataclass(kw_only=True)
 class Config(AgentFlags, SamplingFlags):
     model: str
+    """A hub name, or the folder of a model or an adapter."""
     prompt: str | None = None
+    """Answer this one prompt."""
     data: list[str] = field(default_factory=list)
     """Files of prompts: one a line, or rows such as the recipes read."""
     out: str | None = None
-    """Write the answers to this new JSONL file."""
+    """Write the answers to this new JSONL file, each with its row's other columns."""
     template: bool = True
     """--no-template continues the bare text."""
     think: bool | None = None
@@ -89,19 +94,35 @@ def answer(responder: Responder, chats: Sequence[Chat], cfg: Config, key: int = 
 
 
 def played(responder: Responder, chats: Sequence[Chat], cfg: Config) -> list[dict[str, Any]]:
-    """Play an episode for each chat's row, and return records with its messages and any rewards."""
+    """Play an episode for each chat's row, and return records with its place, its messages and any rewards."""
     reader = prompts.Reader(responder.encoder, None, cfg.prompt_column, cfg.system_prompt, cfg.template)
     problems = [problem for chat in chats if (problem := reader.problem(chat.row))]
     rewards = responder.rewards(problems)
     if rewards and rewards.need_answers(cfg.reward):
         problems = prompts.with_answers(problems)
-    episodes = responder.play(problems)
+    episodes, tokenizer = responder.play(problems), responder.tokenizer
     if rewards:
         return rewards(problems, episodes).records
     return [
-        {"prompt": problem.prompt, "completion": episode.text(responder.tokenizer), "messages": episode.messages}
-        for problem, episode in zip(problems, episodes)
+        {"prompt": one.prompt, "completion": episode.text(tokenizer), "messages": episode.messages, "row": one.where}
+        for one, episode in zip(problems, episodes)
     ]
+
+
+def with_columns(record: dict[str, Any], chat: Chat, out: Path, cfg: Config) -> dict[str, Any]:
+    """Add the row's columns to its record. One whose name the record uses for another value gets `original_`."""
+    row, columns = chat.row, chat.row.original
+    if not isinstance(columns, dict):
+        return record
+    if chat.pictures:
+        from data_tools.chat.pictures import converted
+
+        columns = columns | converted(row, partial(saved_beside, out))
+    with_prompt = row_of(row.where, {**row.value, "prompt": record["prompt"]})
+    if shapes.prompt(with_prompt, cfg.prompt_column).messages != chat.messages:  # it would be read as another prompt
+        record = {name: value for name, value in record.items() if name != "prompt"}
+    others = {name: cell for name, cell in columns.items() if key(name) not in record or record[key(name)] != cell}
+    return {f"original_{name}" if key(name) in record else name: cell for name, cell in others.items()} | record
 
 
 def transcript(messages: Sequence[Message]) -> str:
@@ -177,10 +198,15 @@ def main(cfg: Config) -> None:
     remarks = Counter(remark for chat in chats for remark in chat.row.remarks())
     if remarks and responder.world.is_main:  # apart from the answers, which may be piped
         print(printable(f"{len(chats):,} prompts{counted(remarks)}"), file=sys.stderr)
-    lines = [json.dumps(plain(record)) for record in records]
-    if out:
-        responder.world.on_main(lambda: files.write_text(out, "\n".join(lines) + "\n"))
-    say(f"wrote {len(lines):,} answers to {out}" if out else "\n".join(lines if cfg.data else map(shown, records)))
+    if not out:
+        return say("\n".join(json.dumps(plain(record)) if cfg.data else shown(record) for record in records))
+    if cfg.plays:  # which drops the rows that lack an answer
+        by_place = {chat.row.where: chat for chat in chats}
+        chats = [by_place[record["row"]] for record in records]
+    whole = (with_columns(record, chat, out, cfg) for record, chat in zip(records, chats))
+    lines = (json.dumps(plain(record), default=str) + "\n" for record in whole)
+    responder.world.on_main(lambda: files.write_text(out, "".join(lines)))
+    say(f"wrote {len(records):,} answers to {out}")
 
 
 if __name__ == "__main__":

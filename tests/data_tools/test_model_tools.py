@@ -7,6 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from data_tools import init_model, swap_tokenizer
+from data_tools.chat import shapes
+from data_tools.rows.row import row_of
 from helpers import tiny
 from helpers.chats import messages
 from helpers.runs import jsonl, run
@@ -137,3 +139,20 @@ def test_toy_data_keeps_its_held_out_questions_to_itself(tmp_path):
         row = json.loads(line)
         a, b = row["prompt"][8:-1].split("+")
         assert int(a) + int(b) == int(row["answer"]) and f"{a}+{b}" not in seen and f"{b}+{a}" not in seen
+
+
+@pytest.mark.parametrize(
+    ("row", "kept"),
+    [
+        (dict(id=7, question="Q", answer="A"), dict(id=7, question="Q", answer="A", prompt="Q")),
+        (dict(Prompt="Q", completion="old", tags=["x"]), dict(prompt="Q", original_completion="old", tags=["x"])),
+        (dict(question="Q", context="C"), dict(question="Q", context="C")),
+        (dict(prompt=[dict(role="system", content="S"), dict(role="user", content="Q")]), None),
+    ],
+)
+def test_generate_keeps_a_rows_columns_and_its_output_reads_as_the_same_prompt(saved, row, kept, tmp_path):
+    data, out = jsonl(tmp_path / "rows.jsonl", [row]), tmp_path / "out.jsonl"
+    run("data_tools.generate", model=saved(), data=data, max_new_tokens=3, out=out)
+    written = json.loads(out.read_text())
+    assert written == (kept or row) | dict(completion=written["completion"]) and written["completion"] != "old"
+    assert shapes.prompt(row_of("", written)).messages == shapes.prompt(row_of("", row)).messages

@@ -195,6 +195,10 @@ def test_generate_writes_what_hugging_face_does(seeing, album, family, tmp_path)
         inputs = pictures.hf_inputs(processor, row, album.parent)
         written = lm.generate(**inputs, max_new_tokens=4, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         assert record["completion"] == processor.tokenizer.decode(written)
+    again = dict(data=tmp_path / "said.jsonl", max_new_tokens=4, out=tmp_path / "again.jsonl")  # in another folder
+    run("data_tools.generate", model=seeing(family), **again)
+    first, second = ([one["completion"] for one in runs.samples(tmp_path, f"{x}.jsonl")] for x in ("said", "again"))
+    assert first == second
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_5"])
