@@ -106,7 +106,7 @@ def train(cfg: Config, embeddings_only: bool = False) -> None:
     plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     if cfg.dry_run:
         return Run.preview(cfg, plan, source, data.lengths)
-    run = Run("cpt_packed", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
+    run = Run("cpt_packed", cfg, plan, {"model": source.fingerprint(), **data.fingerprints}, data)
     if run.finished:  # Run.open would end the program, and a second phase may follow
         return
     model = Model.load(source, cfg)

@@ -29,9 +29,11 @@ REFERENCE_FILE = "reference.logp"
 @dataclass(kw_only=True)
 class Config(ChatFlags):
     beta: float = flag(0.1, above=0)
+    """The beta of the loss: a higher one keeps the model closer to the starting model."""
     label_smoothing: float = flag(0.0, at_least=0, at_most=0.5)
     """The share of pairs assumed to be labelled the wrong way round."""
     nll_coef: float = flag(0.0, at_least=0)
+    """The c of the loss: the weight of the chosen answer's NLL."""
     lr: float = 1e-6
 
 
@@ -48,6 +50,12 @@ def example_of(row: Row, encoder: Encoder) -> Example | None:
             return Example([*chosen.branches, *rejected.branches]).with_target_values(is_rejected=is_rejected)
     encoder.note("dropped: equal sides")
     return None
+
+
+def sides_of(pair: Example) -> list[str]:
+    """Name the side of each branch, for the example that is printed at the start."""
+    first_targets = np.cumsum([0, *(branch.is_target.sum() for branch in pair.branches[:-1])])
+    return ["rejected" if is_rejected else "chosen" for is_rejected in pair.target_values["is_rejected"][first_targets]]
 
 
 def by_side(batch: Batch, values: Tensor) -> Tensor:
@@ -107,7 +115,7 @@ def evaluate(engine: Engine, pairs: Sequence[Example], cfg: Config) -> dict[str,
 
 def main(cfg: Config) -> None:
     encoder = Encoder.of(cfg)
-    data = ChatData(cfg, encoder, partial(example_of, encoder=encoder))
+    data = ChatData(cfg, encoder, partial(example_of, encoder=encoder), sides_of)
     run = Run.open("dpo", cfg, encoder.source, data)
     model = Model.load(encoder.source, cfg, dropout=False)
     engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg))

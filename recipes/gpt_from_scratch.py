@@ -48,13 +48,19 @@ class Config(Flags):
     data: list[str]
     """Packed folders."""
     layers: int = flag(4, at_least=1)
+    """Transformer blocks."""
     width: int = flag(256, at_least=2)
+    """The hidden size."""
     heads: int = flag(4, at_least=1)
+    """Attention heads."""
     dropout: float = flag(0.0, at_least=0, at_most=1)
+    """The dropout rate."""
     prompt: str | None = None
     """Do not train; continue this text with the finished run in --out."""
     max_new_tokens: int = flag(200, at_least=1, may_change=True)
+    """Tokens to write after --prompt."""
     temperature: float = flag(0.8, above=0, may_change=True)
+    """The temperature for --prompt."""
     lr: float = 1e-3
     betas: tuple[float, float] = (0.9, 0.95)
     weight_decay: float = 0.1
@@ -171,7 +177,7 @@ def main(cfg: Config) -> None:
     say(f"{sum(p.numel() for p in model.parameters()):,} weights; {plan.steps:,} updates of {plan.batch:,} blocks")
     if cfg.dry_run:
         return
-    run = Run("gpt_from_scratch", cfg, plan, {"model": source.vocabulary_fingerprint(), **data.fingerprints})
+    run = Run("gpt_from_scratch", cfg, plan, {"model": source.vocabulary_fingerprint(), **data.fingerprints}, data)
     if run.finished:
         return
     engine = Engine(model, cfg, partial(make_optimizer, cfg=cfg))

@@ -55,6 +55,11 @@ def example_of(row: Row, encoder: Encoder) -> Example | None:
     return example and example.with_values(is_good=is_good)
 
 
+def verdicts_of(example: Example) -> list[str]:
+    """Name the label of each branch, for the example that is printed at the start."""
+    return ["desirable" if example.values["is_good"] else "undesirable"] * len(example.branches)
+
+
 def mismatched(example: Example, other: Example, limit: int) -> Example:
     """Put the other example's answer after this one's prompt."""
     ids, is_target = example.branches[0]
@@ -131,7 +136,7 @@ def evaluate(
 def main(cfg: Config) -> None:
     encoder = Encoder.of(cfg)
     source, limit = encoder.source, encoder.max_length
-    data = ChatData(cfg, encoder, partial(example_of, encoder=encoder))
+    data = ChatData(cfg, encoder, partial(example_of, encoder=encoder), verdicts_of)
     plan = Plan(cfg, join().size, data.sizes, cfg.weights)
     require(plan.batch > 1, "the KL estimate needs an update of at least two rows; raise --global-batch")
     frozen = [source] if source.is_adapter or not cfg.lora_r else []  # for the dry run's estimate

@@ -97,7 +97,7 @@ def main(cfg: Config) -> None:
     source = encoder.source
     if encoder.tokenizer.pad_token is None:  # the Hugging Face class needs one to score a batch
         encoder.tokenizer.pad_token = encoder.tokenizer.eos_token
-    data = ChatData(cfg, encoder, partial(example_of, encoder=encoder))
+    data = ChatData(cfg, encoder, partial(example_of, encoder=encoder), titles=lambda _: ["chosen", "rejected"])
     run = Run.open("reward_model", cfg, source, data)
     model = Model.load(source, cfg, dropout=False, head=False)
     classifier = empty_classifier(model, source)

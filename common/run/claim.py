@@ -14,7 +14,7 @@ from onepan.errors import UserError, require
 
 MERGED = "merged"
 _OUTPUTS = ("*.safetensors", "*config.json", "tokenizer.json", "checkpoint-*", "step-*", MERGED, "extras")
-RECORDS = ("curves.png", DONE, LOG, log.SAMPLES, log.EVAL_SAMPLES)
+RECORDS = ("curves.png", DONE, LOG, log.SAMPLES, log.EVAL_SAMPLES, log.ROWS)
 
 
 class Claim(NamedTuple):

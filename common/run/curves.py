@@ -1,4 +1,4 @@
-"""A picture of one or more runs' logs, with a panel for each metric."""
+"""A plot of one or more runs' logs, with a panel for each metric."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -7,35 +7,53 @@ from typing import Any
 
 MAKER = "onepan"  # in the PNG's metadata
 _COUNTS = ("step", "tokens", "elapsed_sec", "n")
+_STYLES = ("-", "--", ":", "-.")  # for each ten runs, which have ten colours
+
+Logs = Mapping[str, Sequence[dict[str, Any]]]  # each run's label, and its lines
+Curves = dict[str, list[tuple[int, float]]]  # by their names in the legend
 
 
-def plot(logs: Mapping[str, Sequence[dict[str, Any]]], path: Path, metrics: Collection[str] = ()) -> None:
-    """Draw a panel for each metric. `logs` maps each run's label to its lines. Held-out metrics are dots."""
+def _panels(logs: Logs, metrics: Collection[str]) -> dict[str, Curves]:
+    """Sort the points into panels. One run's training and held-out curves share a panel, and several runs' do not."""
+    panels: dict[str, Curves] = {}
+    for label, lines in logs.items():
+        for line in lines:
+            split = "train" if line["event"] == "train" else "held out"
+            for name, value in line.items():
+                is_wanted = name in metrics if metrics else name.rpartition("/")[2] not in _COUNTS
+                if is_wanted and type(value) in (int, float):
+                    title, curve = (name, split) if len(logs) == 1 else (f"{name}, {split}", label)
+                    panels.setdefault(title, {}).setdefault(curve, []).append((line["step"], value))
+    return dict(sorted(panels.items())) if len(logs) > 1 else panels
+
+
+def plot(logs: Logs, path: Path, metrics: Collection[str] = (), best: tuple[str, int, float] | None = None) -> None:
+    """Draw a panel for each metric, and one legend beside them. A star marks the `best` metric, step and value."""
+    import matplotlib
     from matplotlib.figure import Figure
 
-    panels: dict[str, dict[tuple[int, bool], list[tuple[int, float]]]] = {}
-    for run, lines in enumerate(logs.values()):
-        for line in lines:
-            for name, value in line.items():
-                wanted = name in metrics if metrics else name.rpartition("/")[2] not in _COUNTS
-                if wanted and isinstance(value, int | float):
-                    curve = panels.setdefault(name, {}).setdefault((run, line["event"] != "train"), [])
-                    curve.append((line["step"], value))
-    labels, columns = list(logs), max(1, min(3, len(panels)))
-    rows = max(1, math.ceil(len(panels) / columns))
-    figure = Figure(figsize=(max(6, 4 * columns), 2.8 * rows))
-    figure.subplots_adjust(left=0.09, right=0.98, top=1 - 0.15 / rows, bottom=0.2 / rows, hspace=0.5, wspace=0.25)
-    for place, (name, curves) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(rows, columns, place, xlabel="step")
-        axes.set_title(name, parse_math=False)
-        names = []
-        for (run, held_out), points in curves.items():
-            colour = f"C{run if len(logs) > 1 else int(held_out)}"
-            axes.plot(*zip(*points), "o--" if held_out else "-", color=colour, linewidth=1, markersize=3)
-            names.append(f"{labels[run]} {'held out' if held_out else 'train'}".strip())
-        for text in axes.legend(axes.lines, names, fontsize="x-small").get_texts():
-            text.set_parse_math(False)
-    figure.savefig(path, dpi=80, format="png", metadata={"Software": MAKER})
+    panels, labels = _panels(logs, metrics), list(logs) if len(logs) > 1 else ["train", "held out"]
+    columns, (width, height) = (2, (6, 4.5)) if len(logs) > 1 else (3, (4.5, 3))
+    columns = max(1, min(columns, len(panels)))
+    rows, legend = max(1, math.ceil(len(panels) / columns)), {}
+    with matplotlib.rc_context({"text.parse_math": False}):
+        figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
+        for place, (title, curves) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(rows, columns, place, title=title, xlabel="step")
+            axes.locator_params(axis="x", integer=True, min_n_ticks=1, nbins=6)
+            for label, points in curves.items():
+                n, marker = labels.index(label), "o" if "held out" in (label, title[-8:]) or len(points) == 1 else ""
+                style = {"color": f"C{n % 10}", "linestyle": _STYLES[n // 10 % 4], "marker": marker, "markersize": 3}
+                (legend[label],) = axes.plot(*zip(*points), **style, linewidth=1.2, zorder=3 - n / len(labels))
+            values = [value for points in curves.values() for _, value in points]
+            if len(logs) > 1 and max(values) > 10 * min(values) > 0:  # or a run that diverged would flatten the others
+                axes.set_yscale("log", base=2)
+                axes.yaxis.set_major_formatter("{x:.3g}")
+            if best and title in (best[0], f"{best[0]}, held out"):
+                (legend[f"best: step {best[1]}"],) = axes.plot(*best[1:], "k*", markersize=12, zorder=4)
+        names = sorted(legend, key=lambda name: labels.index(name) if name in labels else len(labels))
+        figure.legend([legend[name] for name in names], names, loc="upper left", bbox_to_anchor=(1, 1))
+        figure.savefig(path, dpi=90, format="png", bbox_inches="tight", metadata={"Software": MAKER})
 
 
 def is_ours(path: Path) -> bool:

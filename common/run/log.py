@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from common.stored_run import LOG, Record
 from onepan import files
 from onepan.errors import UserError, first_line, require
 
-SAMPLES, EVAL_SAMPLES = "samples.jsonl", "eval_samples.jsonl"
+SAMPLES, EVAL_SAMPLES, ROWS = "samples.jsonl", "eval_samples.jsonl", "rows.jsonl"
 
 
 class Dashboard:
@@ -73,10 +73,15 @@ def _parsed(line: bytes, path: Path) -> Any:
         raise UserError(f"{path} has a line that is not JSON") from None
 
 
+def lines_of(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the complete lines of a log, one at a time. A kill can leave half a line at the end."""
+    if path.exists():
+        with path.open("rb") as stream:
+            yield from (_parsed(line, path) for line in stream if line.endswith(b"\n") and line.strip())
+
+
 def read(path: Path) -> list[dict[str, Any]]:
-    """Read the complete lines of a log. A kill can leave half a line at the end."""
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    return [_parsed(line, path) for line in lines if line.strip()]
+    return list(lines_of(path))
 
 
 def plain(value: Any) -> Any:
@@ -106,7 +111,7 @@ def _cut_after(path: Path, step: int) -> None:
 
 class RunLog:
     def __init__(self, cfg: RunFlags, record: Record, resumed: bool) -> None:
-        self.out = Path(cfg.out)
+        self.out, self._has_named_sources = Path(cfg.out), False
         self._dashboard = Dashboard(cfg, record["settings"], record["id"], resumed) if cfg.use_wandb else None
 
     def rewind(self, step: int, is_last: bool) -> None:
@@ -115,7 +120,7 @@ class RunLog:
         If the run is being extended, its final evaluation stays as an ordinary one.
         """
         is_evaluated_again = is_last or not step
-        for name, last in ((SAMPLES, step), (EVAL_SAMPLES, step - is_evaluated_again)):
+        for name, last in ((ROWS, step), (SAMPLES, step), (EVAL_SAMPLES, step - is_evaluated_again)):
             if (self.out / name).exists():
                 _cut_after(self.out / name, last)
         if (self.out / LOG).exists():
@@ -148,6 +153,16 @@ class RunLog:
         if allowed := [change for change in changes if change.name or not change.keeps_best]:
             keeps_best = all(change.keeps_best for change in allowed)
             self.write("change", step, {"allowed": [change.text for change in allowed], "keeps_best": keeps_best})
+
+    def rows(self, step: int, places: Iterable[str], sources: Mapping[str, str]) -> None:
+        """Record where an update's rows stand. A start's first line also says which files the names then meant."""
+        numbers: dict[str, list[int]] = {}
+        for place in places:
+            file_and_unit, _, number = place.rpartition(" ")
+            numbers.setdefault(file_and_unit, []).append(int(number))
+        origin = {} if self._has_named_sources else {"cwd": str(Path.cwd()), "sources": dict(sources)}
+        self._append(ROWS, [{"step": step, "rows": numbers, **origin}])
+        self._has_named_sources = True
 
     def samples(self, step: int, records: Sequence[dict[str, Any]], held_out: bool = False) -> None:
         name = EVAL_SAMPLES if held_out else SAMPLES

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn, Protocol, Self, TypeVar
+from typing import Any, NoReturn, Protocol, Self, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
@@ -51,15 +51,25 @@ class Data(Protocol):
     def fingerprints(self) -> Mapping[str, str]: ...
 
 
+@runtime_checkable
+class Traceable(Protocol):
+    """Data that can say where each row stands, for `report.py --step`."""
+
+    sources: dict[str, str]  # a digest of each
+
+    def where(self, row: int) -> str: ...  # such as "chats.jsonl, line 17"
+
+
 class Run:
     """Claims --out, or refuses it. `inputs` maps flags to fingerprints of what they name, for a resume to compare."""
 
-    def __init__(self, recipe: str, cfg: Flags, plan: Plan, inputs: Mapping[str, str]) -> None:
+    def __init__(self, recipe: str, cfg: Flags, plan: Plan, inputs: Mapping[str, str], data: object = None) -> None:
         check_flags(cfg)
         require(not cfg.dry_run, "this recipe has no --dry-run: it needs Run.open, or Run.preview")
         require(not cfg.gpus, "--gpus goes with --dry-run; torchrun sets the number of ranks")
         saving.wait_for_all()
         self.cfg, self.world, self.plan, self.out = cfg, join(), plan, Path(cfg.out)
+        self._data = data if isinstance(data, Traceable) else None
         self.step = 0
         self.tokens = 0
         self.state: dict[str, Any] = {}  # the recipe's own JSON values; they go into every checkpoint
@@ -97,7 +107,7 @@ class Run:
         if cfg.dry_run:
             cls.preview(cfg, plan, source, data.lengths, **for_preview)
             sys.exit(0)
-        run = cls(recipe, cfg, plan, {"model": source.fingerprint(), **(inputs or {}), **data.fingerprints})
+        run = cls(recipe, cfg, plan, {"model": source.fingerprint(), **(inputs or {}), **data.fingerprints}, data)
         if run.finished:
             sys.exit(0)
         return run
@@ -159,6 +169,8 @@ class Run:
                 self.step += 1
                 seeds = np.random.SeedSequence([self.plan.cfg.seed, self.step, self.world.rank])
                 torch.manual_seed(int(seeds.generate_state(1)[0]))
+                if self._log and self._data is not None:
+                    self._log.rows(self.step, map(self._data.where, self.plan.rows(self.step)), self._data.sources)
                 if self._pace:
                     self._pace.start()
                 yield self.step

@@ -154,4 +154,12 @@ def read(text: Text, columns: Collection[str]) -> Iterator[Row]:
     start = list(itertools.islice(values, 2))
     if len(start) == 1 and not stream.has_array and (table := _table(start[0][1], text, columns)) is not None:
         return (row_of(f"{text.path}, row {number}", value) for number, value in enumerate(table, 1))
-    return (row_of(f"{text.path}, line {line}", value) for line, value in itertools.chain(start, values))
+    return _placed(text, itertools.chain(start, values))
+
+
+def _placed(text: Text, values: Iterator[tuple[int, Any]]) -> Iterator[Row]:
+    """Name each value by its line, or by its number if another began on that line, as in an array on one line."""
+    previous = 0
+    for number, (line, value) in enumerate(values, 1):
+        yield row_of(f"{text.path}, row {number}" if line == previous else f"{text.path}, line {line}", value)
+        previous = line

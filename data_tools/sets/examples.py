@@ -2,9 +2,10 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from common.flags import Flags
 from data_tools.chat import shapes
 from data_tools.chat.encoder import Encoder
 from data_tools.chat.flags import ChatFlags
+from data_tools.rows import rows
 from data_tools.rows.row import Row, counted
 from data_tools.sets import batches
 from data_tools.sets.cache import Cached, fingerprint_files
@@ -26,15 +28,17 @@ from onepan.errors import require
 from onepan.tree.example import FIRST_PICTURE, Branch, Example
 
 Encode = Callable[[Row], Example | None]
+Titles = Callable[[Example], Sequence[str]]
 
 # The branches lie end to end, at five bytes a token, or nine in an example with pictures.
 _SCHEMA = pyarrow.schema(
     dict.fromkeys(("key", "prompt"), pyarrow.uint64())
+    | {"file": pyarrow.int32(), "place": pyarrow.string()}  # no path, so that a moved file is still in the cache
     | dict.fromkeys(("ids", "is_target", "lengths", "values"), pyarrow.binary())
 )
 
 
-def _record(encoder: Encoder, encode: Encode, row: Row) -> dict[str, Any] | None:
+def _record(encoder: Encoder, encode: Encode, files: Mapping[str, int], row: Row) -> dict[str, Any] | None:
     encoder.last_prompt = ""
     example = encode(row)
     if not example or not encoder.accepts(row):
@@ -47,7 +51,10 @@ def _record(encoder: Encoder, encode: Encode, row: Row) -> dict[str, Any] | None
     key = key_of(b"".join(map(bytes.__add__, ids, is_target)))
     n_asked = example.branches[0].is_target.argmax()
     prompt = encoder.last_prompt.encode() or (ids[0][: dtype.itemsize * n_asked] if n_asked > 1 else b"")
+    file, _, place = row.where.rpartition(", ")
     return {
+        "file": files.get(file, 0),
+        "place": place,
         "key": key,
         "prompt": key_of(prompt) if prompt else key,
         "ids": b"".join(ids),
@@ -74,6 +81,7 @@ class Encoded(Cached):
     def __init__(self, job: batches.Job, cache_dir: str | None) -> None:
         super().__init__(job, cache_dir)
         table, n_read, reasons = self.records
+        self._files = rows.items([job.spec])
         self.keys, self.prompts = table["key"].to_numpy(), table["prompt"].to_numpy()
         self._columns = {name: table[name] for name in table.column_names}
         require(len(self.keys), f"{job.spec} has no usable row among its {n_read:,}{counted(reasons)}")
@@ -81,6 +89,9 @@ class Encoded(Cached):
 
     def __getitem__(self, index: int) -> Example:
         return _example({name: column[index].as_py() for name, column in self._columns.items()})
+
+    def where(self, index: int) -> str:
+        return f"{self._files[self._columns['file'][index].as_py()]}, {self._columns['place'][index].as_py()}"
 
     @property
     def lengths(self) -> np.ndarray:
@@ -99,10 +110,12 @@ class ChatData:
     """A fine-tuning set: `data[row]` for a Plan over `sizes`, and `held_out`.
 
     A recipe's own `encode` returns a row's example, or None. Which rows are held out follows from their prompts alone.
-    The fingerprints cover the examples' values too.
+    The fingerprints cover the examples' values too. `titles` names each branch of the example that is printed.
     """
 
-    def __init__(self, cfg: ChatFlags, encoder: Encoder, encode: Encode | None = None) -> None:
+    def __init__(
+        self, cfg: ChatFlags, encoder: Encoder, encode: Encode | None = None, titles: Titles | None = None
+    ) -> None:
         columns = shapes.columns_with(cfg.prompt_column, cfg.completion_column)
         convert = partial(_record, encoder, encode or (lambda row: encoder.example(encoder.conversation(row))))
         inputs: object = None if encode or encoder.is_edited else encoder.settings()
@@ -112,16 +125,24 @@ class ChatData:
             inputs = encoder.settings(), {name: x for name, x in vars(cfg).items() if name not in of_training}
         split = Split(cfg.data, cfg.eval_data, cfg.eval_rows, encoder.old_rules)
         pictures, specs = encoder.pictures if encoder.takes_pictures else None, split.data + split.eval_data
-        jobs = [batches.Job(spec, columns, convert, _SCHEMA, encoder.notes, inputs, pictures) for spec in specs]
-        sources = [Encoded(job, cfg.cache_dir) for job in jobs]
+        sources = []
+        for spec in specs:
+            files = {str(file): n for n, file in enumerate(rows.items([spec]))}
+            job = batches.Job(spec, columns, partial(convert, files), _SCHEMA, encoder.notes, inputs, pictures)
+            sources.append(Encoded(job, cfg.cache_dir))
+        self.sources = {spec: source.content for spec, source in zip(split.data, sources)}
         self._train, held = split.choose([one.prompts for one in sources], [one.keys for one in sources])
-        self.held_out = HeldOut((_at(sources, n) for n in held), held.sources)
+        self.held_out = HeldOut(itertools.starmap(getitem, (_at(sources, n) for n in held)), held.sources)
         self._sources, eval_sources = sources[: len(cfg.data)], sources[len(cfg.data) :]
         encoder.give_rows_to(ids for one in sources for ids in one.id_arrays())
         edges = np.cumsum([0, *(len(source.keys) for source in self._sources)])
         self.sizes: list[int] = np.diff(np.searchsorted(self._train, edges)).tolist()
         self.fingerprints = _fingerprints("data", self._sources) | _fingerprints("eval_data", eval_sources)
-        say(f"the first example, with its [[targets]]:\n{encoder.show(self[0])}\n")
+        first = self[0]
+        shown = [encoder.show(Example([branch])) for branch in first.branches]
+        if titles:
+            shown = [f"{title}:\n{text}" for title, text in zip(titles(first), shown)]
+        say("the first example, with its [[targets]]:\n" + "\n---\n".join(shown) + "\n")
 
     def __len__(self) -> int:
         return len(self._train)
@@ -132,7 +153,12 @@ class ChatData:
         return np.concatenate([source.lengths for source in self._sources])[self._train]
 
     def __getitem__(self, row: int) -> Example:
-        return _at(self._sources, int(self._train[row]))
+        source, index = _at(self._sources, int(self._train[row]))
+        return source[index]
+
+    def where(self, row: int) -> str:
+        source, index = _at(self._sources, int(self._train[row]))
+        return source.where(index)
 
 
 def _fingerprints(flag: str, sources: Sequence[Encoded]) -> dict[str, str]:
@@ -146,9 +172,9 @@ def _fingerprints(flag: str, sources: Sequence[Encoded]) -> dict[str, str]:
     return found
 
 
-def _at(sources: Sequence[Encoded], index: int) -> Example:
+def _at(sources: Sequence[Encoded], index: int) -> tuple[Encoded, int]:
     for source in sources:
         if index < len(source.keys):
-            return source[index]
+            return source, index
         index -= len(source.keys)
     raise IndexError(index)

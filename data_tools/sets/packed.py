@@ -18,6 +18,7 @@ from common.console import say
 from common.models.source import Source
 from common.world import join
 from data_tools.rows.folders import MANIFEST
+from data_tools.rows.rows import content_digest
 from data_tools.sets.held_out import HeldOut
 from onepan.errors import UserError, first_line, require
 from onepan.weights import vocab
@@ -64,6 +65,10 @@ class Blocks:
         shard = bisect.bisect_right(self._starts, index) - 1
         return self._checked(np.array(self.shards[shard][index - self._starts[shard]], np.int64), shard)
 
+    def where(self, index: int) -> str:
+        shard = bisect.bisect_right(self._starts, index) - 1
+        return f"{self.paths[shard]}, block {index - self._starts[shard]}"
+
     def scan(self) -> str:
         """Check the ids, and return a digest of them."""
         digest = hashlib.sha256(str(len(self)).encode())
@@ -104,6 +109,7 @@ class PackedData:
         self.source = source
         self._map = ThreadPoolExecutor(threads).map if threads else map
         self.folders = [self.open(name) for name in data]
+        self.sources = {str(f.folder / MANIFEST): content_digest(str(f.folder / MANIFEST)) for f in self.folders}
         self.eval_folders = [self.open(name) for name in eval_data]
         self.sizes = [len(folder.train) for folder in self.folders]
         splits = [(f.eval if len(f.eval) else f.train, self.eos(f)) for f in self.eval_folders]
@@ -141,6 +147,10 @@ class PackedData:
                 return folder.train, row, self.eos(folder)
             row -= size
         raise IndexError(row)
+
+    def where(self, row: int) -> str:
+        blocks, index, _ = self._address(row)
+        return blocks.where(index)
 
     def read(self, addresses: Sequence[Address]) -> list[tuple[np.ndarray, int]]:
         return list(self._map(lambda address: (address[0][address[1]], address[2]), addresses))

@@ -139,6 +139,7 @@ class PromptData:
         names = map(json.loads, table["names"].unique().to_pylist())
         self.columns = list(dict.fromkeys(name for some in names for name in some))
         self.sizes = [len(self.train)]
+        self.sources = {spec: source.content for spec, source in zip(split.data, sources)}
         encoder.give_rows_to(problem.ids for some in (self.train, self.held_out) for problem in some)
         self.fingerprints = {
             "data": Fingerprint(self.train.fingerprint(), files=fingerprint_files(sources[: len(cfg.data)])),
@@ -151,6 +152,9 @@ class PromptData:
     def lengths(self) -> np.ndarray:
         """The number of tokens in each training prompt."""
         return self.train.lengths
+
+    def where(self, row: int) -> str:
+        return self.train[row].where
 
 
 def _encoded(spec: str, reader: prompts.Reader, cache_dir: str | None) -> Cached:

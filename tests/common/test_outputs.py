@@ -1,4 +1,4 @@
-"""What is made of a finished run: its model card, and the report that compares it with others."""
+"""What is made of a finished run: its model card, its curves, and the folder to publish."""
 
 import shlex
 from pathlib import Path
@@ -14,8 +14,9 @@ from common.flags import CommandLine
 from common.run import curves
 from helpers import tiny
 from helpers.cases import RECIPES
-from helpers.runs import assert_identical, column, run, run_until, weights
-from onepan.errors import UserError
+from helpers.runs import assert_identical, run, weights
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
 def test_the_cards_command_has_no_local_path_and_makes_the_same_model(flags_of, tmp_path, monkeypatch):
@@ -50,28 +51,14 @@ def test_a_card_follows_the_run_until_someone_edits_it(flags_of, tmp_path):
     assert path.read_text() == edited
 
 
-def test_a_report_compares_runs(alone, flags_of, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run_until(2, "sft", **flags_of("sft", eval_data=None), out="_$x^$")
-    printed = run("data_tools.report", alone("dpo"), "_$x^$")
-    rows = [[cell.strip() for cell in line.split("|")[1:7]] for line in printed.splitlines()]
-    margins = [f"{column(alone('dpo'), 'margin', event)[0]:.4f}" for event in ("initial_eval", "final_eval")]
-    assert [str(alone("dpo")), "3", "margin", "held out", *margins] in rows
-    assert ["_$x^$ (unfinished)", "2", "loss", "train", *(f"{x:.4f}" for x in column("_$x^$", "loss"))] in rows
-    assert curves.is_ours(tmp_path / "report.png")
-    assert "margin" not in run("data_tools.report", alone("dpo"), figures=["grad_norm"])
-
-
-def test_a_report_names_what_is_wrong_and_replaces_no_other_file(alone, tmp_path):
-    (tmp_path / "mine.png").write_text("mine")
-    for message, folder, flags in [
-        ("has no train_log", tmp_path, {}),
-        ("logged no typo", alone("sft"), dict(figures="typo")),
-        ("not an earlier report", alone("sft"), dict(plot=tmp_path / "mine.png")),
-    ]:
-        with pytest.raises(UserError, match=message):
-            run("data_tools.report", folder, **flags)
-    assert (tmp_path / "mine.png").read_text() == "mine"
+@pytest.mark.parametrize(("recipe", "changes"), [("grpo", {}), ("dpo", dict(lora_r=2))])
+def test_what_is_published_is_the_model_alone(alone, recipe, changes, tmp_path):
+    """docs/reports.md uploads the folder that export.py writes."""
+    run("data_tools.export", alone(recipe, **changes), out=tmp_path / "model")
+    names = "README.md chat_template.jinja config.json generation_config.json model.safetensors"
+    assert {path.name for path in (tmp_path / "model").iterdir()} == {*names.split(), *TOKENIZER_FILES}
+    for path in (tmp_path / "model").iterdir():
+        assert b"pytest-" not in path.read_bytes() and b"Say 1:" not in path.read_bytes(), path
 
 
 @pytest.mark.parametrize(

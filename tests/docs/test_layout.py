@@ -27,7 +27,7 @@ LAYERS = ["onepan", "onepan.tree", "onepan.weights", "onepan.images", "onepan.mo
 LAYERS += ["onepan.sampling", "common"]
 LAYERS += ["common.models", "common.engine", "common.checkpoint", "common.run", "common.sampling"]
 LAYERS += ["data_tools.rows", "data_tools.chat", "data_tools.sets", "data_tools.rewards", "data_tools.agent"]
-LAYERS += ["data_tools.shared", "data_tools.puzzles", "data_tools", "recipes"]
+LAYERS += ["data_tools.shared", "data_tools.puzzles", "data_tools.reports", "data_tools", "recipes"]
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 FACADES = {"onepan": onepan, "common": common, "data_tools": data_tools}
 

@@ -1,0 +1,127 @@
+"""Runs' metrics as a table and a plot: a row for each metric of one run, or for each run of a sweep."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from common.console import say
+from common.credentials import hidden
+from common.run import curves, log
+from common.run.best import EVENTS, Best, comparable
+from common.stored_run import CONFIG, DONE, LOG, flags_of, read
+from data_tools.shared.table import table
+from onepan.errors import require
+
+_NAMES_ONLY = ("out", "wandb_run_name")  # flags that differ between any two runs
+NEIGHBOURS = 5  # steps on each side, against which a loss counts as a spike
+
+
+class Logged:
+    """A run's flags and log."""
+
+    def __init__(self, folder: Path) -> None:
+        self.name = str(folder) + ("" if (folder / DONE).exists() else " (unfinished)")
+        self.lines = log.read(folder / LOG)
+        record = read(folder / CONFIG) if (folder / CONFIG).is_file() else {"settings": {}}
+        self.flags = {"recipe": record.get("recipe"), **hidden(flags_of(record))}
+        self.steps = self.lines[-1]["step"] if self.lines else 0
+
+    def summary(self, metric: str) -> dict[str, Any]:
+        """Return a metric's first and last value, held out if it can be, and the best if it has a direction."""
+        best = Best(metric)
+        found = [line for line in self.lines if best.name in line and not isinstance(line[best.name], list)]
+        held_out = [line for line in found if line["event"] in EVENTS]
+        values = [math.nan if line[best.name] is None else line[best.name] for line in held_out or found]
+        if not values:
+            return {}
+        row = {"on": "held out" if held_out else "train", "first": values[0], "last": values[-1]}
+        for line in comparable(self.lines) if best.has_direction else ():
+            best.note(line["step"], line)
+        return row if best.step is None else row | {"best": best.value, "at step": best.step}
+
+    def spike(self) -> str | None:
+        """Describe the training loss that lies furthest above its neighbours. A loss of RL has no such meaning."""
+        train = [line for line in self.lines if line["event"] == "train" and "reward" not in line]
+        losses = [math.inf if line["loss"] is None else line["loss"] for line in train]
+        if len(losses) <= NEIGHBOURS:
+            return None
+        usual = [statistics.median(losses[max(0, n - NEIGHBOURS) : n + NEIGHBOURS + 1]) for n in range(len(losses))]
+        n = max(range(len(losses)), key=lambda n: 0 if losses[n] == usual[n] else losses[n] - usual[n])
+        step = train[n]["step"]
+        return f"the loss stands out most at step {step}: {losses[n]:.4f}, amid {usual[n]:.4f}; see --step {step}"
+
+
+def _usual_metrics(runs: Sequence[Logged]) -> list[str]:
+    """List the held-out metrics. The first ranks the runs: --keep-best, or else the reward, or else the loss."""
+    evaluated = [name for run in runs for line in run.lines if line["event"] in EVENTS for name in line]
+    kept = [run.flags["keep_best"] for run in runs if run.flags.get("keep_best")][:1]
+    kept = [("min:" if best.is_lowest else "max:") + best.name for best in map(Best, kept)]
+    has_reward = any("reward" in line for run in runs for line in run.lines)
+    names = dict.fromkeys(["reward" if has_reward else "loss", *evaluated])
+    copies = ["loss"] * has_reward + ["ppl"] * (len(runs) > 1)  # which only restate the reward, and the loss
+    left_out = ("event", "step", "n", *copies, *(Best(one).name for one in kept))
+    return kept + [name for name in names if name not in left_out]
+
+
+def _differing(runs: Sequence[Logged]) -> list[str]:
+    """List the flags of which two runs have different values."""
+    names = dict.fromkeys(name for run in runs for name in run.flags if name not in _NAMES_ONLY)
+    return [name for name in names if len({repr(run.flags[name]) for run in runs if name in run.flags}) > 1]
+
+
+def _shown(value: object) -> str:
+    return " ".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
+
+
+def _rank(run: Logged, metric: str) -> list[float]:
+    """Order by the best value and then by the last. A run without one comes after all that have one."""
+    summary, sign = run.summary(metric), 1 if Best(metric).is_lowest or not Best(metric).has_direction else -1
+    values = [summary.get(name, math.nan) for name in ("best", "last")]
+    return [math.inf if math.isnan(value) else sign * value for value in values]
+
+
+def _sweep(runs: Sequence[Logged], metrics: Sequence[str]) -> str:
+    main, *others = metrics
+    name, flags, records = Best(main).name, _differing(runs), []
+    for run in runs:
+        summary = run.summary(main)
+        record = {"run": run.name} | {f"--{flag}".replace("_", "-"): _shown(run.flags.get(flag)) for flag in flags}
+        record |= {"steps": run.steps, f"best {name}": summary.get("best", ""), "at step": summary.get("at step", "")}
+        for metric in (main, *others):
+            found = run.summary(metric)
+            record |= {f"last {'train ' * (found['on'] == 'train')}{Best(metric).name}": found["last"]} if found else {}
+        records.append(record)
+    used = {column for record in records for column, cell in record.items() if cell != ""}
+    return table([{column: cell for column, cell in record.items() if column in used} for record in records])
+
+
+def _labels(runs: Sequence[Logged]) -> list[str]:
+    """Label each run for the legend: by the flags that differ, if those are short and tell the runs apart."""
+    flags = _differing(runs)
+    labels = [", ".join(f"{flag} {_shown(run.flags.get(flag))}".replace("_", "-") for flag in flags) for run in runs]
+    return labels if len(set(labels)) == len(runs) and max(map(len, labels)) <= 50 else [run.name for run in runs]
+
+
+def show(folders: Sequence[Path], wanted: Sequence[str], plot: str) -> None:
+    runs = list(map(Logged, folders))
+    metrics = list(wanted) or _usual_metrics(runs)
+    for metric in wanted or metrics[:1]:
+        require(any(run.summary(metric) for run in runs), f"these runs have logged no {Best(metric).name}")
+    runs.sort(key=lambda run: _rank(run, metrics[0]))
+    leader = runs[0].summary(metrics[0])
+    if len(runs) > 1:
+        say(_sweep(runs, metrics))
+    else:
+        say(f"{runs[0].name}: {runs[0].steps:,} steps")
+        say(table([{"metric": Best(metric).name, **found} for metric in metrics if (found := runs[0].summary(metric))]))
+        if spike := runs[0].spike():
+            say(spike)
+    if plot:
+        path, names = Path(plot), [Best(metric).name for metric in metrics]
+        require(not path.exists() or curves.is_ours(path), f"--plot {path} exists, and is not an earlier report")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        star = (names[0], leader["at step"], leader["best"]) if "best" in leader else None
+        curves.plot({label: run.lines for label, run in zip(_labels(runs), runs)}, path, names, star)
+        say(f"plot: {path}")
