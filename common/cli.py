@@ -1,10 +1,10 @@
-"""From a command line to a Config."""
+"""From a command line to a Config. Typed flags override those of --config, and both those of the run in --out."""
 
 import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, get_origin
@@ -13,7 +13,7 @@ import tyro
 
 from common import credentials
 from common.console import say
-from common.flags import Bounded, CommandLine, Flags, RunFlags, as_words, flag_fields, settings_of, spelled
+from common.flags import Bounded, CommandLine, Flags, Given, RunFlags, flag_fields, settings_of, spelled
 from common.stored_run import inherited
 from onepan.errors import UserError, require
 
@@ -22,37 +22,53 @@ ADAPTER_RATE = 10  # times a recipe's default learning rate
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False, "on": True, "off": False}
 
 
-def _normalised(arguments: Sequence[str], config: type, aliases: Mapping[str, str]) -> list[str]:
-    """Rewrite the arguments in the form that tyro takes, with aliases replaced by our own flag names."""
-    types = {field.name: field.type for field in flag_fields(config)}
-    switches = {name for name, kind in types.items() if kind is bool}
-    optional = {name for name, kind in types.items() if kind == bool | None}
-    tuples = {name for name, kind in types.items() if get_origin(kind) is tuple}
-    words: list[str] = []
-    name = ""
+def _given(arguments: Sequence[str], config: type, aliases: Mapping[str, str]) -> Given:
+    """Group the arguments under our own names for their flags, and add the flags of each --config file."""
+    names = [field.name for field in flag_fields(config)]
+    groups: list[tuple[str, list[str]]] = [("", [])]
     for word in arguments:
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            name = aliases.get(name.replace("-", "_"), name.replace("-", "_"))
-            if name.removeprefix("no_") in optional and not equals:  # on, off, or left to the model
-                words.append(f"--{name.removeprefix('no_')}={not name.startswith('no_')}")
-                continue
-            if name in optional and value.lower() in _TRUTH:
-                value = str(_TRUTH[value.lower()])
-            words.append(f"--{name}{equals}{value}" if name not in switches else f"--{name}")
-            if not (equals and name in switches):
-                continue
-            word = value
-        if name in switches:  # published scripts write `--use_lora True`
-            require(word.lower() in _TRUTH, f"{spelled(name)} takes no value, or true or false; got {word!r}")
-            words[-1] = f"--{name}" if _TRUTH[word.lower()] else f"--no_{name}"
-        elif name in optional and word.lower() in _TRUTH:
-            words[-1] = f"--{name}={_TRUTH[word.lower()]}"
-        elif name in tuples:  # and `--betas "(0.9, 0.95)"`
-            words += re.findall(r"[^\s,()\[\]]+", word)
-        else:
-            words.append(word)
-    return words
+        if not word.startswith("--"):
+            groups[-1][1].append(word)
+            continue
+        name, equals, value = word[2:].partition("=")
+        name, words = name.replace("-", "_"), [value] if equals else []
+        if name.startswith("no_") and name[3:] in names and not equals:
+            name, words = name[3:], ["false"]
+        groups.append((aliases.get(name, name), words))
+    found: Given = {"": []}
+    for name, words in groups:
+        if name == "config" and name not in names:
+            from common import config_file
+
+            require(words, "--config needs a file")
+            found |= config_file.read(Path(words[0]), config, aliases, typed=dict(groups))
+            groups[0][1].extend(words[1:])
+    return found | {name: words for name, words in groups if name != "config" or name in names}
+
+
+def _for_tyro(name: str, words: list[str], kind: Any) -> list[str]:
+    """Spell a flag as tyro takes it. Published scripts write `--use_lora True` and `--betas "(0.9, 0.95)"`."""
+    said = " ".join(words).lower() or "true"
+    if kind is bool:
+        require(said in _TRUTH, f"{spelled(name)} takes no value, or true or false; got {' '.join(words)!r}")
+        return [spelled(name if _TRUTH[said] else f"no_{name}")]
+    if kind == bool | None and said in _TRUTH:  # on, off, or left to the model
+        words = [str(_TRUTH[said])]
+    elif get_origin(kind) is tuple:
+        words = re.findall(r"[^\s,()\[\]]+", " ".join(words))
+    return _spelled(name, words)
+
+
+def _spelled(name: str, words: list[str]) -> list[str]:
+    if not name:
+        return words
+    return [f"{spelled(name)}={words[0]}"] if len(words) == 1 else [spelled(name), *words]
+
+
+def _fill(config: type[C], given: Given, quietly: bool = False) -> C:
+    kinds = {field.name: field.type for field in flag_fields(config)}
+    arguments = [word for name in sorted(given) for word in _for_tyro(name, given[name], kinds.get(name))]
+    return tyro.cli(config, args=arguments, console_outputs=not quietly and os.environ.get("RANK", "0") == "0")
 
 
 def _without_credentials(arguments: Sequence[str]) -> list[str]:
@@ -72,20 +88,17 @@ def _has_adapter(cfg: Flags) -> bool:
     return False
 
 
-def _parse_run(config: Any, words: list[str], fill: Callable[..., Any]) -> tuple[Any, list[str]]:
+def _fill_run(config: Any, given: Given) -> tuple[Any, list[str]]:
     """Parse a recipe's flags; also return the arguments inherited from --out. An adapter has another default --lr."""
-    typed = {word[2:].partition("=")[0] for word in words if word.startswith("--")}
-    typed |= {name.removeprefix("no_") for name in typed}
     cfg = None
     with suppress(UserError, SystemExit):  # the stored flags may supply what the command lacks
-        cfg = fill(words, console_outputs=False)
-    stored = inherited(config, words, typed, cfg)
-    if stored:
-        added = [word for name, value in stored.items() for word in as_words(name, value)]
+        cfg = _fill(config, given, quietly=True)
+    if stored := inherited(config, given, cfg):
+        added = [word for name, words in stored.items() for word in _spelled(name, words)]
         say(f"from the run in --out: {shlex.join(added)}")
-        return fill([*_normalised(added, config, {}), *words]), added
-    cfg = cfg or fill(words)
-    has_default_rate = stored is None and "lr" not in typed
+        return _fill(config, stored | given), added
+    cfg = cfg or _fill(config, given)
+    has_default_rate = stored is None and "lr" not in given
     if has_default_rate and isinstance(cfg, Flags) and cfg.trains_model() and not config.lora_r and _has_adapter(cfg):
         cfg.lr = float(f"{ADAPTER_RATE * cfg.lr:.12g}")
     return cfg, []
@@ -93,29 +106,18 @@ def _parse_run(config: Any, words: list[str], fill: Callable[..., Any]) -> tuple
 
 def parse(config: type[C], argv: Sequence[str] | None = None, aliases: Mapping[str, str] | None = None) -> C:
     """Fill a dataclass from flags. `aliases` maps a published script's flag names to ours, with underscores."""
-    aliases = aliases or {}
-    module = sys.modules[config.__module__]
-    program = Path(getattr(module, "__file__", None) or sys.argv[0])
-    shipped = program.parent.name in ("recipes", "data_tools")
+    path = Path(getattr(sys.modules[config.__module__], "__file__", None) or sys.argv[0])
+    program = f"{path.parent.name}/{path.name}" if path.parent.name in ("recipes", "data_tools") else path.name
     arguments = list(sys.argv[1:] if argv is None else argv)
-    shown = ["/".join(program.parts[-1 - shipped :]), *_without_credentials(arguments)]
-    names = [field.name for field in flag_fields(config)]
-    if "config" not in names and any(word.startswith("--config") for word in arguments):
-        from common.config_file import expanded
-
-        arguments = expanded(arguments, config, aliases)
-        _without_credentials(arguments)
     if {"-h", "--help"}.intersection(arguments):
         from common import help
 
-        say(help.text(config, shown[0], aliases))
+        say(help.text(config, program, aliases or {}))
         sys.exit(0)
-
-    def fill(words: list[str], console_outputs: bool = os.environ.get("RANK", "0") == "0") -> C:
-        return tyro.cli(config, args=words, console_outputs=console_outputs)
-
-    words = _normalised(arguments, config, aliases)
-    cfg, added = _parse_run(config, words, fill) if issubclass(config, RunFlags) else (fill(words), [])
+    shown = [program, *_without_credentials(arguments)]
+    given = _given(arguments, config, aliases or {})
+    credentials.hidden(given)  # which remembers those from --config
+    cfg, added = _fill_run(config, given) if issubclass(config, RunFlags) else (_fill(config, given), [])
     settings = credentials.hidden(settings_of(cfg))  # a default may come from the environment
     if isinstance(cfg, Bounded):
         cfg.command_line = CommandLine((*shown, *_without_credentials(added)), settings)

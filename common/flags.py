@@ -13,6 +13,7 @@ from tyro.conf import Suppress
 from onepan.errors import require, require_within
 
 T = TypeVar("T")
+Given = dict[str, list[str]]  # each flag's name, and the words that follow it; "" has the positional ones
 
 _LIBRARY_ARGUMENT = re.compile(
     r"`((?:lora|sampler?|top)_\w+|trust_remote_code|gradient_checkpointing|quantize|context_parallel|yarn_factor"
@@ -30,21 +31,14 @@ def with_flags(message: str) -> str:
     return _LIBRARY_ARGUMENT.sub(lambda match: spelled(match[1]), message)
 
 
-def as_words(name: str, value: object) -> list[str]:
-    return [spelled(name), *map(str, value)] if isinstance(value, list) else [f"{spelled(name)}={value}"]
+def as_words(value: object) -> list[str]:
+    return list(map(str, value if isinstance(value, list) else [value]))
 
 
-@dataclass(frozen=True)
-class Rule:
-    at_least: float | None = None
-    above: float | None = None
-    at_most: float | None = None
-    may_change: bool = False
-    shapes_export: bool = False
-
-    def check(self, name: str, value: object) -> None:
-        if isinstance(value, int | float):  # or else it is not given, or a word such as auto
-            require_within(spelled(name), value, self.at_least, self.above, self.at_most)
+class Rule(NamedTuple):
+    bounds: tuple[float | None, float | None, float | None]
+    may_change: bool
+    shapes_export: bool
 
 
 def flag(
@@ -60,7 +54,7 @@ def flag(
 
     A flag with `shapes_export=True` may change too, and a finished run then exports its model again.
     """
-    metadata = {"rule": Rule(at_least, above, at_most, may_change or shapes_export, shapes_export)}
+    metadata = {"rule": Rule((at_least, above, at_most), may_change or shapes_export, shapes_export)}
     if isinstance(default, list):
         return cast(T, field(default_factory=default.copy, metadata=metadata))
     return field(default=default, metadata=metadata)
@@ -120,7 +114,8 @@ class Bounded:
 
     def __post_init__(self) -> None:
         for name, rule in self.rules().items():
-            rule.check(name, getattr(self, name))
+            if isinstance(value := getattr(self, name), int | float):  # and not None, or a word such as auto
+                require_within(spelled(name), value, *rule.bounds)
 
 
 @dataclass(kw_only=True)
@@ -190,7 +185,7 @@ class ModelFlags(Bounded):
     lora_modules_to_save: list[str] = flag([])
     """Modules to train whole beside the adapter, such as lm_head or norm."""
     lora_tokens: list[str] = flag([])
-    """Tokens whose embedding and head rows are trained too, as new tokens and an untrained end token always are."""
+    """Tokens whose embedding rows a new adapter trains too, beside any added tokens and an untrained end token."""
     dora: bool = False
     """Also train the magnitude of each adapted weight's rows (DoRA)."""
     rslora: bool = False

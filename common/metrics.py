@@ -1,5 +1,6 @@
-"""Sums over micro-batches and ranks, for the log."""
+"""What goes into the log: sums over micro-batches and ranks, and a step's speed and memory."""
 
+import resource
 from collections import defaultdict
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from common.world import join
+from onepan.model.cost import peak_flops
 
 
 class Metrics:
@@ -52,3 +54,18 @@ def _load_metrics(counts: np.ndarray) -> dict[str, Any]:
     load = counts / np.maximum(counts.mean(1, keepdims=True, dtype=np.float64), 1e-9)
     extremes = {"expert_load_min": float(load.min()), "expert_load_max": float(load.max())}
     return {**extremes, "expert_load": load.round(3).tolist()}
+
+
+def _peak_memory(device: torch.device) -> int:
+    """Return the most bytes used so far: by tensors on a GPU, or else by the whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def pace(tokens: int, flops: float, seconds: float, dtype: torch.dtype) -> dict[str, float]:
+    """Describe a step's speed and memory. The first rank's stand for all."""
+    device, found = join().device, {"tokens_per_sec": round(tokens / seconds, 1)}
+    if flops and dtype != torch.float32 and (peak := peak_flops(device)):
+        found["mfu"] = round(flops / seconds / peak, 4)
+    return found | {"peak_memory_gib": round(_peak_memory(device) / 2**30, 3)}

@@ -1,10 +1,8 @@
 """The run that --out holds already, and the flags that a resume takes from it where none are typed."""
 
-import argparse
 import enum
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import date
 from functools import cache
@@ -12,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from common import credentials
-from common.flags import RunFlags, defaults_of, flag_fields, settings_of, spelled
+from common.flags import Given, RunFlags, as_words, defaults_of, flag_fields, settings_of, spelled
 from onepan.errors import UserError, require
 
 Record = dict[str, Any]  # what CONFIG holds
@@ -80,36 +78,30 @@ def flags_of(record: Record) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if name not in OF_ONE_START}
 
 
-def inherited(config: type, words: Sequence[str], typed: Collection[str], alone: Any) -> dict[str, Any] | None:
-    """Return the stored flags that are not typed, or None for a new run. `alone` is the typed Config, if complete."""
+def _is_typed_anew(words: list[str], stored: object) -> bool:
+    with suppress(ValueError):  # the parser will say what is wrong
+        return list(map(float, words)) != [stored]
+    return True
+
+
+def inherited(config: type, given: Given, alone: Any) -> Given | None:
+    """Return the stored flags that are not `given`, or None for a new run. `alone` is the given Config, if complete."""
     from common.world import join
 
-    early = argparse.Namespace()
-    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    finder.add_argument("--out", default=alone and alone.out)
-    for name in _REPLACES:
-        finder.add_argument(f"--{name}", type=float)
-    with suppress(argparse.ArgumentError):  # the real parser will say what is wrong
-        finder.parse_known_args(words, early)
-    starts_afresh = alone.overwrite if alone else "--overwrite" in words
-    if not early.out or starts_afresh or not (record := join().on_main(lambda: record_in(Path(early.out)))):
+    out = given["out"][0] if given.get("out") else alone and alone.out
+    starts_afresh = alone.overwrite if alone else given.get("overwrite") in ([], ["true"], ["True"])
+    if not out or starts_afresh or not (record := join().on_main(lambda: record_in(Path(out)))):
         return None
-    stored = flags_of(record)
-    replaced = [old for new, old in _REPLACES.items() if new in typed and getattr(early, new) != stored.get(new)]
-    wanted = {name: value for name, value in stored.items() if name not in ("out", *typed, *replaced)}
-    now = settings_of(alone) if alone else defaults_of(config)
-    return _differing(wanted, config, now)
-
-
-def _differing(stored: Mapping[str, Any], config: type, now: Mapping[str, Any]) -> dict[str, Any]:
-    found = {}
+    stored, now, found = flags_of(record), settings_of(alone) if alone else defaults_of(config), {}
+    replaced = [old for new, old in _REPLACES.items() if new in given and _is_typed_anew(given[new], stored.get(new))]
     for field in flag_fields(config):
         name, value = field.name, stored.get(field.name)
+        is_wanted = name in stored and name not in ("out", *given, *replaced)
         is_typable = field.init and not isinstance(value, dict) and not isinstance(field.default, enum.Enum)
-        if name not in stored or not is_typable or (name in now and now[name] == value):
+        if not (is_wanted and is_typable) or (name in now and now[name] == value):
             continue
         if credentials.HIDDEN not in str(value):
-            found[name] = value
+            found[name] = as_words(value)
         else:
             is_at_hand = credentials.hidden(now.get(name), name) == value  # as a default from the environment is
             require(is_at_hand, f"{spelled(name)} held a credential, which the run did not store; type it again")

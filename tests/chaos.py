@@ -24,11 +24,11 @@ from helpers.ranks import Job, die
 
 # The functions that make up each moment, by file and name.
 MOMENTS = {
-    "save": {("checkpoint", "save"), ("saving", "_transfer")},
-    "prune": {("store", "_remove")},
+    "save": {("contents", "save"), ("store", "_write")},
+    "prune": {("store", "remove")},
     "export": {("export", "export"), ("run", "finish")},
     "rollout": {("grpo", "roll_out"), ("sampler", "work_on_ranks"), ("dpo", "reference_table")},
-    "resume": {("run", "_claim"), ("run", "resume")},
+    "resume": {("claim", "claim"), ("run", "resume")},
 }
 OURS = tuple(str(Path(cli.__file__).parents[1] / folder) + os.sep for folder in ("common", "recipes"))
 

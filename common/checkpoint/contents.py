@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from common.checkpoint.export import extra_place, file_keys, is_bf16, name_base
-from common.checkpoint.saving import Save
-from common.checkpoint.store import TRAINING
+from common.checkpoint.store import TRAINING, Save
 from common.engine.backend import Backend
 from common.engine.engine import Engine
 from common.models.model import Model

@@ -1,21 +1,30 @@
-"""Checkpoint folders on disk: each appears whole or not at all, is verified before use, and is pruned with care."""
+"""Checkpoint folders: each is written in the background, appears whole or not at all, and is verified before use."""
 
 import itertools
 import json
 import shutil
-from collections.abc import Container, Iterator
+import threading
+import uuid
+from collections.abc import Callable, Container, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from common import signals
 from common.console import say
-from common.stored_run import STATE, checkpoints
+from common.stored_run import FORMAT, STATE, checkpoints
+from common.world import cpu_group
 from onepan import files
 from onepan.errors import Failure, first_line, require
 from onepan.group import ALONE, Group
+from onepan.weights.sharded import Entry, ShardedWriter
 
-FORMAT = 2
+T = TypeVar("T")
+Finish = Callable[[dict[str, int], dict[str, tuple[str, str]]], None]  # gets each file's CRC, each tensor's place
+
+THREAD = "onepan-save"
 PARTIAL = ".checkpoint.partial"
 TRAINING = "training"  # the folder for what only a resume needs
 # The files that onepan has written in a folder whose STATE cannot be read.
@@ -43,17 +52,6 @@ def remove(folder: Path) -> None:
         folder.rmdir()
 
 
-def begin(out: Path, sign: Path) -> None:
-    """Make an empty scratch folder with the file `sign`, by which a rank can tell whether it sees that folder."""
-    discard(out)
-    (out / PARTIAL).mkdir()
-    sign.touch()
-
-
-def discard(out: Path) -> None:
-    shutil.rmtree(out / PARTIAL, ignore_errors=True)
-
-
 def commit(out: Path, state: dict[str, Any], keep: int | None, spared: int | None = None) -> None:
     """Give the scratch folder its name, and only then prune all but the newest `keep` and that of step `spared`."""
     scratch, final = out / PARTIAL, out / f"checkpoint-{state['step']}"
@@ -67,7 +65,7 @@ def commit(out: Path, state: dict[str, Any], keep: int | None, spared: int | Non
         for name in [*names, STATE]:
             (final / name).parent.mkdir(exist_ok=True)
             (scratch / name).replace(final / name)
-        discard(out)
+        shutil.rmtree(scratch, ignore_errors=True)
     else:
         scratch.replace(final)
     files.sync(out)
@@ -134,3 +132,72 @@ def newest(out: Path, world: Group = ALONE, model_only: Container[int] = ()) -> 
 def has_weights(out: Path) -> bool:
     """Say whether any checkpoint after step 0, intact or not, holds weights."""
     return any(step and any(folder.glob("*.safetensors")) for step, folder in checkpoints(out))
+
+
+def wait_for_all() -> None:
+    """Wait for any checkpoint that a run which has failed in this process is still writing."""
+    for thread in threading.enumerate():
+        if thread.name.startswith(THREAD):
+            thread.join()
+
+
+class Save:
+    """One checkpoint being written. All ranks make it, `start` it, and later `wait` for it."""
+
+    def __init__(self, out: Path, step: int) -> None:
+        self.out, self.step, self.group = out, step, cpu_group()
+        self.folder = out / PARTIAL
+        self._done: Future[None] = Future()
+        sign = self.folder / self.group.on_main(lambda: uuid.uuid4().hex)
+        self.on_main(lambda: self._begin(sign))
+        self._writers = [rank for rank, sees in enumerate(self.group.gather(sign.exists())) if sees]
+        self.on_main(sign.unlink)
+
+    def _begin(self, sign: Path) -> None:
+        """Make an empty scratch folder with the file `sign`, by which a rank can tell whether it sees that folder."""
+        self._discard()
+        self.folder.mkdir()
+        sign.touch()
+
+    def _discard(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _explained(self, work: Callable[[], T]) -> T:
+        try:
+            return work()
+        except OSError as error:
+            final = self.out / f"checkpoint-{self.step}"
+            raise Failure(f"cannot save {final}: {first_line(error)}. Earlier checkpoints are untouched") from None
+
+    @contextmanager
+    def _discarded_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Failure:
+            self.group.on_main(self._discard)
+            raise
+
+    def on_main(self, work: Callable[[], object]) -> None:
+        with self._discarded_on_failure():
+            self.group.on_main(lambda: self._explained(work))
+
+    def start(self, entries: Mapping[str, Entry], most_bytes: int, finish: Finish) -> None:
+        """Copy the tensors, and write them in a thread. `finish` runs on the first rank once all are on the disk."""
+        writer = ShardedWriter(entries, self.folder, self.group, self._writers, most_bytes)
+        thread = ThreadPoolExecutor(1, THREAD)  # a program that ends, even by an error, first lets it finish
+        self._done = thread.submit(self._write, writer, finish)
+        thread.shutdown(wait=False)
+
+    def _write(self, writer: ShardedWriter, finish: Finish) -> None:
+        with self._discarded_on_failure():
+            by_rank = self.group.each(lambda: self._explained(writer.write))
+        checksums = {file: crc for some in by_rank for file, crc in some.items()}
+        self.on_main(lambda: finish(dict(sorted(checksums.items())), writer.places))
+        signals.tell_launcher("progress")
+
+    @property
+    def has_failed(self) -> bool:
+        return self._done.done() and self._done.exception() is not None
+
+    def wait(self) -> None:
+        self._done.result()

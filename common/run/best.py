@@ -1,12 +1,16 @@
-"""Judging evaluations: the best so far, which follows from the log, and a goal that ends the run."""
+"""Judging evaluations: the best so far, which follows from the log, and ending a run by --patience or at a goal."""
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from common.console import say
+from common.flags import RunFlags
+from common.run import log
+from common.stored_run import LOG, STATE
 from onepan.errors import require
 
 LINK = "best"
@@ -40,7 +44,7 @@ class Best:
         self.waited = 0  # evaluations since the best one
 
     def check(self, metrics: Mapping[str, Any]) -> None:
-        require(metrics, "--keep-best and --patience need held-out data")
+        require(metrics, "--keep-best and --patience need held-out data: --eval-data, or 40 distinct rows of --data")
         require(self.name in metrics, f"--keep-best {self.name}: an evaluation has only {', '.join(metrics)}")
 
     def is_beaten_by(self, metrics: Mapping[str, Any]) -> bool:
@@ -66,23 +70,57 @@ class Best:
         return f"checkpoint-{self.step} has the {extreme} {self.name}, {self.value:.4f}"
 
 
-class Goal:
-    """Thresholds that an evaluation must all reach, each given as METRIC=VALUE. A loss reaches one from above."""
+class EarlyStopping:
+    """Follows a run's evaluations for --keep-best, --patience and a goal."""
 
-    def __init__(self, rules: Sequence[str]) -> None:
+    def __init__(self, cfg: RunFlags, on_main: Callable[[Callable[[], Any]], Any]) -> None:
+        self._out, self._patience, self._on_main = Path(cfg.out), cfg.patience, on_main
+        self._keeps_best = bool(cfg.keep_best) or cfg.patience > 0
+        self.best = Best(cfg.keep_best or "loss")
         self._goals: list[Best] = []
-        for rule in rules:
-            name, _, value = rule.rpartition("=")
-            goal = Best(name)
-            with suppress(ValueError):
-                goal.value = float(value)
-            require(name and math.isfinite(goal.value), "--stop-at takes METRIC=VALUE, such as reward=0.9")
-            self._goals.append(goal)
+        self._goals_count_from = 0
+        self.is_to_stop = False
 
-    def is_reached_by(self, metrics: Mapping[str, Any]) -> bool:
-        require(
-            all(goal.name in metrics for goal in self._goals), f"--stop-at: an evaluation has only {', '.join(metrics)}"
-        )
-        return bool(self._goals) and all(
-            goal.is_beaten_by(metrics) or metrics[goal.name] == goal.value for goal in self._goals
-        )
+    def set_goals(self, rules: Sequence[str], first_step: int) -> None:
+        """Take the thresholds that an evaluation must all reach, as METRIC=VALUE. A loss reaches one from above."""
+        self._goals, self._goals_count_from = [Best(rule.rpartition("=")[0]) for rule in rules], first_step
+        for goal, rule in zip(self._goals, rules):
+            with suppress(ValueError):
+                goal.value = float(rule.rpartition("=")[2])
+            require(goal.name and math.isfinite(goal.value), "--stop-at takes METRIC=VALUE, such as reward=0.9")
+
+    def check_log(self) -> None:
+        """Refuse a metric that the run's evaluations lack, so that a wrong name costs no steps."""
+        for line in comparable(log.read(self._out / LOG))[:1] if self._keeps_best else ():
+            self.best.check(line)
+
+    def read_log(self) -> None:
+        """Find the best so far, among the steps that still have a checkpoint. All ranks call this."""
+
+        def find() -> Best:
+            for line in comparable(log.read(self._out / LOG)):
+                is_gone = not (self._out / f"checkpoint-{line['step']}" / STATE).exists()
+                if not (is_gone and self.best.is_beaten_by(line)):
+                    self.best.note(line["step"], line)
+            self.best.link(self._out)
+            return self.best
+
+        if self._keeps_best:
+            self.best = self._on_main(find)
+
+    def note(self, event: str, step: int, metrics: Mapping[str, float]) -> None:
+        """Take in an evaluation. All ranks call this."""
+        if self._keeps_best:
+            agreed = self._on_main(lambda: log.plain(dict(metrics)))
+            self.best.check(agreed)
+            if event in EVENTS:
+                self.best.note(step, agreed)
+            if event == "eval" and 0 < self._patience <= self.best.waited:
+                self.is_to_stop = True
+                say(f"stopping at step {step}: no better {self.best.name} in {self.best.waited} evaluations")
+        lacking = [goal.name for goal in self._goals if goal.name not in metrics]
+        require(not lacking, f"--stop-at: an evaluation has only {', '.join(metrics)}")
+        reached = [goal.is_beaten_by(metrics) or metrics[goal.name] == goal.value for goal in self._goals]
+        if reached and all(reached) and event == "eval" and step >= self._goals_count_from:
+            self.is_to_stop = True
+            say(f"stopping at step {step}: --stop-at is reached")

@@ -8,7 +8,7 @@ from typing import Any
 
 from common import signals
 from common.checkpoint import contents, store
-from common.checkpoint.saving import Save
+from common.checkpoint.store import Save
 from common.engine.engine import Engine
 from common.flags import RunFlags
 from common.run import best

@@ -1,13 +1,13 @@
-"""Whose folder --out is: free, this run's to resume, finished, or another's and refused."""
+"""Whose folder --out is: free, finished, this run's to resume, or, if the command differs, another's and refused."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from common.checkpoint import store
 from common.credentials import hidden
-from common.flags import RunFlags, defaults_of
-from common.run import changes, log
-from common.run.changes import Change
+from common.flags import RunFlags, defaults_of, spelled
+from common.run import log
 from common.stored_run import CONFIG, DONE, LOG, Record, read, record_in
 from common.world import join
 from onepan.errors import UserError, require
@@ -15,6 +15,77 @@ from onepan.errors import UserError, require
 MERGED = "merged"
 _OUTPUTS = ("*.safetensors", "*config.json", "tokenizer.json", "checkpoint-*", "step-*", MERGED, "extras")
 RECORDS = ("curves.png", DONE, LOG, log.SAMPLES, log.EVAL_SAMPLES, log.ROWS)
+_OF_THE_SCHEDULE = {"lr", "schedule", "warmup_ratio", "lr_start", "lr_floor", "decay_ratio"}
+_OF_THE_OPTIMIZER = _OF_THE_SCHEDULE | {"weight_decay", "betas", "eps", "max_grad_norm"}
+
+
+class Change(NamedTuple):
+    name: str  # of the flag, for --allow-change; empty for a change that needs no permission
+    text: str
+    is_edit: bool = False  # whether the user expects another result from it, though a resume accepts it
+    keeps_best: bool = False  # whether later evaluations can still be compared with earlier ones
+
+
+def _recipe(before: Record, now: Record) -> Iterator[Change]:
+    if before["recipe"] != now["recipe"]:
+        yield Change("recipe", f"it was made by {before['recipe']}")
+        return
+    if before.get("recipe_file", now["recipe_file"]) != now["recipe_file"]:
+        is_upgrade = now["onepan"] and now["onepan"] != before.get("onepan")
+        yield Change("", "the recipe's file has changed", is_edit=not is_upgrade, keeps_best=True)
+    for name, value in now["modules"].items():
+        if before.get("modules", {}).get(name, value) != value:
+            yield Change("", f"{name} has changed", is_edit=True, keeps_best=True)
+    for note in now["notes"]:
+        yield Change("", note, is_edit=True, keeps_best=True)
+
+
+def _input(name: str, before: Record, now: Record) -> Change:
+    """Describe the change to an input whose fingerprint differs."""
+    flag = name.partition(".")[0]
+    old, new = before["fingerprints"].get(name), now["fingerprints"].get(name)
+    old_files, new_files = (record.get("files", {}).get(flag) for record in (before, now))
+    if isinstance(old, int):
+        return Change(flag, f"{spelled(flag)} was {old}, now {new}", keeps_best=flag == "global_batch")
+    if old_files and old_files == new_files:
+        return Change("", f"{spelled(flag)} is the same, but now gives other examples, and perhaps another split")
+    if flag in ("data", "eval_data") and not old_files:
+        return Change(
+            flag, f"{spelled(flag)} has other content, or this version of onepan encodes its rows differently"
+        )
+    has_own_held_out = flag == "data" and bool(now["settings"].get("eval_data"))
+    return Change(flag, f"{spelled(flag)} has other content", keeps_best=has_own_held_out)
+
+
+def _inputs(before: Record, now: Record) -> Iterator[Change]:
+    old, new = before["fingerprints"], now["fingerprints"]
+    for name in old | new if before["format"] > 1 else old:  # format 1 has none for the values of examples
+        if old.get(name) != new.get(name):
+            yield _input(name, before, now)
+    for flag, old_parts in before.get("parts", {}).items():
+        for part, value in now["parts"].get(flag, {}).items():
+            if old_parts.get(part, value) != value:
+                yield Change(flag, f"the {part} of {spelled(flag)} has changed")
+
+
+def _settings(before: Record, now: Record, cfg: RunFlags) -> Iterator[Change]:
+    """Yield the flags that have changed. A flag that the stored run did not know counts as having had its default."""
+    defaults = hidden(defaults_of(type(cfg)))
+    may_change = {name for name, rule in cfg.rules().items() if rule.may_change}
+    for name, value in now["settings"].items():
+        old = before["settings"].get(name, defaults.get(name))
+        if name not in may_change and old != value:
+            yield Change(name, f"{spelled(name)} was {old}, now {value}", keeps_best=name in _OF_THE_OPTIMIZER)
+        elif name == "eval_max_batches" and old != value:  # it may change, but chooses the held-out blocks
+            yield Change("", f"{spelled(name)} was {old}, now {value}")
+
+
+def _require_allowed(changes: list[Change], cfg: RunFlags) -> None:
+    allowed = {name.lstrip("-").replace("-", "_") for name in cfg.allow_change}
+    refused = [change.text for change in changes if change.name and change.name not in allowed]
+    needed = " ".join(dict.fromkeys(change.name.replace("_", "-") for change in changes if change.name))
+    advice = f"Choose another --out, start afresh with --overwrite, or resume with --allow-change {needed}"
+    require(not refused, f"--out {cfg.out} holds another run: {'; '.join(refused[:4])}. {advice}")
 
 
 class Claim(NamedTuple):
@@ -68,22 +139,21 @@ def _is_overwritten(out: Path, before: Record, now: Record, found: list[Change])
 def claim(cfg: RunFlags, record: Record) -> Claim:
     """Decide what to do with --out, and change nothing in it. All ranks call this, with the same record."""
     world, out = join(), Path(cfg.out)
-    may_change = {name for name, rule in cfg.rules().items() if rule.may_change}
     shape_export = {name for name, rule in cfg.rules().items() if rule.shapes_export}
     before, is_done = world.on_main(lambda: (_earlier(out), (out / DONE).exists()))
     if not before:
         return Claim(False, record)
-    found = changes.between(before, record, hidden(defaults_of(type(cfg))), may_change)
+    found = list(dict.fromkeys([*_recipe(before, record), *_inputs(before, record), *_settings(before, record, cfg)]))
     if world.on_main(lambda: _is_overwritten(out, before, record, found)):
         return Claim(False, record, replaces_run=True)
-    refusal = changes.refusal(found, cfg.allow_change)
-    require(not refusal, f"--out {out} holds another run: {refusal}")
+    _require_allowed(found, cfg)
     only_exports = is_done and record["steps"] <= before["steps"]
     if only_exports and not world.on_main(lambda: _wants_export(out, before, record, shape_export)):
         edits = "; ".join(change.text for change in found if change.is_edit)
         require(not edits, f"--out {out} is finished, but {edits}. Choose another --out, or add --overwrite")
         return Claim(True, before)
-    saved = store.newest(out, world, model_only=[world.on_main(lambda: last_step(out))] if only_exports else [])
+    last_step = world.on_main(lambda: max((line["step"] for line in log.lines_of(out / LOG)), default=0))
+    saved = store.newest(out, world, model_only=[last_step] if only_exports else [])
     reached = saved["step"] if saved else 0
     if not saved and (is_done or world.on_main(lambda: store.has_weights(out))):
         raise UserError(
@@ -94,7 +164,3 @@ def claim(cfg: RunFlags, record: Record) -> Claim:
     history = before.get("changes", []) + [{"step": reached, "change": change.text} for change in found]
     lasting = {"id": before["id"], "changes": history, "lora_rules": before.get("lora_rules", 0)}
     return Claim(False, record | lasting, saved, tuple(found))
-
-
-def last_step(out: Path) -> int:
-    return max((line["step"] for line in log.read(out / LOG)), default=0)

@@ -43,8 +43,8 @@ def plot(logs: Logs, path: Path, metrics: Collection[str] = (), best: tuple[str,
             axes.locator_params(axis="x", integer=True, min_n_ticks=1, nbins=6)
             for label, points in curves.items():
                 n, marker = labels.index(label), "o" if "held out" in (label, title[-8:]) or len(points) == 1 else ""
-                style = {"color": f"C{n % 10}", "linestyle": _STYLES[n // 10 % 4], "marker": marker, "markersize": 3}
-                (legend[label],) = axes.plot(*zip(*points), **style, linewidth=1.2, zorder=3 - n / len(labels))
+                style, on_top = f"C{n % 10}{marker}{_STYLES[n // 10 % 4]}", 3 - n / len(labels)
+                (legend[label],) = axes.plot(*zip(*points), style, markersize=3, linewidth=1.2, zorder=on_top)
             values = [value for points in curves.values() for _, value in points]
             if len(logs) > 1 and max(values) > 10 * min(values) > 0:  # or a run that diverged would flatten the others
                 axes.set_yscale("log", base=2)

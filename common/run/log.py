@@ -10,12 +10,11 @@ from typing import Any
 from common.console import say
 from common.credentials import redacted
 from common.flags import RunFlags
-from common.run.changes import Change
 from common.stored_run import LOG, Record
 from onepan import files
 from onepan.errors import UserError, first_line, require
 
-SAMPLES, EVAL_SAMPLES, ROWS = "samples.jsonl", "eval_samples.jsonl", "rows.jsonl"
+SAMPLES, EVAL_SAMPLES, ROWS = "samples.jsonl", "eval_samples.jsonl", "step_rows.jsonl"
 
 
 class Dashboard:
@@ -145,14 +144,6 @@ class RunLog:
         numbers = {name: value for name, value in plain(dict(metrics)).items() if isinstance(value, int | float)}
         shown = [f"{name} {x:.4f}" if isinstance(x, float) else f"{name} {x:,}" for name, x in numbers.items()]
         say(f"{event} at step {step}: {', '.join(shown)}")
-
-    def changes(self, step: int, changes: Sequence[Change]) -> None:
-        """Note what has changed since the run last started."""
-        for change in changes:
-            say(f"note: since this run last started, {change.text}")
-        if allowed := [change for change in changes if change.name or not change.keeps_best]:
-            keeps_best = all(change.keeps_best for change in allowed)
-            self.write("change", step, {"allowed": [change.text for change in allowed], "keeps_best": keeps_best})
 
     def rows(self, step: int, places: Iterable[str], sources: Mapping[str, str]) -> None:
         """Record where an update's rows stand. A start's first line also says which files the names then meant."""

@@ -14,9 +14,8 @@ from numpy.typing import ArrayLike
 
 from common.console import say
 from common.flags import Flags, SamplerFlags, spelled
-from common.models.model import lora_of
+from common.models.model import check_flags, lora_of
 from common.models.source import Source
-from common.run.flag_check import check_flags
 from common.schedule import Plan
 from common.world import join
 from onepan.errors import require

@@ -13,21 +13,20 @@ from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 from common import signals
-from common.checkpoint import contents, saving, store
+from common.checkpoint import contents, store
 from common.checkpoint.export import Convert, check_exportable, export, is_bf16
 from common.checkpoint.restore import restore
 from common.console import progress, say
 from common.engine.engine import Engine
 from common.flags import Flags
+from common.metrics import pace
+from common.models.model import check_flags
 from common.models.source import Source
-from common.run import best
+from common.run.best import EarlyStopping
 from common.run.checkpointer import Checkpointer, require_healthy
 from common.run.claim import MERGED
-from common.run.early_stopping import EarlyStopping
-from common.run.flag_check import check_flags
 from common.run.folder import Folder, link_export
 from common.run.log import RunLog
-from common.run.pace import Pace
 from common.schedule import Plan, due
 from common.world import join
 from onepan import parts
@@ -67,7 +66,7 @@ class Run:
         check_flags(cfg)
         require(not cfg.dry_run, "this recipe has no --dry-run: it needs Run.open, or Run.preview")
         require(not cfg.gpus, "--gpus goes with --dry-run; torchrun sets the number of ranks")
-        saving.wait_for_all()
+        store.wait_for_all()
         self.cfg, self.world, self.plan, self.out = cfg, join(), plan, Path(cfg.out)
         self._data = data if isinstance(data, Traceable) else None
         self.step = 0
@@ -80,8 +79,8 @@ class Run:
         self._log: RunLog | None = None  # on the first rank
         self._bar: tqdm | None = None
         self._engine: Engine | None = None
-        self._pace: Pace | None = None
-        self._stopping = EarlyStopping(cfg)
+        self._step_began = self._meters()
+        self._stopping = EarlyStopping(cfg, self.world.on_main)
         self._checkpoints = Checkpointer(cfg)
         self._folder = Folder(recipe, cfg, plan, inputs)
         self.code_fingerprint, self.finished = self._folder.code_fingerprint, self._folder.claim.finished
@@ -125,7 +124,15 @@ class Run:
     def _rewind_log(self) -> None:
         assert self._log
         self._log.rewind(self.step, self._is_over)
-        self._log.changes(self.step, self._folder.claim.changes)
+        for change in self._folder.claim.changes:
+            say(f"note: since this run last started, {change.text}")
+        if allowed := [change for change in self._folder.claim.changes if change.name or not change.keeps_best]:
+            texts, keeps_best = [change.text for change in allowed], all(change.keeps_best for change in allowed)
+            self._log.write("change", self.step, {"allowed": texts, "keeps_best": keeps_best})
+
+    def _meters(self) -> tuple[float, float]:
+        """Read the model's count of operations, and the clock."""
+        return self._engine.inner.flops if self._engine and self._engine.inner else 0.0, time.perf_counter()
 
     @property
     def _is_over(self) -> bool:
@@ -153,7 +160,8 @@ class Run:
         if engine.inner and engine.inner.source and parts.is_adapted(engine.inner.lm):
             self._folder.keep_base(engine.inner.source, self.cfg.model)
         self._stopping.read_log()
-        self._engine, self._pace = engine, Pace(engine)
+        self._engine = engine
+        self._step_began = self._meters()
         self._start = time.monotonic() - (saved["elapsed_sec"] if saved else 0)
         self._checkpoints.start(self.step)
         return bool(saved)
@@ -171,8 +179,7 @@ class Run:
                 torch.manual_seed(int(seeds.generate_state(1)[0]))
                 if self._log and self._data is not None:
                     self._log.rows(self.step, map(self._data.where, self.plan.rows(self.step)), self._data.sources)
-                if self._pace:
-                    self._pace.start()
+                self._step_began = self._meters()
                 yield self.step
                 self._bar.update()
                 if self._checkpoints.saved_step == self.step and self.interrupted():
@@ -188,12 +195,13 @@ class Run:
             metrics = {"tokens": self._engine.tokens, **self._engine.routing, **metrics}
         tokens = metrics.pop("tokens", 0)
         self.tokens, self._logged_step = self.tokens + tokens, self.step
-        pace = self._pace.metrics(tokens) if self._pace else {}
-        if self._bar is not None and pace:
-            self._bar.set_postfix_str(f"loss {loss:.4f}, {pace['tokens_per_sec']:,.0f} tokens/s", refresh=False)
+        flops, seconds = (now - then for now, then in zip(self._meters(), self._step_began))
+        speed = pace(tokens, flops, seconds, self._engine.dtype) if self._engine else {}
+        if self._bar is not None and speed:
+            self._bar.set_postfix_str(f"loss {loss:.4f}, {speed['tokens_per_sec']:,.0f} tokens/s", refresh=False)
         if self._log and due(self.step, self.cfg.log_steps):
             usual = {"loss": loss, "lr": self.plan.lr(self.step), "grad_norm": grad_norm, "tokens": self.tokens}
-            self._log.write("train", self.step, {**usual, "elapsed_sec": round(self.elapsed, 3), **pace, **metrics})
+            self._log.write("train", self.step, {**usual, "elapsed_sec": round(self.elapsed, 3), **speed, **metrics})
 
     def log_eval(self, event: str, metrics: Mapping[str, float]) -> None:
         """Log an evaluation. Empty metrics, from a run with nothing held out, leave no line."""
@@ -209,7 +217,7 @@ class Run:
 
     def stop_at(self, rules: Sequence[str], first_step: int = 0) -> None:
         """End the run, from that step on, once an evaluation reaches every METRIC=VALUE."""
-        self._stopping.goal, self._stopping.goal_counts_from = best.Goal(rules), first_step
+        self._stopping.set_goals(rules, first_step)
 
     def eval_due(self) -> bool:
         """Say whether --eval-steps asks for an evaluation. The last step is left to the final one."""
@@ -300,7 +308,7 @@ class Run:
 
     def close(self) -> None:
         """Release the folder, the signals and any servers, without finishing."""
-        engine, self._engine, self._pace = self._engine, None, None
+        engine, self._engine = self._engine, None
         try:
             self.wait_for_save()
         finally:

@@ -8,6 +8,7 @@ from typing import Any
 
 from common.console import say
 from common.credentials import hidden
+from common.flags import spelled
 from common.run import curves, log
 from common.run.best import EVENTS, Best, comparable
 from common.stored_run import CONFIG, DONE, LOG, flags_of, read
@@ -87,7 +88,8 @@ def _sweep(runs: Sequence[Logged], metrics: Sequence[str]) -> str:
     name, flags, records = Best(main).name, _differing(runs), []
     for run in runs:
         summary = run.summary(main)
-        record = {"run": run.name} | {f"--{flag}".replace("_", "-"): _shown(run.flags.get(flag)) for flag in flags}
+        record: dict[str, Any] = {"run": run.name}
+        record |= {spelled(flag) if flag != "recipe" else flag: _shown(run.flags.get(flag)) for flag in flags}
         record |= {"steps": run.steps, f"best {name}": summary.get("best", ""), "at step": summary.get("at step", "")}
         for metric in (main, *others):
             found = run.summary(metric)

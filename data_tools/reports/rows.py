@@ -132,11 +132,11 @@ def show_samples(run: Path, step: int | None, most: int) -> None:
     """Print the group whose rewards differ most, at `step`, or else at the first and the last step with samples."""
     require((run / log.SAMPLES).is_file(), f"{run} has no {log.SAMPLES}: its recipe logs no samples")
     chosen: list[list[dict[str, Any]]] = []
-    for at, samples in itertools.groupby(log.lines_of(run / log.SAMPLES), lambda sample: sample["step"]):
+    for at, lines in itertools.groupby(log.lines_of(run / log.SAMPLES), lambda sample: sample["step"]):
         if step is None:
-            chosen[1:] = [list(samples)]
+            chosen[1:] = [list(lines)]
         elif at <= step:  # a rollout may serve several steps
-            chosen = [list(samples)]
+            chosen = [list(lines)]
     require(chosen, f"{run} has no samples yet")
     size = read(run / CONFIG)["settings"].get("group_size", 0)
     for samples in chosen:

@@ -24,7 +24,7 @@ _METADATA = re.compile(
     re.IGNORECASE,
 )
 _RUN_FILE = re.compile(  # this matters only where --out is the data's own folder
-    r"(train_log|samples|eval_samples)\.jsonl|(.*config|.*\.index|tokenizer|special_tokens_map|added_tokens)\.json"
+    r"(train_log|samples|eval_samples|step_rows)\.jsonl|(.*config|.*\.index|tokenizer|special_tokens_map|added_tokens)\.json"
     r"|(vocab|chat_template)\..*|merges\.txt|(checkpoint|step)-.*|merged(-step-\d+)?|best|sampler|extras|wandb"
 )
 

@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
-from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -132,7 +131,8 @@ class ChatData:
             sources.append(Encoded(job, cfg.cache_dir))
         self.sources = {spec: source.content for spec, source in zip(split.data, sources)}
         self._train, held = split.choose([one.prompts for one in sources], [one.keys for one in sources])
-        self.held_out = HeldOut(itertools.starmap(getitem, (_at(sources, n) for n in held)), held.sources)
+        places = (_at(sources, n) for n in held)
+        self.held_out = HeldOut((source[index] for source, index in places), held.sources)
         self._sources, eval_sources = sources[: len(cfg.data)], sources[len(cfg.data) :]
         encoder.give_rows_to(ids for one in sources for ids in one.id_arrays())
         edges = np.cumsum([0, *(len(source.keys) for source in self._sources)])

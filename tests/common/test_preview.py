@@ -13,9 +13,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import LlamaConfig
 
-from common import Example, Source
+from common import Example, Source, metrics
 from common.flags import Flags
-from common.run import pace
 from common.run.run import Run
 from common.schedule import Plan
 from helpers import tiny
@@ -155,8 +154,8 @@ def test_windows_and_idle_experts_lower_the_count():
 def test_the_log_has_mfu_where_the_peak_is_known(flags_of, alone, monkeypatch, tmp_path):
     assert "mfu" not in log(alone("sft"))[0] and all(column(alone("sft"), "peak_memory_gib"))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA H100 80GB HBM3")
-    assert pace.peak_flops(torch.device("cuda")) == 989e12
-    monkeypatch.setattr(pace, "peak_flops", lambda _: 1e6)
+    assert metrics.peak_flops(torch.device("cuda")) == 989e12
+    monkeypatch.setattr(metrics, "peak_flops", lambda _: 1e6)
     run("cpt_packed", **flags_of("cpt_packed", max_steps=1), plain_blocks=True, dtype="bf16", out=tmp_path)
     (line,) = log(tmp_path)
     per_token = Cost.of(tiny.model()).flops(np.arange(31), 31) / 32

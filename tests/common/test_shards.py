@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from common import Engine, Example, Flags, Model, Run, Sampler, Source, join
-from common.checkpoint import saving, store
+from common.checkpoint import store
 from common.checkpoint.export import export
 from helpers.cases import ENGINES, adamw, rotated, start
 from helpers.ranks import Job
@@ -88,7 +88,7 @@ def test_both_ranks_write_about_half(ranks, flags_of, saved, engine, tmp_path):
 
 def with_a_slow_disk(flags):
     """No file of step 1's checkpoint is written until step 3 has changed the weights twice."""
-    gate, write, log_step = threading.Event(), saving.Save._write, Run.log
+    gate, write, log_step = threading.Event(), store.Save._write, Run.log
 
     def slow(*args):
         assert gate.wait(60)
@@ -101,7 +101,7 @@ def with_a_slow_disk(flags):
             join().any(True)
             gate.set()
 
-    with patch.object(saving.Save, "_write", slow), patch.multiple(Run, log=logged, save_due=lambda run: run.step % 2):
+    with patch.object(store.Save, "_write", slow), patch.multiple(Run, log=logged, save_due=lambda run: run.step % 2):
         run("cpt_packed", **flags)
 
 
