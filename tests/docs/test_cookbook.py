@@ -1,4 +1,4 @@
-"""Each change in docs/new-method.md is short, and gives what plain PyTorch gives."""
+"""Each change in docs/new-method.md and examples/ is short, and gives what plain PyTorch gives."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from common.schedule import Plan
 from helpers import plain, tiny
 from helpers.cases import reworded, rotated
 from helpers.chats import TIGHT, messages
-from helpers.cookbook import DIFFS, changed_lines, copy_with
+from helpers.cookbook import COOKBOOK, DIFFS, EXAMPLES, changed_lines, copy_with
 from helpers.oracle import first_batch, trl_arguments
 from helpers.ranks import TORCHRUN, kill_at_step
 from helpers.runs import assert_same_gradients, column, gradients, jsonl, run, run_until, weights, words
@@ -40,9 +40,18 @@ LORA, OWN_MODEL = "LoRA plus trained embeddings", "A model of your own"
 MODEL_CHANGES = ["Noise on the embeddings", "A loss on a middle layer", "Multi-token prediction", "Masked diffusion"]
 
 
+class Focal(plain.Sft):
+    def token_losses(self, row, logits, hidden, targets):
+        probability = logits.softmax(-1)[torch.arange(len(targets)), targets]
+        return -((1 - probability) ** 2) * probability.log()
+
+
+METHODS = plain.METHODS | {"A new loss": Focal}
+
+
 @cache
 def expected(title):
-    method = plain.METHODS[title]
+    method = METHODS[title]
     if issubclass(method, plain.InRunOrder):
         return method(ROWS, Plan(PlanFlags(global_batch=5), 1, [5]).rows).train(STEPS)
     return method(ROWS).train(STEPS)
@@ -76,10 +85,21 @@ def assert_as_plain(out, title):
 
 
 def test_every_change_is_short_and_needs_no_private_name():
-    assert DIFFS.keys() == plain.METHODS.keys()
+    assert DIFFS.keys() == METHODS.keys()
     for title, (_, diff) in DIFFS.items():
         assert changed_lines(title) <= (30 if title in ("A scalar head", OWN_MODEL, *MODEL_CHANGES) else 15), title
         assert not re.search(r"[. ]_[a-z]|from (common|data_tools)\.", diff), title
+
+
+def test_the_cookbook_links_to_every_example():
+    assert set(re.findall(r"\(\.\./examples/(.+?)\)", COOKBOOK.read_text())) == {path.name for path in EXAMPLES}
+
+
+def test_the_new_loss_at_gamma_0_is_sft(flags, tmp_path):
+    run(copy_with("A new loss", tmp_path), **flags, gamma=0)
+    run("sft", **flags | dict(out=tmp_path / "sft"))
+    for name in ("loss", "nll"):
+        assert column(flags["out"], name) == pytest.approx(column(tmp_path / "sft", "loss"), rel=1e-4)
 
 
 @pytest.mark.parametrize("title", DIFFS)

@@ -26,8 +26,9 @@ def blocks(language):
 
 def write_data():
     for name, row in re.findall(r"`(\w+\.jsonl)` has.*\n\n```json\n(.*)", PAGE):
+        x, y = map(int, re.search(r"(\d+) \+ (\d+)", row).groups())
         sums = [(a, b) for a in range(10, 20) for b in range(50, 58)]
-        rows = [row.replace("17 + 25", f"{a} + {b}").replace("42", str(a + b)) for a, b in sums]
+        rows = [row.replace(f"{x} + {y}", f"{a} + {b}").replace(f'{x + y}"', f'{a + b}"') for a, b in sums]
         Path(name).write_text("\n".join(rows))
 
 

@@ -1,11 +1,13 @@
-"""The diffs of docs/new-method.md, applied to copies of the recipes."""
+"""The diffs of docs/new-method.md and examples/, applied to copies of the recipes."""
 
 import re
 
 from helpers.runs import ROOT
 
-_SECTION = r"(?ms)^## ([^\n]+)\n\nIn a copy of `(\w+\.py)`.*?^```diff\n(.*?)^```"
-DIFFS = {title: rest for title, *rest in re.findall(_SECTION, (ROOT / "docs" / "new-method.md").read_text())}
+COOKBOOK = ROOT / "docs" / "new-method.md"
+EXAMPLES = sorted((ROOT / "examples").glob("*.md"))
+_SECTION = r"(?ms)^#+ ([^\n]+)\n(?:(?!^#).)*?copy\sof\s`(\w+\.py)`(?:(?!^#).)*?^```diff\n(.*?)^```"
+DIFFS = {title: rest for page in (COOKBOOK, *EXAMPLES) for title, *rest in re.findall(_SECTION, page.read_text())}
 
 
 def changed_lines(title):
