@@ -32,9 +32,9 @@ from onepan.weights.building import auto_class_of
 TOLERANCE = 1e-3
 PAGE = """# Models
 
-No model is trusted by name: [a check at start-up](tree.md#the-fast-paths) decides how yours runs. This list shows what
-it decides for a tiny random model of each causal LM class in transformers {version}, by its `model_type`. Where a model
-trains, its log-probabilities, gradients and samples were compared with those of its own forward.
+[A check at start-up](tree.md#the-fast-paths) decides whether your model runs on the prefix tree or on padded rows.
+This page lists the outcome for a tiny random model of each causal LM class in transformers {version}, by `model_type`.
+Each model that trains was compared with its own forward pass, on log-probabilities, gradients and samples.
 `python -m benchmarks.architectures --out docs/models.md` writes this page.
 """
 SECTIONS = {

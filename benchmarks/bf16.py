@@ -1,4 +1,4 @@
-"""Compares what bf16 and fp32 learn, in SFT, DPO, the reward model and GRPO. docs/bf16.md has the results.
+"""Compares what bf16 and fp32 learn, in SFT, DPO, the reward model and GRPO. README.md beside it has the results.
 
     git worktree add ../nearest 9ec96d0
     python -m benchmarks.bf16 --pairs instruction-data-with-preference.json --nearest ../nearest --plot docs/bf16.png

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run this on one GPU before you book a cluster: it tests every recipe there, and then times four of them.
+# Run this on one GPU before you book a cluster: it tests the recipes there, and then times four of them.
 #   bash launch/gpu_check.sh [gpu_check.md]
 # It needs no network, and only torch, transformers, accelerate, peft, tyro and pytest. Without a GPU it runs small.
 source "$(dirname "$0")/env.sh"

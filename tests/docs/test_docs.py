@@ -4,13 +4,16 @@ import dataclasses
 import importlib
 import re
 import shlex
+import textwrap
 
 from common import cli
 from helpers.runs import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = MANUAL + [path for top in ("benchmarks", "launch", "examples") for path in sorted((ROOT / top).rglob("*.md"))]
 OTHER_PROGRAMS = {  # the flags that the manual gives to torchrun, SLURM, accelerate and the servers
     *("nproc-per-node", "nnodes", "rdzv-backend", "rdzv-endpoint", "max-restarts", "standalone"),
+    *("private", "model_args", "tasks", "apply_chat_template", "device"),  # the hub's CLI, and lm-eval
     *("nodes", "signal", "config-file", "num-processes"),
     *(
         "host",
@@ -90,7 +93,12 @@ def test_files_and_folders_exist():
 
 def test_every_page_can_be_reached_from_the_readme():
     linked = set(re.findall(r"\(docs/([\w-]+\.md)", PAGES[0].read_text()))
-    assert linked == {page.name for page in PAGES[1:]}
+    assert linked == {page.name for page in MANUAL[1:]}
+
+
+def test_the_readme_shows_the_real_loop():
+    (loop,) = re.findall(r"(?s)```python\n(.*?)```", MANUAL[0].read_text())
+    assert textwrap.indent(loop, "    ") in (ROOT / "recipes/sft.py").read_text()
 
 
 def test_the_arguments_that_we_ascribe_to_trl_are_its_own():

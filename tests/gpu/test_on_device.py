@@ -1,4 +1,4 @@
-"""Every recipe and installed engine on this machine's GPU, against fp32 on its CPU. Without a GPU, both are the CPU.
+"""The recipes and installed engines on this machine's GPU, against fp32 on its CPU. Without a GPU, both are the CPU.
 
 A process has one device for life, so the CPU's runs are made in one process of their own, and the device's in this one.
 """

@@ -1,4 +1,4 @@
-"""Against real servers, whose addresses are in ONEPAN_VLLM. docs/developing.md says how to start them."""
+"""Against real servers, whose addresses are in ONEPAN_VLLM. tests/README.md says how to start them."""
 
 import json
 import os
