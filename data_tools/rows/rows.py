@@ -27,7 +27,8 @@ _METADATA = re.compile(
     re.IGNORECASE,
 )
 _RUN_FILE = re.compile(  # this matters only where --out is the data's own folder
-    r"(train_log|samples|eval_samples)\.jsonl|(.*config|.*\.index|tokenizer|special_tokens_map|added_tokens)\.json"
+    r"(train_log|samples|eval_samples|step_rows)\.jsonl"
+    r"|(.*config|.*\.index|tokenizer|special_tokens_map|added_tokens)\.json"
     r"|(vocab|chat_template)\..*|merges\.txt|(checkpoint|step)-.*|merged(-step-\d+)?|best|sampler|extras|wandb"
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]*){0,2}(\[[\d%:-]*\])?")

@@ -17,7 +17,7 @@ import numpy as np
 from common.console import say
 from common.models.source import Source
 from common.world import join
-from data_tools.rows.rows import MANIFEST
+from data_tools.rows.rows import MANIFEST, content_digest
 from data_tools.sets.held_out import HeldOut
 from onepan.errors import UserError, first_line, require
 from onepan.weights import vocab
@@ -26,17 +26,16 @@ FORMAT = 1
 SCAN_BYTES = 2**33  # start-up reads all of a split up to this size, and an even sample of a larger one
 
 
-def _shard(folder: Path, entry: Any, seq_len: int) -> np.memmap:
-    """Memory-map the shard that an entry of the manifest names."""
-    path = folder / str(entry["path"]).replace("\\", "/")
+def _shard(path: Path, blocks: Any, seq_len: int) -> np.ndarray:
+    """Memory-map a shard, for which the manifest states so many blocks."""
     require(path.is_file(), f"{path} is in the manifest but missing")
     try:
         shard = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, EOFError, OSError) as error:
         raise UserError(f"{path} is truncated or not a .npy file of integers: {first_line(error)}") from None
     require(shard.dtype.kind in "iu" and shard.ndim == 2, f"{path} is not a table of integers")
-    expected = f"the manifest says {entry['blocks']!r} blocks of {seq_len}"
-    require(shard.shape == (entry["blocks"], seq_len), f"{path} has shape {shard.shape}, but {expected}")
+    expected = f"the manifest says {blocks!r} blocks of {seq_len}"
+    require(shard.shape == (blocks, seq_len), f"{path} has shape {shard.shape}, but {expected}")
     return shard
 
 
@@ -44,7 +43,8 @@ def _shard(folder: Path, entry: Any, seq_len: int) -> np.memmap:
 class Blocks:
     """One split of a packed folder. An item is a block's ids, and the id that ends a document in it."""
 
-    shards: list[np.memmap]
+    paths: list[Path]
+    shards: list[np.ndarray]
     seq_len: int
     eos: int
     vocab_size: int
@@ -55,31 +55,38 @@ class Blocks:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def _checked(self, ids: np.ndarray, shard: np.memmap) -> np.ndarray:
+    def _checked(self, ids: np.ndarray, path: Path) -> np.ndarray:
         for extreme in (int(ids.min()), int(ids.max())):
             vocabulary = f"the model's vocabulary of {self.vocab_size}"
-            require(0 <= extreme < self.vocab_size, f"{shard.filename} holds the id {extreme}, outside {vocabulary}")
+            require(0 <= extreme < self.vocab_size, f"{path} holds the id {extreme}, outside {vocabulary}")
         return ids
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
         n = bisect.bisect_right(self._starts, index) - 1
-        return self._checked(np.array(self.shards[n][index - self._starts[n]], np.int64), self.shards[n]), self.eos
+        return self._checked(np.array(self.shards[n][index - self._starts[n]], np.int64), self.paths[n]), self.eos
+
+    def where(self, index: int) -> str:
+        n = bisect.bisect_right(self._starts, index) - 1
+        return f"{self.paths[n]}, block {index - self._starts[n]}"
 
     def scan(self) -> str:
         """Check the ids, and return a digest of them."""
         digest = hashlib.sha256(str(len(self)).encode())
         stride = 1 + sum(shard.nbytes for shard in self.shards) // SCAN_BYTES
-        for shard in self.shards:
+        for path, shard in zip(self.paths, self.shards):
             rows = max(1, 2**20 // shard.shape[1])
             for start in range(0, len(shard), rows * stride):
-                digest.update(self._checked(np.ascontiguousarray(shard[start : start + rows]), shard).data)
+                digest.update(self._checked(np.ascontiguousarray(shard[start : start + rows]), path).data)
         return digest.hexdigest()[:16]
+
+
+def _manifest(name: str) -> Path:
+    return Path(name) if Path(name).name == MANIFEST else Path(name, MANIFEST)
 
 
 def _open(name: str, source: Source) -> tuple[Blocks, Blocks]:
     """Check a packed folder against the model, and return its train split and its eval split."""
-    folder = Path(name).parent if Path(name).name == MANIFEST else Path(name)
-    path = folder / MANIFEST
+    path = _manifest(name)
     require(path.is_file(), f"{name} has no {MANIFEST}; pack text into such a folder with data_tools/pack.py")
     try:
         manifest = json.loads(path.read_bytes())
@@ -93,7 +100,9 @@ def _open(name: str, source: Source) -> tuple[Blocks, Blocks]:
     def split(entries: Any) -> Blocks:
         fits = isinstance(entries, list) and all(isinstance(e, dict) and {"path", "blocks"} <= {*e} for e in entries)
         require(fits, f'{path}: shards must be a list of {{"path": ..., "blocks": ...}}')
-        return Blocks([_shard(folder, entry, seq_len) for entry in entries], seq_len, eos, source.vocab_size)
+        paths = [path.parent / str(entry["path"]).replace("\\", "/") for entry in entries]
+        shards = [_shard(file, entry["blocks"], seq_len) for file, entry in zip(paths, entries)]
+        return Blocks(paths, shards, seq_len, eos, source.vocab_size)
 
     splits = split(manifest["train_shards"]), split(manifest.get("eval_shards") or [])
     if (packed_with := manifest.get("tokenizer_fingerprint")) is not None:
@@ -113,6 +122,7 @@ class PackedData:
         self.source = source
         self._map = ThreadPoolExecutor(threads).map if threads else map
         self._folders, self._eval_folders = ([_open(name, source) for name in names] for names in (data, eval_data))
+        self.sources = {str(path): content_digest(str(path)) for path in map(_manifest, data)}
         self._train = [train for train, _ in self._folders]
         self.sizes = list(map(len, self._train))
         splits = [held or train for train, held in self._eval_folders] or [held for _, held in self._folders]
@@ -126,14 +136,21 @@ class PackedData:
         if 0 < most_held_out < len(self.held_out):
             self.held_out = self.held_out.only([n * len(self.held_out) // most_held_out for n in range(most_held_out)])
 
+    def _place(self, row: int) -> tuple[Blocks, int]:
+        starts = [0, *itertools.accumulate(self.sizes)]
+        n = bisect.bisect_right(starts, row) - 1
+        return self._train[n], row - starts[n]
+
+    def where(self, row: int) -> str:
+        blocks, index = self._place(row)
+        return blocks.where(index)
+
     def read(self, held_out: Sequence[tuple[Blocks, int]]) -> list[tuple[np.ndarray, int]]:
         return list(self._map(lambda place: place[0][place[1]], held_out))
 
     def blocks(self, rows: Sequence[int]) -> list[tuple[np.ndarray, int]]:
         """Read each row of a Plan over `sizes`, as the block's ids and the id that ends a document in it."""
-        starts = np.cumsum([0, *self.sizes])
-        folders = np.searchsorted(starts, rows, "right") - 1
-        return self.read([(self._train[n], row - starts[n]) for n, row in zip(folders, rows)])
+        return self.read(list(map(self._place, rows)))
 
     @property
     def lengths(self) -> np.ndarray:

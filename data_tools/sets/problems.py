@@ -138,11 +138,15 @@ class PromptData:
         self.lengths = self.train.lengths
         names = map(json.loads, table["names"].unique().to_pylist())
         self.columns = list(dict.fromkeys(name for some in names for name in some))
+        self.sources = {spec: source.content for spec, source in zip(split.data, sources)}
         encoder.give_rows_to(problem.ids for some in (self.train, self.held_out) for problem in some)
         self.fingerprints = {
             "data": _fingerprint(table, train, sources[: len(cfg.data)]),
             "eval_data": _fingerprint(table, fingerprinted, sources[len(cfg.data) :] or sources),
         }
+
+    def where(self, row: int) -> str:
+        return self.train[row].where
 
 
 def _encoded(spec: str, reader: prompts.Reader, cache_dir: str | None) -> Cached:
