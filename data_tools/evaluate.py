@@ -39,10 +39,13 @@ class Config(AgentFlags, SamplingFlags):
     models: list[str]
     """Hub names, folders or adapters."""
     data: list[str]
+    """Rows with a question and its answer."""
     k: int = flag(1, at_least=1)
     """Samples per question, for avg@k and pass@k. Above 1 it needs a --temperature."""
     template: Literal["both", "chat", "none"] = "both"
+    """Ask with the chat template, without it, or in both ways."""
     check: Literal["math", "exact"] = "math"
+    """math compares values, and exact compares text."""
     out: str | None = None
     """Write every sample and its score to this new JSONL file."""
 

@@ -54,7 +54,9 @@ class Config(Bounded):
     model: str | None = None
     """The model that the run started from, if it is no longer where the run found it."""
     trust_remote_code: bool = False
+    """Let the repository run its own Python code."""
     cache_dir: str | None = None
+    """Where models from the hub are kept."""
 
 
 def find(path: Path) -> tuple[Path, dict[str, Any]]:

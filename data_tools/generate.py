@@ -25,10 +25,9 @@ from data_tools.chat.messages import Message
 from data_tools.chat.shapes import Chat
 from data_tools.rows import rows
 from data_tools.rows.row import Row, counted, key, row_of
-from data_tools.select_prompts import saved_beside
 from data_tools.sets import prompts
 from data_tools.shared.flags import SamplingFlags
-from data_tools.shared.inference import Responder
+from data_tools.shared.inference import Responder, saved_beside
 from onepan import files
 from onepan.errors import UserError, require
 

@@ -32,23 +32,35 @@ PRESETS = {
 @dataclass(kw_only=True)
 class Config(Bounded):
     tokenizer: str
+    """The tokenizer's hub name or folder."""
     out: str
+    """A new folder."""
     preset: Literal["moe", "student", "tiny-moe", "tiny-student"] = "moe"
-    """The sizes that the flags below leave open. moe has 0.6B weights."""
+    """The sizes that the flags below leave open."""
     layers: int | None = flag(None, at_least=1)
+    """Transformer blocks."""
     width: int | None = flag(None, at_least=1)
+    """The hidden size."""
     heads: int | None = flag(None, at_least=1)
+    """Attention heads."""
     kv_heads: int | None = flag(None, at_least=1)
+    """Key and value heads."""
     mlp: int | None = flag(None, at_least=1)
     """Width of a dense layer's MLP."""
     experts: int | None = flag(None, at_least=0)
     """Routed experts in each layer but the first (0: a dense model)."""
     expert_mlp: int | None = flag(None, at_least=1)
+    """Width of an expert's MLP."""
     context: int | None = flag(None, at_least=1)
+    """The context length."""
     shared_experts: int = flag(1, at_least=0)
+    """Experts that every token goes through."""
     experts_per_token: int = flag(2, at_least=1)
+    """Routed experts that a token goes through."""
     rope_theta: float = flag(1e6, at_least=1)
+    """RoPE's base."""
     seed: int = flag(0, at_least=0)
+    """Seeds the weights."""
 
     def __post_init__(self) -> None:
         for name, value in zip(SIZES, PRESETS[self.preset]):

@@ -49,9 +49,11 @@ class Config(Bounded):
     data: list[str]
     """Text, JSONL, JSON, CSV, Parquet or Arrow files (also compressed), folders, globs or hub datasets."""
     tokenizer: str
-    """Hub name or folder."""
+    """The tokenizer's hub name or folder."""
     out: str
+    """A new folder."""
     seq_len: int = flag(8192, at_least=2)
+    """Tokens in a block."""
     eval_fraction: float = flag(0.01, at_least=0, at_most=0.5)
     """Share of the tokens to hold out; at least one block unless this is 0."""
     eval_data: list[str] = field(default_factory=list)
@@ -63,7 +65,9 @@ class Config(Bounded):
     end_token: str | None = None
     """What ends a document. By default the tokenizer's end-of-text token, and not a chat model's end of turn."""
     shard_tokens: int = flag(2**28, at_least=2)
+    """The most tokens in a file."""
     trust_remote_code: bool = False
+    """Let the repository run its own Python code."""
 
 
 def batches(pieces: Iterator[Piece]) -> Iterator[list[Piece]]:

@@ -3,11 +3,9 @@
 python data_tools/select_prompts.py --model Qwen/Qwen2.5-Math-7B --data pool.parquet --k 8 --out one.jsonl
 """
 
-import hashlib
 import json
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
@@ -18,7 +16,7 @@ from common.paths import new_file
 from data_tools.rewards import checking
 from data_tools.sets import prompts
 from data_tools.shared.flags import SamplingFlags
-from data_tools.shared.inference import Responder
+from data_tools.shared.inference import Responder, saved_beside
 from onepan import files
 from onepan.errors import require
 
@@ -26,9 +24,11 @@ from onepan.errors import require
 @dataclass(kw_only=True)
 class Config(SamplingFlags):
     model: str
+    """A hub name, or the folder of a model or an adapter."""
     data: list[str]
+    """The candidates: rows with a prompt and an answer."""
     out: str
-    """A new JSONL file for the chosen rows. Any pictures are copied beside it."""
+    """A new JSONL file for the chosen rows. Any images are copied beside it."""
     k: int = flag(8, at_least=2)
     """Samples per candidate."""
     count: int = flag(1, at_least=1)
@@ -38,13 +38,6 @@ class Config(SamplingFlags):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.temperature > 0, "--temperature must be above 0, or no scores would vary")
-
-
-def saved_beside(out: Path, picture: bytes) -> str:
-    """Save a picture's file, and return its path from `out`."""
-    name = f"{out.stem}-{hashlib.sha256(picture).hexdigest()[:16]}.picture"
-    files.write_bytes(out.with_name(name), picture)
-    return name
 
 
 def main(cfg: Config) -> None:

@@ -84,10 +84,15 @@ class RecipeFile:
 @dataclass(kw_only=True)
 class Make(RecipeFlags):
     out: str
+    """A new .txt, .csv or .jsonl file."""
     size: Literal[4, 9] = 4
+    """The side of the grid."""
     empties: int = 11
+    """Empty cells in each puzzle."""
     count: int = flag(1000, at_least=1)
+    """How many puzzles to make."""
     seed: int = 0
+    """Seeds the puzzles."""
     unique: bool = False
     """Only puzzles with one solution."""
     needs_stage: int = 0
@@ -99,9 +104,13 @@ class Make(RecipeFlags):
 @dataclass(kw_only=True)
 class Cells(RecipeFlags):
     data: list[str]
+    """Puzzle files."""
     out: str
+    """A new JSONL file."""
     stage: int = flag(1, at_least=1)
+    """The curriculum's stage."""
     total_empties_hint: int = flag(0, at_least=0)
+    """A rough number of empty cells to state in the prompt."""
     scratchpad: bool = False
     """List every empty cell's true set at the stage before in the prompt."""
     limit: int = flag(0, at_least=0)
@@ -172,9 +181,11 @@ def reward(*arguments: Any, **columns: Any) -> list[float]:
 @dataclass(kw_only=True)
 class QuestionFlags(RecipeFlags, SamplingFlags):
     stage: int | None = flag(None, at_least=1)
-    """By default that of the model's last sft_lora_sudoku.py run; likewise the next two."""
+    """The curriculum's stage. By default that of the model's last sft_lora_sudoku.py run."""
     scratchpad: bool | None = None
+    """Whether prompts list the sets of the stage before. By default as in that run."""
     total_empties_hint: int | None = flag(None, at_least=0)
+    """A rough number of empty cells to state in the prompt. By default as in that run."""
     max_new_tokens: int = 32
     limit: int = flag(0, at_least=0)
     """Read only this many puzzles (0: all)."""
@@ -183,15 +194,19 @@ class QuestionFlags(RecipeFlags, SamplingFlags):
 @dataclass(kw_only=True)
 class Evaluate(QuestionFlags):
     models: list[str]
+    """Hub names, folders or adapters."""
     data: list[str]
+    """Puzzle files."""
 
 
 @dataclass(kw_only=True)
 class Solve(QuestionFlags):
     model: str
+    """A hub name, or the folder of a model or an adapter."""
     puzzle: str | None = None
     """16 or 81 characters, with 0 or . for a blank."""
     data: list[str] = field(default_factory=list)
+    """Puzzle files, in place of --puzzle."""
     show: int = flag(3, at_least=0)
     """Print this many boards."""
 

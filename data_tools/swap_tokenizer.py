@@ -34,8 +34,11 @@ ROLES = ("eos", "bos", "unk", "pad")
 @dataclass(kw_only=True)
 class Config(Bounded):
     model: str
+    """The model's hub name or folder."""
     tokenizer: str
+    """The new tokenizer's hub name or folder."""
     out: str
+    """A new folder."""
     method: Literal["mean", "omp", "random"] = "mean"
     """random is a baseline: new rows drawn with the old rows' mean and spread."""
     donor: str | None = None
@@ -45,7 +48,9 @@ class Config(Bounded):
     search_dtype: Literal["fp32", "bf16"] = "fp32"
     """Precision in which omp picks tokens. It always fits their weights in fp32."""
     seed: int = 0
+    """Seeds --method random."""
     trust_remote_code: bool = False
+    """Let the repository run its own Python code."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

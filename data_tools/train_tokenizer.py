@@ -36,12 +36,15 @@ class Config(Bounded):
     data: list[str]
     """Text, in any form that pack.py reads."""
     out: str
+    """A new folder."""
     vocab_size: int = flag(8192, at_least=SMALLEST)
     """With the special tokens. 266 is bytes alone."""
     extend: str | None = None
     """Keep this model's tokenizer, and add tokens until it has --vocab-size."""
     trust_remote_code: bool = False
+    """Let the repository run its own Python code."""
     text_column: str | None = None
+    """By default text, content, document or body."""
     max_characters: int = flag(10**9, at_least=1)
     """Read no more than this much text."""
 

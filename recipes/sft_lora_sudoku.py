@@ -20,6 +20,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
@@ -416,7 +417,8 @@ def main(cfg: "Config") -> None:
         puzzles = [examples_of(data, row, 1, encoder, cfg) for row in rows[:20]]
         lengths = [sum(example.n_tokens for example in examples) for examples in puzzles]
         return Run.preview(cfg, plan, source, lengths, longest=max(e.n_tokens for cells in puzzles for e in cells))
-    run = Run("sft_lora_sudoku", cfg, plan, {"model": source.fingerprint(), **data.fingerprints})
+    trace = SimpleNamespace(sources=data.sources, where=lambda n: data.places[rows[n]])  # for report.py --step
+    run = Run("sft_lora_sudoku", cfg, plan, {"model": source.fingerprint(), **data.fingerprints}, trace)
     if run.finished:
         return
     engine = Engine(Model.load(encoder.source, cfg), cfg, partial(make_optimizer, cfg=cfg))

@@ -170,8 +170,13 @@ def puzzle_of(row: Row, check: Check | None = None) -> Puzzle:
     return Puzzle(grid, solution)
 
 
-def read(specs: Sequence[str], limit: int = 0, check: Check | None = None) -> list[Puzzle]:
-    """Read grids as text or lists, a table with a puzzle column, or JSONL whose prompt lists (row,col,value)."""
+def read(
+    specs: Sequence[str], limit: int = 0, check: Check | None = None, places: list[str] | None = None
+) -> list[Puzzle]:
+    """Read grids as text or lists, a table with a puzzle column, or JSONL whose prompt lists (row,col,value).
+
+    Each puzzle's file and line is added to `places`.
+    """
     puzzles: list[Puzzle] = []
     for spec, items in [(spec, rows.resolve(spec)) for spec in specs]:  # a wrong name fails before any solving
         before, titles, remarks = len(puzzles), list[str](), Counter[str]()
@@ -181,6 +186,8 @@ def read(specs: Sequence[str], limit: int = 0, check: Check | None = None) -> li
             for row in bar:
                 puzzles.append(puzzle_of(row, check))
                 remarks.update(row.remarks())
+                if places is not None:
+                    places.append(row.where)
         if titles:
             remarks[f"lines skipped as titles, such as {titles[0][:40]!r}"] = len(titles)
         if remarks:
@@ -189,20 +196,21 @@ def read(specs: Sequence[str], limit: int = 0, check: Check | None = None) -> li
     return puzzles
 
 
-def _train_and_held_out(split: Split, limit: int, check: Check | None) -> tuple[list[Puzzle], HeldOut[Any]]:
+def _train_and_held_out(split: Split, limit: int, check: Check | None) -> tuple[list[tuple[Puzzle, str]], HeldOut[Any]]:
     """Read the puzzles and split them. The first `limit` puzzles of all sources count as one source."""
-    sources = [read(split.data, limit, check), *[[]] * (len(split.data) - 1)]
+    places: list[str] = []
+    sources = [read(split.data, limit, check, places), *[[]] * (len(split.data) - 1)]
     sources += [read([spec], check=check) for spec in split.eval_data]
     keys = [np.array([zlib.crc32(bytes(puzzle.grid)) for puzzle in source], np.uint64) for source in sources]
     puzzles = list(itertools.chain(*sources))
     train, held = split.choose(keys, keys)
     evaluated = {puzzles[n].grid for n in held}  # which the old rules did not train on either
     held_out = HeldOut((puzzles[n] for n in held), held.sources)
-    return [puzzles[n] for n in train if puzzles[n].grid not in evaluated], held_out
+    return [(puzzles[n], places[n]) for n in train if puzzles[n].grid not in evaluated], held_out
 
 
 class PuzzleData(list[Puzzle]):
-    """The puzzles to train on. `held_out` lists those to evaluate on."""
+    """The puzzles to train on. `places` has the file and line of each, and `held_out` those to evaluate on."""
 
     def __init__(
         self,
@@ -217,5 +225,7 @@ class PuzzleData(list[Puzzle]):
 
         split = Split(data, eval_data, eval_rows, old_rules)
         train, self.held_out = join().on_main(lambda: _train_and_held_out(split, limit, check))
-        super().__init__(train)
+        super().__init__(puzzle for puzzle, _ in train)
+        self.places = [place for _, place in train]
+        self.sources = join().on_main(lambda: {spec: rows.content_digest(spec) for spec in split.data})
         self.fingerprints = {"data": rows.fingerprint(split.data), "eval_data": rows.fingerprint(split.eval_data)}

@@ -1,8 +1,10 @@
 """A loaded model, for the commands that only sample."""
 
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from common import Engine, Model, Sampler, Source, join
@@ -18,9 +20,17 @@ from data_tools.rewards.functions import Rewards
 from data_tools.sets import prompts
 from data_tools.sets.prompts import Problem
 from data_tools.shared.flags import SamplingFlags
+from onepan import files
 from onepan.errors import require
 from onepan.sampling.options import Sample
 from onepan.sampling.scheduler import jobs_of
+
+
+def saved_beside(out: Path, picture: bytes) -> str:
+    """Save a picture's file, and return its path from `out`."""
+    name = f"{out.stem}-{hashlib.sha256(picture).hexdigest()[:16]}.picture"
+    files.write_bytes(out.with_name(name), picture)
+    return name
 
 
 class Responder:
