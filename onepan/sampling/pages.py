@@ -109,7 +109,8 @@ class PagedAttention:
 
     def _flash(self, q: Tensor, layer: Layer, rules: Rules) -> Tensor:
         edges, lengths, table = self._flash_indices
-        key_edges = None if varlen.is_fa3() else edges  # which FA2 demands and ignores, and FA3 refuses
+        is_fa3 = torch.nn.attention.current_flash_attention_impl() == "FA3"
+        key_edges = None if is_fa3 else edges  # which FA2 demands and ignores, and FA3 refuses
         longest = table.shape[1] * layer.keys.shape[1]
         seen = (rules.window - 1 if rules.window else -1, 0)
         options = dict(scale=rules.scale, window_size=seen, enable_gqa=True, seqused_k=lengths, block_table=table)

@@ -14,15 +14,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from onepan.group import to_device
-from onepan.tree.sdpa import Rules, attend, attend_in_blocks, block_size
+from onepan.tree import sdpa
+from onepan.tree.sdpa import Rules
 
 if TYPE_CHECKING:
     from onepan.tree.recurrence import TreeRecurrence
     from onepan.tree.varlen import VarlenAttention
 
 ALL = slice(None)
+ANSWERS, QUERIES, KEYS = range(3)  # a tree's kinds of indices. The last two are also fields of a group.
 ALIKE = 1.25  # rows run together, padded, if their lengths are within this factor
 
 
@@ -76,7 +79,7 @@ class TreeAttention:
                 self.answers[queries[-count:]] = offset + np.arange(len(queries) - count, len(queries))
                 offset += all_queries.shape[1]
             self.groups.append((causal, all_queries, all_keys, np.array([len(m[1]) for m in members])))
-        self._indices: list[Tensor] = []
+        self._indices: dict[int, Tensor] = {}  # on the device
         self._masks: dict[Hashable, Tensor] = {}  # those that are small enough to keep for the next layers
 
     def see_both_ways(self, is_marked: np.ndarray, only_in_windows: bool) -> None:
@@ -117,45 +120,39 @@ class TreeAttention:
         is_ancestor = (k <= last) & (q < end[k]) & (columns[seen] < count)
         return (is_ancestor & (depth[k] >= rules.first_seen(depth[q])))[:, None]
 
+    def _attend_block(self, group: int, q: Tensor, k: Tensor, v: Tensor, rules: Rules, at: slice) -> Tensor:
+        """Attend with a group's queries `at`, over only the keys that they may see."""
+        _, queries, keys, _ = self.groups[group]
+        first = max(0, rules.first_seen(self.depth[queries[:, at]].min()))  # no key stands before its own position
+        stop = (keys <= self._last_seen(queries[:, at][:, -1:], rules)).sum(1).max()
+        seen = slice(first, first + _rounded_up(int(stop - first)))
+        return sdpa.attend(q, k[:, :, seen], v[:, :, seen], self._mask(group, rules, q.device, at, seen), rules)
+
     def _attend(self, group: int, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
-        causal, queries, keys, _ = self.groups[group]
-        is_masked = not (causal and self._is_one_way(rules)) or rules.first_seen(k.shape[2] - 1) > 0
-        size = block_size(q, k, v, is_masked, rules)
-
-        def keys_of(at: slice) -> slice:
-            first = max(0, rules.first_seen(self.depth[queries[:, at]].min()))  # no key stands before its own position
-            stop = (keys <= self._last_seen(queries[:, at][:, -1:], rules)).sum(1).max()
-            return slice(first, first + _rounded_up(int(stop - first)))
-
-        if size < q.shape[2]:
-            return attend_in_blocks(q, k, v, rules, size, keys_of, partial(self._mask, group, rules, q.device))
+        is_masked = not (self.groups[group][0] and self._is_one_way(rules)) or rules.first_seen(k.shape[2] - 1) > 0
+        size = sdpa.block_size(q, k, v, is_masked, rules)
+        if size < q.shape[2]:  # the backward pass recomputes a block's mask and scores, so none is kept
+            block = partial(checkpoint, self._attend_block, use_reentrant=False, preserve_rng_state=rules.dropout > 0)
+            blocks = enumerate(q.split(size, dim=2))
+            return torch.cat([block(group, x, k, v, rules, slice(n * size, (n + 1) * size)) for n, x in blocks], dim=2)
         if is_masked and (group, rules.mask_key) not in self._masks:
             self._masks[group, rules.mask_key] = self._mask(group, rules, q.device)
-        return attend(q, k, v, self._masks.get((group, rules.mask_key)), rules)
+        return sdpa.attend(q, k, v, self._masks.get((group, rules.mask_key)), rules)
+
+    def _in_groups(self, x: Tensor, side: int) -> list[Tensor]:
+        """Lay out [1, heads, tokens, dim] as each group's rows of QUERIES or KEYS, [rows, heads, length, dim]."""
+        groups = [group[side] for group in self.groups]
+        if side not in self._indices:
+            self._indices[side] = to_device(np.concatenate(groups, axis=None), x.device)
+        parts = x.squeeze(0).transpose(0, 1).index_select(0, self._indices[side]).split([one.size for one in groups])
+        return [part.unflatten(0, one.shape).transpose(1, 2) for part, one in zip(parts, groups)]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
         """Attend over the tree: [1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
         if rules.varlen and self._is_one_way(rules) and self._varlen.suits(q, v, rules):
             return self._varlen(q, k, v, rules.scale, rules.window)
-        if not self._indices:
-            flat = [np.concatenate([np.ravel(group[side]) for group in self.groups]) for side in (1, 2)]
-            self._indices = [to_device(x, q.device) for x in (*flat, self.answers)]
-        query_indices, key_indices, answers = self._indices
-
-        def grouped(x: Tensor, indices: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
-            parts = (
-                x.squeeze(0).transpose(0, 1).index_select(0, indices).split([rows * width for rows, width in shapes])
-            )
-            return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, shapes)]
-
-        query_shapes, key_shapes = [g[1].shape for g in self.groups], [g[2].shape for g in self.groups]
-        parts = (
-            grouped(q, query_indices, query_shapes),
-            grouped(k, key_indices, key_shapes),
-            grouped(v, key_indices, key_shapes),
-        )
-        outputs = [
-            self._attend(group, queries, keys, values, rules).transpose(1, 2).flatten(0, 1)
-            for group, (queries, keys, values) in enumerate(zip(*parts))
-        ]
-        return torch.cat(outputs).index_select(0, answers)[None]
+        groups = enumerate(zip(self._in_groups(q, QUERIES), self._in_groups(k, KEYS), self._in_groups(v, KEYS)))
+        outputs = [self._attend(n, *inputs, rules).transpose(1, 2).flatten(0, 1) for n, inputs in groups]
+        if ANSWERS not in self._indices:
+            self._indices[ANSWERS] = to_device(self.answers, q.device)
+        return torch.cat(outputs).index_select(0, self._indices[ANSWERS])[None]

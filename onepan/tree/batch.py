@@ -1,5 +1,6 @@
 """Micro-batches: packing an update's examples into them, and their targets and values as tensors on the device."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
@@ -117,24 +118,19 @@ def pack(examples: Sequence[Example], ranks: int, micro_tokens: int, tree: bool 
         sizes: list[int] = []
         packs: list[list[int]] = []
         for position, index in enumerate(order):
-            if packs:
-                more = (
-                    alone[position] - saved[position] if tree else widths[packs[-1][0]] * len(examples[index].branches)
-                )
-                if sizes[-1] + more <= limit:
-                    sizes[-1] += more
-                    packs[-1].append(index)
-                    continue
-            sizes.append(alone[position])
-            packs.append([index])
+            longest = packs[-1][0] if packs else index
+            more = alone[position] - saved[position] if tree else widths[longest] * len(examples[index].branches)
+            if packs and sizes[-1] + more <= limit:
+                sizes[-1] += more
+                packs[-1].append(index)
+            else:
+                sizes.append(alone[position])
+                packs.append([index])
         return list(zip(sizes, packs))
 
     rounds = max(1, -(-len(cut(micro_tokens)) // ranks))
-    low, high = 0, micro_tokens
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if len(cut(middle)) <= rounds * ranks else (middle + 1, high)
+    lowest = bisect_left(range(micro_tokens), True, key=lambda limit: len(cut(limit)) <= rounds * ranks)
     # Sharded ranks wait for each other in every round, so a round gets micro-batches of similar size.
-    packs = [sorted(indices) for _, indices in sorted(cut(high), reverse=True)]
+    packs = [sorted(indices) for _, indices in sorted(cut(lowest), reverse=True)]
     packs += [[] for _ in range(rounds * ranks - len(packs))]
     return [[packs[n * ranks + (~rank % ranks if n % 2 else rank)] for n in range(rounds)] for rank in range(ranks)]

@@ -8,7 +8,7 @@ states and computes its loss. A recipe therefore sees no difference.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -52,70 +52,62 @@ class _AllToAll(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class UlyssesExchange:
-    """The exchange of [1, this rank's tokens and a spare, heads, ...] with [1, all tokens, this rank's heads, ...]."""
+    """Attention and the recurrent kernels for one rank's tokens, computed over the `whole` tree.
 
-    group: Group
-    tokens: int  # of the tree, without the padding that makes the ranks' runs equal
-    heads: int
-
-    def _heads_of_ranks(self, count: int) -> np.ndarray:
-        """List each rank's heads, [ranks, heads each], of a tensor whose `count` heads are shared as in GQA."""
-        each, sharing = -(-self.heads // self.group.size), self.heads // count
-        heads = np.arange(self.group.size * each).reshape(-1, each).clip(max=self.heads - 1)
-        return heads[:, :: math.gcd(each, sharing)] // sharing
-
-    def _exchange(self, x: Tensor) -> Tensor:
-        ones = [1] * self.group.size
-        return _AllToAll.apply(x, ones, ones, self.group)
-
-    def own(self, weight: Tensor) -> Tensor:
-        """Select this rank's heads of a [heads, ...] tensor."""
-        return weight.index_select(0, to_device(self._heads_of_ranks(len(weight))[self.group.rank], weight.device))
-
-    def for_heads(self, x: Tensor) -> Tensor:
-        heads = self._heads_of_ranks(x.shape[2])
-        chosen = x[0, :-1].index_select(1, to_device(heads.ravel(), x.device))
-        by_rank = chosen.unflatten(1, heads.shape).transpose(0, 1)
-        return self._exchange(by_rank).flatten(0, 1)[None, : self.tokens]
-
-    def for_tokens(self, x: Tensor) -> Tensor:
-        padding = x.new_zeros(-self.tokens % self.group.size, *x.shape[2:])
-        by_rank = torch.cat([x[0], padding]).unflatten(0, (self.group.size, -1))
-        own = self._exchange(by_rank).transpose(0, 1).flatten(1, 2)[:, : self.heads]
-        return torch.cat([own, own.new_zeros(1, *own.shape[1:])])[None]
-
-
-@dataclass(frozen=True)
-class _Split:
-    """Attention and the recurrent kernels for one rank's tokens, computed over the whole tree."""
+    It exchanges [1, this rank's tokens and a spare, heads, ...] with [1, all tokens, this rank's heads, ...].
+    """
 
     whole: Attention
     group: Group
     depth: np.ndarray
 
-    def _exchange_for(self, heads: int) -> UlyssesExchange:
-        return UlyssesExchange(self.group, len(self.whole.depth), heads)
+    def _heads_of_ranks(self, count: int, heads: int) -> np.ndarray:
+        """List each rank's heads, [ranks, heads each], of a tensor with `count` heads that `heads` share as in GQA."""
+        each, sharing = -(-heads // self.group.size), heads // count
+        numbers = np.arange(self.group.size * each).reshape(-1, each).clip(max=heads - 1)
+        return numbers[:, :: math.gcd(each, sharing)] // sharing
+
+    def _exchange(self, x: Tensor) -> Tensor:
+        ones = [1] * self.group.size
+        return _AllToAll.apply(x, ones, ones, self.group)
+
+    def _own(self, weight: Tensor, heads: int) -> Tensor:
+        """Select this rank's heads of a [heads, ...] tensor."""
+        own = self._heads_of_ranks(len(weight), heads)[self.group.rank]
+        return weight.index_select(0, to_device(own, weight.device))
+
+    def _for_heads(self, x: Tensor, heads: int) -> Tensor:
+        of_ranks = self._heads_of_ranks(x.shape[2], heads)
+        chosen = x[0, :-1].index_select(1, to_device(of_ranks.ravel(), x.device))
+        by_rank = chosen.unflatten(1, of_ranks.shape).transpose(0, 1)
+        return self._exchange(by_rank).flatten(0, 1)[None, : len(self.whole.depth)]
+
+    def _for_tokens(self, x: Tensor, heads: int) -> Tensor:
+        padding = x.new_zeros(-len(self.whole.depth) % self.group.size, *x.shape[2:])
+        by_rank = torch.cat([x[0], padding]).unflatten(0, (self.group.size, -1))
+        own = self._exchange(by_rank).transpose(0, 1).flatten(1, 2)[:, :heads]
+        return torch.cat([own, own.new_zeros(1, *own.shape[1:])])[None]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
-        exchange = self._exchange_for(q.shape[1])
-        q, k, v = (exchange.for_heads(x.transpose(1, 2)).transpose(1, 2) for x in (q, k, v))
+        heads = q.shape[1]
+        q, k, v = (self._for_heads(x.transpose(1, 2), heads).transpose(1, 2) for x in (q, k, v))
         if rules.sinks is not None:
-            rules = replace(rules, sinks=exchange.own(rules.sinks))
-        return exchange.for_tokens(self.whole(q, k, v, rules))
+            rules = replace(rules, sinks=self._own(rules.sinks, heads))
+        return self._for_tokens(self.whole(q, k, v, rules), heads)
 
     @property
-    def recurrence(self) -> "_Split":
+    def recurrence(self) -> Self:
         return self
 
     def convolve(self, convolution: Any, x: Tensor) -> Tensor:
-        exchange = self._exchange_for(x.shape[2])
-        convolution = convolution._replace(weights=[exchange.own(weight) for weight in convolution.weights])
-        return exchange.for_tokens(self.whole.recurrence.convolve(convolution, exchange.for_heads(x)))
+        heads = x.shape[2]
+        convolution = convolution._replace(weights=[self._own(weight, heads) for weight in convolution.weights])
+        return self._for_tokens(self.whole.recurrence.convolve(convolution, self._for_heads(x, heads)), heads)
 
     def scan(self, scan: Any, inputs: Sequence[Tensor]) -> Tensor:
-        exchange = self._exchange_for(max(x.shape[2] for x in inputs))
-        scan = scan._replace(weights=[exchange.own(weight) for weight in scan.weights])
-        return exchange.for_tokens(self.whole.recurrence.scan(scan, [exchange.for_heads(x) for x in inputs]))
+        heads = max(x.shape[2] for x in inputs)
+        scan = scan._replace(weights=[self._own(weight, heads) for weight in scan.weights])
+        return self._for_tokens(self.whole.recurrence.scan(scan, [self._for_heads(x, heads) for x in inputs]), heads)
 
 
 class SharedTree:
@@ -131,7 +123,7 @@ class SharedTree:
         ids, depth = (np.pad(x, (0, size))[first : first + each] for x in (whole.ids[0], whole.depths))
         # Some kinds of RoPE rescale by the furthest position, so each rank has a spare token there.
         ids, depth = np.append(ids, 0), np.append(depth, whole.depths.max())
-        self.part = Layout(ids[None], depth[None], _Split(whole.attention, self.group, depth), [], np.empty(0, int))
+        self.part = Layout(ids[None], depth[None], UlyssesExchange(whole.attention, group, depth), [], np.empty(0, int))
         # Both trees are sorted alike, so a rank's own tokens lie in the whole one in the order of its layout.
         paths = iter(whole.paths)
         wanted = [np.unique(np.concatenate([next(paths) for _ in rows])) for rows in rows_of_ranks]

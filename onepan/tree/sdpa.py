@@ -1,22 +1,20 @@
 """Attention over plain rows, in memory that grows with their length and never with its square."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from onepan import onednn
-from onepan.tree import cpu_attention
 
 CPU_BLOCK, GPU_BLOCK = 2**22, 2**26  # elements of a mask, or of scores, at a time
 MIN_QUERIES = 32  # in a block
 USUAL_QUERIES = 256  # in a block that skips the keys it cannot see. Fewer would cost more in kernels than they save.
 WIDEST_FLASH = 256
-MOST_CPU_KEYS = 2048  # for cpu_attention. Its blocks have a shape for each length, which bloats the heap beyond that.
+MOST_CPU_KEYS = 2048  # for CpuAttention. Its blocks have a shape for each length, which bloats the heap beyond that.
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,62 @@ class Rules:
         if self.chunk:
             return position // self.chunk * self.chunk
         return position - (self.window - 1) if self.window else position * 0
+
+
+def _stacked(x: Tensor, k: Tensor) -> Tensor:
+    """Turn [rows, heads, length, dim] into [rows, key heads, length x heads that share one, dim]."""
+    return x.unflatten(1, (k.shape[1], -1)).transpose(2, 3).flatten(2, 3)
+
+
+def _unstacked(blocks: list[Tensor], q: Tensor) -> Tensor:
+    return torch.cat(blocks, dim=2).unflatten(2, (q.shape[2], -1)).transpose(2, 3).flatten(1, 2)
+
+
+def _weights(
+    q: Tensor, k: Tensor, mask: Tensor | None, scale: float, size: int
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Yield each block's stacked queries, the keys that they may see, and the weights. The scores are in fp32."""
+    length, shared = q.shape[2], q.shape[1] // k.shape[1]
+    queries, keys = _stacked(q, k).float() * scale, k.float().contiguous()
+    for start in range(0, length, size):
+        stop = min(start + size, length)
+        at, seen = slice(start * shared, stop * shared), slice(stop if mask is None else None)
+        scores = queries[:, :, at].contiguous() @ keys[:, :, seen].mT
+        by_query = scores.unflatten(2, (-1, shared))
+        if mask is None:
+            by_query[..., start:].add_(torch.full((stop - start, stop - start), -torch.inf).triu_(1)[:, None])
+        else:
+            by_query.add_(torch.where(mask[..., start:stop, None, :], 0, -torch.inf))
+        yield at, seen, scores.softmax(-1).to(q.dtype)
+
+
+class CpuAttention(torch.autograd.Function):
+    """Attention as batched products over `size` queries at a time. The backward pass computes the weights again.
+
+    torch's own kernel multiplies small tiles through MKL, which takes twice as long where oneDNN is fast.
+    """
+
+    @staticmethod
+    @torch.autocast("cpu", enabled=False)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, size: int) -> Tensor:
+        ctx.save_for_backward(q, k, v, mask)
+        ctx.scale, ctx.size = scale, size
+        blocks = _weights(q, k, mask, scale, size)
+        return _unstacked([weights @ v[:, :, seen].contiguous() for _, seen, weights in blocks], q)
+
+    @staticmethod
+    @torch.autocast("cpu", enabled=False)
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, mask = ctx.saved_tensors
+        queries, upstream = _stacked(q, k), _stacked(upstream, k)
+        d_q, d_k, d_v = [], torch.zeros(k.shape), torch.zeros(v.shape)
+        for at, seen, weights in _weights(q, k, mask, ctx.scale, ctx.size):
+            d_block = upstream[:, :, at].contiguous()
+            d_scores = torch._softmax_backward_data(d_block @ v[:, :, seen].contiguous().mT, weights, -1, q.dtype)
+            d_q.append(d_scores @ k[:, :, seen].contiguous())
+            d_k[:, :, seen].add_(d_scores.mT @ queries[:, :, at].contiguous())
+            d_v[:, :, seen].add_(weights.mT @ d_block)
+        return _unstacked(d_q, q).mul_(ctx.scale), d_k.mul_(ctx.scale), d_v, None, None, None
 
 
 def _holds_scores(q: Tensor, v: Tensor, rules: Rules) -> bool:
@@ -75,14 +129,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rules: Rules) -
     """Compute attention, [rows, heads, length, dim] in and out. Without a mask, it is causal."""
     if rules.sinks is not None:
         return _with_sinks(q, k, v, mask, rules)
-    if (
-        q.is_cpu
-        and k.shape[2] <= MOST_CPU_KEYS
-        and onednn.is_used_for(q.dtype)
-        and not (rules.dropout or rules.softcap)
-    ):
+    scale, is_plain = rules.scale or q.shape[-1] ** -0.5, not (rules.dropout or rules.softcap)
+    if q.is_cpu and is_plain and k.shape[2] <= MOST_CPU_KEYS and onednn.is_used_for(q.dtype):
         size = max(MIN_QUERIES, min(USUAL_QUERIES, CPU_BLOCK // (len(q) * q.shape[1] * k.shape[2])))
-        return cpu_attention.attend(q, k, v, mask, rules.scale or q.shape[-1] ** -0.5, size)
+        return CpuAttention.apply(q, k, v, mask, scale, size)
     # On a GPU only the flash kernel shares key heads; asked elsewhere, SDPA would drop to plain maths.
     suits_flash = mask is None and q.dtype != torch.float32 and q.shape[-1] == v.shape[-1] <= WIDEST_FLASH
     fused_groups = q.is_cpu or (suits_flash and torch.cuda.get_device_capability()[0] >= 8)
@@ -95,28 +145,6 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, rules: Rules) -
         )
     if mask is None:
         mask = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).tril()
-    scores = torch.tanh(q @ k.mT * ((rules.scale or q.shape[-1] ** -0.5) / rules.softcap)) * rules.softcap
+    scores = torch.tanh(q @ k.mT * (scale / rules.softcap)) * rules.softcap
     weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(v.dtype)
     return F.dropout(weights, rules.dropout) @ v
-
-
-def attend_in_blocks(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    rules: Rules,
-    size: int,
-    keys_of: Callable[[slice], slice],
-    mask_of: Callable[[slice, slice], Tensor],
-) -> Tensor:
-    """Attend `size` queries at a time. The backward pass recomputes a block's mask and scores, so none is kept."""
-
-    def block(queries: Tensor, k: Tensor, v: Tensor, at: slice) -> Tensor:
-        seen = keys_of(at)
-        return attend(queries, k[:, :, seen], v[:, :, seen], mask_of(at, seen), rules)
-
-    outputs = []
-    for n, queries in enumerate(q.split(size, dim=2)):
-        at = slice(n * size, n * size + queries.shape[2])
-        outputs.append(checkpoint(block, queries, k, v, at, use_reentrant=False, preserve_rng_state=rules.dropout > 0))
-    return torch.cat(outputs, dim=2)

@@ -33,10 +33,6 @@ def accepts(argument: str) -> bool:
     return argument in _signature(kernel()).parameters
 
 
-def is_fa3() -> bool:
-    return torch.nn.attention.current_flash_attention_impl() == "FA3"
-
-
 def takes(q: Tensor, v: Tensor) -> bool:
     return q.dtype in (torch.bfloat16, torch.float16) and q.shape[-1] == v.shape[-1] in range(8, 257, 8)
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from onepan import onednn
-from onepan.tree import cpu_attention, sdpa
+from onepan.tree import sdpa
 
 
 @pytest.mark.parametrize("is_masked", [False, True])
@@ -28,7 +28,7 @@ def test_blocked_attention_and_its_gradients(is_masked, dtype, error, offset):
     def plain(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=not is_masked, enable_gqa=True)
 
-    found = results(lambda q, k, v: cpu_attention.attend(q, k, v, mask, 0.25, 128), dtype)
+    found = results(lambda q, k, v: sdpa.CpuAttention.apply(q, k, v, mask, 0.25, 128), dtype)
     for ours, expected in zip(found, results(plain, torch.float64)):
         assert (ours - expected).norm() < error * expected.norm()
 

@@ -116,7 +116,7 @@ def test_flash_attention_3_stays_on_only_if_it_passes_the_check(kernel, active, 
     request.addfinalizer(lambda: registry.restore_flash_attention_impl(False))
     use(monkeypatch, kernel)
     check.try_fa3(config, CPU, torch.bfloat16)
-    assert not varlen.is_fa3()  # it is not installed
+    assert registry.current_flash_attention_impl() is None  # it is not installed
     monkeypatch.setattr(check, "find_spec", bool)
     check.try_fa3(config, CPU, torch.bfloat16)
     assert registry.current_flash_attention_impl() == active
