@@ -102,7 +102,7 @@ def as_on_a_gpu() -> Iterator[None]:
         patch("torch.nn.functional.rms_norm", lambda x, *rest: (_FusedNorm.apply if x.is_meta else rms_norm)(x, *rest)),
         patch.multiple(torch, autocast=lambda *_, **__: nullcontext(), is_autocast_enabled=lambda _: False),
         patch("onepan.sampling.pages._flash_agrees", lambda *_: True),
-        patch("onepan.model.prepared.free_bytes", lambda _: math.inf),
+        patch("onepan.model.fused.free_bytes", lambda _: math.inf),
     ):
         yield
 

@@ -3,7 +3,6 @@
 Those of DeepSpeed are all in common/engine/zero.py, and those of FSDP2 in common/engine/fsdp.py.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,6 +24,7 @@ from transformers.utils import cached_file
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 SAFETENSORS_DTYPES: dict[str, Any] = _TYPES
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # the attribute of a layer that recomputes its activations
 compile_chat_template = _compile_jinja_template
 
 
@@ -60,25 +60,17 @@ def fp32_patterns(lm: PreTrainedModel, dtype: torch.dtype) -> list[str]:
     return list(lm._get_dtype_plan(dtype))
 
 
-def can_set_attention(lm: PreTrainedModel) -> bool:
-    return bool(lm._can_set_attn_implementation())
+def takes_attention(lm: PreTrainedModel) -> bool:
+    """Tell whether the language model uses transformers' attention interface. If not, it silently keeps its own."""
+    text = lm.config.get_text_config()
+    models = [module for module in lm.modules() if isinstance(module, PreTrainedModel) and module.config is text]
+    return all(model._can_set_attn_implementation() for model in models)
 
 
-def attention_of(config: PreTrainedConfig) -> str:
-    return config._attn_implementation
-
-
-def set_attention(config: PreTrainedConfig, name: str) -> None:
-    """Choose the attention of this config alone, without transformers' checks."""
-    config._attn_implementation_internal = name
-
-
-def checkpoint_function(module: nn.Module) -> Callable[..., Any] | None:
-    return vars(module).get("_gradient_checkpointing_func")
-
-
-def set_checkpoint_function(module: nn.Module, function: Callable[..., Any]) -> None:
-    vars(module)["_gradient_checkpointing_func"] = function
+def swap_attention(config: PreTrainedConfig, name: str) -> str:
+    """Choose the attention of this config alone, without transformers' checks. Return the one that it had."""
+    before, config._attn_implementation_internal = config._attn_implementation, name
+    return before
 
 
 def disable_adapters(model: nn.Module, is_disabled: bool) -> None:

@@ -13,6 +13,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from onepan import internals
 
+NF4_BLOCK, NF4_BLOCK_BYTES = 64, 36  # so many weights share a scale, and take so many bytes with it
+
 
 def is_adapted(lm: nn.Module) -> bool:
     return hasattr(lm, "get_base_model")
@@ -110,7 +112,7 @@ def quantizable(lm: PreTrainedModel) -> dict[str, nn.Linear]:
     for name, module in lm.named_modules():
         is_linear = getattr(type(module), "hf_class", type(module)) is nn.Linear and module in inside
         is_adapters = any(part in name for part in ("lora_", "modules_to_save", "original_module"))
-        if is_linear and not (is_adapters or module.weight.requires_grad or module.weight.numel() % 64):
+        if is_linear and not (is_adapters or module.weight.requires_grad or module.weight.numel() % NF4_BLOCK):
             found[name] = module
     narrowest = min((module.weight.element_size() for module in found.values()), default=0)
     return {name: module for name, module in found.items() if module.weight.element_size() == narrowest}
@@ -136,6 +138,19 @@ def attention_sizes(config: PreTrainedConfig) -> list[tuple[int, int, int]]:
         width = getattr(layer, "head_dim", None) or layer.hidden_size // max(1, heads)
         sizes.append((heads, getattr(layer, "num_key_value_heads", None) or heads, width))
     return sizes
+
+
+def window_of(config: PreTrainedConfig, layer: int) -> int | None:
+    """Read a layer's sliding window from the config, since some models apply it only in the mask that we replace."""
+    kinds = getattr(config, "layer_types", None)
+    if kinds and kinds[layer] != "sliding_attention":
+        return None
+    return getattr(config, "sliding_window", None) or None
+
+
+def chunk_of(config: PreTrainedConfig, layer: int) -> int | None:
+    kinds = getattr(config, "layer_types", None)
+    return config.attention_chunk_size if kinds and kinds[layer] == "chunked_attention" else None
 
 
 def top_k(config: PreTrainedConfig) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 
 from onepan import parts
-from onepan.model import patches, running
+from onepan.model import routing
 from onepan.tree.sdpa import Rules
 
 # Training, checkpointing, evaluation, prefill and decoding each need graphs, and a first layer its own. At torch's
@@ -33,9 +33,7 @@ def _attention(
 ) -> Tensor:
     window, chunk = (size or None for size in mask_key.tolist())
     rules = Rules(scale, 0.0, window, softcap, varlen, chunk, sinks)
-    call = running.current.get()
-    assert call
-    return call.onepan(q, k, v, rules).contiguous()  # an operator takes only tensors and numbers
+    return routing.current.get()(q, k, v, rules).contiguous()  # an operator takes only tensors and numbers
 
 
 def _empty_result(q: Tensor, k: Tensor, v: Tensor, *others: object) -> Tensor:
@@ -53,12 +51,6 @@ def _attend_in_graph(mask_key: Tensor, q: Tensor, k: Tensor, v: Tensor, given: d
     return torch.ops.onepan.attention(q.to(v.dtype), k.to(v.dtype), v, mask_key, *options)
 
 
-def _is_plain(module: Any) -> bool:
-    """Tell whether the module's config fully describes its attention."""
-    has_layer = hasattr(module, "config") and getattr(module, "layer_idx", None) is not None
-    return has_layer and not patches.is_tuned_by_position(module)
-
-
 @torch.compile(dynamic=True, fullgraph=True)
 def forward_whole(body: nn.Module, **inputs: Any) -> Any:
     """Run all layers as one graph. If that cannot be done, raise one of NO_GRAPH before any layer runs."""
@@ -69,8 +61,10 @@ def compile_blocks(model: nn.Module) -> None:
     torch._dynamo.config.recompile_limit = max(MOST_GRAPHS, torch._dynamo.config.recompile_limit)
     torch._dynamo.config.skip_nnmodule_hook_guards = False  # or a layer with a hook could get another's graph
     for block in parts.blocks(model):
-        layers: list[Any] = [module for module in block.modules() if hasattr(module, "is_causal") and _is_plain(module)]
+        layers: list[Any] = [one for one in block.modules() if hasattr(one, "is_causal") and hasattr(one, "config")]
         for layer in layers:
-            sizes = (size_of(layer.config, layer.layer_idx) for size_of in (patches.window_of, patches.chunk_of))
-            layer.attend_in_graph = partial(_attend_in_graph, torch.tensor([size or 0 for size in sizes]))
+            n = getattr(layer, "layer_idx", None)
+            if n is not None and not routing.is_tuned_by_position(layer):  # its config then fully describes it
+                mask_key = torch.tensor([parts.window_of(layer.config, n) or 0, parts.chunk_of(layer.config, n) or 0])
+                layer.attend_in_graph = partial(_attend_in_graph, mask_key)
         block.compile(dynamic=True)

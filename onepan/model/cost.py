@@ -10,8 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from onepan import parts
-from onepan.model.patches import window_of
-from onepan.parts import attention_sizes, text_blocks
+from onepan.parts import attention_sizes, text_blocks, window_of
 
 # Dense bf16 TFLOP/s, from the makers' data sheets. The first entry that occurs in a device's name counts.
 PEAK_TFLOPS = {
@@ -37,8 +36,8 @@ def _per_row(module: nn.Module, top_k: int = 0) -> float:
     flops = 0.0
     for name, weight in module.named_parameters():
         used = top_k / len(weight) if top_k and weight.ndim == 3 and "experts" in name else 1
-        if name.endswith(".packed"):  # in 4 bits, with 64 weights a row
-            used = 64 / weight.shape[1]
+        if name.endswith(".packed"):  # in NF4
+            used = parts.NF4_BLOCK / parts.NF4_BLOCK_BYTES
         flops += (6 if weight.requires_grad else 4) * weight.numel() * used * (weight.ndim > 1)
     return flops
 
@@ -61,7 +60,5 @@ class Cost(NamedTuple):
 
     def flops(self, positions: np.ndarray, targets: int) -> float:
         """Count the FLOPs for tokens at these positions, each of which attends to itself and those before it."""
-        attention = sum(
-            each * np.minimum(positions + 1, window or np.inf).sum() for window, each in self.per_key.items()
-        )
+        attention = sum(n * np.minimum(positions + 1, window or np.inf).sum() for window, n in self.per_key.items())
         return float(self.per_token * positions.size + self.per_target * targets + attention)

@@ -6,7 +6,9 @@ from types import FunctionType
 
 from torch import nn
 from torch.nn.modules import module as all_modules
+from transformers import PreTrainedModel
 
+from onepan import parts
 from onepan.errors import author_of
 
 Snapshot = dict[str, tuple[int, dict[str, bool]]]  # each module's identity and switches
@@ -15,13 +17,7 @@ HOOK, BACKWARD_HOOK, OWN_FORWARD = "has a hook", "has a backward hook", "has a f
 PATCHED, PATCHED_FORWARD = "is patched", "has a patched forward"
 CODE = (HOOK, BACKWARD_HOOK, OWN_FORWARD, PATCHED, PATCHED_FORWARD)  # edits that no short trial can prove safe
 # The packages whose hooks do not change a model's results.
-_HARMLESS = (
-    "onepan.",
-    "deepspeed.",
-    "torch.distributed.",
-    "transformers.modeling_utils",
-    "transformers.utils.",
-)
+_HARMLESS = ("onepan.", "deepspeed.", "torch.distributed.", "transformers.modeling_utils", "transformers.utils.")
 _GLOBAL_HOOKS = {
     BACKWARD_HOOK: (all_modules._global_backward_hooks, all_modules._global_backward_pre_hooks),
     HOOK: (all_modules._global_forward_hooks, all_modules._global_forward_pre_hooks),
@@ -81,3 +77,19 @@ def find(lm: nn.Module, before: Snapshot) -> list[tuple[str, str]]:
 def described(found: list[tuple[str, str]]) -> str:
     name, edit = found[0]
     return f"{name or 'the model'} {edit}" + f" (and {len(found) - 1} more edits)" * (len(found) > 1)
+
+
+def bypassed(lm: PreTrainedModel, found: list[tuple[str, str]], are_tokenwise: bool) -> dict[str, str]:
+    """Map each feature that would bypass an edit to the reason. A comparison of logits might not show these."""
+    head, embeddings = parts.head_name(lm), parts.name_of(lm.get_input_embeddings(), lm)
+    at_head = [(name, edit) for name, edit in found if not name or f"{name}.".startswith(f"{head}.")]
+    unsafe = (BACKWARD_HOOK,) if are_tokenwise else CODE  # a tree has all examples in one row
+    by_feature = {
+        "tree": [(name, edit) for name, edit in found if edit in unsafe],
+        "head": at_head,
+        "fused": [(name, edit) for name, edit in found if name != embeddings and (name, edit) not in at_head],
+    }
+    reasons = {feature: described(some) for feature, some in by_feature.items() if some}
+    if "tree" in reasons and all(edit != BACKWARD_HOOK for _, edit in found):
+        reasons["tree"] += ", and model.tokenwise_edits is not set"
+    return reasons

@@ -9,14 +9,35 @@ from onepan import parts
 from onepan.model import head
 from onepan.parts import attention_sizes, quantizable, text_blocks
 
-NF4_BYTES = 36 / 64  # of a weight, with its share of a scale
+GPUS_PER_NODE = 8
 AMPLE_CACHE = 16  # GiB that count for a cache without a limit, which makes do with what is free
 
 
-def _tower_sizes(lm: PreTrainedModel, processor: Any) -> Any:
-    from onepan.images.memory import TowerSizes
+class TowerSizes(NamedTuple):
+    """Counts of a vision tower's activations, for one token that a picture has in the language model."""
 
-    return TowerSizes.of(lm, processor)
+    in_layer: float
+    between_layers: float
+    layers: int
+    is_trained: bool
+    kept_bytes: int  # of a frozen tower's features
+
+    @staticmethod
+    def of(lm: PreTrainedModel, processor: Any) -> "TowerSizes":
+        from onepan.images.tower import KEPT_BYTES
+
+        config, (small, picture) = lm.config.vision_config, processor.probe
+        values = small.inputs([picture])[0]["pixel_values"].numel()
+        patches = values / (3 * config.patch_size**2 * getattr(config, "temporal_patch_size", 1))
+        per_token = patches / small.expansion(picture).tokens
+        tower = [lm.get_submodule(name) for name in parts.image_towers(lm)]
+        return TowerSizes(
+            in_layer=per_token * (8 * config.hidden_size + 2 * config.intermediate_size),
+            between_layers=per_token * config.hidden_size,
+            layers=sum(len(parts.blocks(module)) for module in tower),
+            is_trained=any(parameter.requires_grad for module in tower for parameter in module.parameters()),
+            kept_bytes=KEPT_BYTES,
+        )
 
 
 class Sizes(NamedTuple):
@@ -34,10 +55,10 @@ class Sizes(NamedTuple):
     mlp: int  # the MLP width that one token goes through
     vocabulary: int
     quantized: int = 0  # how many of the frozen weights are in NF4
-    tower: Any = None  # with pictures, the TowerSizes of images/memory.py
+    tower: TowerSizes | None = None  # if the data has pictures
 
     def frozen_bytes(self, b: int) -> float:
-        return b * (self.frozen - self.quantized) + NF4_BYTES * self.quantized
+        return b * (self.frozen - self.quantized) + self.quantized / parts.NF4_BLOCK * parts.NF4_BLOCK_BYTES
 
     @staticmethod
     def of(lm: PreTrainedModel, is_quantized: bool = False, processor: Any = None) -> "Sizes":
@@ -63,7 +84,7 @@ class Sizes(NamedTuple):
             mlp=max(mlp) if isinstance(mlp, list) else mlp,
             vocabulary=len(output),
             quantized=is_quantized * sum(layer.weight.numel() for layer in quantizable(lm).values()),
-            tower=processor and _tower_sizes(lm, processor),
+            tower=processor and TowerSizes.of(lm, processor),
         )
 
 
@@ -93,9 +114,6 @@ class Setup(NamedTuple):
         if self.engine not in ("fsdp", "zero3"):
             return 1
         return min(self.gpus, GPUS_PER_NODE) if self.shard_within_node else self.gpus
-
-
-GPUS_PER_NODE = 8
 
 
 def _trained(model: Sizes, setup: Setup) -> float:
@@ -130,6 +148,13 @@ def _activations(model: Sizes, setup: Setup) -> float:
     return max(setup.micro_tokens, setup.longest / setup.context_parallel) * per_token
 
 
+def _pictures(tower: TowerSizes, setup: Setup) -> float:
+    """Count the tower's bytes, as if all tokens of a micro-batch were pictures', and the longest row were one."""
+    per_token = tower.layers * (tower.between_layers if setup.gradient_checkpointing else tower.in_layer)
+    kept = setup.b * max(setup.micro_tokens, setup.longest) * per_token if tower.is_trained else tower.kept_bytes
+    return setup.b * setup.longest * tower.in_layer + kept
+
+
 def head_bytes(model: Sizes, setup: Setup) -> float:
     """Count the bytes of a chunk's logits in all their forms, the head's fp32 gradient, and the product added to it."""
     logits = max(setup.micro_tokens, setup.longest) * model.vocabulary
@@ -162,7 +187,6 @@ def need(model: Sizes, setup: Setup, others: Sequence[Sizes] = ()) -> dict[str, 
     }
     training = {"activations": _activations(model, setup), "the head": head_bytes(model, setup)}
     if model.tower:
-        tokens = max(setup.micro_tokens, setup.longest)
-        training["pictures"] = model.tower.bytes(tokens, setup.longest, setup.b, setup.gradient_checkpointing)
+        training["pictures"] = _pictures(model.tower, setup)
     busiest = max(training, _sampling(model, setup), key=lambda terms: sum(terms.values()))  # they take turns
     return {name: size for name, size in (held | busiest).items() if size}

@@ -8,6 +8,7 @@ runs with `onepan=`, the wrapper passes the call to that object's `recurrence`; 
 import math
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from importlib.util import find_spec
 from types import ModuleType
@@ -19,11 +20,13 @@ import transformers
 from packaging.version import Version
 from torch import Tensor, nn
 
-from onepan.model import running
+from onepan.model import routing
 from onepan.parts import mixers, text_blocks
 from onepan.tree.recurrence import Convolution, Recurrence, Scan
 
 Kernel = Callable[..., Any]
+
+_has_convolved = ContextVar("onepan_has_convolved", default=False)  # in the layer that is running
 
 
 def _chunk_size(x: Tensor, usual: int) -> int:
@@ -35,6 +38,7 @@ def _convolve(
     recurrence: Recurrence, kernel: Kernel, x: Tensor, weight: Tensor, bias: Tensor | None = None, **given: Any
 ) -> Tensor:
     """Run a causal convolution through `recurrence`. Input and output are [rows, channels, tokens]."""
+    _has_convolved.set(True)
     options = {name: given[name] for name in ("activation", "dilation") if name in given}
 
     def run(rows: Tensor, *weights: Tensor) -> Tensor:
@@ -112,11 +116,8 @@ _KERNELS: dict[str, tuple[Kernel, ...] | tuple[Kernel, str]] = {
 
 @torch.compiler.disable
 def _wrapper(ours: Kernel, kernels: list[Kernel], /, *args: Any, **given: Any) -> Any:
-    call = running.current.get()
-    if call is None:
-        return kernels[0](*args, **given)
-    call.has_convolved |= ours is _convolve
-    return ours(call.onepan.recurrence, *kernels, *args, **given)
+    onepan = routing.current.get()
+    return kernels[0](*args, **given) if onepan is None else ours(onepan.recurrence, *kernels, *args, **given)
 
 
 def _wrap_kernels(module: ModuleType) -> None:
@@ -127,9 +128,15 @@ def _wrap_kernels(module: ModuleType) -> None:
 
 
 @torch.compiler.disable
+def _begin_layer(block: nn.Module, args: object, given: dict[str, Any]) -> None:
+    routing.current.set(given.get("onepan"))
+    _has_convolved.set(False)
+
+
+@torch.compiler.disable
 def _check(mixer: nn.Module, *hook_arguments: object) -> None:
     """Raise if the mixer bypassed the wrappers, as it might on a GPU even after passing the start-up check on a CPU."""
-    if (call := running.current.get()) and not call.has_convolved:
+    if routing.current.get() is not None and not _has_convolved.get():
         raise NotImplementedError(f"its {type(mixer).__name__} mixes tokens in a way of its own")
 
 
@@ -150,6 +157,6 @@ def route(lm: nn.Module) -> None:
     """Route the kernels of the model's mixers through each call's `onepan=` object."""
     for block in text_blocks(lm):
         for mixer in mixers(block):
-            running.follow(block)
+            block.register_forward_pre_hook(_begin_layer, with_kwargs=True)
             _wrap_kernels(sys.modules[type(mixer).__module__])
             mixer.register_forward_hook(_check)

@@ -1,7 +1,7 @@
 """A Hugging Face causal LM that takes a batch, and runs with each of onepan's features that is exact for it."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from transformers.utils import ModelOutput
 from onepan import internals, parts
 from onepan.errors import log, require
 from onepan.group import ALONE, Group, to_device
-from onepan.model import check, edits, experts, head, patches, running
+from onepan.model import check, edits, fused, head, patches, routing
 from onepan.model.cost import Cost
 from onepan.model.patches import Features
 from onepan.tree.batch import Batch
@@ -82,8 +82,7 @@ class Model(nn.Module):
         self.loaded_shapes = self.hf_shapes()
         if getattr(self.config, "attn_logit_softcapping", None):  # which SDPA cannot do
             self.base.set_attn_implementation("eager")
-        patches.register_attention()
-        self._attention = running.AttentionSwitch.of(self.base, patches.TREE_ATTENTION)
+        self._attention = routing.AttentionSwitch.of(self.base)
         patches.lend_head(self.base)
         self.is_recurrent = any(map(parts.mixers, parts.text_blocks(self.base)))
         if self.is_recurrent:
@@ -99,7 +98,7 @@ class Model(nn.Module):
             self.tower = Tower(self.base, source.processor, group)
         self._wanted: tuple[torch.dtype, Collection[str]] | None = None  # the arguments of `check_later`
         self._features: Features | None = None
-        self._logged_fallbacks = ""
+        self._logged_fallbacks: list[str] = []
         self._snapshot = edits.snapshot(self.base)
         self.use(Features())
         self.train(lm.training)
@@ -129,17 +128,14 @@ class Model(nn.Module):
         self.sees_padding = unsupported.get("tree", "").startswith(check.NOT_CAUSAL)
         refusal = f"{self.name} is not a causal language model: {check.NOT_CAUSAL}"
         require(self.edits or not self.sees_padding, refusal)
-        self._log_fallbacks({name: reason for name, reason in unsupported.items() if name not in disable})
+        fallbacks = [f"{FALLBACKS[name]}: {reason}" for name, reason in unsupported.items() if name not in disable]
+        if fallbacks and fallbacks != self._logged_fallbacks:
+            log.warning(f"{self.name} runs with {'; and with '.join(fallbacks)}")
+        self._logged_fallbacks = fallbacks
         self._set_features(Features.without(unsupported, disable))
         device = self.group.device
         if self.tree and device.type == "cuda" and dtype != torch.float32 and "varlen" not in disable:
             self.try_varlen(device, dtype)
-
-    def _log_fallbacks(self, unsupported: dict[str, str]) -> None:
-        fallbacks = "; and with ".join(f"{FALLBACKS[name]}: {reason}" for name, reason in unsupported.items())
-        if fallbacks and fallbacks != self._logged_fallbacks:
-            log.warning(f"{self.name} runs with {fallbacks}")
-        self._logged_fallbacks = fallbacks
 
     def notice_edits(self) -> None:
         """Turn every feature off if the model has a new edit, since no check can run on an engine's sharded weights."""
@@ -153,13 +149,11 @@ class Model(nn.Module):
 
     def try_varlen(self, device: torch.device, dtype: torch.dtype) -> None:
         """Use varlen flash attention if it passes its check on every rank."""
-        reasons = [
-            reason for reason in self.group.gather(check.varlen_unsupported(self.config, device, dtype)) if reason
-        ]
-        if reasons:
-            log.warning(f"attention runs through SDPA, not one varlen call: {reasons[0]}")
-        self.varlen = not reasons
-        self._attention.name = patches.VARLEN_ATTENTION if self.varlen else patches.TREE_ATTENTION
+        reason = next(filter(None, self.group.gather(check.varlen_unsupported(self.config, device, dtype))), None)
+        if reason:
+            log.warning(f"attention runs through SDPA, not one varlen call: {reason}")
+        self.varlen = not reason
+        self._attention.name = routing.VARLEN_ATTENTION if self.varlen else routing.TREE_ATTENTION
 
     def split_over(self, group: Group) -> None:
         """Split each batch over the group's ranks, which must from now on call `scores` and `logits` together."""
@@ -167,42 +161,9 @@ class Model(nn.Module):
             require(is_on, f"`context_parallel` cannot split {self.name}, which runs with {FALLBACKS[feature]}")
         self.context_group = group
 
-    def _bypassed_edits(self) -> dict[str, str]:
-        """Map each feature that would bypass an edit to the reason. A comparison of logits might not show these."""
-        head, embeddings = parts.head_name(self.base), parts.name_of(self.base.get_input_embeddings(), self.base)
-        at_head = [(name, edit) for name, edit in self.edits if not name or f"{name}.".startswith(f"{head}.")]
-        unsafe = (edits.BACKWARD_HOOK,) if self.tokenwise_edits else edits.CODE  # a tree has all examples in one row
-        by_feature = {
-            "tree": [(name, edit) for name, edit in self.edits if edit in unsafe],
-            "head": at_head,
-            "fused": [(name, edit) for name, edit in self.edits if name != embeddings and (name, edit) not in at_head],
-        }
-        would_help = all(edit != edits.BACKWARD_HOOK for _, edit in self.edits) and not self.tokenwise_edits
-        hint = {"tree": ", and model.tokenwise_edits is not set"} if would_help else {}
-        return {name: edits.described(found) + hint.get(name, "") for name, found in by_feature.items() if found}
-
     def unsupported(self, *extras: nn.Module) -> dict[str, str]:
         """Run the start-up check, and map each feature that would change this model's results to the reason."""
-        tower = list(self.tower.modules) if self.tower else []
-        small = (check.uncut if self.edits else check.cut)(self, self.base, tower)
-        picture = small.tower.use_probe() if small.tower else None
-        attends = getattr(self.config, "num_attention_heads", 0) or not self.is_recurrent
-
-        def logits(features: Features, batch: Batch) -> Tensor:
-            small.use(features)
-            if features.tree and attends and not patches.takes_attention(small.base):
-                raise NotImplementedError("its attention cannot be replaced")
-            return small.logits(batch)(slice(None))
-
-        if not self.edits:
-            return check.unsupported(small.base, logits, {}, picture)
-        bypassed = self._bypassed_edits()
-        patches.without_dropout(small)
-        with check.without_zeros(small, *extras):
-            found = check.unsupported(small.base, logits, bypassed, picture)
-            found = check.unsupported(small.train().base, logits, found, picture)
-        since = f", since {edits.described(self.edits)}"
-        return {name: reason + since * (reason != bypassed.get(name)) for name, reason in found.items()}
+        return check.unsupported(self, extras)
 
     def use(self, features: Features) -> None:
         """Use these features, in place of those that a check would choose."""
@@ -216,7 +177,7 @@ class Model(nn.Module):
             self.tower.is_plain = not (self.edits or patches.dropout_rates(self.tower.modules))
             self.tower.kept.clear()
         self._rescales_rope = parts.rescales_rope(self.lm)
-        patches.fuse(self.lm, features.fused)
+        fused.fuse(self.lm, features.fused)
 
     @property
     def name(self) -> str:
@@ -244,10 +205,8 @@ class Model(nn.Module):
             internals.disable_adapters(self, False)
 
     def prepared(self) -> AbstractContextManager[None]:
-        """Speed up many small passes inside the block, in which no weight may change: see prepared.py."""
-        from onepan.model.prepared import prepared
-
-        return prepared(self.base) if self.features.fused else nullcontext()
+        """Speed up many small passes inside the block, in which no weight may change."""
+        return fused.prepared(self.base) if self.features.fused else nullcontext()
 
     def warn_if_unable_to_stop(self, end: int, tokenizer: PreTrainedTokenizerBase) -> None:
         layer, token = self.base.get_output_embeddings(), tokenizer.decode([end])
@@ -275,18 +234,6 @@ class Model(nn.Module):
         logits = logits if scale == 1 else logits * scale
         return torch.tanh(logits / cap) * cap if cap else logits
 
-    def _run_whole(self, **inputs: Any) -> ModelOutput:
-        """Run the body as one compiled graph. If the model has none, go on layer by layer."""
-        from onepan.model.compiling import NO_GRAPH, forward_whole
-
-        try:
-            with self._attention.using(inputs["onepan"]):
-                return forward_whole(parts.body(self.base), **inputs)
-        except NO_GRAPH:
-            log.info(f"{self.name} does not compile as one graph, so sampling runs its compiled layers")
-            self.compiles_whole = False
-            return parts.body(self.base)(**inputs)
-
     def _run(self, layout: Layout, device: torch.device, **options: Any) -> ModelOutput:
         """Run the layout's tokens, and any pictures among them. A CUDA graph's step, on the device, has none."""
         forward: Callable[..., ModelOutput] = partial(self._run_tokens, device, **options)
@@ -306,7 +253,12 @@ class Model(nn.Module):
         if not self.features.head:
             return self.lm(**inputs)
         if whole and self.compiles_whole and layout.ids.size > 1:  # a single token would need a graph of its own
-            return self._run_whole(**inputs)
+            from onepan.model.compiling import NO_GRAPH, forward_whole
+
+            with suppress(*NO_GRAPH), self._attention.using(layout.attention):
+                return forward_whole(parts.body(self.base), **inputs)
+            log.info(f"{self.name} does not compile as one graph, so sampling runs its compiled layers")
+            self.compiles_whole = False
         return parts.body(self.base)(**inputs)
 
     def _run_batch(self, layout: Layout, device: torch.device, **options: Any) -> ModelOutput:
@@ -414,7 +366,7 @@ class Model(nn.Module):
             self.flops += self.cost.flops(layout.depths, len(layout.sources))
         values = self._through_head(states, score or head.LogProbs(batch.targets), summed)
         values = values[0] if summed else values
-        balance, load = experts.balance(getattr(output, "router_logits", None) or (), self.top_k, batch, layout)
+        balance, load = _balance(getattr(output, "router_logits", None) or (), self.top_k, batch, layout)
         last_states = [torch.empty(0, device=device)] * 3
         if hidden:
             last = output.last_hidden_state if self.features.head else output.hidden_states[-1]
@@ -449,6 +401,30 @@ class Model(nn.Module):
         if self.features.head:
             return self.finish_logits(self.base.get_output_embeddings()(states).float()), output
         return states.float(), output
+
+
+def _balance(routers: Sequence[Tensor], k: int, batch: Batch, layout: Layout) -> tuple[Tensor, Tensor]:
+    """Return the loss summed over layers and examples, and each expert's token count, [layers, experts].
+
+    For one layer and one example of L tokens, it is the sum over the E experts of
+    (picks x E / (L k)) x mean router probability, which is 1 when the load is even. Hugging Face's classes pool the
+    tokens of a batch instead, which would make the result depend on how the examples are partitioned.
+    """
+    device = batch.targets.device
+    if not routers:
+        return torch.zeros((), device=device), torch.zeros(0, 0, device=device)
+    logits = torch.stack([layer.flatten(0, -2) for layer in routers], dim=1).float()  # [tokens, layers, experts]
+    picks = torch.zeros_like(logits).scatter_(-1, logits.topk(k).indices, 1.0)
+    sizes = np.array([example.n_tokens for example in batch.examples], np.int64)
+    lengths, owner = to_device(sizes, device), to_device(np.arange(len(sizes)).repeat(sizes), device)
+    indices = to_device(np.concatenate(layout.paths)[: len(owner)], device)
+
+    def per_example(x: Tensor) -> Tensor:
+        return x.new_zeros(len(lengths), *x.shape[1:]).index_add(0, owner, x.index_select(0, indices))
+
+    counts, probability = per_example(picks), per_example(logits.softmax(-1))
+    losses = (counts * probability).sum((1, 2)) * logits.shape[-1] / (k * lengths**2)
+    return losses.sum(), counts.sum(0)
 
 
 def _at(states: Tensor, indices: np.ndarray) -> Tensor:

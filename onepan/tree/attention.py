@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from onepan.tree.varlen import VarlenAttention
 
 ALL = slice(None)
-ANSWERS, QUERIES, KEYS = range(3)  # a tree's kinds of indices. The last two are also fields of a group.
 ALIKE = 1.25  # rows run together, padded, if their lengths are within this factor
 
 
@@ -43,6 +42,12 @@ def _stack(rows: Sequence[np.ndarray]) -> np.ndarray:
     """Pad each row by repeating its last token."""
     width = max(map(len, rows))
     return np.stack([row[np.minimum(np.arange(width), len(row) - 1)] for row in rows])
+
+
+def _in_groups(x: Tensor, indices: Tensor, groups: Sequence[np.ndarray]) -> list[Tensor]:
+    """Lay out [1, heads, tokens, dim] as each group's [rows, heads, length, dim]. `indices` joins the groups."""
+    parts = x.squeeze(0).transpose(0, 1).index_select(0, indices).split([group.size for group in groups])
+    return [part.unflatten(0, group.shape).transpose(1, 2) for part, group in zip(parts, groups)]
 
 
 class TreeAttention:
@@ -79,7 +84,7 @@ class TreeAttention:
                 self.answers[queries[-count:]] = offset + np.arange(len(queries) - count, len(queries))
                 offset += all_queries.shape[1]
             self.groups.append((causal, all_queries, all_keys, np.array([len(m[1]) for m in members])))
-        self._indices: dict[int, Tensor] = {}  # on the device
+        self._indices: list[Tensor] = []
         self._masks: dict[Hashable, Tensor] = {}  # those that are small enough to keep for the next layers
 
     def see_both_ways(self, is_marked: np.ndarray, only_in_windows: bool) -> None:
@@ -139,20 +144,14 @@ class TreeAttention:
             self._masks[group, rules.mask_key] = self._mask(group, rules, q.device)
         return sdpa.attend(q, k, v, self._masks.get((group, rules.mask_key)), rules)
 
-    def _in_groups(self, x: Tensor, side: int) -> list[Tensor]:
-        """Lay out [1, heads, tokens, dim] as each group's rows of QUERIES or KEYS, [rows, heads, length, dim]."""
-        groups = [group[side] for group in self.groups]
-        if side not in self._indices:
-            self._indices[side] = to_device(np.concatenate(groups, axis=None), x.device)
-        parts = x.squeeze(0).transpose(0, 1).index_select(0, self._indices[side]).split([one.size for one in groups])
-        return [part.unflatten(0, one.shape).transpose(1, 2) for part, one in zip(parts, groups)]
-
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
         """Attend over the tree: [1, heads, tokens, dim] in, [1, tokens, heads, dim] out."""
         if rules.varlen and self._is_one_way(rules) and self._varlen.suits(q, v, rules):
             return self._varlen(q, k, v, rules.scale, rules.window)
-        groups = enumerate(zip(self._in_groups(q, QUERIES), self._in_groups(k, KEYS), self._in_groups(v, KEYS)))
-        outputs = [self._attend(n, *inputs, rules).transpose(1, 2).flatten(0, 1) for n, inputs in groups]
-        if ANSWERS not in self._indices:
-            self._indices[ANSWERS] = to_device(self.answers, q.device)
-        return torch.cat(outputs).index_select(0, self._indices[ANSWERS])[None]
+        _, queries, keys, _ = zip(*self.groups)
+        if not self._indices:
+            self._indices = [to_device(np.concatenate(x, axis=None), q.device) for x in (queries, keys, [self.answers])]
+        at_queries, at_keys, answers = self._indices
+        groups = zip(_in_groups(q, at_queries, queries), _in_groups(k, at_keys, keys), _in_groups(v, at_keys, keys))
+        outputs = [self._attend(n, x, k, v, rules).transpose(1, 2).flatten(0, 1) for n, (x, k, v) in enumerate(groups)]
+        return torch.cat(outputs).index_select(0, answers)[None]

@@ -20,8 +20,7 @@ from onepan.weights import lazy, tensor_files
 from onepan.weights.lazy import LazyParameter
 from onepan.weights.source import Source
 
-BLOCK = 64  # weights with one scale
-CODE_BYTES, BLOCK_BYTES = 32, 36
+BLOCK, BLOCK_BYTES, CODE_BYTES = parts.NF4_BLOCK, parts.NF4_BLOCK_BYTES, parts.NF4_BLOCK // 2
 
 
 def _read_packed(weight: Tensor, device: torch.device, span: slice) -> Tensor:

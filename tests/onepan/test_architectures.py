@@ -15,7 +15,7 @@ from helpers.cases import ARCHITECTURES
 from helpers.oracle import CPU, checked, hf_logp, random_examples, sample
 from helpers.runs import ROOT, assert_same_gradients, column, run
 from onepan.errors import UserError
-from onepan.model import mixers, running
+from onepan.model import mixers, routing
 from onepan.model.patches import Features
 from onepan.sampling.options import Options
 from onepan.tree import recurrence
@@ -133,7 +133,7 @@ def test_a_mixer_that_passes_the_kernels_by_is_an_error():
     model.base.model.layers[0].conv.forward = lambda hidden_states, **_: hidden_states.cumsum(1)
     with pytest.raises(NotImplementedError, match="mixes tokens"):
         model(Batch(one_prompt(), range(4), CPU))
-    assert running.current.get() is None
+    assert routing.current.get() is None
 
 
 def test_a_hybrid_without_experts_trains(saved, flags_of, tmp_path):

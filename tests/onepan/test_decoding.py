@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from helpers import tiny, varlen
 from helpers.oracle import CPU, checked, hf_logp
-from onepan.model import prepared
+from onepan.model import fused
 from onepan.sampling import graphs, pages, passes, scheduler
 from onepan.sampling.options import Options, Request
 from onepan.tree.example import branch
@@ -101,7 +101,7 @@ def test_an_adapter_is_merged_for_a_rollout_if_there_is_memory(use_dora, has_mem
     classes, weights = [type(module) for module in model.modules()], [p.clone() for p in model.parameters()]
     model.base.model.layers[0].mlp.up_proj.lora_A["default"].register_forward_hook(lambda *_: calls.append(None))
     if not has_memory:
-        monkeypatch.setattr(prepared, "free_bytes", lambda _: 1000)
+        monkeypatch.setattr(fused, "free_bytes", lambda _: 1000)
     assert gap_to_hf(model, lm) < 1e-4
     assert bool(calls) == (use_dora or not has_memory)
     assert classes == [type(module) for module in model.modules()]

@@ -13,7 +13,7 @@ from common.flags import ModelFlags
 from helpers import tiny
 from helpers.oracle import CPU, checked, hf_logp, random_examples, sample
 from helpers.runs import assert_same_gradients
-from onepan.model import head, patches
+from onepan.model import fused, head
 from onepan.model.patches import Features
 from onepan.sampling.options import Options
 
@@ -91,8 +91,8 @@ def test_a_layer_is_fused_by_what_it_computes_and_not_by_how_it_is_written():
     unlike = [PlusOne(32), OtherEpsilon(32), Detached(32), cohere]  # whose RoPE pairs neighbours
     layers = nn.ModuleList([*alike, *unlike]).eval()
     kinds, state = list(map(type, layers)), torch.get_rng_state()
-    patches.fuse(layers, True)
+    fused.fuse(layers, True)
     assert [type(layer) is not kind for layer, kind in zip(layers, kinds)] == [True] * 3 + [False] * 4
     assert torch.equal(state, torch.get_rng_state())
-    patches.fuse(layers, False)
+    fused.fuse(layers, False)
     assert list(map(type, layers)) == kinds
