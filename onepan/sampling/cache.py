@@ -2,20 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import Cache
 
-from onepan.group import to_device
 from onepan.sampling.graphs import Graphs
 from onepan.sampling.pages import BLANK, CPU_PAGE, FIRST, GPU_PAGE, Pool
 from onepan.sampling.passes import Pools, Prompt, Row, any_pass, step_indices
-from onepan.tree.example import FIRST_PICTURE, branch
-from onepan.tree.layout import Layout, as_rows, shared_length
+from onepan.tree.example import FIRST_PICTURE
+from onepan.tree.layout import Layout, shared_length
 
 
 class PagedCache:
@@ -34,14 +30,10 @@ class PagedCache:
         shift: Callable[[Sequence[int]], int] | None = None,
     ) -> None:
         self._forward, self._budget, self._shift = forward, budget, shift
-        self._pools = Pools(Pool(CPU_PAGE if device.type == "cpu" else GPU_PAGE, device), Pool(1, device))
-        self._graphs = Graphs(forward, self._pools) if use_graphs else None
+        self.pools = Pools(Pool(CPU_PAGE if device.type == "cpu" else GPU_PAGE, device), Pool(1, device))
+        self._graphs = Graphs(forward, self.pools) if use_graphs else None
         self._rows: set[Row] = set()
         self._prompts: dict[tuple[int, ...], Prompt] = {(): Prompt((), state=[BLANK], is_computed=True, users=1)}
-
-    @property
-    def nbytes(self) -> int:
-        return sum(pool.capacity * pool.page_bytes for pool in self._pools)
 
     def measure(self) -> None:
         """Run one token, since only a forward pass shows how many bytes a page takes."""
@@ -51,30 +43,26 @@ class PagedCache:
 
     def _own_tokens(self, start: int, length: int) -> int:
         """Count the tokens in a row's own pages, which begin with its prompt's partial page."""
-        return length - start + start % self._pools.tokens.size
+        return length - start + start % self.pools.tokens.size
 
     def reserve(self, rows: Sequence[tuple[Sequence[int], int]], most: int) -> None:
         """Allocate for any `most` of these rows, each a prompt and its most new tokens, as far as the budget allows."""
-        tokens, states = self._pools
+        tokens, states = self.pools
         shared = [tokens.pages_for(len(ids)) for ids in {tuple(prompt[:-1]) for prompt, _ in rows}]
         own = [tokens.pages_for(self._own_tokens(len(prompt) - 1, len(prompt) - 1 + new)) for prompt, new in rows]
         shared, own = sorted(shared)[-most:], sorted(own)[-most:]
         wanted = [FIRST + sum(shared) + sum(own), FIRST + len(shared) + len(own)]
         for_states = min(self._budget / 2, 2 * wanted[1] * states.page_bytes)  # with room for rows between two turns
-        for pool, pages, budget in zip(self._pools, wanted, (self._budget - for_states, for_states)):
+        for pool, pages, budget in zip(self.pools, wanted, (self._budget - for_states, for_states)):
             pool.limit = budget / pool.page_bytes if pool.page_bytes else math.inf
             pool.reserve(int(min(pages, pool.limit)))
 
     def has_room(self, growth: Mapping[Row, int]) -> bool:
         """Tell whether the rows fit the budget, once some have grown by so many tokens."""
         lengths = [self._own_tokens(row.start, len(row.ids) + growth.get(row, 0)) for row in self._rows]
-        pages = sum(map(self._pools.tokens.pages_for, [*lengths, *map(len, self._prompts)]))
+        pages = sum(map(self.pools.tokens.pages_for, [*lengths, *map(len, self._prompts)]))
         states = len(self._rows) + len(self._prompts) - 1
-        return FIRST + pages <= self._pools.tokens.limit and FIRST + states <= self._pools.states.limit
-
-    def takes(self, prompt: Sequence[int]) -> bool:
-        """Accept any prompt, since any rows can share a pass."""
-        return True
+        return FIRST + pages <= self.pools.tokens.limit and FIRST + states <= self.pools.states.limit
 
     def add(self, prompt: Sequence[int], drawn: Sequence[int] = ()) -> Row:
         """Add a row. It owns its prompt's last token, so that a row which joins later still gets those logits."""
@@ -92,18 +80,18 @@ class PagedCache:
     def go_on(self, row: Row, ids: Sequence[int]) -> bool:
         """Continue a row with these ids, keeping the cache of their shared prefix. Return False if it must restart."""
         kept = min(row.cached, len(ids) - 1, shared_length(np.array(row.ids), np.array(ids)))
-        has_state_there = kept in (row.cached, len(row.prompt.ids)) or not self._pools.states.tensors
+        has_state_there = kept in (row.cached, len(row.prompt.ids)) or not self.pools.states.tensors
         if not has_state_there or 2 * kept < row.start:  # most of its prompt would be held for nothing
             return False
         if max([*ids[kept:], *row.ids[kept:]]) >= FIRST_PICTURE:  # only a prompt can hold a picture
             return False
         row.ids, row.cached, row.start = list(ids), kept, min(row.start, kept)
-        self._pools.tokens.fit(row.pages, self._own_tokens(row.start, kept))
+        self.pools.tokens.fit(row.pages, self._own_tokens(row.start, kept))
         return True
 
     def _fit(self, holder: Row | Prompt, tokens: int) -> None:
-        self._pools.tokens.fit(holder.pages, tokens)
-        self._pools.states.fit(holder.state, min(1, tokens))
+        self.pools.tokens.fit(holder.pages, tokens)
+        self.pools.states.fit(holder.state, min(1, tokens))
 
     def drop(self, row: Row) -> None:
         self._rows.remove(row)
@@ -125,69 +113,9 @@ class PagedCache:
             self._fit(row, self._own_tokens(row.start, len(row.ids)))
         logits = None
         if self._graphs and all(row.start < row.cached == len(row.ids) - 1 for row in rows):
-            logits = self._graphs.step(step_indices(rows, self._pools.tokens.size))
+            logits = self._graphs.step(step_indices(rows, self.pools.tokens.size))
         if logits is None:
-            logits = self._forward(any_pass(rows, self._pools))
+            logits = self._forward(any_pass(rows, self.pools))
         for row in rows:
             row.cached, row.prompt.is_computed = len(row.ids), True
         return logits
-
-
-@dataclass(eq=False)
-class HFRow:
-    ids: list[int]
-
-
-class HFCache:
-    """Hugging Face's cache with PagedCache's methods. It has no budget, and rows join only before the first pass."""
-
-    def __init__(self, forward: Callable[..., Any], device: torch.device) -> None:
-        self._forward, self._device = forward, device
-        self._rows: list[HFRow] = []  # the running rows
-        self._cached: list[HFRow] = []  # in the cache's order
-        self._cache: dict[str, Cache] = {}  # under the name that the model gives it
-
-    def reserve(self, rows: Sequence[tuple[Sequence[int], int]], most: int) -> None:
-        pass
-
-    def has_room(self, growth: Mapping[HFRow, int]) -> bool:
-        return True
-
-    def takes(self, prompt: Sequence[int]) -> bool:
-        return not self._rows or (not self._cached and self._rows[0].ids == list(prompt))
-
-    def add(self, prompt: Sequence[int], drawn: Sequence[int] = ()) -> HFRow:
-        self._rows.append(HFRow([*prompt, *drawn]))
-        return self._rows[-1]
-
-    def append(self, row: HFRow, token: int) -> None:
-        row.ids.append(token)
-
-    def drop(self, row: HFRow) -> None:
-        self._rows.remove(row)
-        if not self._rows:
-            self._cached, self._cache = [], {}
-
-    def to_compute(self, row: HFRow) -> int:
-        return 0
-
-    def _run(self, ids: Sequence[Sequence[int]]) -> Tensor:
-        layout = as_rows([branch(row, len(row)) for row in ids])
-        layout.sources = np.array([path[-1] for path in layout.paths])
-        logits, output = self._forward(layout, use_cache=True, **self._cache)
-        self._cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
-        return logits
-
-    def _select(self, order: list[int]) -> None:
-        for cache in self._cache.values():
-            cache.reorder_cache(to_device(order, self._device))
-
-    def advance(self, rows: Sequence[HFRow]) -> Tensor:
-        before, self._cached = self._cached, list(rows)
-        if not before:
-            logits = self._run([rows[0].ids])
-            self._select([0] * len(rows))
-            return logits.expand(len(rows), -1)
-        if before != self._cached:
-            self._select([before.index(row) for row in rows])
-        return self._run([row.ids[-1:] if self._cache else row.ids for row in rows])

@@ -6,22 +6,23 @@
 
 Each part writes to the pools before the next one reads them, so a new row draws in the pass that brings its prompt.
 Rows share their prompt's full pages. Each gets a copy of the last, partial one, and goes on in that.
+A part has so many `tokens`. It reads recurrent states from the pages `before`, and writes them to those `after`.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from onepan.group import to_device
 from onepan.sampling.pages import SCRATCH, Layer, PagedAttention, Pool, suits_flash
-from onepan.sampling.states import Recurrence, States
 from onepan.tree.example import branch
 from onepan.tree.layout import Layout, as_tree
+from onepan.tree.recurrence import Convolution, Scan, last_tokens
 from onepan.tree.sdpa import Rules, attend, block_size
 
 # The columns of a step's indices: a row's token, its place in the cache, its position for RoPE, the pages of its
@@ -73,19 +74,17 @@ def _slots(table: list[int], tokens: int, size: int) -> np.ndarray:
 
 class Prefill:
     def __init__(self, prompts: Sequence[Prompt], pool: Pool) -> None:
-        self.prompts = prompts
-        self.tree = as_tree([branch(prompt.ids, len(prompt.ids)) for prompt in prompts])
-        self.ids, self.positions = self.tree.ids[0], self.tree.depths
+        layout = as_tree([branch(prompt.ids, len(prompt.ids)) for prompt in prompts])
+        assert layout.tree
+        self.ids, self.positions, self.paths, self.tree = layout.ids[0], layout.depths, layout.paths, layout.tree
         slots = np.concatenate([_slots(prompt.pages, len(prompt.ids), pool.size) for prompt in prompts], axis=1)
         self._pages, self._offsets = to_device(slots, pool.device)
-        self._tokens = to_device(np.concatenate(self.tree.paths), pool.device)
-        states = to_device([prompt.state[0] for prompt in prompts], pool.device)
-        self.states = States(len(self.ids), states, states, self.tree)
+        self._sources = to_device(np.concatenate(self.paths), pool.device)
+        self.tokens, self.after = len(self.ids), to_device([prompt.state[0] for prompt in prompts], pool.device)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer, rules: Rules) -> Tensor:
-        assert self.tree.attention
-        layer.write(self._pages, self._offsets, k[:, :, self._tokens], v[:, :, self._tokens])
-        return self.tree.attention(q, k, v, rules)
+        layer.write(self._pages, self._offsets, k[:, :, self._sources], v[:, :, self._sources])
+        return self.tree(q, k, v, rules)
 
 
 class CatchUp:
@@ -95,8 +94,8 @@ class CatchUp:
         self.first, self.ids = row.cached, np.array(row.ids[row.cached : -1])
         self.positions = np.arange(row.cached, len(row.ids) - 1) + row.prompt.shift
         self._pages, self._offsets = to_device(_slots(row.table(pool.size), len(row.ids) - 1, pool.size), pool.device)
-        before, after = to_device([[row.state_before(row.cached)], row.state], pool.device)
-        self.states = States(len(self.ids), before, after)
+        self.before, self.after = to_device([[row.state_before(row.cached)], row.state], pool.device)
+        self.tokens = len(self.ids)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer, rules: Rules) -> Tensor:
         layer.write(self._pages[self.first :], self._offsets[self.first :], k, v)
@@ -126,40 +125,95 @@ class Step:
         table, positions = indices[:, TABLE:], indices[:, POSITION]
         self._pages, self._offsets = table.gather(1, positions[:, None] // size)[:, 0], positions % size
         self._attention = PagedAttention(table, positions)
-        self.states = States(len(indices), indices[:, BEFORE], indices[:, AFTER])
+        self.tokens, self.before, self.after = len(indices), indices[:, BEFORE], indices[:, AFTER]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, layer: Layer, rules: Rules) -> Tensor:
         layer.write(self._pages, self._offsets, k, v)
         return self._attention(q[0].transpose(0, 1), layer, rules)[None]
 
 
+def _go_on(scan: Scan, rows: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Scan rows of equal length from their states."""
+    if state is None or (scan.forks and rows[0].shape[1] > 1):
+        return scan.run(*rows, *scan.weights, state=state)
+    outputs = []
+    for token in zip(*(x.split(1, dim=1) for x in rows)):
+        output, state = scan.step(*token, *scan.weights, state=state)
+        outputs.append(output)
+    return torch.cat(outputs, dim=1), state
+
+
 class Pass:  # no dataclass, since FSDP2 would copy that for each layer
-    """The attention of one forward pass. It counts calls, not layers, since a layer may attend several times."""
+    """The attention and the recurrent kernels of one forward pass.
+
+    The model calls them in a fixed order, several in some layers, and each call has its own tensors in a pool.
+    """
 
     def __init__(
         self, parts: Sequence[Prefill | CatchUp | Step], pools: Pools, depth: np.ndarray | Tensor, forks: Tensor | None
     ) -> None:
         self.parts, self.pools, self.depth = parts, pools, depth
         self.forks = forks  # [2, new rows] the prompt's page in which each starts, and its own copy of that page
-        self._calls = 0
-
-    @cached_property
-    def recurrence(self) -> Recurrence:
-        return Recurrence([part.states for part in self.parts], self.pools.states)
+        self._sizes = [part.tokens for part in parts]
+        self._attention_calls = self._recurrent_calls = 0
 
     @torch.compiler.disable
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Rules) -> Tensor:
-        layer = Layer.of(self.pools.tokens, self._calls, k, v, suits_flash(q, v, rules))
-        self._calls += 1
+        layer = Layer.of(self.pools.tokens, self._attention_calls, k, v, suits_flash(q, v, rules))
+        self._attention_calls += 1
         if len(self.parts) == 1 and self.forks is None:
             return self.parts[0].attend(q, k, v, layer, rules)
-        sizes, outputs = [part.states.tokens for part in self.parts], []
-        first_of_rows = next(part for part in self.parts if not isinstance(part, Prefill))
-        for part, queries, keys, values in zip(self.parts, *(x.split(sizes, dim=2) for x in (q, k, v))):
+        outputs, first_of_rows = [], next(part for part in self.parts if not isinstance(part, Prefill))
+        for part, queries, keys, values in zip(self.parts, *(x.split(self._sizes, dim=2) for x in (q, k, v))):
             if part is first_of_rows and self.forks is not None:
                 for pages in (layer.keys, layer.values):
                     pages[self.forks[1]] = pages[self.forks[0]]
             outputs.append(part.attend(queries, keys, values, layer, rules))
+        return torch.cat(outputs, dim=1)
+
+    @property
+    def recurrence(self) -> Self:
+        return self
+
+    def _read(self, pages: Tensor) -> Tensor | None:
+        """Read these pages' states for the current kernel call, or return None if no pass has written any yet."""
+        kept = self.pools.states.tensors
+        return kept[self._recurrent_calls][pages] if self._recurrent_calls < len(kept) else None
+
+    def _write(self, pages: Tensor, states: Tensor) -> None:
+        kept = self.pools.states.tensor(self._recurrent_calls, states, states.shape[1:])
+        kept[pages] = states.to(kept.dtype)
+
+    @torch.compiler.disable
+    def convolve(self, convolution: Convolution, inputs: Tensor) -> Tensor:
+        outputs, reach = [], convolution.reach
+        for part, x in zip(self.parts, inputs.split(self._sizes, dim=1)):
+            if isinstance(part, Prefill):
+                last = to_device(np.stack([last_tokens(path, reach) for path in part.paths]), x.device)
+                self._write(part.after, F.pad(x[0], (0, 0, 0, 1))[last])  # an index of -1 is padding
+                outputs.append(part.tree.recurrence.convolve(convolution, x))
+                continue
+            rows, earlier = x[0].unflatten(0, (len(part.after), -1)), self._read(part.before)
+            window = torch.cat([x.new_zeros(len(rows), reach, x.shape[2]) if earlier is None else earlier, rows], dim=1)
+            self._write(part.after, window[:, -reach:])
+            outputs.append(convolution.run(window, *convolution.weights)[:, reach:].flatten(0, 1)[None])
+        self._recurrent_calls += 1
+        return torch.cat(outputs, dim=1)
+
+    @torch.compiler.disable
+    def scan(self, scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
+        outputs = []
+        for part, *own in zip(self.parts, *(x.split(self._sizes, dim=1) for x in inputs)):
+            if isinstance(part, Prefill):
+                output, ends = part.tree.recurrence.scan_with_states(scan, own)
+                _, segments = np.unique([path[-1] for path in part.paths], return_inverse=True)  # where each ends
+                state = torch.stack([ends[segment] for segment in segments])
+            else:
+                rows = [x[0].unflatten(0, (len(part.after), -1)) for x in own]
+                output, state = _go_on(scan, rows, self._read(part.before))
+            self._write(part.after, state)
+            outputs.append(output.flatten(0, 1)[None])
+        self._recurrent_calls += 1
         return torch.cat(outputs, dim=1)
 
 
@@ -178,13 +232,13 @@ def any_pass(rows: Sequence[Row], pools: Pools) -> Layout:
     forks = to_device(pairs, pool.device).T if pairs else None
     attention = Pass([*earlier, Step(to_device(indices, pool.device), size)], pools, depth, forks)
     sources = np.arange(len(ids) - len(rows), len(ids))
-    prefilled = dict(zip(new, prefill[0].tree.paths)) if new else {}
+    prefilled = dict(zip(new, prefill[0].paths)) if new else {}
     paths = [  # of the rows that are here whole
         np.append(prefilled[row.prompt], source)
         for row, source in zip(rows, sources)
         if row.prompt in prefilled and len(row.ids) == len(row.prompt.ids) + 1
     ]
-    return Layout(ids[None], depth[None], attention, paths, sources, prefill[0].tree.tree if new else None)
+    return Layout(ids[None], depth[None], attention, paths, sources, prefill[0].tree if new else None)
 
 
 def step_on_device(indices: Tensor, pools: Pools) -> Layout:

@@ -16,15 +16,18 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from onepan.errors import Failure, require
 from onepan.group import free_bytes, to_device
 from onepan.model import head
 from onepan.model.model import Model
-from onepan.sampling.cache import HFCache, PagedCache
+from onepan.sampling.cache import PagedCache
 from onepan.sampling.graphs import has_graphs
 from onepan.sampling.options import EndedByString, Job, Options, Request, Sample, ask_once
-from onepan.tree.example import without_pictures
+from onepan.sampling.passes import Row
+from onepan.tree.example import branch, without_pictures
+from onepan.tree.layout import as_rows
 
 T = TypeVar("T")
 
@@ -47,25 +50,54 @@ class Draw:
     seen: Tensor | None = None  # [vocabulary] for the repetition penalty
 
 
+class HFCache:
+    """Hugging Face's cache, for draws from one prompt that start together. It has no budget, and serves one turn."""
+
+    def __init__(self, forward: Callable[..., Any], device: torch.device) -> None:
+        self._forward, self._device = forward, device
+        self._draws: list[Draw] = []  # in the cache's order
+        self._cache: dict[str, Cache] = {}  # under the name that the model gives it
+
+    def _run(self, ids: Sequence[Sequence[int]]) -> Tensor:
+        layout = as_rows([branch(row, len(row)) for row in ids])
+        layout.sources = np.array([path[-1] for path in layout.paths])
+        logits, output = self._forward(layout, use_cache=True, **self._cache)
+        self._cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
+        return logits
+
+    def _select(self, order: list[int]) -> None:
+        for cache in self._cache.values():
+            cache.reorder_cache(to_device(order, self._device))
+
+    def advance(self, draws: Sequence[Draw]) -> Tensor:
+        """Return each draw's next-token logits."""
+        before, self._draws = self._draws, list(draws)
+        if not draws[0].ids:
+            self._cache = {}
+            logits = self._run([draws[0].prompt])
+            self._select([0] * len(draws))
+            return logits.expand(len(draws), -1)
+        if before != self._draws:
+            self._select([before.index(draw) for draw in draws])
+        return self._run([draw.ids[-1:] if self._cache else draw.prompt + draw.ids for draw in draws])
+
+
 class Scheduler:
     """The choice of which rows run. When memory is short, a row loses its cache and later recomputes it."""
 
     def __init__(self, model: Model, options: Options, forward: Callable[..., Any], device: torch.device) -> None:
         self.model, self.options = model, options
         run = partial(forward, device=device, method="next_logits")
-        self.cache: Any = HFCache(run, device)
-        if model.features.decoder:
-            budget = options.cache_gib * 2**30 if options.cache_gib else CACHE_SHARE * free_bytes(device)
-            is_replayable = forward is model and not model.edits and model.may_replay
-            use_graphs = is_replayable and has_graphs(device)
-            shift = model.tower.shift if model.tower else None
-            self.cache = PagedCache(
-                lambda layout: run(layout, whole=is_replayable)[0], device, budget, use_graphs, shift
-            )
+        budget = options.cache_gib * 2**30 if options.cache_gib else CACHE_SHARE * free_bytes(device)
+        is_replayable = forward is model and not model.edits and model.may_replay
+        use_graphs, shift = is_replayable and has_graphs(device), model.tower.shift if model.tower else None
+        self.cache = PagedCache(lambda layout: run(layout, whole=is_replayable)[0], device, budget, use_graphs, shift)
+        self.hf_cache = None if model.features.decoder else HFCache(run, device)  # which then takes its place
+        if not self.hf_cache:
             self.cache.measure()
         self.waiting: deque[Draw] = deque()
         self.running: list[Draw] = []
-        self.rows: dict[int, Any] = {}  # by job; also of those that are between two turns
+        self.rows: dict[int, Row] = {}  # in the paged cache, by job; also of those that are between two turns
         self._drawn = self._finished = 0  # tokens so far, and samples that stopped before their limit
 
     def submit(self, job: int, request: Request) -> None:
@@ -86,7 +118,7 @@ class Scheduler:
         self.waiting = deque(sorted(self.waiting, key=lambda draw: draw.prompt))
         self.cache.reserve([(draw.prompt, draw.limit) for draw in self.waiting], self.options.sample_batch)
 
-    def _likely_growth(self) -> dict[Any, int]:
+    def _likely_growth(self) -> dict[Row, int]:
         """Estimate by how many tokens each running row will have grown when together they hold the most."""
         horizon = int(HORIZON * self._drawn / self._finished) if self._finished else math.inf
         left = {draw: int(min(draw.limit - len(draw.ids) - 1, horizon)) for draw in self.running}
@@ -95,12 +127,12 @@ class Scheduler:
         _, steps = max((tokens + (n + 1) * left[order[n]], left[order[n]]) for n, tokens in enumerate(held))
         return {self.rows[draw.job]: steps if left[draw] >= steps else -len(draw.ids) for draw in order}
 
-    def _make_room(self, growth: dict[Any, int]) -> bool:
+    def _make_room(self, growth: dict[Row, int]) -> bool:
         """Drop the caches of jobs that are not running, until the rest fits with this `growth`."""
         idle = sorted(self.rows.keys() - {draw.job for draw in self.running})
         while not (fits := self.cache.has_room(growth)) and idle:
             self.forget(idle.pop())
-        return bool(fits)
+        return fits
 
     def _evict_newest(self) -> None:
         self.waiting.appendleft(self.running.pop())
@@ -112,8 +144,6 @@ class Scheduler:
             self._evict_newest()
         tokens = 0
         while self.waiting and len(self.running) < self.options.sample_batch and tokens < PASS_TOKENS:
-            if not self.cache.takes(self.waiting[0].prompt):
-                break
             draw = self.waiting.popleft()
             if not (draw.job in self.rows and self.cache.go_on(self.rows[draw.job], draw.prompt)):
                 self.forget(draw.job)
@@ -123,6 +153,16 @@ class Scheduler:
                 self._evict_newest()
                 break
             tokens += self.cache.to_compute(self.rows[draw.job])
+
+    def _next_logits(self) -> Tensor:
+        if not self.hf_cache:
+            self._admit()
+            return self.cache.advance([self.rows[draw.job] for draw in self.running])
+        if not self.running:
+            prompt = self.waiting[0].prompt
+            while self.waiting and self.waiting[0].prompt == prompt and len(self.running) < self.options.sample_batch:
+                self.running.append(self.waiting.popleft())
+        return self.hf_cache.advance(self.running)
 
     def _penalised(self, logits: Tensor) -> Tensor:
         for draw in self.running:
@@ -151,18 +191,16 @@ class Scheduler:
 
     def step(self) -> dict[int, Sample]:
         """Draw one token for each running row, and return the samples that have ended, by job."""
-        self._admit()
         options = self.options
-        policy = options.shaped(self.cache.advance([self.rows[draw.job] for draw in self.running]))
+        policy = options.shaped(self._next_logits())
         guided = policy if options.repetition_penalty == 1 else self._penalised(policy)
         tokens = options.draw(guided, [draw.random for draw in self.running])
         chosen = head.log_prob(policy, tokens)
         entropies = head.entropy(policy) if options.with_entropy else torch.zeros_like(chosen)
         ended = {}
         # The one point in a step where the host waits: it has to know which rows have finished.
-        for draw, (token, logp, nats) in zip(
-            self.running, torch.stack([tokens.double(), chosen, entropies], 1).tolist()
-        ):
+        results = torch.stack([tokens.double(), chosen, entropies], 1).tolist()
+        for draw, (token, logp, nats) in zip(self.running, results):
             if math.isnan(logp):
                 raise Failure("the model's logits are NaN, so nothing can be sampled")
             draw.ids.append(int(token))
@@ -170,13 +208,11 @@ class Scheduler:
             draw.entropy += nats
             if found := self._ending(draw):
                 ended[draw.job] = found
-            else:
+            elif not self.hf_cache:
                 self.cache.append(self.rows[draw.job], int(token))
         self._drawn += len(self.running)
         self._finished += sum(found.finished for found in ended.values())
         self.running = [draw for draw in self.running if draw.job not in ended]
-        for job in () if self.model.features.decoder else ended:  # Hugging Face's cache cannot serve a next turn
-            self.forget(job)
         return ended
 
 

@@ -7,6 +7,7 @@ import os
 import re
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -34,6 +35,14 @@ class Unavailable(Exception):
 class Weights(NamedTuple):
     name: str
     path: str
+
+
+@dataclass
+class Wanted:
+    """The weights that every server should have. Without `full`, a server keeps those that it was started with."""
+
+    full: Weights | None = None
+    adapters: Sequence[Weights] = ()
 
 
 def body_of(request: Request, options: Options, limit: int) -> dict[str, Any]:
@@ -127,9 +136,8 @@ class Server:
     def _check(self, path: str, status: int, text: str) -> None:
         problem = f"{path} gave {status}: {' '.join(text.split())[:300]}"
         has_lost_adapter = status == 404 and path in ("/v1/completions", "/v1/unload_lora_adapter")
-        if status in (408, 429, 502, 503, 504) or has_lost_adapter or (status == 500 and "EngineDead" in text):
-            raise Unavailable(problem)
-        if status == 500 and path == "/v1/completions":
+        has_crashed = status == 500 and ("EngineDead" in text or path == "/v1/completions")
+        if status in (408, 429, 502, 503, 504) or has_lost_adapter or has_crashed:
             raise Unavailable(problem)
         if status == 404 and '"Not Found"' in text and path in _SWITCHES:
             raise UserError(f"`sampler_url` {self.url}: start the server with {_SWITCHES[path]}")
@@ -137,11 +145,11 @@ class Server:
             advice = ". Set VLLM_API_KEY to the server's key" if status == 401 else ""
             raise ExternalFailure(f"`sampler_url` {self.url}: {problem}{advice}")
 
-    def failed(self) -> bool:
-        """Record that the server is unavailable, and return True unless that was already known."""
-        is_new = self._down_since is None
+    def failed(self, error: Unavailable) -> None:
+        """Record that the server is unavailable, and say so unless that was already known."""
+        if self._down_since is None:
+            log.warning(f"waiting for {self.url}: {error}")
         self._is_known, self._down_since = False, self._down_since or time.monotonic()
-        return is_new
 
     async def _look(self) -> None:
         models = (await self._call("/v1/models")).get("data")
@@ -182,7 +190,7 @@ class Server:
         await self._call("/resume", {})
         self._full, self._is_known = full.name, not self._adapters
 
-    async def _update(self, wanted: "Wanted", adapter: Weights | None) -> None:
+    async def _update(self, wanted: Wanted, adapter: Weights | None) -> None:
         async with self._updating:
             if not self._is_known:
                 await self._look()
@@ -193,13 +201,11 @@ class Server:
                 await self._call("/v1/load_lora_adapter", {"lora_name": adapter.name, "lora_path": adapter.path})
                 self._adapters.add(adapter.name)
 
-    async def complete(self, body: dict[str, Any], wanted: "Wanted", adapter: Weights | None) -> dict[str, Any]:
+    async def complete(self, body: dict[str, Any], wanted: Wanted, adapter: Weights | None) -> dict[str, Any]:
         async with self._slots:
             await self._update(wanted, adapter)
-            restarts = self._restarts
-            answer = await self._call(
-                "/v1/completions", body | {"model": adapter.name if adapter else self.model["id"]}
-            )
+            restarts, model = self._restarts, adapter.name if adapter else self.model["id"]
+            answer = await self._call("/v1/completions", body | {"model": model})
             if wanted.full:  # a server that has restarted unnoticed would answer with its first weights
                 name = (await self._call("/weight_info"))["weight_version"]
                 if not name.startswith(OURS) or restarts != self._restarts:
@@ -210,14 +216,6 @@ class Server:
         return dict(answer)
 
 
-class Wanted:
-    """The weights that every server should have. Without `full`, a server keeps those that it was started with."""
-
-    def __init__(self) -> None:
-        self.full: Weights | None = None
-        self.adapters: list[Weights] = []
-
-
 async def retried(work: Callable[[Server], Awaitable[T]], servers: Sequence[Server], first: int = 0) -> T:
     """Try `work` on each server in turn, until it succeeds or all of them are dead."""
     for attempt in itertools.count(1):
@@ -225,8 +223,7 @@ async def retried(work: Callable[[Server], Awaitable[T]], servers: Sequence[Serv
         try:
             return await work(server)
         except Unavailable as error:
-            if server.failed():
-                log.warning(f"waiting for {server.url}: {error}")
+            server.failed(error)
             if all(one.is_dead for one in servers):
                 waited = f"has been unavailable for `sampler_timeout`, {server.patience:g} s"
                 raise ExternalFailure(f"`sampler_url` {server.url} {waited}: {error}") from None
@@ -236,10 +233,8 @@ async def retried(work: Callable[[Server], Awaitable[T]], servers: Sequence[Serv
 
 
 class Servers:
-    def __init__(
-        self, sampler_url: Sequence[str], sampler_timeout: float, sample_batch: int, context: int | None
-    ) -> None:
-        self.urls, self._timeout, self._most_requests = sampler_url, sampler_timeout, sample_batch
+    def __init__(self, urls: Sequence[str], timeout: float, most_requests: int, context: int | None) -> None:
+        self.urls, self._timeout, self._most_requests = urls, timeout, most_requests
         self.wanted = Wanted()
         self.context = context or 2**30  # the model's, or less if a server has less
         self.all: list[Server] = []

@@ -108,6 +108,10 @@ def test_a_job_that_waits_holds_up_no_other():
     assert order == ["quick", "slow"]
 
 
+def nbytes(cache):
+    return sum(tensor.nbytes for pool in cache.pools for tensor in pool.tensors)
+
+
 @torch.no_grad()
 def cache_sizes(prompts, **options):
     """The sizes that the cache has had, in bytes."""
@@ -116,11 +120,11 @@ def cache_sizes(prompts, **options):
     for n, prompt in enumerate(prompts):
         scheduler.submit(n, Request(prompt, (n,)))
     scheduler.allocate()
-    sizes = {scheduler.cache.nbytes}
+    sizes = {nbytes(scheduler.cache)}
     while scheduler.running or scheduler.waiting:
         for job in scheduler.step():
             scheduler.forget(job)
-        sizes.add(scheduler.cache.nbytes)
+        sizes.add(nbytes(scheduler.cache))
     return sizes
 
 
