@@ -27,7 +27,7 @@ from common.flags import ModelFlags
 from onepan.errors import UserError, first_line
 from onepan.sampling.scheduler import sample
 from onepan.tree.example import Branch, branch
-from onepan.weights.building import auto_class_of
+from onepan.weights.loading import auto_class_of
 
 TOLERANCE = 1e-3
 PAGE = """# Models

@@ -19,7 +19,7 @@ from benchmarks.harness import now, peak_megabytes, quietly, show
 from benchmarks.shapes import save_with_tokenizer
 from common import Run, Source, join, launch
 from onepan.weights import tensor_files
-from onepan.weights.building import on_meta
+from onepan.weights.loading import on_meta
 from recipes import cpt_packed
 
 

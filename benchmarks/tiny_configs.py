@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from onepan.weights.building import auto_class_of
+from onepan.weights.loading import auto_class_of
 
 MOST_WEIGHTS = 40 * 10**6
 

@@ -25,6 +25,10 @@ def base_of(lm: PreTrainedModel) -> PreTrainedModel:
     return lm.get_base_model() if is_adapted(lm) else lm
 
 
+def is_trained(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
 def name_of(part: nn.Module, model: nn.Module) -> str:
     return next(name for name, module in model.named_modules() if module is part)
 
@@ -77,10 +81,6 @@ def towers(lm: PreTrainedModel) -> list[str]:
 def image_towers(lm: PreTrainedModel) -> list[str]:
     """List the names of the vision tower and of what joins it to the language model."""
     return [name for name in towers(lm) if "audio" not in name]
-
-
-def frozen_towers(lm: PreTrainedModel, train_tower: bool) -> list[str]:
-    return [name for name in towers(lm) if not (train_tower and name in image_towers(lm))]
 
 
 def in_text_class(name: str) -> str:

@@ -31,7 +31,6 @@ def lora_of(cfg: ModelFlags, source: Source) -> Lora | None:
         tokens=cfg.lora_tokens,
         dora=cfg.dora,
         rslora=cfg.rslora,
-        tower=cfg.train_tower,
         seed=cfg.seed,
         strict=not source.resumes or source.resumes.get("lora_rules", 0) > 0,
     )

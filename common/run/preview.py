@@ -21,8 +21,7 @@ from onepan.errors import require
 from onepan.model.memory import Setup, Sizes, need
 from onepan.weights.adapter_files import Lora
 from onepan.weights.adapters import add_lora, token_ids
-from onepan.weights.building import on_meta
-from onepan.weights.loading import freeze_towers, towers_for
+from onepan.weights.loading import freeze_towers, on_meta, towers_for
 
 USABLE = 0.8  # of a GPU's memory; the rest is for its context, NCCL's buffers and fragmentation
 GIB = 2**30
@@ -50,7 +49,7 @@ def _sizes(source: Source, lora: Lora | None, is_quantized: bool, train_tower: b
         config.trainable_token_indices, config.use_dora = None, False  # which are tiny, and need the weights' values
         lm = get_peft_model(lm, config, low_cpu_mem_usage=True).get_base_model()
     elif lora:
-        lm = add_lora(lm, replace(lora, dora=False, tower=train_tower)).get_base_model()
+        lm = add_lora(lm, replace(lora, dora=False)).get_base_model()
     return Sizes.of(lm, is_quantized, source.processor)
 
 

@@ -30,7 +30,7 @@ from onepan.errors import require
 from onepan.model.edits import is_users
 from onepan.tree.example import FIRST_PICTURE, Branch, Example, branch
 from onepan.weights import vocab
-from onepan.weights.building import ships_with_tower
+from onepan.weights.loading import ships_with_tower
 
 _READERS = ("data_tools.rows.", "data_tools.chat.", "data_tools.sets.")
 

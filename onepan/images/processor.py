@@ -15,7 +15,7 @@ from transformers import PROCESSOR_MAPPING, AutoImageProcessor
 
 from onepan.errors import UserError, first_line, require
 from onepan.images.album import Album
-from onepan.weights.building import ships_with_tower
+from onepan.weights.loading import ships_with_tower
 from onepan.weights.source import Source
 from onepan.weights.source_files import processor_files, processor_place
 

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from onepan import parts
 from onepan.errors import require
-from onepan.group import Group, to_device
+from onepan.group import ALONE, Group, to_device
 from onepan.images.processor import Processor
 from onepan.tree.example import FIRST_PICTURE
 from onepan.tree.layout import Layout
@@ -37,23 +37,20 @@ class Tower:
         self.is_sharded = False  # an engine sets it
         self.is_plain = True  # whether there is no edit and no dropout; the model sets it
         self._is_adapted = any(parts.unadapted(name) != name for name, _ in self.modules.named_parameters())
+        self._has_mrope = hasattr(parts.body(lm), "get_rope_index")
         self.kept: OrderedDict[int, Tensor] = OrderedDict()
         lm.processor_files = group.on_main(processor.files)
 
     def use_probe(self) -> np.ndarray:
         """Swap the data's pictures for a small one, and return its tokens. This is for the check's copy of a model."""
         self.processor, picture = self.processor.probe
-        self.group = Group(0, 1, torch.device("cpu"))
+        self.group = ALONE
         ids = self.processor.expansion(picture).ids
         return np.where(ids == self.processor.token, picture, ids)
 
-    @property
-    def _is_trained(self) -> bool:
-        return any(parameter.requires_grad for parameter in self.modules.parameters())
-
     def _idle_calls(self, own: int) -> int:
         """Count the further calls of the tower with which this rank keeps in step with the others."""
-        has_backward = torch.is_grad_enabled() and self._is_trained
+        has_backward = torch.is_grad_enabled() and parts.is_trained(self.modules)
         if self.group.size == 1 or not (self.is_sharded or has_backward):
             return 0
         return max(has_backward, *self.group.gather(own)) - own
@@ -66,7 +63,8 @@ class Tower:
 
     def _features(self, pictures: Sequence[int], device: torch.device) -> list[Tensor]:
         """Return each picture's features, and after them those of any idle calls."""
-        is_fixed = self.is_plain and not (self._is_adapted or self._is_trained)  # an adapter may be switched off
+        # An adapter may be switched off.
+        is_fixed = self.is_plain and not (self._is_adapted or parts.is_trained(self.modules))
         found = {picture: self.kept.pop(picture) for picture in pictures if is_fixed and picture in self.kept}
         missing = [picture for picture in pictures if picture not in found]
         n_idle = self._idle_calls(len(missing))
@@ -88,10 +86,6 @@ class Tower:
             input_ids=ids, mm_token_type_ids=torch.ones_like(ids), image_grid_thw=expansion.grid
         )
         return positions[:, 0].numpy() - np.arange(expansion.tokens), int(shift)
-
-    @property
-    def _has_mrope(self) -> bool:
-        return hasattr(parts.body(self.lm), "get_rope_index")
 
     def shift(self, ids: Sequence[int]) -> int:
         """Return the position of the token after these, less their number."""

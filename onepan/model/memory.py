@@ -35,7 +35,7 @@ class TowerSizes(NamedTuple):
             in_layer=per_token * (8 * config.hidden_size + 2 * config.intermediate_size),
             between_layers=per_token * config.hidden_size,
             layers=sum(len(parts.blocks(module)) for module in tower),
-            is_trained=any(parameter.requires_grad for module in tower for parameter in module.parameters()),
+            is_trained=any(map(parts.is_trained, tower)),
             kept_bytes=KEPT_BYTES,
         )
 

@@ -210,8 +210,7 @@ class Model(nn.Module):
 
     def warn_if_unable_to_stop(self, end: int, tokenizer: PreTrainedTokenizerBase) -> None:
         layer, token = self.base.get_output_embeddings(), tokenizer.decode([end])
-        is_frozen = not any(parameter.requires_grad for parameter in layer.parameters())
-        if self.group.is_main and is_frozen and parts.is_untrained_row(lazy.whole(layer.weight), end):
+        if self.group.is_main and not parts.is_trained(layer) and parts.is_untrained_row(lazy.whole(layer.weight), end):
             log.warning(
                 f"warning: this model never learned {token}, and its row is frozen, so it may not learn to stop. "
                 "A new adapter trains that row"

@@ -9,8 +9,7 @@ from safetensors.torch import load_file, save_file
 from onepan import files, parts
 from onepan.group import Group
 from onepan.weights import lazy, tensor_files
-from onepan.weights.building import on_meta, ships_with_tower
-from onepan.weights.loading import lazy_model
+from onepan.weights.loading import lazy_model, on_meta, ships_with_tower
 from onepan.weights.model_files import save_pretrained
 from onepan.weights.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 from onepan.weights.source_files import weight_files, weights_digest

@@ -30,7 +30,6 @@ class Lora:
     tokens: Sequence[str] = ()  # tokens whose rows of the embeddings and the head are trained too
     dora: bool = False
     rslora: bool = False
-    tower: bool = False  # whether the vision tower is adapted too
     seed: int = 0
     strict: bool = True  # without it, targets that are no module are left to PEFT, and no end token is added
 

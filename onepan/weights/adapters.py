@@ -1,6 +1,6 @@
 """A new PEFT adapter for a model."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -54,9 +54,7 @@ def _require_matches(adapted: PreTrainedModel, named: Sequence[str]) -> None:
     """Require every target to match, where PEFT needs only one. Old expert names that PEFT has renamed are exempt."""
     config, tuner = adapted.peft_config["default"], adapted.base_model
     names = [*tuner.targeted_module_names, *tuner.targeted_parameter_names]
-    absent = [
-        end for end in named if end in config.target_modules and not any(_is_named(name, [end]) for name in names)
-    ]
+    absent = [end for end in _unmatched(named, names) if end in config.target_modules]
     known = sorted({parts.unadapted(name).rpartition(".")[2] for name in _linear_names(tuner.model)} - {"default"})
     require(not absent, f"`lora_targets`: the model has no {', '.join(absent)}; its projections are {', '.join(known)}")
 
@@ -74,6 +72,10 @@ def _is_named(module: str, ends: Sequence[str]) -> bool:
     return any(f".{module}".endswith(f".{end}") for end in ends)
 
 
+def _unmatched(ends: Sequence[str], names: Collection[str]) -> list[str]:
+    return [end for end in ends if not any(_is_named(name, [end]) for name in names)]
+
+
 def _vocabulary_options(lm: PreTrainedModel, saved: Sequence[str], tokens: list[int]) -> dict[str, Any]:
     """Choose LoraConfig options that keep tied embeddings tied, and train single rows unless the whole matrix is."""
     names = list(parts.token_tables(lm))
@@ -83,27 +85,26 @@ def _vocabulary_options(lm: PreTrainedModel, saved: Sequence[str], tokens: list[
     return {"trainable_token_indices": dict.fromkeys(not_saved, tokens)} if tokens and not_saved else {}
 
 
-def add_lora(
-    lm: PreTrainedModel, lora: Lora, tokens: Sequence[int] = (), has_pictures: bool = False
-) -> PreTrainedModel:
-    """Wrap the model in a new adapter, which also trains the rows of these tokens."""
+def add_lora(lm: PreTrainedModel, lora: Lora, tokens: Sequence[int] = (), pictures: bool = False) -> PreTrainedModel:
+    """Wrap the model in a new adapter, which also trains the rows of these tokens. It leaves out a frozen tower."""
     from peft import LoraConfig, get_peft_model
 
     saved = lora.modules_to_save
-    absent = [end for end in saved if not any(_is_named(name, [end]) for name, _ in lm.named_modules())]
+    absent = _unmatched(saved, dict(lm.named_modules()))
     require(not absent, f"`lora_modules_to_save`: the model has no module {' '.join(absent)}")
+    frozen = [name for name in parts.towers(lm) if not parts.is_trained(lm.get_submodule(name))]
     config = LoraConfig(
         r=lora.r,
         lora_alpha=lora.alpha or 2 * lora.r,
         lora_dropout=lora.dropout,
         target_modules=_targets(lm, lora.targets),
         target_parameters=(lora.strict and _fused_experts(lm, lora.targets)) or None,
-        exclude_modules="|".join(rf"{name}\..*" for name in parts.frozen_towers(lm, lora.tower)) or None,
+        exclude_modules="|".join(rf"{name}\..*" for name in frozen) or None,
         modules_to_save=list(saved) or None,
         use_dora=lora.dora,
         use_rslora=lora.rslora,
         fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in lm.modules()),
-        task_type=None if has_pictures else "CAUSAL_LM",  # which AutoPeftModel would load without its tower
+        task_type=None if pictures else "CAUSAL_LM",  # which AutoPeftModel would load without its tower
         **_vocabulary_options(lm, saved, list(tokens)),
     )
     torch.manual_seed(lora.seed)

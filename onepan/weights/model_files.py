@@ -6,8 +6,11 @@ import json
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -15,7 +18,6 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from onepan import files, internals, parts
 from onepan.errors import UserError
-from onepan.internals import revert_weight_conversion
 from onepan.weights import lazy, tensor_files
 from onepan.weights.source import ADAPTER_WEIGHTS
 from onepan.weights.source_files import INDEX, WEIGHTS
@@ -26,11 +28,19 @@ SHARD_BYTES = 50 * 10**9  # as transformers cuts them
 _WEIGHT_FILES = (WEIGHTS, "model-?????-of-?????.safetensors", INDEX)
 
 
+@contextmanager
+def _editing(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield a JSON file's content, and write it back. A missing file gives nothing, and stays missing."""
+    content = json.loads(path.read_bytes()) if path.exists() else {}
+    yield content
+    if path.exists():
+        files.write_json(path, content)
+
+
 def add_old_spellings(folder: Path) -> None:
     """Add the config keys of transformers 4, which ignores `rope_parameters` and silently uses a RoPE base of 10000."""
-    if (path := folder / "config.json").exists():
-        config = json.loads(path.read_bytes())
-        rope = dict(config.get("rope_parameters") or {})
+    with _editing(folder / "config.json") as config:
+        rope = config.get("rope_parameters") or {}
         if "sliding_attention" in rope:  # one set for each kind of layer
             config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
         rope = dict(rope.get("full_attention", rope))
@@ -38,33 +48,20 @@ def add_old_spellings(folder: Path) -> None:
             config["rope_theta"] = rope.pop("rope_theta")
             if rope.get("rope_type", "default") != "default":
                 config["rope_scaling"] = rope
-        files.write_json(path, {**config, "torch_dtype": config.get("dtype")})
-    if (path := folder / "tokenizer_config.json").exists():
-        config = json.loads(path.read_bytes())
+        config["torch_dtype"] = config.get("dtype")
+    with _editing(folder / "tokenizer_config.json") as config:
         if config.get("tokenizer_class") == "TokenizersBackend":
             config["tokenizer_class"] = "PreTrainedTokenizerFast"
         if isinstance(config.get("extra_special_tokens"), list):
             config["additional_special_tokens"] = config.pop("extra_special_tokens")
-        files.write_json(path, config)
 
 
 def _new_stop_id(lm: PreTrainedModel | None) -> int | None:
     """Return the token that now ends the model's turn, if its config does not name it as an end token yet."""
-    if lm is None or not lm.can_generate():
+    stops = lm.generation_config.eos_token_id if lm is not None and lm.can_generate() else None
+    if not (lm and stops and isinstance(stops, list)):
         return None
-    stops, declared = lm.generation_config.eos_token_id, getattr(lm.config.get_text_config(), "eos_token_id", None)
-    is_new = (
-        isinstance(stops, list) and stops and stops[0] not in (declared if isinstance(declared, list) else [declared])
-    )
-    return stops[0] if is_new else None
-
-
-def _name_in_config(path: Path, stop: int) -> None:
-    config = json.loads(path.read_bytes())
-    for part in (config, config.get("text_config", {})):
-        if "eos_token_id" in part:
-            part["eos_token_id"] = stop
-    files.write_json(path, config)
+    return None if stops[0] in np.ravel(getattr(lm.config.get_text_config(), "eos_token_id", [])) else stops[0]
 
 
 def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, lm: PreTrainedModel | None) -> None:
@@ -73,20 +70,19 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, lm: PreTrai
     Readers look for the stop token in three files, so all of them name it.
     """
     tokenizer.save_pretrained(folder)
-    config = json.loads((folder / "tokenizer_config.json").read_bytes())
-    config["model_input_names"] = tokenizer.model_input_names  # transformers 4 would add token_type_ids
-    original = Path(tokenizer.init_kwargs.get("vocab_file") or "")
-    if original.suffix == ".model" and original.is_file():  # SentencePiece's own file, which lacks added tokens
-        shutil.copyfile(original, folder / original.name)
-        config["added_tokens_decoder"] = {
-            n: token.__getstate__() for n, token in tokenizer.added_tokens_decoder.items()
-        }
-    if (stop := _new_stop_id(lm)) is not None:
-        if (folder / "config.json").exists():
-            _name_in_config(folder / "config.json", stop)
-        if "eos_token" not in str(tokenizer.chat_template):  # or the template would write other text
+    stop, original = _new_stop_id(lm), Path(tokenizer.init_kwargs.get("vocab_file") or "")
+    with _editing(folder / "tokenizer_config.json") as config:
+        config["model_input_names"] = tokenizer.model_input_names  # transformers 4 would add token_type_ids
+        if original.suffix == ".model" and original.is_file():  # SentencePiece's own file, which lacks added tokens
+            shutil.copyfile(original, folder / original.name)
+            config["added_tokens_decoder"] = {n: x.__getstate__() for n, x in tokenizer.added_tokens_decoder.items()}
+        if stop is not None and "eos_token" not in str(tokenizer.chat_template):  # or it would write other text
             config["eos_token"] = tokenizer.convert_ids_to_tokens(stop)
-    files.write_json(folder / "tokenizer_config.json", config)
+    if stop is not None:
+        with _editing(folder / "config.json") as config:
+            for part in (config, config.get("text_config", {})):
+                if "eos_token_id" in part:
+                    part["eos_token_id"] = stop
 
 
 def _save_settings(base: PreTrainedModel, folder: Path) -> None:
@@ -130,7 +126,7 @@ def _layer(item: tuple[str, Tensor]) -> str:
 def _as_published(lm: PreTrainedModel, tensors: Named) -> Named:
     """Convert tensors to their published keys, such as one per expert. A key may join several tensors of a layer."""
     for _, layer in itertools.groupby(tensors, _layer):
-        yield from revert_weight_conversion(lm, dict(layer)).items()
+        yield from internals.revert_weight_conversion(lm, dict(layer)).items()
 
 
 def _finite(key: str, tensor: Tensor) -> Tensor:
@@ -180,13 +176,6 @@ def _save_adapter(lm: PreTrainedModel, base_weights: Mapping[str, Tensor] | None
     save_file({key: _finite(key, x) for key, x in tensors.items()}, folder / ADAPTER_WEIGHTS, {"format": "pt"})
 
 
-def _remove_earlier_weights(folder: Path, written: set[str]) -> None:
-    """Delete an earlier export's weight files. Its shard count may differ, and readers prefer one file to an index."""
-    for path in [path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)]:
-        if path.name not in written:
-            path.unlink()
-
-
 def save_pretrained(
     lm: PreTrainedModel | None,
     tokenizer: PreTrainedTokenizerBase,
@@ -207,5 +196,7 @@ def save_pretrained(
         save_tokenizer(tokenizer, partial, lm and parts.base_of(lm))
         add_old_spellings(partial)
         written = {path.name for path in partial.iterdir()}
-    if lm is not None and not parts.is_adapted(lm):
-        _remove_earlier_weights(folder, written)
+    # An earlier export's shard count may differ, and readers prefer one file to an index.
+    for pattern in _WEIGHT_FILES if lm is not None and not parts.is_adapted(lm) else ():
+        for path in [path for path in folder.glob(pattern) if path.name not in written]:
+            path.unlink()

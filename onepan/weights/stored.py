@@ -3,24 +3,16 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from onepan.internals import (
-    WeightConverter,
-    WeightRenaming,
-    convert_moe_packed_tensors,
-    dot_natural_key,
-    get_model_conversion_mapping,
-    remember_conversions,
-    rename_source_key,
-)
+from onepan import internals
 from onepan.weights import lazy, tensor_files
 from onepan.weights.lazy import LazyParameter
 
@@ -29,24 +21,19 @@ _NO_WEIGHT = re.compile(r"(inv_freq|position_ids|(attn|attention)\.(masked_)?bia
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
-
-class _Key(NamedTuple):
-    key: str
-    tensor: LazyParameter
-    pattern: str | None  # of the converter that takes it
+Keys = list[tuple[str, LazyParameter, str | None]]  # each with its tensor, and the pattern of a converter that takes it
 
 
-def _convert(converter: Any, first: str, keys: Sequence[_Key], empty: Any, on_meta: bool) -> dict[str, Tensor]:
+def _convert(converter: Any, first: str, keys: Keys, empty: Any, read: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
     converter = copy.deepcopy(converter)
     for key, tensor, pattern in keys:
-        values = tensor_files.like(tensor.shape, tensor.dtype) if on_meta else lazy.whole(tensor)
-        converter.add_tensor(first, key, pattern, values)
+        converter.add_tensor(first, key, pattern, read(tensor))
     converted = converter.convert(first, model=empty, config=empty.config)
     return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
 
 def _read_converted(convert: Any, name: str, span: slice) -> Tensor:
-    return convert(on_meta=False)[name].flatten()[span]
+    return convert(lazy.whole)[name].flatten()[span]
 
 
 def in_files(paths: Sequence[Path]) -> dict[str, LazyParameter]:
@@ -56,21 +43,21 @@ def in_files(paths: Sequence[Path]) -> dict[str, LazyParameter]:
 
 def tensors(lm: PreTrainedModel, by_key: Mapping[str, LazyParameter]) -> dict[str, LazyParameter]:
     """Rename and convert the files' tensors as `from_pretrained` would, lazily. The rest go to `parts.unloaded`."""
-    transforms = get_model_conversion_mapping(lm)
-    renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
-    converters = [one for one in transforms if isinstance(one, WeightConverter)]
+    transforms = internals.get_model_conversion_mapping(lm)
+    renamings = [one for one in transforms if isinstance(one, internals.WeightRenaming)]
+    converters = [one for one in transforms if isinstance(one, internals.WeightConverter)]
     converter_of = {pattern: one for one in converters for pattern in one.source_patterns}
     wanted = lm.state_dict(keep_vars=True)
     sources, lm.unloaded_weights = defaultdict(list), {}
-    for key in sorted(by_key, key=dot_natural_key):
-        name, pattern = rename_source_key(key, renamings, converters, lm.base_model_prefix, wanted)
+    for key in sorted(by_key, key=internals.dot_natural_key):
+        name, pattern = internals.rename_source_key(key, renamings, converters, lm.base_model_prefix, wanted)
         if name not in wanted and key in wanted:
             name, pattern = key, None
         if name in wanted:
-            sources[name].append(_Key(key, by_key[key], pattern))
+            sources[name].append((key, by_key[key], pattern))
         elif not _NO_WEIGHT.search(key):
             lm.unloaded_weights[key] = by_key[key]
-    remember_conversions(lm, [one for one in transforms if one.was_used()])  # an export undoes them
+    internals.remember_conversions(lm, [one for one in transforms if one.was_used()])  # an export undoes them
     empty = copy.deepcopy(lm) if converters else None  # some look up shapes, which an engine may change
     found = {}
     for name, keys in sources.items():
@@ -79,7 +66,7 @@ def tensors(lm: PreTrainedModel, by_key: Mapping[str, LazyParameter]) -> dict[st
             found[name] = tensor
             continue
         convert = partial(_convert, converter_of[pattern], name, keys, empty)
-        for target, like in convert(on_meta=True).items():
+        for target, like in convert(lambda x: tensor_files.like(x.shape, x.dtype)).items():
             found[target] = LazyParameter(like, partial(_read_converted, convert, target))
     return found
 
@@ -115,11 +102,6 @@ def attach(lm: PreTrainedModel, found: dict[str, LazyParameter]) -> None:
             buffer.data = lazy.whole(found[name]).to(buffer.dtype)
 
 
-def _scale_keys(key: str) -> list[str]:
-    """List the keys under which a weight's FP8 scale may be stored. Despite its name, `_scale_inv` is a factor too."""
-    return [f"{key}_scale_inv", f"{key}_scale", f"{key.removesuffix('.weight')}.scale"]
-
-
 def _block_shape(settings: Mapping[str, Any]) -> Sequence[int] | None:
     groups = (settings.get("config_groups") or {}).values()
     stated = [settings.get("weight_block_size"), *(group["weights"].get("block_structure") for group in groups)]
@@ -151,7 +133,7 @@ def _read_mxfp4(blocks: LazyParameter, scales: LazyParameter, span: slice) -> Te
         size = x.shape[1:].numel()
         return lazy.part(x, slice(first * size, last * size)).view(last - first, *x.shape[1:])
 
-    values = convert_moe_packed_tensors(experts(blocks), experts(scales), dtype=torch.float32)
+    values = internals.convert_moe_packed_tensors(experts(blocks), experts(scales), dtype=torch.float32)
     return values.flatten()[start - first * each : stop - first * each]
 
 
@@ -160,7 +142,9 @@ def dequantized(stored: Mapping[str, LazyParameter], settings: Mapping[str, Any]
     plain = dict(stored)
     for key, tensor in stored.items():
         if tensor.dtype in FP8:
-            scales = next((plain.pop(name) for name in _scale_keys(key) if name in stored), None)
+            # Despite its name, `_scale_inv` is a factor too.
+            scale_keys = f"{key}_scale_inv", f"{key}_scale", f"{key.removesuffix('.weight')}.scale"
+            scales = next((plain.pop(name) for name in scale_keys if name in stored), None)
             if scales is None:
                 raise ValueError(f"{key} is in FP8, and has no scale")
             read = partial(_read_fp8, tensor, scales, _block_shape(settings))

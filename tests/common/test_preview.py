@@ -23,7 +23,7 @@ from helpers.runs import column, log, run
 from onepan.errors import UserError
 from onepan.model import head, memory
 from onepan.model.cost import Cost
-from onepan.weights.building import on_meta
+from onepan.weights.loading import on_meta
 
 LLAMA_70B = dict(hidden_size=8192, intermediate_size=28672, num_hidden_layers=80, vocab_size=128256)
 LLAMA_70B |= dict(num_attention_heads=64, num_key_value_heads=8)
