@@ -29,8 +29,7 @@ from onepan.errors import UserError, require
 from onepan.weights import lazy, model_files
 from onepan.weights.loading import DTYPES, lazy_model, with_adapter, with_towers
 from onepan.weights.merging import merged
-from onepan.weights.source import ADAPTER_CONFIG
-from onepan.weights.source_files import EXTRAS
+from onepan.weights.source import ADAPTER_CONFIG, EXTRAS
 
 
 @dataclass(kw_only=True)

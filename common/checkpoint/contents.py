@@ -24,8 +24,7 @@ from onepan.errors import require
 from onepan.optimizers.trial import kind
 from onepan.weights import lazy, model_files
 from onepan.weights.sharded import Entry, Shard
-from onepan.weights.source import ADAPTER_WEIGHTS
-from onepan.weights.source_files import EXTRAS
+from onepan.weights.source import ADAPTER_WEIGHTS, EXTRAS
 
 _TUPLE = "onepan:tuple"
 

@@ -22,7 +22,7 @@ from onepan.weights import lazy, tensor_files
 from onepan.weights.loading import base_under, with_towers
 from onepan.weights.model_files import save_pretrained, save_tensors, values_of
 from onepan.weights.rounding import rounded
-from onepan.weights.source_files import EXTRAS
+from onepan.weights.source import EXTRAS
 
 Convert = Callable[[nn.Module, Path], PreTrainedModel]
 

@@ -15,7 +15,7 @@ from onepan.errors import require
 from onepan.model import model as library
 from onepan.model import patches
 from onepan.weights import loading
-from onepan.weights.adapter_files import Lora
+from onepan.weights.source import Lora
 
 
 def lora_of(cfg: ModelFlags, source: Source) -> Lora | None:

@@ -18,9 +18,8 @@ from common.world import join
 from onepan import parts
 from onepan.errors import UserError, require
 from onepan.weights import source as library
-from onepan.weights import source_files, vocab
-from onepan.weights.source import ADAPTER_CONFIG
-from onepan.weights.source_files import weights_digest
+from onepan.weights import vocab
+from onepan.weights.source import ADAPTER_CONFIG, weights_digest
 
 
 def _settings_digest(config: dict[str, Any]) -> str:
@@ -121,12 +120,12 @@ class Source(library.Source):
             with suppress(OSError, ValueError):
                 if json.loads(state.read_bytes()).get("bf16"):
                     return True
-        return source_files.is_stored_in_bf16(self)
+        return library.is_stored_in_bf16(self)
 
     def fetch(self) -> None:
         """Download the weights, so that a node without a network can train."""
-        join().on_main(lambda: source_files.fetch(self))
+        join().on_main(lambda: library.fetch(self))
 
     def extra(self, name: str) -> dict[str, Tensor]:
         """Read the state dict of a recipe's own module from this export or checkpoint. It is empty if there is none."""
-        return join().on_main(lambda: source_files.read_module(self, name))
+        return join().on_main(lambda: library.read_module(self, name))

@@ -19,9 +19,9 @@ from common.schedule import Plan
 from common.world import join
 from onepan.errors import require
 from onepan.model.memory import Setup, Sizes, need
-from onepan.weights.adapter_files import Lora
 from onepan.weights.adapters import add_lora, token_ids
 from onepan.weights.loading import freeze_towers, on_meta, towers_for
+from onepan.weights.source import Lora
 
 USABLE = 0.8  # of a GPU's memory; the rest is for its context, NCCL's buffers and fragmentation
 GIB = 2**30

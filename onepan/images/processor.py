@@ -16,8 +16,7 @@ from transformers import PROCESSOR_MAPPING, AutoImageProcessor
 from onepan.errors import UserError, first_line, require
 from onepan.images.album import Album
 from onepan.weights.loading import ships_with_tower
-from onepan.weights.source import Source
-from onepan.weights.source_files import processor_files, processor_place
+from onepan.weights.source import Source, processor_files, processor_place
 
 MOST_SIZES = 2**12  # whose expansions are kept
 PROBE_SIZE = 128  # the bound on the picture of the start-up check

@@ -11,8 +11,7 @@ from onepan.group import Group
 from onepan.weights import lazy, tensor_files
 from onepan.weights.loading import lazy_model, on_meta, ships_with_tower
 from onepan.weights.model_files import save_pretrained
-from onepan.weights.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
-from onepan.weights.source_files import weight_files, weights_digest
+from onepan.weights.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source, weight_files, weights_digest
 
 
 def is_base(root: str, source: Source) -> bool:

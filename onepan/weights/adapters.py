@@ -11,8 +11,7 @@ from onepan import parts
 from onepan.errors import UserError, first_line, log, require
 from onepan.group import Group
 from onepan.weights import lazy
-from onepan.weights.adapter_files import Lora
-from onepan.weights.source import Source
+from onepan.weights.source import Lora, Source
 
 ALL_LINEAR = "all-linear"
 # PEFT refuses to adapt the out_proj of their Mamba layers, since a fused kernel reads its weight directly.

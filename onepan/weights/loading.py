@@ -4,6 +4,7 @@ All ranks of a `group` call these functions together.
 """
 
 import copy
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreT
 from onepan import internals, parts
 from onepan.errors import log, require
 from onepan.group import ALONE, Group
-from onepan.weights import adapter_files, lazy, stored
-from onepan.weights.adapter_files import Lora
+from onepan.weights import lazy, stored
 from onepan.weights.rounding import rounded
-from onepan.weights.source import Source
-from onepan.weights.source_files import processor_files, weight_files
+from onepan.weights.source import Lora, Source, processor_files, weight_files
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -189,11 +188,18 @@ def lazy_model(
 
 
 def with_adapter(lm: PreTrainedModel, source: Source, trainable: bool = False) -> PreTrainedModel:
-    """Put the source's adapter on its base model, if it is an adapter."""
+    """Put the source's adapter, if any, on its base. Refuse one that fits no layer, where PEFT would only warn."""
     if not source.is_adapter:
         return lm
+    from peft import PeftModel
+
     with source.loading("adapter"):
-        lm = adapter_files.put_on(lm, source.folder, source.adapter_keys(), trainable)
+        with lazy.only_looking(lm), warnings.catch_warnings(record=True, action="always") as caught:
+            lm = PeftModel.from_pretrained(lm, str(source.folder), is_trainable=trainable, torch_device="cpu")
+        if any("missing adapter keys" in str(warning.message) for warning in caught):
+            wanted = parts.adapter_keys(lm, list(parts.stored_tensors(parts.base_of(lm)))).values()
+            if not any("lora_" in key for key in source.adapter_keys().intersection(wanted)):
+                raise ValueError("its weights are for layers that the base model lacks")
     lm.peft_config["default"].base_model_name_or_path = source.base
     lm.peft_config["default"].revision = source.commit
     return lm

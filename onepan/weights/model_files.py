@@ -19,8 +19,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from onepan import files, internals, parts
 from onepan.errors import UserError
 from onepan.weights import lazy, tensor_files
-from onepan.weights.source import ADAPTER_WEIGHTS
-from onepan.weights.source_files import INDEX, WEIGHTS
+from onepan.weights.source import ADAPTER_WEIGHTS, INDEX, WEIGHTS
 
 Named = Iterable[tuple[str, Tensor]]
 

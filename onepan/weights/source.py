@@ -1,24 +1,53 @@
-"""A model as the user named it: where it lies, its config and its tokenizer."""
+"""A model as the user named it: where it lies, its config, its tokenizer and its files."""
 
+import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, cast
 
+import torch
 from huggingface_hub import snapshot_download
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import find_adapter_config_file
 
-from onepan import internals
+from onepan import internals, parts
 from onepan.errors import UserError, first_line, require
-from onepan.weights import adapter_files
+from onepan.weights import lazy, tensor_files
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = adapter_files.CONFIG, adapter_files.WEIGHTS
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS, _ADAPTER_BIN = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+EXTRAS = "extras"  # the folder for a recipe's own tensors
+_BY_TOKEN = re.compile(r"\.(embed_tokens|embed_in|embed_out|word_embeddings|wte|lm_head)(\.base_layer)?\.weight$")
+
+
+@dataclass(frozen=True)
+class Lora:
+    """The settings of a new adapter."""
+
+    r: int
+    alpha: float | None = None  # twice the rank by default
+    dropout: float = 0.0
+    targets: Sequence[str] = ()  # by default every projection; in a mixture of experts, those of attention
+    modules_to_save: Sequence[str] = ()  # trained whole
+    tokens: Sequence[str] = ()  # tokens whose rows of the embeddings and the head are trained too
+    dora: bool = False
+    rslora: bool = False
+    seed: int = 0
+    strict: bool = True  # without it, targets that are no module are left to PEFT, and no end token is added
 
 
 def _with_link(line: str, message: str) -> str:
@@ -29,7 +58,7 @@ def _with_link(line: str, message: str) -> str:
 
 @dataclass
 class Source:
-    """A hub name or a folder, with a model or an adapter. Nothing here reads its weights."""
+    """A hub name or a folder, with a model or an adapter. No weight is read until it is loaded."""
 
     name: str
     trust_remote_code: bool = False
@@ -95,7 +124,7 @@ class Source:
             is_adapter = find_adapter_config_file(self.name, **hub)
             if not is_adapter or internals.hub_file(self.name, "config.json", False, **hub):
                 return Path(self.name)
-            wanted = ["*.json", "*.jinja", "*.txt", "*.model", ADAPTER_WEIGHTS, adapter_files.OLD_WEIGHTS]
+            wanted = ["*.json", "*.jinja", "*.txt", "*.model", ADAPTER_WEIGHTS, _ADAPTER_BIN]
             return Path(snapshot_download(self.name, allow_patterns=wanted, ignore_patterns="*/*", **hub))
 
     @cached_property
@@ -152,9 +181,12 @@ class Source:
 
     @property
     def vocab_size(self) -> int:
-        """The number of embedding rows, with any that the adapter has added."""
-        own = int(self.config.get_text_config().vocab_size)
-        return max(own, adapter_files.rows_needed(self.adapter_config, self.adapter_tensors))
+        """The number of embedding rows, with any that an adapter needs for single rows or a whole matrix of its own."""
+        tokens = self.adapter_config.get("trainable_token_indices") or []
+        if isinstance(tokens, dict):
+            tokens = [token for ids in tokens.values() for token in ids]
+        whole = [len(tensor) for key, tensor in self.adapter_tensors.items() if _BY_TOKEN.search(key)]
+        return max(self.config.get_text_config().vocab_size, max(tokens, default=-1) + 1, *whole)
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -186,9 +218,94 @@ class Source:
 
     @cached_property
     def adapter_tensors(self) -> dict[str, Tensor]:
+        """The adapter's tensors on the meta device, without their values."""
+        if not self.is_adapter:
+            return {}
         with self.loading("adapter"):
-            return adapter_files.tensors(self.folder) if self.is_adapter else {}
+            if (self.folder / _ADAPTER_BIN).is_file() and not (self.folder / ADAPTER_WEIGHTS).is_file():
+                return torch.load(self.folder / _ADAPTER_BIN, map_location="meta", weights_only=True)
+            return tensor_files.contents(self.folder / ADAPTER_WEIGHTS)
 
     def adapter_keys(self) -> set[str]:
         """Return the keys in the adapter's file, which may include some of the base model's weights."""
         return set(self.adapter_tensors)
+
+
+def weights_digest(name: str) -> str:
+    """Return a hub model's name, or a digest of samples from a folder's weights, which survives moving the folder."""
+    if not Path(name).is_dir():
+        return name
+    samples = hashlib.sha256()
+    for file in sorted(path for pattern in ("*.safetensors", "*.bin") for path in Path(name).glob(pattern)):
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            for offset in range(0, size, max(2**16, size // 256)):
+                stream.seek(offset)
+                samples.update(stream.read(2**16))
+    return samples.hexdigest()[:16]
+
+
+def fetch(source: Source) -> None:
+    """Download one format of the weights, without the copies that many repositories hold in others."""
+    if Path(source.base).is_dir():
+        return
+    with source.loading("weights"):
+        for weights in ("model*.safetensors", "pytorch_model*.bin"):
+            wanted = ["*.json", "*.py", weights]
+            folder = snapshot_download(source.base, allow_patterns=wanted, ignore_patterns="*/*", **source.hub)
+            if any(Path(folder).glob(weights)):
+                return
+        raise OSError("its repository has none")
+
+
+def weight_files(source: Source) -> list[Path]:
+    """List the safetensors files of the full weights, downloaded if need be. Another format has none."""
+
+    def find(name: str, needed: bool) -> str:
+        return internals.hub_file(source.base, name, needed, **source.hub)
+
+    with source.loading("weights"):
+        if single := find(WEIGHTS, needed=False):
+            return [Path(single)]
+        index = find(INDEX, needed=False)
+        names = set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else ()
+        return [Path(find(name, needed=True)) for name in sorted(names)]
+
+
+def processor_place(source: Source) -> tuple[str, dict[str, Any]]:
+    """Return the name and the hub's options under which the processor is found. An adapter may have its own."""
+    has_own = source.is_adapter and any((source.folder / name).is_file() for name in PROCESSOR_FILES)
+    return (str(source.folder), {}) if has_own else (source.base, source.hub)
+
+
+def processor_files(source: Source) -> dict[str, bytes]:
+    """Read the settings that prepare a tower's inputs."""
+    with source.loading("processor"):
+        place, hub = processor_place(source)
+        paths = [internals.hub_file(place, name, needed=False, **hub) for name in PROCESSOR_FILES]
+        return {Path(path).name: Path(path).read_bytes() for path in paths if path}
+
+
+def is_stored_in_bf16(source: Source) -> bool:
+    first = weight_files(source)[:1] if source.seed is None else []
+    tensors = [*source.adapter_tensors.values(), *(x for file in first for x in tensor_files.contents(file).values())]
+    return torch.bfloat16 in {source.config.dtype, *(tensor.dtype for tensor in tensors)}
+
+
+def read_module(source: Source, name: str) -> dict[str, Tensor]:
+    """Read the state dict of a module that is stored beside the language model. It is empty if there is none."""
+    places = [(Path(source.name, EXTRAS, f"{name}.safetensors"), "")]
+    places += [(source.folder / ADAPTER_WEIGHTS, parts.base_key(f"{name}."))]
+    places += [(path, f"{name}.") for path in weight_files(source)]
+    for path, prefix in places:
+        with source.loading(name):
+            held = tensor_files.contents(path) if path.is_file() else {}
+            keys = [key for key in held if key.startswith(prefix)]
+            values = [tensor_files.read(path, key, lazy.ALL).view(held[key].shape) for key in keys]
+        if keys:
+            return {key.removeprefix(prefix): value for key, value in zip(keys, values)}
+    if weight_files(source) or not parts.is_classifier(source.config):
+        return {}
+    with source.loading(name) as options:  # from files in another format
+        classifier = AutoModelForSequenceClassification.from_pretrained(source.base, **options | source.hub)
+        return classifier.get_submodule(name).state_dict()
