@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from common.world import join as join
     from onepan.errors import require as require
     from onepan.model.head import log_prob as log_prob
-    from onepan.optimizers.groups import decay_groups as decay_groups
+    from onepan.optimizers import decay_groups as decay_groups
     from onepan.tree.batch import Batch as Batch
     from onepan.tree.example import Example as Example
 else:  # a type checker would accept any name from a __getattr__

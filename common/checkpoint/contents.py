@@ -21,7 +21,7 @@ from common.models.model import Model
 from common.world import join
 from onepan import parts
 from onepan.errors import require
-from onepan.optimizers.trial import kind
+from onepan.optimizers import kind
 from onepan.weights import lazy, model_files
 from onepan.weights.sharded import Entry, Shard
 from onepan.weights.source import ADAPTER_WEIGHTS, EXTRAS

@@ -13,7 +13,7 @@ from common.checkpoint.contents import changing, engines_of, optimized_of, tenso
 from common.engine.engine import Engine
 from onepan import parts
 from onepan.errors import require
-from onepan.optimizers.trial import kind
+from onepan.optimizers import kind
 from onepan.weights import lazy, tensor_files
 
 

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from common.flags import EngineFlags
 from common.world import World, join
-from onepan.optimizers.groups import Optimizers, State
+from onepan.optimizers import Optimizers, State
 from onepan.parts import kept_in_fp32
 from onepan.weights.lazy import LazyParameter, whole
 from onepan.weights.sharded import Shard

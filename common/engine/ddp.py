@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from common.engine.backend import Backend, receive
-from onepan.optimizers.groups import Optimizers
+from onepan.optimizers import Optimizers
 from onepan.weights.rounding import rounded
 
 

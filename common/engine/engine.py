@@ -30,7 +30,7 @@ from onepan.model import check, patches
 from onepan.model.cost import Cost
 from onepan.model.head import Score
 from onepan.model.model import Embed, Output
-from onepan.optimizers.groups import Optimizers
+from onepan.optimizers import Optimizers
 from onepan.tree.batch import Batch, pack
 from onepan.tree.example import Example
 from onepan.weights import lazy, tensor_files

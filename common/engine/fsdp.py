@@ -13,8 +13,7 @@ from torch.optim import Optimizer
 
 from common.engine.backend import Backend, is_like, local, readable_everywhere, receive
 from onepan.errors import require
-from onepan.optimizers.groups import Optimizers, State
-from onepan.optimizers.trial import kind, step_alone
+from onepan.optimizers import Optimizers, State, kind, step_alone
 from onepan.parts import blocks
 from onepan.weights.lazy import part
 from onepan.weights.rounding import round_into

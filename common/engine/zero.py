@@ -18,8 +18,7 @@ from torch.utils import _pytree as pytree
 
 from common.engine.backend import Backend, is_like, readable_everywhere, receive, squared_norm
 from onepan.errors import require
-from onepan.optimizers.groups import Optimizers, State
-from onepan.optimizers.trial import kind
+from onepan.optimizers import Optimizers, State, kind
 from onepan.parts import blocks
 from onepan.weights.lazy import LazyParameter, part, whole
 from onepan.weights.rounding import round_into, rounded

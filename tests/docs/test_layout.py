@@ -23,8 +23,7 @@ from helpers import tiny
 from helpers.runs import ROOT
 
 # A file may import from its own layer and from those before it.
-LAYERS = ["onepan", "onepan.tree", "onepan.weights", "onepan.images", "onepan.model", "onepan.optimizers"]
-LAYERS += ["onepan.sampling", "common"]
+LAYERS = ["onepan", "onepan.tree", "onepan.weights", "onepan.images", "onepan.model", "onepan.sampling", "common"]
 LAYERS += ["common.models", "common.engine", "common.checkpoint", "common.run", "common.sampling"]
 LAYERS += ["data_tools.rows", "data_tools.chat", "data_tools.sets", "data_tools.rewards", "data_tools.agent"]
 LAYERS += ["data_tools.shared", "data_tools.puzzles", "data_tools", "recipes"]
