@@ -318,9 +318,8 @@ class Model(nn.Module):
         finally:
             self._is_in_call = was_in_call
 
-    @contextmanager
-    def _embedding_with(self, embed: Embed, batch: Batch, layout: Layout) -> Iterator[None]:
-        """Pass each branch's input embeddings through `embed`."""
+    def _embedding_with(self, embed: Embed, batch: Batch, layout: Layout) -> AbstractContextManager[object]:
+        """Pass each branch's input embeddings through `embed` until the block ends."""
         require(not self.context_group, "embed= does not go with `context_parallel`, which splits an example")
         owners = [example for example in batch.examples for _ in example.branches]
 
@@ -334,8 +333,7 @@ class Model(nn.Module):
             changed = torch.cat([embed(branch, example) for branch, example in zip(branches, owners)])
             return flat.index_copy(0, tokens, changed.to(flat.dtype)).view_as(embeddings)
 
-        with self.base.get_input_embeddings().register_forward_hook(replace):
-            yield
+        return self.base.get_input_embeddings().register_forward_hook(replace)
 
     def scores(
         self,

@@ -22,8 +22,7 @@ from onepan.errors import Failure, require
 from onepan.group import free_bytes, to_device
 from onepan.model import head
 from onepan.model.model import Model
-from onepan.sampling.cache import PagedCache
-from onepan.sampling.graphs import has_graphs
+from onepan.sampling.cache import PagedCache, has_graphs
 from onepan.sampling.options import EndedByString, Job, Options, Request, Sample, ask_once
 from onepan.sampling.passes import Row
 from onepan.tree.example import branch, without_pictures
@@ -215,6 +214,35 @@ class Scheduler:
         self.running = [draw for draw in self.running if draw.job not in ended]
         return ended
 
+    def run(self, jobs: Sequence[Job[T]]) -> list[T]:
+        results: dict[int, T] = {}
+        futures: dict[int, Future[Any]] = {}
+
+        def resume(job: int, answer: object) -> None:
+            try:
+                asked = jobs[job].send(answer)
+            except StopIteration as end:
+                results[job] = end.value
+                self.forget(job)
+                return
+            if isinstance(asked, Request):
+                self.submit(job, asked)
+            else:
+                futures[job] = asked
+
+        for job in range(len(jobs)):
+            resume(job, None)
+        self.allocate()
+        while len(results) < len(jobs):
+            if self.running or self.waiting:
+                for job, found in self.step().items():
+                    resume(job, found)
+            else:
+                wait(futures.values(), return_when=FIRST_COMPLETED)
+            for job in [job for job, future in futures.items() if future.done()]:
+                resume(job, futures.pop(job))
+        return [results[job] for job in range(len(jobs))]
+
 
 @torch.no_grad()
 def work(
@@ -227,37 +255,7 @@ def work(
     """Run the jobs to their ends. A job that waits for a future holds up no other."""
     require(model.source or not options.stop_strings, "stop strings need a model with its tokenizer")
     with nullcontext() if forward else model.prepared():  # another `forward` gathers sharded weights
-        return _run(Scheduler(model, options, forward or model, device or next(model.parameters()).device), jobs)
-
-
-def _run(scheduler: Scheduler, jobs: Sequence[Job[T]]) -> list[T]:
-    results: dict[int, T] = {}
-    futures: dict[int, Future[Any]] = {}
-
-    def resume(job: int, answer: object) -> None:
-        try:
-            asked = jobs[job].send(answer)
-        except StopIteration as end:
-            results[job] = end.value
-            scheduler.forget(job)
-            return
-        if isinstance(asked, Request):
-            scheduler.submit(job, asked)
-        else:
-            futures[job] = asked
-
-    for job in range(len(jobs)):
-        resume(job, None)
-    scheduler.allocate()
-    while len(results) < len(jobs):
-        if scheduler.running or scheduler.waiting:
-            for job, found in scheduler.step().items():
-                resume(job, found)
-        else:
-            wait(futures.values(), return_when=FIRST_COMPLETED)
-        for job in [job for job, future in futures.items() if future.done()]:
-            resume(job, futures.pop(job))
-    return [results[job] for job in range(len(jobs))]
+        return Scheduler(model, options, forward or model, device or next(model.parameters()).device).run(jobs)
 
 
 def jobs_of(

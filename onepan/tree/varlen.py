@@ -33,12 +33,9 @@ def accepts(argument: str) -> bool:
     return argument in _signature(kernel()).parameters
 
 
-def takes(q: Tensor, v: Tensor) -> bool:
-    return q.dtype in (torch.bfloat16, torch.float16) and q.shape[-1] == v.shape[-1] in range(8, 257, 8)
-
-
 def suits(q: Tensor, v: Tensor, rules: Rules) -> bool:
-    return not (rules.dropout or rules.softcap or rules.chunk) and rules.sinks is None and takes(q, v)
+    has_kernel = q.dtype in (torch.bfloat16, torch.float16) and q.shape[-1] == v.shape[-1] in range(8, 257, 8)
+    return has_kernel and not (rules.dropout or rules.softcap or rules.chunk) and rules.sinks is None
 
 
 class VarlenAttention:

@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from helpers import tiny, varlen
 from helpers.oracle import CPU, checked, hf_logp
 from onepan.model import fused
-from onepan.sampling import graphs, pages, passes, scheduler
+from onepan.sampling import cache, pages, passes, scheduler
 from onepan.sampling.options import Options, Request
 from onepan.tree.example import branch
 
@@ -42,9 +42,9 @@ def replays(monkeypatch):
         return lambda: calls.append(traced) or traced()
 
     monkeypatch.setattr(scheduler, "has_graphs", lambda device: True)
-    monkeypatch.setattr(graphs, "without_waiting", lambda step: step())
-    monkeypatch.setattr(graphs, "capture", capture)
-    graphs._warn_once.cache_clear()
+    monkeypatch.setattr(cache, "without_waiting", lambda step: step())
+    monkeypatch.setattr(cache, "capture", capture)
+    cache._warn_once.cache_clear()
     return calls
 
 
@@ -63,7 +63,7 @@ def test_a_step_that_depends_on_the_host_is_not_replayed(replays, monkeypatch, c
             layout.ids = layout.ids.numpy().copy()
         return layout
 
-    monkeypatch.setattr(graphs, "step_on_device", with_host_ids)
+    monkeypatch.setattr(cache, "step_on_device", with_host_ids)
     model = checked(tiny.model())
     model.prepared = torch.no_grad
     assert gap_to_hf(model, tiny.model()) < 1e-4

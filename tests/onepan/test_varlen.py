@@ -43,7 +43,7 @@ def test_torchs_own_function_takes_our_arguments():
 @pytest.mark.parametrize("seed", range(6))
 def test_each_branch_attends_as_if_it_were_alone(kernel, window, seed, monkeypatch):
     use(monkeypatch, kernel)
-    monkeypatch.setattr(varlen, "takes", lambda *_: True)
+    monkeypatch.setattr(varlen, "suits", lambda *_: True)
     random = np.random.RandomState(seed)
     rows = [random.randint(0, 2 + 50 * (seed == 0), random.randint(1, 12)) for _ in range(1 + 2 * seed)]
     layout = as_tree([branch(row) for row in rows])
