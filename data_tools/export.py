@@ -34,8 +34,7 @@ from onepan.errors import UserError, require
 from onepan.weights import lazy, model_files, tensor_files
 from onepan.weights.loading import DTYPES, lazy_model, trainable, with_adapter, with_towers
 from onepan.weights.merging import merged
-from onepan.weights.source import ADAPTER_CONFIG
-from onepan.weights.source_files import EXTRAS
+from onepan.weights.source import ADAPTER_CONFIG, EXTRAS
 
 _SEMINAT_FILE = "seminat_config.json"
 _SEMINAT_SHAPE = {"format": 1, "chunk_size_limit": 4, "chunking": "words", "decoder_layers": 2}

@@ -15,7 +15,7 @@ from onepan.errors import require
 from onepan.model import model as library
 from onepan.model import patches
 from onepan.weights import loading
-from onepan.weights.adapter_files import Lora
+from onepan.weights.source import Lora
 
 
 def check_flags(cfg: Flags) -> None:
@@ -52,7 +52,6 @@ def lora_of(cfg: ModelFlags, source: Source) -> Lora | None:
         tokens=cfg.lora_tokens,
         dora=cfg.dora,
         rslora=cfg.rslora,
-        tower=cfg.train_tower,
         seed=cfg.seed,
         strict=not source.resumes or source.resumes.get("lora_rules", 0) > 0,
     )

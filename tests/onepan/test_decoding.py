@@ -8,8 +8,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from helpers import tiny, varlen
 from helpers.oracle import CPU, checked, hf_logp
-from onepan.model import prepared
-from onepan.sampling import graphs, pages, passes, scheduler
+from onepan.model import fused
+from onepan.sampling import cache, pages, passes, scheduler
 from onepan.sampling.options import Options, Request
 from onepan.tree.example import branch
 
@@ -42,9 +42,9 @@ def replays(monkeypatch):
         return lambda: calls.append(traced) or traced()
 
     monkeypatch.setattr(scheduler, "has_graphs", lambda device: True)
-    monkeypatch.setattr(graphs, "without_waiting", lambda step: step())
-    monkeypatch.setattr(graphs, "capture", capture)
-    graphs._warn_once.cache_clear()
+    monkeypatch.setattr(cache, "without_waiting", lambda step: step())
+    monkeypatch.setattr(cache, "capture", capture)
+    cache._warn_once.cache_clear()
     return calls
 
 
@@ -63,7 +63,7 @@ def test_a_step_that_depends_on_the_host_is_not_replayed(replays, monkeypatch, c
             layout.ids = layout.ids.numpy().copy()
         return layout
 
-    monkeypatch.setattr(graphs, "step_on_device", with_host_ids)
+    monkeypatch.setattr(cache, "step_on_device", with_host_ids)
     model = checked(tiny.model())
     model.prepared = torch.no_grad
     assert gap_to_hf(model, tiny.model()) < 1e-4
@@ -101,7 +101,7 @@ def test_an_adapter_is_merged_for_a_rollout_if_there_is_memory(use_dora, has_mem
     classes, weights = [type(module) for module in model.modules()], [p.clone() for p in model.parameters()]
     model.base.model.layers[0].mlp.up_proj.lora_A["default"].register_forward_hook(lambda *_: calls.append(None))
     if not has_memory:
-        monkeypatch.setattr(prepared, "free_bytes", lambda _: 1000)
+        monkeypatch.setattr(fused, "free_bytes", lambda _: 1000)
     assert gap_to_hf(model, lm) < 1e-4
     assert bool(calls) == (use_dora or not has_memory)
     assert classes == [type(module) for module in model.modules()]

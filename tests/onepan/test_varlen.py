@@ -43,7 +43,7 @@ def test_torchs_own_function_takes_our_arguments():
 @pytest.mark.parametrize("seed", range(6))
 def test_each_branch_attends_as_if_it_were_alone(kernel, window, seed, monkeypatch):
     use(monkeypatch, kernel)
-    monkeypatch.setattr(varlen, "takes", lambda *_: True)
+    monkeypatch.setattr(varlen, "suits", lambda *_: True)
     random = np.random.RandomState(seed)
     rows = [random.randint(0, 2 + 50 * (seed == 0), random.randint(1, 12)) for _ in range(1 + 2 * seed)]
     layout = as_tree([branch(row) for row in rows])
@@ -116,7 +116,7 @@ def test_flash_attention_3_stays_on_only_if_it_passes_the_check(kernel, active, 
     request.addfinalizer(lambda: registry.restore_flash_attention_impl(False))
     use(monkeypatch, kernel)
     check.try_fa3(config, CPU, torch.bfloat16)
-    assert not varlen.is_fa3()  # it is not installed
+    assert registry.current_flash_attention_impl() is None  # it is not installed
     monkeypatch.setattr(check, "find_spec", bool)
     check.try_fa3(config, CPU, torch.bfloat16)
     assert registry.current_flash_attention_impl() == active
