@@ -1,4 +1,4 @@
-"""The memory that one rank needs, from a model's shapes alone. docs/scaling.md explains each term."""
+"""The memory that one rank needs, from a model's shapes alone. benchmarks/memory.md explains each term."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
