@@ -7,9 +7,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 import tyro
+from tyro.conf import Positional
 
 from common import credentials
 from common.console import say
@@ -18,45 +19,56 @@ from common.stored_run import inherited
 from onepan.errors import UserError, require
 
 C = TypeVar("C")
+Group = tuple[str, list[str]]
+
+_SWITCHES = (bool, bool | None)  # the second may also be left to the model
 ADAPTER_RATE = 10  # times a recipe's default learning rate
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False, "on": True, "off": False}
 
 
-def _given(arguments: Sequence[str], config: type, aliases: Mapping[str, str]) -> Given:
-    """Group the arguments under our own names for their flags, and add the flags of each --config file."""
-    names = [field.name for field in flag_fields(config)]
-    groups: list[tuple[str, list[str]]] = [("", [])]
+def _grouped(arguments: Sequence[str], kinds: Mapping[str, Any], aliases: Mapping[str, str]) -> list[Group]:
+    """Pair our own name for each flag with the words that follow it. The positional words come first."""
+    switches = [name for name, kind in kinds.items() if kind in _SWITCHES]
+    takes_positional = any(Positional in get_args(kind) for kind in kinds.values())
+    groups: list[Group] = [("", [])]
     for word in arguments:
-        if not word.startswith("--"):
-            groups[-1][1].append(word)
-            continue
-        name, equals, value = word[2:].partition("=")
-        name, words = name.replace("-", "_"), [value] if equals else []
-        if name.startswith("no_") and name[3:] in names and not equals:
-            name, words = name[3:], ["false"]
-        groups.append((aliases.get(name, name), words))
-    found: Given = {"": []}
-    for name, words in groups:
-        if name == "config" and name not in names:
-            from common import config_file
-
-            require(words, "--config needs a file")
-            found |= config_file.read(Path(words[0]), config, aliases, typed=dict(groups))
-            groups[0][1].extend(words[1:])
-    return found | {name: words for name, words in groups if name != "config" or name in names}
+        name, words = groups[-1]
+        if word.startswith("--"):
+            name, equals, value = word[2:].partition("=")
+            name, words = name.replace("-", "_"), [value] if equals else []
+            if name.startswith("no_") and name[3:] in switches and not equals:
+                name, words = name[3:], ["false"]
+            groups.append((aliases.get(name, name), words))
+        elif takes_positional and name in switches and (words or word.lower() not in _TRUTH):
+            groups[0][1].append(word)
+        else:
+            words.append(word)
+    return groups
 
 
-def _for_tyro(name: str, words: list[str], kind: Any) -> list[str]:
-    """Spell a flag as tyro takes it. Published scripts write `--use_lora True` and `--betas "(0.9, 0.95)"`."""
-    said = " ".join(words).lower() or "true"
-    if kind is bool:
-        require(said in _TRUTH, f"{spelled(name)} takes no value, or true or false; got {' '.join(words)!r}")
-        return [spelled(name if _TRUTH[said] else f"no_{name}")]
-    if kind == bool | None and said in _TRUTH:  # on, off, or left to the model
-        words = [str(_TRUTH[said])]
-    elif get_origin(kind) is tuple:
-        words = re.findall(r"[^\s,()\[\]]+", " ".join(words))
-    return _spelled(name, words)
+def _normalised(name: str, words: list[str], kind: Any) -> list[str]:
+    """Give a value one spelling. Published scripts write `--use_lora True` and `--betas "(0.9, 0.95)"`."""
+    said = " ".join(words).lower() if words else "true"
+    if kind in _SWITCHES and said in _TRUTH:
+        return [str(_TRUTH[said])]
+    require(kind is not bool, f"{spelled(name)} takes no value, or true or false; got {' '.join(words)!r}")
+    return re.findall(r"[^\s,()\[\]]+", " ".join(words)) if get_origin(kind) is tuple else words
+
+
+def _given(arguments: Sequence[str], config: type, aliases: Mapping[str, str]) -> Given:
+    """Collect the typed flags, and beneath them those of each --config file."""
+    kinds = {field.name: field.type for field in flag_fields(config)}
+    groups = _grouped(arguments, kinds, aliases)
+    typed = dict(groups)
+    from_files: Given = {}
+    for words in [words for name, words in groups if name == "config" and name not in kinds]:
+        from common import config_file
+
+        require(words, "--config needs a file")
+        from_files |= config_file.read(Path(words[0]), config, aliases, typed)
+        typed[""].extend(words[1:])
+        typed.pop("config", None)
+    return {name: _normalised(name, words, kinds.get(name)) for name, words in (from_files | typed).items()}
 
 
 def _spelled(name: str, words: list[str]) -> list[str]:
@@ -66,8 +78,11 @@ def _spelled(name: str, words: list[str]) -> list[str]:
 
 
 def _fill(config: type[C], given: Given, quietly: bool = False) -> C:
-    kinds = {field.name: field.type for field in flag_fields(config)}
-    arguments = [word for name in sorted(given) for word in _for_tyro(name, given[name], kinds.get(name))]
+    switches, arguments = [field.name for field in flag_fields(config) if field.type is bool], []
+    for name, words in sorted(given.items()):
+        arguments += (
+            [spelled(name if words == ["True"] else f"no_{name}")] if name in switches else _spelled(name, words)
+        )
     return tyro.cli(config, args=arguments, console_outputs=not quietly and os.environ.get("RANK", "0") == "0")
 
 

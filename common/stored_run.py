@@ -89,7 +89,7 @@ def inherited(config: type, given: Given, alone: Any) -> Given | None:
     from common.world import join
 
     out = given["out"][0] if given.get("out") else alone and alone.out
-    starts_afresh = alone.overwrite if alone else given.get("overwrite") in ([], ["true"], ["True"])
+    starts_afresh = alone.overwrite if alone else given.get("overwrite") == ["True"]
     if not out or starts_afresh or not (record := join().on_main(lambda: record_in(Path(out)))):
         return None
     stored, now, found = flags_of(record), settings_of(alone) if alone else defaults_of(config), {}

@@ -121,8 +121,13 @@ def with_columns(record: dict[str, Any], chat: Chat, out: Path, cfg: Config) -> 
     with_prompt = row_of(row.where, {**row.value, "prompt": record["prompt"]})
     if shapes.prompt(with_prompt, cfg.prompt_column).messages != chat.messages:  # it would be read as another prompt
         record = {name: value for name, value in record.items() if name != "prompt"}
-    others = {name: cell for name, cell in columns.items() if key(name) not in record or record[key(name)] != cell}
-    return {f"original_{name}" if key(name) in record else name: cell for name, cell in others.items()} | record
+    kept = {name: cell for name, cell in columns.items() if key(name) not in record}
+    for name, cell in columns.items():
+        if key(name) in record and record[key(name)] != cell:
+            while key(name) in (*record, *map(key, kept)):
+                name = f"original_{name}"
+            kept[name] = cell
+    return kept | record
 
 
 def transcript(messages: Sequence[Message]) -> str:

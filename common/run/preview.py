@@ -1,14 +1,12 @@
 """--dry-run: what a run would do, and whether it would fit. It needs the model's config, and no weights."""
 
 import itertools
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from numpy.typing import ArrayLike
 
@@ -19,6 +17,7 @@ from common.models.source import Source
 from common.schedule import Plan
 from common.world import join
 from onepan.errors import require
+from onepan.group import free_bytes
 from onepan.model.head import CPU_CHUNK
 from onepan.model.memory import Setup, Sizes, need
 from onepan.weights.adapters import add_lora, token_ids
@@ -41,10 +40,6 @@ REMEDIES: list[dict[str, Any]] = [
 ON_ONE_HOST = REMEDIES[:-1]  # on a CPU, nothing is gained by offloading, or by more ranks
 
 Fits = Callable[[Setup], bool]
-
-
-def _host_memory() -> float:
-    return psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _sizes(source: Source, lora: Lora | None, is_quantized: bool, train_tower: bool) -> Sizes:
@@ -145,7 +140,7 @@ def preview(
         sample_length=longest,
     )
     if is_for_cpu:
-        setup, size = setup._replace(chunk=CPU_CHUNK), _host_memory() / GIB
+        setup, size = setup._replace(chunk=CPU_CHUNK), free_bytes(world.device) / GIB
     elif world.device.type == "cuda":
         size = cfg.gpu_memory or torch.cuda.get_device_properties(world.device).total_memory / GIB
     else:

@@ -227,5 +227,5 @@ class PuzzleData(list[Puzzle]):
         train, self.held_out = join().on_main(lambda: _train_and_held_out(split, limit, check))
         super().__init__(puzzle for puzzle, _ in train)
         self.places = [place for _, place in train]
-        self.sources = join().on_main(lambda: {spec: rows.content_digest(spec) for spec in split.data})
+        self.sources = join().on_main(lambda: {spec: rows.signature(spec) for spec in split.data})
         self.fingerprints = {"data": rows.fingerprint(split.data), "eval_data": rows.fingerprint(split.eval_data)}

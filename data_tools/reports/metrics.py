@@ -16,7 +16,7 @@ from data_tools.shared.table import table
 from onepan.errors import require
 
 _NAMES_ONLY = ("out", "wandb_run_name")  # flags that differ between any two runs
-NEIGHBOURS = 5  # steps on each side, against which a loss counts as a spike
+EARLIER = 5  # steps, whose median loss a spike is measured from
 
 
 class Logged:
@@ -43,15 +43,16 @@ class Logged:
         return row if best.step is None else row | {"best": best.value, "at step": best.step}
 
     def spike(self) -> str | None:
-        """Describe the training loss that lies furthest above its neighbours. A loss of RL has no such meaning."""
+        """Describe the training loss that lies furthest above those before it. A loss of RL has no such meaning."""
         train = [line for line in self.lines if line["event"] == "train" and "reward" not in line]
         losses = [math.inf if line["loss"] is None else line["loss"] for line in train]
-        if len(losses) <= NEIGHBOURS:
+        usual = {n: statistics.median(losses[max(0, n - EARLIER) : n]) for n in range(1, len(losses))}
+        rises = {n: losses[n] - usual[n] for n in usual if losses[n] > usual[n]}
+        if len(losses) <= EARLIER or not rises:
             return None
-        usual = [statistics.median(losses[max(0, n - NEIGHBOURS) : n + NEIGHBOURS + 1]) for n in range(len(losses))]
-        n = max(range(len(losses)), key=lambda n: 0 if losses[n] == usual[n] else losses[n] - usual[n])
+        n = max(rises, key=rises.__getitem__)
         step = train[n]["step"]
-        return f"the loss stands out most at step {step}: {losses[n]:.4f}, amid {usual[n]:.4f}; see --step {step}"
+        return f"the loss jumps most at step {step}, from about {usual[n]:.4f} to {losses[n]:.4f}; see --step {step}"
 
 
 def _usual_metrics(runs: Sequence[Logged]) -> list[str]:
@@ -59,7 +60,7 @@ def _usual_metrics(runs: Sequence[Logged]) -> list[str]:
     evaluated = [name for run in runs for line in run.lines if line["event"] in EVENTS for name in line]
     kept = [run.flags["keep_best"] for run in runs if run.flags.get("keep_best")][:1]
     kept = [("min:" if best.is_lowest else "max:") + best.name for best in map(Best, kept)]
-    has_reward = any("reward" in line for run in runs for line in run.lines)
+    has_reward = all(any("reward" in line for line in run.lines) for run in runs if run.lines)
     names = dict.fromkeys(["reward" if has_reward else "loss", *evaluated])
     copies = ["loss"] * has_reward + ["ppl"] * (len(runs) > 1)  # which only restate the reward, and the loss
     left_out = ("event", "step", "n", *copies, *(Best(one).name for one in kept))

@@ -64,7 +64,7 @@ def _contents(run: Path, file_and_unit: str, numbers: Sequence[int]) -> dict[int
 
 def _is_unchanged(spec: str, digest: str) -> bool:
     with suppress(UserError, OSError):
-        return rows.content_digest(spec) == digest
+        return rows.signature(spec) == digest
     return False
 
 

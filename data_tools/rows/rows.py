@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
+from common.fingerprint import digest
 from data_tools.rows import text_files
 from data_tools.rows.row import Row, is_blank, say_once, some
 from data_tools.rows.text_files import PLAIN, extension
@@ -175,6 +176,11 @@ def fingerprint(specs: Sequence[str]) -> str:
     """Hash the files' content, whatever they are called. A hub dataset counts by its name."""
     digests = [item.encode() if isinstance(item, str) else file_digest(item) for item in items(specs)]
     return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
+
+
+def signature(spec: str, content: str = "") -> str:
+    """Hash the source's `content_digest` with its files' names. While that stays, a row's place means the same row."""
+    return digest([content or content_digest(spec), *map(str, resolve(spec))])
 
 
 def content_digest(spec: str) -> str:

@@ -17,7 +17,7 @@ import numpy as np
 from common.console import say
 from common.models.source import Source
 from common.world import join
-from data_tools.rows.rows import MANIFEST, content_digest
+from data_tools.rows.rows import MANIFEST, signature
 from data_tools.sets.held_out import HeldOut
 from onepan.errors import UserError, first_line, require
 from onepan.weights import vocab
@@ -122,7 +122,7 @@ class PackedData:
         self.source = source
         self._map = ThreadPoolExecutor(threads).map if threads else map
         self._folders, self._eval_folders = ([_open(name, source) for name in names] for names in (data, eval_data))
-        self.sources = {str(path): content_digest(str(path)) for path in map(_manifest, data)}
+        self.sources = {str(path): signature(str(path)) for path in map(_manifest, data)}
         self._train = [train for train, _ in self._folders]
         self.sizes = list(map(len, self._train))
         splits = [held or train for train, held in self._eval_folders] or [held for _, held in self._folders]

@@ -138,7 +138,7 @@ class PromptData:
         self.lengths = self.train.lengths
         names = map(json.loads, table["names"].unique().to_pylist())
         self.columns = list(dict.fromkeys(name for some in names for name in some))
-        self.sources = {spec: source.content for spec, source in zip(split.data, sources)}
+        self.sources = {spec: rows.signature(spec, source.content) for spec, source in zip(split.data, sources)}
         encoder.give_rows_to(problem.ids for some in (self.train, self.held_out) for problem in some)
         self.fingerprints = {
             "data": _fingerprint(table, train, sources[: len(cfg.data)]),

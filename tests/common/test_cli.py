@@ -10,6 +10,7 @@ from torch.distributed.run import get_args_parser
 from common import Flags, cli, flag, help
 from common.console import printable, say
 from common.flags import flag_fields, spelled
+from data_tools import report
 from helpers.runs import ROOT
 from onepan.errors import UserError
 from recipes import grpo
@@ -57,6 +58,22 @@ def test_spellings_and_switches():
     assert (cfg.max_steps, cfg.use_wandb, cfg.compile, cfg.plain_blocks) == (3, False, True, True)
     with pytest.raises(UserError, match="--compile takes no value"):
         cli.parse(Config, [*BASE, "--compile", "maybe"])
+
+
+def test_only_a_switch_is_negated_and_a_positional_may_follow_one():
+    with pytest.raises(SystemExit, match="2"):
+        cli.parse(report.Config, ["run", "--no-plot"])
+    with pytest.raises(UserError, match="--compile takes no value"):
+        cli.parse(Config, [*BASE, "--compile", ""])
+    for switch, is_on in [(["--samples"], True), (["--no-samples"], False), (["--samples", "off"], False)]:
+        cfg = cli.parse(report.Config, [*switch, "run"])
+        assert (cfg.runs, cfg.samples) == (["run"], is_on)
+
+
+@pytest.mark.parametrize("value", [[], ["1"], ["yes"]])
+def test_overwrite_inherits_nothing_however_it_is_spelled(alone, value):
+    with pytest.raises(SystemExit, match="2"):
+        cli.parse(Config, ["--out", str(alone("cpt_packed")), "--overwrite", *value])
 
 
 def test_text_cannot_drive_the_terminal():

@@ -57,7 +57,7 @@ def test_a_dry_run_on_a_cpu_is_for_fp32_and_this_machines_memory(flags_of, large
         patch.setattr(Source, "fetch", lambda _: None)  # it has no weights
         printed = run("sft", **flags)
     assert number(r"weights and optimizer ([\d.]+)", printed) == pytest.approx(16 * 70_553_706_496 / 2**30, abs=0.1)
-    assert number(r"does not fit in (\d+) GiB", printed) == round(psutil.virtual_memory().total / 2**30)
+    assert number(r"does not fit in (\d+) GiB", printed) <= round(psutil.virtual_memory().total / 2**30)
     assert not re.search("gpu|offload", printed, re.IGNORECASE)
 
 

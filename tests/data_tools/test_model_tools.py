@@ -146,6 +146,10 @@ def test_toy_data_keeps_its_held_out_questions_to_itself(tmp_path):
     [
         (dict(id=7, question="Q", answer="A"), dict(id=7, question="Q", answer="A", prompt="Q")),
         (dict(Prompt="Q", completion="old", tags=["x"]), dict(prompt="Q", original_completion="old", tags=["x"])),
+        (
+            dict(prompt="Q", completion="old", original_completion="gold"),
+            dict(prompt="Q", original_original_completion="old", original_completion="gold"),
+        ),
         (dict(question="Q", context="C"), dict(question="Q", context="C")),
         (dict(prompt=[dict(role="system", content="S"), dict(role="user", content="Q")]), None),
     ],

@@ -175,6 +175,26 @@ def test_a_planted_row_is_found_from_its_spike_and_a_changed_file_is_not_misquot
     assert "has changed" in printed and "chats.jsonl, line 78" in printed and "Say" not in printed
 
 
+def test_files_that_have_swapped_names_are_not_misquoted(saved):
+    Path("data").mkdir()
+    for n in (1, 2):
+        jsonl(Path(f"data/{n}.jsonl"), [dict(prompt=f"Say {n}", completion="yes")])
+    run("sft", model=saved(), data="data", out="run")
+    assert "data/1.jsonl, line 1\nprompt: Say 1" in report("run", step=1)
+    for n in (1, 2):
+        Path(f"data/{n}.jsonl").rename(f"data/{n - 1}.jsonl")
+    assert "Say" not in report("run", step=1)
+
+
+def test_a_steep_start_is_no_spike_and_an_rl_run_hides_no_loss():
+    losses = [1 + 2 * np.exp(-step / 4) + 0.8 * (step == 120) for step in range(1, 200)]
+    lines = [dict(event="train", step=step, loss=loss) for step, loss in enumerate(losses, 1)]
+    jsonl(Path(logged("sft", {}), "train_log.jsonl"), lines)
+    assert "at step 120, from about 1.0000 to 1.8000" in report("sft", plot="")
+    both = records(report("sft", logged("rl", {}, reward=[0.5], loss=[-0.5]), plot=""))
+    assert [(row["last train loss"], row["last reward"]) for row in both] == [("", "0.5000"), ("1.0000", "")]
+
+
 def test_packed_blocks_are_shown_as_text(flags_of, trained):
     run("cpt_packed", **flags_of("cpt_packed", max_steps=1), plain_blocks=True, out="run")
     printed = report("run", step=1)
