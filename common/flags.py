@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import MISSING, Field, asdict, dataclass, field, fields
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
@@ -83,13 +83,13 @@ class CommandLine(NamedTuple):
     words: tuple[str, ...] = ()  # the program and its arguments
     settings: dict[str, Any] | None = None  # the parsed values, before the recipe changed any
 
-    def quoted(self, shown: Callable[[str], str] = str) -> str:
-        """Write the command for a shell. `shown` may change each argument."""
+    def quoted(self) -> str:
+        """Write the command for a shell."""
         ranks = int(os.environ.get("WORLD_SIZE", 1))
         each = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
         nodes = ["--nnodes", str(ranks // each)] * (ranks > each)
         launcher = ["torchrun", *nodes, "--nproc-per-node", str(each)] if ranks > 1 else ["python"]
-        return shlex.join([*launcher, *self.words[:1], *map(shown, self.words[1:])])
+        return shlex.join([*launcher, *self.words])
 
 
 @dataclass(kw_only=True)
@@ -145,7 +145,7 @@ class PlanFlags(Bounded):
     max_steps: int = flag(0, at_least=0, may_change=True)
     """Optimizer updates (0: no cap). With --epochs too, the lower holds."""
     lr: float = flag(2e-5, at_least=0)
-    """Peak learning rate. With an adapter, ten times this default, unless the recipe has an adapter by default."""
+    """Peak learning rate. If you add an adapter and give no --lr, the default is multiplied by ten."""
     schedule: Literal["cosine", "constant", "linear", "wsd"] = "cosine"
     """How the learning rate falls after the warm-up; wsd stays flat until --decay-ratio is left."""
     warmup_ratio: float = flag(0.03, at_least=0, at_most=1)

@@ -13,10 +13,10 @@ def cache_folder(cache_dir: str | None) -> Path:
     return Path(os.environ.get("ONEPAN_CACHE") or Path(usual, "onepan")).expanduser()
 
 
-def new_file(name: str) -> Path:
+def _new_path(name: str) -> Path:
     """Check, before the work is done, that --out can be written and would replace nothing."""
     path = Path(name)
-    require(not path.exists(), f"--out {name} already exists")
+    require(not path.exists(), f"--out {name} already exists; choose another name, or delete it")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -24,10 +24,16 @@ def new_file(name: str) -> Path:
     return path
 
 
+def new_jsonl(name: str) -> Path:
+    is_table = Path(name).suffix.lower() in (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
+    require(not is_table, f"--out {name} would hold JSON lines; end its name in .jsonl")
+    return _new_path(name)
+
+
 def new_folder(name: str) -> Path:
     path = Path(name)
     empty = path.is_dir() and all(child.name.startswith(".") for child in path.iterdir())
-    return path if empty else new_file(name)
+    return path if empty else _new_path(name)
 
 
 def lock_folder(out: Path, holder: str = "a run") -> int:

@@ -18,7 +18,7 @@ import numpy as np
 from common.console import say
 from common.flags import flag
 from common.launching import launch
-from common.paths import new_file
+from common.paths import new_jsonl
 from common.run.log import plain
 from data_tools.agent.flags import AgentFlags
 from data_tools.rewards import checking
@@ -83,7 +83,7 @@ def summary(records: Sequence[dict[str, Any]], k: int, too_long: int = 0) -> dic
 
 
 def main(cfg: Config) -> None:
-    out = new_file(cfg.out) if cfg.out else None
+    out = new_jsonl(cfg.out) if cfg.out else None
     names = sorted(cfg.models, key=lambda name: _order(name, cfg.models))
     responders = [Responder(name, cfg) for name in names]  # a wrong name fails now, not after an hour
     rows, lines = [], []

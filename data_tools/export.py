@@ -20,6 +20,7 @@ from common import Source, cli
 from common.checkpoint import card, contents, store
 from common.checkpoint.export import save_extras
 from common.console import say
+from common.credentials import hidden
 from common.flags import Bounded, ModelFlags
 from common.launching import tool
 from common.models import kept_base
@@ -91,12 +92,17 @@ def own_files(path: Path, state: dict[str, Any]) -> list[str]:
     return [name for name in names if not name.startswith(("model", "adapter_", "generation_", "tokenizer_", "train_"))]
 
 
+def run_record(path: Path) -> dict[str, Any]:
+    """Read the record of the run that this folder is, or is a checkpoint of. Any other folder has an empty one."""
+    run = path.resolve().parent if (path / STATE).is_file() else path
+    return read(run / CONFIG) if (run / CONFIG).is_file() else {}
+
+
 def was_bf16(path: Path, source: Source) -> bool:
     """Return whether the run or its starting model was bf16. For an older checkpoint, the run's settings may tell."""
-    record = path.resolve().parent / CONFIG
-    if source.was_bf16 or not ((path / STATE).is_file() and record.is_file()):
+    if source.was_bf16 or not ((path / STATE).is_file() and run_record(path)):
         return source.was_bf16
-    settings, stored = read(record)["settings"], None
+    settings, stored = run_record(path)["settings"], None
     with suppress(UserError):  # the starting model may be gone
         stored = Source(settings["model"], cache_dir=source.cache_dir).config.dtype
     return settings["dtype"] == "bf16" or stored == torch.bfloat16
@@ -189,7 +195,8 @@ def main(cfg: Config) -> None:
         lm.peft_config["default"].base_model_name_or_path = str(out.resolve() / kept_base.FOLDER)
         kept_base.keep(Path(source.base), out)
     model_files.save_pretrained(lm, source.tokenizer, out, base_weights)
-    card.write(out, lm, cfg.command_line)
+    record = hidden(run_record(path))
+    card.write(out, lm, record.get("command") or cfg.command_line.quoted(), record.get("settings", {}).get("model", ""))
     save_extras(extras, out)
     if (path / EXTRAS).is_dir():
         shutil.copytree(path / EXTRAS, out / EXTRAS)

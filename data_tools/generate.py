@@ -17,13 +17,14 @@ import numpy as np
 from common.console import printable, say
 from common.flags import flag
 from common.launching import launch
-from common.paths import new_file
+from common.paths import new_jsonl
 from common.run.log import plain
 from data_tools.agent.flags import AgentFlags
 from data_tools.chat import reasoning, shapes
 from data_tools.chat.messages import Message
 from data_tools.chat.shapes import Chat
 from data_tools.rows import rows
+from data_tools.rows.cells import PICTURE_COLUMNS
 from data_tools.rows.row import Row, counted, key, row_of
 from data_tools.sets import prompts
 from data_tools.shared.flags import SamplingFlags
@@ -109,15 +110,17 @@ def played(responder: Responder, chats: Sequence[Chat], cfg: Config) -> list[dic
     ]
 
 
-def with_columns(record: dict[str, Any], chat: Chat, out: Path, cfg: Config) -> dict[str, Any]:
+def with_columns(record: dict[str, Any], chat: Chat, out: Path | None, cfg: Config) -> dict[str, Any]:
     """Add the row's columns to its record. One whose name the record uses for another value gets `original_`."""
     row, columns = chat.row, chat.row.original
     if not isinstance(columns, dict):
         return record
-    if chat.pictures:
+    if chat.pictures and out:
         from data_tools.chat.pictures import converted
 
         columns = columns | converted(row, partial(saved_beside, out))
+    elif chat.pictures:  # which have no place in a terminal
+        columns = {name: cell for name, cell in columns.items() if key(name) not in PICTURE_COLUMNS}
     with_prompt = row_of(row.where, {**row.value, "prompt": record["prompt"]})
     if shapes.prompt(with_prompt, cfg.prompt_column).messages != chat.messages:  # it would be read as another prompt
         record = {name: value for name, value in record.items() if name != "prompt"}
@@ -184,7 +187,7 @@ def converse(responder: Responder, cfg: Config) -> None:
 
 
 def main(cfg: Config) -> None:
-    out = new_file(cfg.out) if cfg.out else None
+    out = new_jsonl(cfg.out) if cfg.out else None
     found = [Row("--prompt", cfg.prompt)] if cfg.prompt is not None else rows.read(cfg.data, shapes.COLUMNS)
     chats = [shapes.prompt(row, cfg.prompt_column) for _, row in zip(range(cfg.limit or sys.maxsize), found)]
     for chat in () if cfg.prompt_column or cfg.plays else chats:
@@ -202,16 +205,19 @@ def main(cfg: Config) -> None:
         records = [{"prompt": chat.messages[-1]["content"], "completion": text} for chat, text in zip(chats, texts)]
     remarks = Counter(remark for chat in chats for remark in chat.row.remarks())
     if remarks and responder.world.is_main:  # apart from the answers, which may be piped
-        print(printable(f"{len(chats):,} prompts{counted(remarks)}"), file=sys.stderr)
-    if not out:
-        return say("\n".join(json.dumps(plain(record)) if cfg.data else shown(record) for record in records))
+        print(
+            printable(f"{len(chats):,} prompts{counted(remarks)}. Unused columns stay in the output"), file=sys.stderr
+        )
+    if not (out or cfg.data):
+        return say(shown(records[0]))
     if cfg.plays:  # which drops the rows that lack an answer
         by_place = {chat.row.where: chat for chat in chats}
         chats = [by_place[record["row"]] for record in records]
     whole = (with_columns(record, chat, out, cfg) for record, chat in zip(records, chats))
-    lines = (json.dumps(plain(record), default=str) + "\n" for record in whole)
-    responder.world.on_main(lambda: files.write_text(out, "".join(lines)))
-    say(f"wrote {len(records):,} answers to {out}")
+    lines = (json.dumps(plain(record), default=str) for record in whole)
+    if out:
+        responder.world.on_main(lambda: files.write_text(out, "\n".join(lines) + "\n"))
+    say(f"wrote {len(records):,} answers to {out}" if out else "\n".join(lines))
 
 
 if __name__ == "__main__":

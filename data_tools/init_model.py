@@ -107,7 +107,7 @@ def main(cfg: Config) -> None:
     lm = AutoModelForCausalLM.from_config(model_config(cfg, tokenizer))
     lm.generation_config.eos_token_id = Encoder(tokenizer).stop_ids()
     model_files.save_pretrained(lm, tokenizer, out)
-    card.write(out, lm, cfg.command_line)
+    card.write(out, lm, cfg.command_line.quoted())
     say(f"{type(lm).__name__} with {lm.num_parameters():,} fresh weights, in {out}")
 
 

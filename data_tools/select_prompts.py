@@ -12,7 +12,7 @@ import numpy as np
 from common.console import say
 from common.flags import flag
 from common.launching import launch
-from common.paths import new_file
+from common.paths import new_jsonl
 from data_tools.rewards import checking
 from data_tools.sets import prompts
 from data_tools.shared.flags import SamplingFlags
@@ -41,7 +41,7 @@ class Config(SamplingFlags):
 
 
 def main(cfg: Config) -> None:
-    out, responder = new_file(cfg.out), Responder(cfg.model, cfg)
+    out, responder = new_jsonl(cfg.out), Responder(cfg.model, cfg)
     problems = responder.fitting(prompts.with_answers(responder.read(cfg.data)))
     records = responder.graded(problems, cfg.k, checking.is_right)
     scores = np.array([record["right"] for record in records], float).reshape(-1, cfg.k)  # NaN where it timed out

@@ -213,7 +213,7 @@ def main(cfg: Config) -> None:
     renumber_settings(lm, {theirs: ours for ours, theirs in copied.items()}, new.eos_token_id)
     new.model_max_length = old.model_max_length
     model_files.save_pretrained(lm, new, out)
-    card.write(out, lm, cfg.command_line)
+    card.write(out, lm, cfg.command_line.quoted())
     say(f"{size:,} tokens: {len(copied):,} copied, {len(split):,} new by {cfg.method}, in {out}")
 
 

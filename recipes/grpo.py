@@ -188,7 +188,7 @@ def check_progress(has_advantage: bool, samples: list, rewards: np.ndarray, run:
     elif np.isnan(rewards).all():
         cause = "the rewards are None for every sample, or it is too slow or too long to score"
     else:
-        cause = f"every group has tied, at a mean reward of {np.nanmean(rewards):g}"
+        cause = f"every group has tied, at a mean reward of {np.nanmean(rewards):g}; see report.py --samples"
     so_far, planned = (-(-step // run.plan.reuse) for step in (run.step, run.plan.steps))
     is_hopeless = idle == so_far and 0 < min(cfg.max_idle_rollouts, planned) <= idle
     require(not is_hopeless, f"nothing was learned in {idle} rollouts: {cause}. --max-idle-rollouts allows more")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import textwrap
 import zlib
 from importlib import metadata
@@ -9,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from common.console import printable
-from common.flags import CommandLine
 from onepan import files
 from onepan.parts import is_adapted
 
 NAME = "README.md"
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_SHIPPED = re.compile(r"(recipes|data_tools)/\w+\.py")
 _FOLDERS = re.compile(r"[^\"'=]*/(?=[^/\"'])")  # all that comes before the last name of a path or URL
 
 
@@ -33,14 +34,14 @@ def _without_folders(word: str) -> str:
     """Strip the folders from an argument, since a card is published and paths reveal much. A hub name stays."""
     flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
     is_hub_name = _HUB_NAME.fullmatch(value) and not Path(value.partition("/")[0]).exists()
-    return word if is_hub_name else flag + equals + _FOLDERS.sub("", value)
+    return word if is_hub_name or _SHIPPED.fullmatch(word) else flag + equals + _FOLDERS.sub("", value)
 
 
-def write(folder: Path, lm: Any, command_line: CommandLine) -> None:
-    """Write the card of a model or an adapter, unless someone has edited the one that is there."""
+def write(folder: Path, lm: Any, command: str, base: str = "") -> None:
+    """Write the card of a model or an adapter that `command` made from `base`, unless someone has edited the card."""
     if not may_replace(folder):
         return
-    base, is_adapter = lm.config.name_or_path, is_adapted(lm)
+    base, is_adapter = base or lm.config.name_or_path, is_adapted(lm)
     header = {"library_name": "peft" if is_adapter else "transformers", "tags": ["onepan"]}
     if _HUB_NAME.fullmatch(base) and not Path(base).exists():  # the hub refuses a folder's path here
         header["base_model"] = base
@@ -49,7 +50,7 @@ def write(folder: Path, lm: Any, command_line: CommandLine) -> None:
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
         f"# {'A LoRA adapter' if is_adapter else 'A model'} made with onepan",
         "The command:",
-        textwrap.indent(printable(command_line.quoted(_without_folders)), "    "),
+        textwrap.indent(printable(shlex.join(map(_without_folders, shlex.split(command)))), "    "),
         f"It ran on {versions}.",
     ]
     files.write_bytes(folder / NAME, _signed("\n\n".join([*sections, ""]).encode()))

@@ -108,7 +108,7 @@ def _export_adapter(engine: Engine, folder: Path, dtype: torch.dtype, tokenizer:
     stored = parts.stored_tensors(model.base)
     base_weights = {key: stored[name] for name, key in keys.items() if key == parts.base_key(name)}
     engine.world.on_main(lambda: save_pretrained(model.lm, tokenizer, folder, base_weights))
-    engine.world.on_main(lambda: card.write(folder, model.lm, engine.cfg.command_line))
+    engine.world.on_main(lambda: card.write(folder, model.lm, engine.cfg.command_line.quoted()))
 
 
 def _restore_base(model: Model, source: Source, held: Collection[str]) -> None:
@@ -156,7 +156,7 @@ def _export_model(
             with files.staged(folder) as partial:
                 shutil.copytree(scratch, partial, dirs_exist_ok=True)
             save_pretrained(lm, tokenizer, folder, values=values)
-            card.write(folder, lm, engine.cfg.command_line)
+            card.write(folder, lm, engine.cfg.command_line.quoted())
 
         _write_on_main(engine, write, values)
 

@@ -80,11 +80,12 @@ def _settings(before: Record, now: Record, cfg: RunFlags) -> Iterator[Change]:
             yield Change("", f"{spelled(name)} was {old}, now {value}")
 
 
-def _require_allowed(changes: list[Change], cfg: RunFlags) -> None:
+def _require_allowed(changes: list[Change], cfg: RunFlags, is_finished: bool) -> None:
     allowed = {name.lstrip("-").replace("-", "_") for name in cfg.allow_change}
     refused = [change.text for change in changes if change.name and change.name not in allowed]
     needed = " ".join(dict.fromkeys(change.name.replace("_", "-") for change in changes if change.name))
-    advice = f"Choose another --out, start afresh with --overwrite, or resume with --allow-change {needed}"
+    going_on = "extend it with more --max-steps or --epochs and" if is_finished else "resume with"
+    advice = f"Choose another --out, start afresh with --overwrite, or {going_on} --allow-change {needed}"
     require(not refused, f"--out {cfg.out} holds another run: {'; '.join(refused[:4])}. {advice}")
 
 
@@ -146,8 +147,8 @@ def claim(cfg: RunFlags, record: Record) -> Claim:
     found = list(dict.fromkeys([*_recipe(before, record), *_inputs(before, record), *_settings(before, record, cfg)]))
     if world.on_main(lambda: _is_overwritten(out, before, record, found)):
         return Claim(False, record, replaces_run=True)
-    _require_allowed(found, cfg)
     only_exports = is_done and record["steps"] <= before["steps"]
+    _require_allowed(found, cfg, only_exports)
     if only_exports and not world.on_main(lambda: _wants_export(out, before, record, shape_export)):
         edits = "; ".join(change.text for change in found if change.is_edit)
         require(not edits, f"--out {out} is finished, but {edits}. Choose another --out, or add --overwrite")

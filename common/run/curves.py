@@ -1,6 +1,7 @@
 """A plot of one or more runs' logs, with a panel for each metric."""
 
 import math
+import statistics
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,8 @@ def _panels(logs: Logs, metrics: Collection[str]) -> dict[str, Curves]:
                 if is_wanted and type(value) in (int, float):
                     title, curve = (name, split) if len(logs) == 1 else (f"{name}, {split}", label)
                     panels.setdefault(title, {}).setdefault(curve, []).append((line["step"], value))
-    return dict(sorted(panels.items())) if len(logs) > 1 else panels
+    titles = [f"{name}{split}" for name in metrics for split in ("", ", held out", ", train")] or panels
+    return {title: panels[title] for title in titles if title in panels}
 
 
 def plot(logs: Logs, path: Path, metrics: Collection[str] = (), best: tuple[str, int, float] | None = None) -> None:
@@ -46,8 +48,9 @@ def plot(logs: Logs, path: Path, metrics: Collection[str] = (), best: tuple[str,
                 style, on_top = f"C{n % 10}{marker}{_STYLES[n // 10 % 4]}", 3 - n / len(labels)
                 (legend[label],) = axes.plot(*zip(*points), style, markersize=3, linewidth=1.2, zorder=on_top)
             values = [value for points in curves.values() for _, value in points]
-            if len(logs) > 1 and max(values) > 10 * min(values) > 0:  # or a run that diverged would flatten the others
+            if len(logs) > 1 and min(values) > 0 and max(values) > 10 * statistics.median(values):  # a run has diverged
                 axes.set_yscale("log", base=2)
+                axes.set_ylabel("log scale")
                 axes.yaxis.set_major_formatter("{x:.3g}")
             if best and title in (best[0], f"{best[0]}, held out"):
                 (legend[f"best: step {best[1]}"],) = axes.plot(*best[1:], "k*", markersize=12, zorder=4)

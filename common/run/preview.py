@@ -155,6 +155,7 @@ def preview(
 
     terms = need(model, setup, others)
     say(f"{model.trained + model.frozen:,} weights, of which {model.trained:,} are trained")
+    say(f"a checkpoint takes about {12 * model.trained / GIB:,.1f} GiB of disk, and --keep {cfg.keep} of them stay")
     listed = ", ".join(f"{name} {count / GIB:.1f}" for name, count in terms.items())
     place = f"memory for each of {gpus} rank(s) on the CPU" if is_for_cpu else f"on each of {gpus} GPU(s)"
     say(f"{place} under {cfg.engine}: {sum(terms.values()) / GIB:.1f} GiB ({listed})")

@@ -17,6 +17,7 @@ from onepan.errors import require
 
 _NAMES_ONLY = ("out", "wandb_run_name")  # flags that differ between any two runs
 EARLIER = 5  # steps, whose median loss a spike is measured from
+SPIKE = 8  # times the median change. For normal noise, that is five standard deviations.
 
 
 class Logged:
@@ -26,7 +27,7 @@ class Logged:
         self.name = str(folder) + ("" if (folder / DONE).exists() else " (unfinished)")
         self.lines = log.read(folder / LOG)
         record = read(folder / CONFIG) if (folder / CONFIG).is_file() else {"settings": {}}
-        self.flags = {"recipe": record.get("recipe"), **hidden(flags_of(record))}
+        self.flags = {"recipe": record.get("recipe"), "ranks": record.get("ranks"), **hidden(flags_of(record))}
         self.steps = self.lines[-1]["step"] if self.lines else 0
 
     def summary(self, metric: str) -> dict[str, Any]:
@@ -47,12 +48,16 @@ class Logged:
         train = [line for line in self.lines if line["event"] == "train" and "reward" not in line]
         losses = [math.inf if line["loss"] is None else line["loss"] for line in train]
         usual = {n: statistics.median(losses[max(0, n - EARLIER) : n]) for n in range(1, len(losses))}
-        rises = {n: losses[n] - usual[n] for n in usual if losses[n] > usual[n]}
-        if len(losses) <= EARLIER or not rises:
+        rises = {n: losses[n] - usual[n] for n in usual if math.isfinite(usual[n])}
+        if len(rises) < EARLIER:
             return None
         n = max(rises, key=rises.__getitem__)
+        if rises[n] <= SPIKE * statistics.median(map(abs, rises.values())):
+            return "the training loss has no clear spike"
         step = train[n]["step"]
-        return f"the loss jumps most at step {step}, from about {usual[n]:.4f} to {losses[n]:.4f}; see --step {step}"
+        return (
+            f"the training loss spikes at step {step}, from about {usual[n]:.4f} to {losses[n]:.4f}; see --step {step}"
+        )
 
 
 def _usual_metrics(runs: Sequence[Logged]) -> list[str]:
@@ -61,7 +66,7 @@ def _usual_metrics(runs: Sequence[Logged]) -> list[str]:
     kept = [run.flags["keep_best"] for run in runs if run.flags.get("keep_best")][:1]
     kept = [("min:" if best.is_lowest else "max:") + best.name for best in map(Best, kept)]
     has_reward = all(any("reward" in line for line in run.lines) for run in runs if run.lines)
-    names = dict.fromkeys(["reward" if has_reward else "loss", *evaluated])
+    names = dict.fromkeys(["reward" if has_reward else "loss", *evaluated, *["tied_share"] * has_reward])
     copies = ["loss"] * has_reward + ["ppl"] * (len(runs) > 1)  # which only restate the reward, and the loss
     left_out = ("event", "step", "n", *copies, *(Best(one).name for one in kept))
     return kept + [name for name in names if name not in left_out]
@@ -90,7 +95,9 @@ def _sweep(runs: Sequence[Logged], metrics: Sequence[str]) -> str:
     for run in runs:
         summary = run.summary(main)
         record: dict[str, Any] = {"run": run.name}
-        record |= {spelled(flag) if flag != "recipe" else flag: _shown(run.flags.get(flag)) for flag in flags}
+        record |= {
+            flag if flag in ("recipe", "ranks") else spelled(flag): _shown(run.flags.get(flag)) for flag in flags
+        }
         record |= {"steps": run.steps, f"best {name}": summary.get("best", ""), "at step": summary.get("at step", "")}
         for metric in (main, *others):
             found = run.summary(metric)
@@ -115,11 +122,13 @@ def show(folders: Sequence[Path], wanted: Sequence[str], plot: str) -> None:
     runs.sort(key=lambda run: _rank(run, metrics[0]))
     leader = runs[0].summary(metrics[0])
     if len(runs) > 1:
+        say(f"ranked by the {'training' if leader.get('on') == 'train' else 'held-out'} {Best(metrics[0]).name}:")
         say(_sweep(runs, metrics))
     else:
-        say(f"{runs[0].name}: {runs[0].steps:,} steps")
+        held_out = runs[0].summary("n")
+        say(f"{runs[0].name}, at step {runs[0].steps:,}" + (f", with {held_out['last']} held out" if held_out else ""))
         say(table([{"metric": Best(metric).name, **found} for metric in metrics if (found := runs[0].summary(metric))]))
-        if spike := runs[0].spike():
+        if not wanted and (spike := runs[0].spike()):
             say(spike)
     if plot:
         path, names = Path(plot), [Best(metric).name for metric in metrics]

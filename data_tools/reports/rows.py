@@ -27,7 +27,7 @@ def _as_text(value: Any, most: int) -> str:
     if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         return "".join(f"\n{_as_text(item, most)}" for item in value)
     text = f"({len(value):,} bytes)" if isinstance(value, bytes) else str(value)
-    if 0 < most < len(text):
+    if 0 < most < len(text) - 30:  # about the length of the remark
         return f"{text[: most // 2]} [... {len(text) - most:,} characters ...] {text[len(text) - (most + 1) // 2 :]}"
     return text
 
@@ -74,7 +74,7 @@ def show_update(run: Path, step: int, most: int) -> None:
     update: dict[str, Any] = {}
     for line in itertools.takewhile(lambda line: line["step"] <= step, log.lines_of(run / log.ROWS)):
         update |= line  # "cwd" and "sources" stay from the latest start
-    require(update.get("step") == step, f"{run} has not recorded the rows of a step {step}")
+    require(update.get("step") == step, f"{run} has recorded no rows for step {step}")
     logged = next((one for one in log.lines_of(run / LOG) if (one["event"], one["step"]) == ("train", step)), {})
     metrics = {name: logged[name] for name in ("loss", "grad_norm", "reward") if name in logged}
     listed = "".join(f", {name} {math.nan if value is None else value:.4f}" for name, value in metrics.items())
@@ -110,7 +110,7 @@ def _spread(ranked: Sequence[dict[str, Any]]) -> float:
 def _heading(title: str, sample: dict[str, Any]) -> str:
     rewards = {name: value for name, value in sample.items() if name.partition("/")[0] == "reward"}
     parts = [f"{name} {'none' if value is None else format(value, '.4g')}" for name, value in rewards.items()]
-    return ", ".join([title, *parts, *["cut off"] * bool(sample.get("cut_off"))])
+    return "\n".join([title + " (cut off)" * bool(sample.get("cut_off")), *parts])
 
 
 def _side_by_side(columns: dict[str, str]) -> str:
@@ -138,6 +138,8 @@ def show_samples(run: Path, step: int | None, most: int) -> None:
         elif at <= step:  # a rollout may serve several steps
             chosen = [list(lines)]
     require(chosen, f"{run} has no samples yet")
+    reached = max([chosen[-1][0]["step"], *(line["step"] for line in log.lines_of(run / LOG))])
+    require((step or 0) <= reached, f"{run} has not reached step {step}")
     size = read(run / CONFIG)["settings"].get("group_size", 0)
     for samples in chosen:
         group = max(map(_ranked, _groups(samples, size)), key=_spread)

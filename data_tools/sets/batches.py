@@ -24,6 +24,7 @@ from data_tools.rows.row import Row
 from onepan.errors import Failure
 
 BATCH_ROWS, BATCH_BYTES = 256, 2**21
+MOST_NAMED = 3  # dropped rows of a source
 MOST_WORKERS = 32  # one process reads for them all, and could not keep more busy
 
 
@@ -31,6 +32,7 @@ class Records(NamedTuple):
     table: pyarrow.Table  # of the rows that were kept
     n_read: int
     notes: Counter[str]
+    dropped: list[str]  # the places of the first rows that were not
 
 
 class HasPictures(Failure):
@@ -65,7 +67,7 @@ class Job:
             yield batch
 
     def encode(self, batch: list[bytes]) -> Records:
-        records = []
+        records, dropped = [], []
         notes: Counter[str] = Counter()
         for row in map(pickle.loads, batch):
             try:
@@ -74,12 +76,14 @@ class Job:
                 if not isinstance(error, Failure):  # which names its row already
                     error.add_note(f"while encoding {row.where}")
                 raise
-            if record is not None:
+            if record is None:
+                dropped.append(row.where)
+            else:
                 records.append(record)
             notes.update(row.remarks())
         notes += self.notes
         self.notes.clear()
-        return Records(pyarrow.Table.from_pylist(records, self.schema), len(batch), notes)
+        return Records(pyarrow.Table.from_pylist(records, self.schema), len(batch), notes, dropped)
 
     def __getitem__(self, batch: list[bytes]) -> Records | list[bytes]:
         """Encode a batch in a worker. If that fails, return the batch, so the main process raises with a traceback."""
@@ -113,23 +117,25 @@ def _start_worker(_: int) -> None:
 
 def write(sink: Any, schema: pyarrow.Schema, encoded: Iterable[Records]) -> None:
     """Write the records as an Arrow file, whose last batch is empty and carries the counts."""
-    n_read, notes = 0, Counter[str]()
+    n_read, notes, dropped = 0, Counter[str](), list[str]()
     bar = progress(desc="encoding", unit=" rows", delay=1, leave=False)
     with bar, pyarrow.ipc.new_file(sink, schema) as writer:
         for records in encoded:
             writer.write_table(records.table)
             n_read += records.n_read
             notes += records.notes
+            dropped += records.dropped[: MOST_NAMED - len(dropped)]
             bar.update(records.n_read)
-        writer.write_batch(pyarrow.RecordBatch.from_pylist([], schema), {"counts": json.dumps([n_read, notes])})
+        counts = json.dumps([n_read, notes, dropped])
+        writer.write_batch(pyarrow.RecordBatch.from_pylist([], schema), {"counts": counts})
 
 
 def read(source: Any) -> Records:
     """Read the records of an Arrow file without copying them."""
     reader = pyarrow.ipc.open_file(source)
     _, metadata = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
-    n_read, notes = json.loads(metadata[b"counts"])
-    return Records(reader.read_all(), n_read, Counter(notes))
+    n_read, notes, dropped = json.loads(metadata[b"counts"])
+    return Records(reader.read_all(), n_read, Counter(notes), dropped)
 
 
 def ids_in(stored: bytes, count: int) -> np.ndarray:

@@ -80,6 +80,16 @@ class Cached:
             self.records = batches.read(found)
         job.notes.update(self.records.notes)
 
+    def say_dropped(self) -> None:
+        """Name the first dropped rows. The cache may have been filled under other paths, which are left out."""
+        files = list(map(str, rows.resolve(self._job.spec)))
+        places = [where.rpartition(", ") for where in self.records.dropped]
+        named = [place for _, _, place in places]
+        if len(files) > 1:
+            named = [f"{file}, {place}" for file, _, place in places if file in files]
+        if named:
+            say(f"the first dropped: {'; '.join(named)}")
+
     def _on_first_rank(self) -> str | pyarrow.Buffer:
         """Encode the source. Return its cache file's name, or the records themselves if they cannot be cached."""
         job, rest = self._job, self._job.batches()

@@ -79,12 +79,13 @@ class Encoded(Cached):
 
     def __init__(self, job: batches.Job, cache_dir: str | None) -> None:
         super().__init__(job, cache_dir)
-        table, n_read, reasons = self.records
+        table, n_read, reasons, _ = self.records
         self._files = rows.items([job.spec])
         self.keys, self.prompts = table["key"].to_numpy(), table["prompt"].to_numpy()
         self._columns = {name: table[name] for name in table.column_names}
         require(len(self.keys), f"{job.spec} has no usable row among its {n_read:,}{counted(reasons)}")
         say(f"{job.spec}: {len(self.keys):,} of {n_read:,} rows kept{counted(reasons)}")
+        self.say_dropped()
 
     def __getitem__(self, index: int) -> Example:
         return _example({name: column[index].as_py() for name, column in self._columns.items()})
@@ -138,11 +139,11 @@ class ChatData:
         edges = np.cumsum([0, *(len(source.keys) for source in self._sources)])
         self.sizes: list[int] = np.diff(np.searchsorted(self._train, edges)).tolist()
         self.fingerprints = _fingerprints("data", self._sources) | _fingerprints("eval_data", eval_sources)
-        first = self[0]
-        shown = [encoder.show(Example([branch])) for branch in first.branches]
-        if titles:
-            shown = [f"{title}:\n{text}" for title, text in zip(titles(first), shown)]
-        say("the first example, with its [[targets]]:\n" + "\n---\n".join(shown) + "\n")
+        _show("the first example, with its [[targets]]", self[0], encoder, titles)
+        if cfg.dry_run:
+            most_turns = max(map(self.__getitem__, range(min(len(self), 1000))), key=_answers)
+            if _answers(most_turns) > _answers(self[0]):
+                _show("an example with more turns", most_turns, encoder, titles)
 
     def __len__(self) -> int:
         return len(self._train)
@@ -159,6 +160,17 @@ class ChatData:
     def where(self, row: int) -> str:
         source, index = _at(self._sources, int(self._train[row]))
         return source.where(index)
+
+
+def _answers(example: Example) -> int:
+    return sum(int((np.diff(branch.is_target.astype(int)) > 0).sum()) for branch in example.branches)
+
+
+def _show(heading: str, example: Example, encoder: Encoder, titles: Titles | None) -> None:
+    shown = [encoder.show(Example([branch])) for branch in example.branches]
+    if titles:
+        shown = [f"{title}:\n{text}" for title, text in zip(titles(example), shown)]
+    say(f"{heading}:\n" + "\n---\n".join(shown) + "\n")
 
 
 def _fingerprints(flag: str, sources: Sequence[Encoded]) -> dict[str, str]:

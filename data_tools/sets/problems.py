@@ -13,6 +13,7 @@ import msgpack
 import numpy as np
 import pyarrow
 
+from common.console import say
 from common.fingerprint import Fingerprint
 from data_tools.chat import shapes
 from data_tools.chat.encoder import Encoder
@@ -24,6 +25,7 @@ from data_tools.sets import batches, prompts
 from data_tools.sets.cache import Cached, fingerprint_files
 from data_tools.sets.held_out import HeldOut, Split, key_of
 from data_tools.sets.prompts import Problem
+from onepan.tree.example import Example
 
 _SCHEMA = pyarrow.schema(
     {
@@ -139,6 +141,8 @@ class PromptData:
         names = map(json.loads, table["names"].unique().to_pylist())
         self.columns = list(dict.fromkeys(name for some in names for name in some))
         self.sources = {spec: rows.signature(spec, source.content) for spec, source in zip(split.data, sources)}
+        for first in self.train[:1]:
+            say(f"the first prompt:\n{encoder.show(Example.of(first.ids, first_target=len(first.ids)))}\n")
         encoder.give_rows_to(problem.ids for some in (self.train, self.held_out) for problem in some)
         self.fingerprints = {
             "data": _fingerprint(table, train, sources[: len(cfg.data)]),
@@ -155,4 +159,5 @@ def _encoded(spec: str, reader: prompts.Reader, cache_dir: str | None) -> Cached
     inputs, pictures = None if encoder.is_edited else known, encoder.pictures if encoder.takes_pictures else None
     source = Cached(batches.Job(spec, columns, convert, _SCHEMA, encoder.notes, inputs, pictures), cache_dir)
     prompts.report([spec], len(source.records.table), source.records.notes)
+    source.say_dropped()
     return source

@@ -1,6 +1,8 @@
 """What is made of a finished run: its model card, its curves, and the folder to publish."""
 
+import json
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,6 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from common.checkpoint import card
-from common.flags import CommandLine
 from common.run import curves
 from helpers import tiny
 from helpers.cases import RECIPES
@@ -37,8 +38,16 @@ def test_the_cards_command_has_no_local_path_and_makes_the_same_model(flags_of, 
 def test_a_card_names_a_base_model_from_the_hub(tmp_path):
     lm = tiny.model()
     lm.config.name_or_path = "Qwen/Qwen3-0.6B"
-    card.write(tmp_path, lm, CommandLine())
+    card.write(tmp_path, lm, "python mine.py")
     assert ModelCard.load(tmp_path / "README.md").data.base_model == "Qwen/Qwen3-0.6B"
+
+
+def test_an_exports_card_names_the_model_that_its_run_began_with(alone, tmp_path):
+    record = shutil.copytree(alone("sft"), tmp_path / "run") / "train_config.json"
+    stored = json.loads(record.read_text())
+    record.write_text(json.dumps(stored | dict(settings=stored["settings"] | dict(model="Qwen/Qwen3-0.6B"))))
+    run("data_tools.export", tmp_path / "run", dtype="fp32", out=tmp_path / "model")
+    assert ModelCard.load(tmp_path / "model" / "README.md").data.base_model == "Qwen/Qwen3-0.6B"
 
 
 def test_a_card_follows_the_run_until_someone_edits_it(flags_of, tmp_path):
@@ -57,6 +66,7 @@ def test_what_is_published_is_the_model_alone(alone, recipe, changes, tmp_path):
     run("data_tools.export", alone(recipe, **changes), out=tmp_path / "model")
     names = "README.md chat_template.jinja config.json generation_config.json model.safetensors"
     assert {path.name for path in (tmp_path / "model").iterdir()} == {*names.split(), *TOKENIZER_FILES}
+    assert f"python recipes/{recipe}.py --model " in (tmp_path / "model" / "README.md").read_text()
     for path in (tmp_path / "model").iterdir():
         assert b"pytest-" not in path.read_bytes() and b"Say 1:" not in path.read_bytes(), path
 

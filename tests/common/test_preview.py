@@ -19,7 +19,8 @@ from common.run.run import Run
 from common.schedule import Plan
 from helpers import tiny
 from helpers.cases import RECIPES, ROWS, start
-from helpers.runs import column, log, run
+from helpers.chats import messages
+from helpers.runs import column, jsonl, log, run
 from onepan.errors import UserError
 from onepan.model import head, memory
 from onepan.model.cost import Cost
@@ -66,6 +67,14 @@ def test_the_first_pair_says_which_side_is_chosen(flags_of, recipe, tmp_path):
     printed = run(recipe, **flags_of(recipe), dry_run=True, out=tmp_path)
     chosen, rejected = re.search(r"(?s)\nchosen:\n(.*)\n---\nrejected:\n(.*?)\n\n", printed).groups()
     assert ROWS[0]["rejected"] in rejected and ROWS[0]["rejected"] not in chosen and ROWS[0]["chosen"] in chosen
+
+
+def test_a_dry_run_shows_a_chat_of_several_turns_and_names_dropped_rows(saved, tmp_path):
+    chats = [messages("a", "b"), messages("c", ""), messages("d", "e", "f", "g")]
+    flags = dict(model=saved(), data=jsonl(tmp_path / "chats.jsonl", chats), dry_run=True, out=tmp_path / "out")
+    printed = run("sft", **flags)
+    assert "the first dropped: line 2\n" in printed and re.search(r"(?s)\[\[b<.*more turns.*\[\[e<.*\[\[g<", printed)
+    assert "the first prompt:\n<|im_start|>user\na<|im_end|>" in run("grpo", **flags, reward="format")
 
 
 def test_the_plan_is_for_the_given_gpus(flags_of, tmp_path):

@@ -325,7 +325,7 @@ def test_problems_from_the_cache_are_those_of_the_file(flags, tmp_path, capsys):
     cfg = PromptFlags(**flags | dict(data=[str(tmp_path / "a.parquet")]))
     encoder = Encoder.of(cfg)
     data = PromptData(cfg, encoder, need_answers=True)
-    printed = capsys.readouterr().out
+    printed, _ = capsys.readouterr().out.split("the first prompt:")
     expected = prompts.with_answers(prompts.read(cfg.data, encoder, None))
     assert printed == capsys.readouterr().out and "60 with an unused column 'price'" in printed
     assert [(p.ids.tolist(), *p[1:]) for p in data.train] == [(p.ids.tolist(), *p[1:]) for p in expected]

@@ -158,5 +158,8 @@ def test_generate_keeps_a_rows_columns_and_its_output_reads_as_the_same_prompt(s
     data, out = jsonl(tmp_path / "rows.jsonl", [row]), tmp_path / "out.jsonl"
     run("data_tools.generate", model=saved(), data=data, max_new_tokens=3, out=out)
     written = json.loads(out.read_text())
+    assert json.loads(run("data_tools.generate", model=saved(), data=data, max_new_tokens=3)) == written
+    with pytest.raises(UserError, match="would hold JSON lines"):
+        run("data_tools.generate", model=saved(), data=data, out=tmp_path / "out.csv")
     assert written == (kept or row) | dict(completion=written["completion"]) and written["completion"] != "old"
     assert shapes.prompt(row_of("", written)).messages == shapes.prompt(row_of("", row)).messages

@@ -54,7 +54,7 @@ def test_one_run_has_a_row_for_each_metric(alone, flags_of):
     run_until(2, "sft", **flags_of("sft", eval_data=None), out="_$x^$")
     printed = report("_$x^$")
     first, last = (f"{loss:.4f}" for loss in column("_$x^$", "loss"))
-    assert "(unfinished): 2 steps" in printed
+    assert "(unfinished), at step 2" in printed
     assert records(printed) == [dict(metric="loss", on="train", first=first, last=last)]
     assert len(records(report("_$x^$", alone("dpo")))) == 2 and curves.is_ours(Path("report.png"))
 
@@ -106,6 +106,7 @@ def test_a_report_names_what_is_wrong_and_replaces_no_other_file(alone, tmp_path
         ("not an earlier report", [alone("sft")], dict(plot=tmp_path / "mine.png")),
         ("take one run", [alone("sft"), alone("dpo")], dict(step=1)),
         ("step 4", [alone("sft")], dict(step=4)),
+        ("not reached step 4", [alone("grpo")], dict(samples=True, step=4)),
         ("logs no samples", [alone("sft")], dict(samples=True)),
     ]:
         with pytest.raises(UserError, match=message):
@@ -169,7 +170,7 @@ def test_a_planted_row_is_found_from_its_spike_and_a_changed_file_is_not_misquot
     run("sft", **flags, out="run")
     step = int(re.search(r"see --step (\d+)", report("run", plot=""))[1])
     assert "== chats.jsonl, line 78\nprompt: Say 77\ncompletion: Zq\\x1b[2J 7#%K" in report("run", step=step)
-    assert "[... 27 characters ...]" in report("run", step=step, max_chars=6)
+    assert "[... 31 characters ...]" in report("run", step=step, max_chars=2)
     jsonl(Path("chats.jsonl"), rows[1:])
     printed = report("run", step=step)
     assert "has changed" in printed and "chats.jsonl, line 78" in printed and "Say" not in printed
@@ -191,6 +192,9 @@ def test_a_steep_start_is_no_spike_and_an_rl_run_hides_no_loss():
     lines = [dict(event="train", step=step, loss=loss) for step, loss in enumerate(losses, 1)]
     jsonl(Path(logged("sft", {}), "train_log.jsonl"), lines)
     assert "at step 120, from about 1.0000 to 1.8000" in report("sft", plot="")
+    noise = np.random.RandomState(0).normal(1, 0.2, 200)
+    jsonl(Path(logged("noisy", {}), "train_log.jsonl"), [line | dict(loss=x) for line, x in zip(lines, noise)])
+    assert "no clear spike" in report("noisy", plot="")
     both = records(report("sft", logged("rl", {}, reward=[0.5], loss=[-0.5]), plot=""))
     assert [(row["last train loss"], row["last reward"]) for row in both] == [("", "0.5000"), ("1.0000", "")]
 
@@ -213,7 +217,9 @@ def test_every_recipe_records_its_rows(alone, flags_of, recipe):
 
 
 def test_samples_are_the_best_and_worst_of_a_group_early_and_late(alone):
-    headings = re.findall(r"best, reward ([\d.-]+).*worst, reward ([\d.-]+)", report(alone("grpo"), samples=True))
+    headings = re.findall(
+        r"best.*worst.*\n\| reward ([\d.-]+) +\| reward ([\d.-]+)", report(alone("grpo"), samples=True)
+    )
     for step, heading in zip((1, 3), headings, strict=True):
         groups = np.reshape([one["reward"] for one in samples(alone("grpo")) if one["step"] == step], (-1, 3))
         widest = groups[np.ptp(groups, axis=1).argmax()]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from common import cli
 from common.launching import tool
-from common.paths import new_file
+from common.paths import new_jsonl
 from data_tools.chat import shapes
 from data_tools.rows import rows
 from onepan import files
@@ -27,7 +27,7 @@ def main(cfg: Config) -> None:
         if chosen != rejected:
             lines.append(json.dumps({"messages": chosen.messages, "label": True}) + "\n")
             lines.append(json.dumps({"messages": rejected.messages, "label": False}) + "\n")
-    files.write_text(new_file(cfg.out), "".join(lines))
+    files.write_text(new_jsonl(cfg.out), "".join(lines))
 
 
 if __name__ == "__main__":
