@@ -28,6 +28,8 @@ class _Listed(list):
         self.train, self.held_out, self.sizes = self, HeldOut(items[:held_out]), [len(items)]
         self.fingerprints: dict[str, str] = {}
         self.columns: list[str] = []
+        self.sources: dict[str, str] = {}
+        self.places = [f"memory, row {n}" for n in range(len(items))]
 
     @property
     def lengths(self) -> np.ndarray:
@@ -40,7 +42,9 @@ def recipe(name: str, rows: Sequence[Any]) -> ModuleType:
     def each(encode: Callable[[Row], Any]) -> list[Any]:
         return [encode(Row("a row", row)) if isinstance(row, dict) else row for row in rows]
 
-    def chats(cfg: Any, encoder: Encoder, encode: Callable[[Row], Example | None] | None = None) -> _Listed:
+    def chats(
+        cfg: Any, encoder: Encoder, encode: Callable[[Row], Example | None] | None = None, *_: Any, **__: Any
+    ) -> _Listed:
         encode = encode or (lambda row: encoder.example(encoder.conversation(row)))
         return _Listed([example for example in each(encode) if example], cfg.eval_rows)
 

@@ -39,9 +39,9 @@ def _placeholder(kind: Any) -> str:
     if not inner:
         return "" if kind is bool else getattr(kind, "__name__", "value").upper()
     parts = list(map(_placeholder, inner))
-    return (
-        " ".join(parts + ["..."] * (get_origin(kind) is list)) if get_origin(kind) in (list, tuple) else "|".join(parts)
-    )
+    if get_origin(kind) is list:
+        return f"{parts[0]} ..."
+    return (" " if get_origin(kind) is tuple else "|").join(parts)
 
 
 def _entry(start: str, words: list[str]) -> str:

@@ -26,6 +26,8 @@ class Config(Bounded):
     """The --out folders of runs."""
     figures: list[str] = flag([])
     """Show only these metrics, and sort by the first. min: or max: before a name says which way is better."""
+    each: bool = False
+    """Do not rank the runs; give each a table of its own, as for the stages of a pipeline."""
     plot: str = "report.png"
     """Where the plot goes ("": no plot)."""
     step: int | None = flag(None, at_least=1)
@@ -50,7 +52,7 @@ def main(cfg: Config) -> None:
     elif cfg.step:
         rows.show_update(runs[0], cfg.step, cfg.max_chars)
     else:
-        metrics.show(runs, cfg.figures, cfg.plot)
+        metrics.show(runs, cfg.figures, cfg.plot, cfg.each)
 
 
 if __name__ == "__main__":

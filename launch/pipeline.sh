@@ -88,4 +88,4 @@ done
 
 finished=()
 for stage in "${all[@]}"; do [[ ! -f "$out/$stage/DONE" ]] || finished+=("$out/$stage"); done
-tool report "${finished[@]}" --plot "$out/report.png" --figures loss bits_per_byte reward/math reward/format accuracy kl
+tool report --each "${finished[@]}" --plot "$out/report.png" --figures loss bits_per_byte reward/math reward/format accuracy kl

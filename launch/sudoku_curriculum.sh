@@ -40,4 +40,4 @@ for stage in ${STAGES:-1 2 3}; do
   model="$out/grpo$stage"
   phases+=("$out/sft$stage" "$model")
 done
-tool report "${phases[@]}" --plot "$out/report.png" --figures exact_set_match_rate value_precision value_recall
+tool report --each "${phases[@]}" --plot "$out/report.png" --figures exact_set_match_rate value_precision value_recall

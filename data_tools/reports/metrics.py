@@ -28,6 +28,7 @@ class Logged:
         self.lines = log.read(folder / LOG)
         record = read(folder / CONFIG) if (folder / CONFIG).is_file() else {"settings": {}}
         self.flags = {"recipe": record.get("recipe"), "ranks": record.get("ranks"), **hidden(flags_of(record))}
+        self.is_rl = (folder / log.SAMPLES).exists() and any("reward" in line for line in self.lines)
         self.steps = self.lines[-1]["step"] if self.lines else 0
 
     def summary(self, metric: str) -> dict[str, Any]:
@@ -45,7 +46,7 @@ class Logged:
 
     def spike(self) -> str | None:
         """Describe the training loss that lies furthest above those before it. A loss of RL has no such meaning."""
-        train = [line for line in self.lines if line["event"] == "train" and "reward" not in line]
+        train = [line for line in self.lines if line["event"] == "train" and not self.is_rl]
         losses = [math.inf if line["loss"] is None else line["loss"] for line in train]
         usual = {n: statistics.median(losses[max(0, n - EARLIER) : n]) for n in range(1, len(losses))}
         rises = {n: losses[n] - usual[n] for n in usual if math.isfinite(usual[n])}
@@ -55,9 +56,7 @@ class Logged:
         if rises[n] <= SPIKE * statistics.median(map(abs, rises.values())):
             return "the training loss has no clear spike"
         step = train[n]["step"]
-        return (
-            f"the training loss spikes at step {step}, from about {usual[n]:.4f} to {losses[n]:.4f}; see --step {step}"
-        )
+        return f"the loss spikes at step {step}, from about {usual[n]:.4f} to {losses[n]:.4f}; see --step {step}"
 
 
 def _usual_metrics(runs: Sequence[Logged]) -> list[str]:
@@ -65,7 +64,7 @@ def _usual_metrics(runs: Sequence[Logged]) -> list[str]:
     evaluated = [name for run in runs for line in run.lines if line["event"] in EVENTS for name in line]
     kept = [run.flags["keep_best"] for run in runs if run.flags.get("keep_best")][:1]
     kept = [("min:" if best.is_lowest else "max:") + best.name for best in map(Best, kept)]
-    has_reward = all(any("reward" in line for line in run.lines) for run in runs if run.lines)
+    has_reward = all(run.is_rl for run in runs if run.steps) and any(run.is_rl for run in runs)
     names = dict.fromkeys(["reward" if has_reward else "loss", *evaluated, *["tied_share"] * has_reward])
     copies = ["loss"] * has_reward + ["ppl"] * (len(runs) > 1)  # which only restate the reward, and the loss
     left_out = ("event", "step", "n", *copies, *(Best(one).name for one in kept))
@@ -79,7 +78,9 @@ def _differing(runs: Sequence[Logged]) -> list[str]:
 
 
 def _shown(value: object) -> str:
-    return " ".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
+    """Write a flag's value on one line."""
+    parts = value if isinstance(value, list) else [] if value is None else [value]
+    return " ".join(word for part in parts for word in str(part).split())
 
 
 def _rank(run: Logged, metric: str) -> list[float]:
@@ -95,9 +96,8 @@ def _sweep(runs: Sequence[Logged], metrics: Sequence[str]) -> str:
     for run in runs:
         summary = run.summary(main)
         record: dict[str, Any] = {"run": run.name}
-        record |= {
-            flag if flag in ("recipe", "ranks") else spelled(flag): _shown(run.flags.get(flag)) for flag in flags
-        }
+        for flag in flags:
+            record[flag if flag in ("recipe", "ranks") else spelled(flag)] = _shown(run.flags.get(flag))
         record |= {"steps": run.steps, f"best {name}": summary.get("best", ""), "at step": summary.get("at step", "")}
         for metric in (main, *others):
             found = run.summary(metric)
@@ -114,26 +114,33 @@ def _labels(runs: Sequence[Logged]) -> list[str]:
     return labels if len(set(labels)) == len(runs) and max(map(len, labels)) <= 50 else [run.name for run in runs]
 
 
-def show(folders: Sequence[Path], wanted: Sequence[str], plot: str) -> None:
+def _describe(run: Logged, metrics: Sequence[str]) -> None:
+    held_out = run.summary("n")
+    say(f"{run.name}, at step {run.steps:,}" + (f", with {held_out['last']} held out" if held_out else ""))
+    if records := [{"metric": Best(metric).name, **found} for metric in metrics if (found := run.summary(metric))]:
+        say(table(records))
+
+
+def show(folders: Sequence[Path], wanted: Sequence[str], plot: str, each: bool) -> None:
     runs = list(map(Logged, folders))
-    metrics = list(wanted) or _usual_metrics(runs)
-    for metric in wanted or metrics[:1]:
-        require(any(run.summary(metric) for run in runs), f"these runs have logged no {Best(metric).name}")
-    runs.sort(key=lambda run: _rank(run, metrics[0]))
-    leader = runs[0].summary(metrics[0])
-    if len(runs) > 1:
-        say(f"ranked by the {'training' if leader.get('on') == 'train' else 'held-out'} {Best(metrics[0]).name}:")
-        say(_sweep(runs, metrics))
+    metrics = [metric for metric in wanted or _usual_metrics(runs) if any(run.summary(metric) for run in runs)]
+    require(metrics, f"these runs have logged no {' or '.join(wanted) or 'loss'}")
+    if lacking := [metric for metric in wanted if metric not in metrics]:
+        say(f"no run has logged {' or '.join(lacking)}")
+    ranked = sorted(runs, key=lambda run: _rank(run, metrics[0]))
+    leader = ranked[0].summary(metrics[0])
+    if each or len(runs) == 1:
+        for run in runs:
+            _describe(run, metrics)
+            if not wanted and (spike := run.spike()):
+                say(spike)
     else:
-        held_out = runs[0].summary("n")
-        say(f"{runs[0].name}, at step {runs[0].steps:,}" + (f", with {held_out['last']} held out" if held_out else ""))
-        say(table([{"metric": Best(metric).name, **found} for metric in metrics if (found := runs[0].summary(metric))]))
-        if not wanted and (spike := runs[0].spike()):
-            say(spike)
+        say(f"ranked by the {'training' if leader.get('on') == 'train' else 'held-out'} {Best(metrics[0]).name}:")
+        say(_sweep(ranked, metrics))
     if plot:
         path, names = Path(plot), [Best(metric).name for metric in metrics]
         require(not path.exists() or curves.is_ours(path), f"--plot {path} exists, and is not an earlier report")
         path.parent.mkdir(parents=True, exist_ok=True)
-        star = (names[0], leader["at step"], leader["best"]) if "best" in leader else None
-        curves.plot({label: run.lines for label, run in zip(_labels(runs), runs)}, path, names, star)
+        star = (names[0], leader["at step"], leader["best"]) if "best" in leader and not each else None
+        curves.plot({label: run.lines for label, run in zip(_labels(ranked), ranked)}, path, names, star)
         say(f"plot: {path}")

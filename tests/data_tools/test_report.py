@@ -41,7 +41,8 @@ def logged(name, settings, **metrics):
     Path(name, "train_config.json").write_text(json.dumps(dict(recipe="sft", settings=settings | dict(out=name))))
     lines = [dict(event="eval", step=n, **dict(zip(metrics, some))) for n, some in enumerate(zip(*metrics.values()))]
     jsonl(Path(name, "train_log.jsonl"), lines)
-    Path(name, "DONE").touch()
+    for file in ["DONE", *["samples.jsonl"] * ("reward" in metrics)]:
+        Path(name, file).touch()
     return name
 
 
@@ -50,6 +51,7 @@ def test_one_run_has_a_row_for_each_metric(alone, flags_of):
     margins = [f"{column(alone('dpo'), 'margin', event)[0]:.4f}" for event in ("initial_eval", "final_eval")]
     assert [found["margin"][name] for name in ("on", "first", "last")] == ["held out", *margins]
     assert found["margin"]["best"] and not found["rejected_reward"]["best"]
+    assert records(report(alone("kto")))[0]["metric"] == "loss"  # though it logs a `reward`
     assert "margin" not in report(alone("dpo"), figures=["grad_norm"])
     run_until(2, "sft", **flags_of("sft", eval_data=None), out="_$x^$")
     printed = report("_$x^$")
@@ -81,6 +83,9 @@ def test_a_length_has_no_best_unless_a_direction_is_stated():
     sound = logged("sound", dict(beta=1), reward=[0.1, 0.2, 0.6], length=[10.0, 8.0, 12.0])
     assert [(row["metric"], row["best"]) for row in records(report(hacked))] == [("reward", "0.5000"), ("length", "")]
     assert [row["run"] for row in records(report(hacked, sound))] == ["sound", "hacked"]
+    printed = report(hacked, sound, each=True, figures=["typo", "length"])
+    assert re.findall(r"(\w+), at step", printed) == ["hacked", "sound"] and "no run has logged typo" in printed
+    assert re.findall(r"length \| held out \| 10.0000 \| ([\d.]+)", printed) == ["900.0000", "12.0000"]
     assert "best" not in report(hacked, sound, figures=["length"], plot="")
     assert records(report(hacked, sound, figures=["min:length"]))[0]["best length"] == "8.0000"
 

@@ -15,4 +15,4 @@ train grpo "${rl[@]}" --reward exact --seed 0 --out "$out/seed-0" "$@"
 train grpo "${rl[@]}" --reward exact --seed 1 --out "$out/seed-1" "$@"
 train grpo "${rl[@]}" --reward "$root/launch/experiments/calculator/shuffled_reward.py:shuffled" --seed 0 \
   --out "$out/control" "$@"
-tool report --plot "$out/curves.png" "$out"/{seed-0,seed-1,control} --figures reward
+tool report --each --plot "$out/curves.png" "$out"/{seed-0,seed-1,control} --figures reward

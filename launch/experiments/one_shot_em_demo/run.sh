@@ -20,7 +20,7 @@ for start in unsure reasoning; do
       --max-new-tokens 32 --sample-batch 512 --seed "$seed" --out "$run" "$@"
   done
 done
-tool report "$out"/{unsure,reasoning}-seed{0,1,2} --plot "$out/report.png" --figures loss avg@8 pass@8 greedy_accuracy
+tool report --each "$out"/{unsure,reasoning}-seed{0,1,2} --plot "$out/report.png" --figures loss avg@8 pass@8 greedy_accuracy
 for temperature in 0.25 0.1; do
   echo "Untrained, at temperature $temperature:"
   tool evaluate --models "$out"/{unsure,reasoning} --data "$data/rl.eval.jsonl" --template chat --k 8 \

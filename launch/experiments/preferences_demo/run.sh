@@ -9,4 +9,4 @@ both=(--model "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --data "$out/data/
   --eval-data "$out/data/test.jsonl" --eval-rows 200 --eval-steps 0 --save-steps 0)
 train dpo "${both[@]}" --global-batch 8 --max-steps 12 --lr 2e-5 --dtype bf16 --out "$out/dpo" "${@:2}"
 train reward_model "${both[@]}" --global-batch 16 --epochs 1 --out "$out/reward" "${@:2}"
-tool report "$out"/{dpo,reward} --plot "$out/report.png" --figures loss accuracy
+tool report --each "$out"/{dpo,reward} --plot "$out/report.png" --figures loss accuracy

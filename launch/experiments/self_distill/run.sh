@@ -30,4 +30,4 @@ pack blocks --data "$out/unused.txt" --eval-data "$out/text.txt" --seq-len 256 -
 for name in "$model" "${runs[@]}"; do
   train cpt_packed --model "$name" --data "$out/blocks" --eval-only --dtype bf16 --out "$out/text/$(basename "$name")"
 done
-tool report "$out"/text/* --plot "" --figures bits_per_byte
+tool report --each "$out"/text/* --plot "" --figures bits_per_byte

@@ -17,7 +17,7 @@ train sft --model "$model" --chat-template plain --data "$real" "${every[@]}" \
   --temperature 1 --max-new-tokens 64 --sample-batch 256 --dtype bf16 --out "$out/samples.jsonl"
 train seminat_fsdp --model "$out/baseline" --data "$real" "$out/samples.jsonl" --weights 1 1 "${every[@]}" --engine ddp \
   --max-steps 320 --lora-r 32 --lr 5e-4 --new-parts-lr 1e-3 --warmup-ratio 0.05 --out "$out/chunks-of-4" "${@:2}"
-tool report "$out"/{baseline,chunks-of-4} --plot "" --figures loss nll_bound nll_bound_in_order
+tool report --each "$out"/{baseline,chunks-of-4} --plot "" --figures loss nll_bound nll_bound_in_order
 
 compare=(program seminat_decoding --model "$out/chunks-of-4" --baseline "$out/baseline" --data "$held_out"
   --max-new-tokens 32 --dtype bf16)

@@ -25,4 +25,4 @@ for method in random mean omp; do
   train cpt_packed --model "$out/$method" --data "$out/new-blocks" --eval-only --dtype bf16 \
     --out "$out/$method-scored" "${@:2}"
 done
-tool report "$out/trained" "$out"/{random,mean,omp}-scored --plot "" --figures bits_per_byte
+tool report --each "$out/trained" "$out"/{random,mean,omp}-scored --plot "" --figures bits_per_byte

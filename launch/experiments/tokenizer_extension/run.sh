@@ -21,6 +21,6 @@ for name in swapped original; do
     --global-batch 2 --max-steps 500 --lr 3e-4 --warmup-ratio 0.05 --betas 0.9 0.95 --eval-steps 0 --save-steps 0 \
     --out "$out/$name-trained" "$@"
 done
-tool report "$out"/{swapped,original}-trained --plot "$out/report.png" \
+tool report --each "$out"/{swapped,original}-trained --plot "$out/report.png" \
   --figures {swapped,original}-{packed,english}/bits_per_byte
 program tokenizer_extension/bytes_per_second --models "$out"/{original,swapped}-trained --data "$held_out"

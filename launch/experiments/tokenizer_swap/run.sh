@@ -14,4 +14,4 @@ for name in swapped original; do
     --embeddings-only-steps "${EMBEDDING_STEPS:-100}" "${@:5}"
 done
 shopt -s nullglob
-tool report "$out"/{swapped,original}-trained/{embedding[s],} --plot "$out/report.png" --figures bits_per_byte
+tool report --each "$out"/{swapped,original}-trained/{embedding[s],} --plot "$out/report.png" --figures bits_per_byte
