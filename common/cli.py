@@ -80,9 +80,9 @@ def _spelled(name: str, words: list[str]) -> list[str]:
 def _fill(config: type[C], given: Given, quietly: bool = False) -> C:
     switches, arguments = [field.name for field in flag_fields(config) if field.type is bool], []
     for name, words in sorted(given.items()):
-        arguments += (
-            [spelled(name if words == ["True"] else f"no_{name}")] if name in switches else _spelled(name, words)
-        )
+        if name in switches:
+            name, words = name if words == ["True"] else f"no_{name}", []
+        arguments += _spelled(name, words)
     return tyro.cli(config, args=arguments, console_outputs=not quietly and os.environ.get("RANK", "0") == "0")
 
 

@@ -70,7 +70,7 @@ def _is_unchanged(spec: str, digest: str) -> bool:
 
 def show_update(run: Path, step: int, most: int) -> None:
     """Print the update's rows. They are read from --data again, if that is still what the run read."""
-    require((run / log.ROWS).is_file(), f"{run} has no {log.ROWS}: its recipe has not given its data to the Run")
+    require((run / log.ROWS).is_file(), f"{run} has no {log.ROWS}: it is older, or its recipe gives Run no data")
     update: dict[str, Any] = {}
     for line in itertools.takewhile(lambda line: line["step"] <= step, log.lines_of(run / log.ROWS)):
         update |= line  # "cwd" and "sources" stay from the latest start
