@@ -137,6 +137,10 @@ def _is_overwritten(out: Path, before: Record, now: Record, found: list[Change])
     return True
 
 
+def _last_step(out: Path) -> int:
+    return max((line["step"] for line in log.lines_of(out / LOG)), default=0)
+
+
 def claim(cfg: RunFlags, record: Record) -> Claim:
     """Decide what to do with --out, and change nothing in it. All ranks call this, with the same record."""
     world, out = join(), Path(cfg.out)
@@ -153,8 +157,7 @@ def claim(cfg: RunFlags, record: Record) -> Claim:
         edits = "; ".join(change.text for change in found if change.is_edit)
         require(not edits, f"--out {out} is finished, but {edits}. Choose another --out, or add --overwrite")
         return Claim(True, before)
-    last_step = world.on_main(lambda: max((line["step"] for line in log.lines_of(out / LOG)), default=0))
-    saved = store.newest(out, world, model_only=[last_step] if only_exports else [])
+    saved = store.newest(out, world, model_only=[world.on_main(lambda: _last_step(out))] if only_exports else [])
     reached = saved["step"] if saved else 0
     if not saved and (is_done or world.on_main(lambda: store.has_weights(out))):
         raise UserError(

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,10 @@ class Logged:
         record = read(folder / CONFIG) if (folder / CONFIG).is_file() else {"settings": {}}
         self.flags = {"recipe": record.get("recipe"), "ranks": record.get("ranks"), **hidden(flags_of(record))}
         self.is_rl = (folder / log.SAMPLES).exists() and any("reward" in line for line in self.lines)
+        self.summary = cache(self._summary)
         self.steps = self.lines[-1]["step"] if self.lines else 0
 
-    def summary(self, metric: str) -> dict[str, Any]:
+    def _summary(self, metric: str) -> dict[str, Any]:
         """Return a metric's first and last value, held out if it can be, and the best if it has a direction."""
         best = Best(metric)
         found = [line for line in self.lines if best.name in line and not isinstance(line[best.name], list)]

@@ -178,9 +178,9 @@ def fingerprint(specs: Sequence[str]) -> str:
     return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
 
 
-def signature(spec: str, content: str = "") -> str:
+def signature(spec: str, content: str = "", files: Sequence[Path | str] = ()) -> str:
     """Hash the source's `content_digest` with its files' names. While that stays, a row's place means the same row."""
-    return digest([content or content_digest(spec), *map(str, resolve(spec))])
+    return digest([content or content_digest(spec), *map(str, files or resolve(spec))])
 
 
 def content_digest(spec: str) -> str:

@@ -59,6 +59,8 @@ class Cached:
         self._is_announced = is_announced
         self._job, self._folder = job, cache_folder(cache_dir) / "encoded"
         self.content = join().on_main(lambda: rows.content_digest(job.spec))
+        self.files = rows.resolve(job.spec)
+        self.signature = rows.signature(job.spec, self.content, self.files)
         try:
             self._load()
         except HasPictures:
@@ -82,7 +84,7 @@ class Cached:
 
     def say_dropped(self) -> None:
         """Name the first dropped rows. The cache may have been filled under other paths, which are left out."""
-        files = list(map(str, rows.resolve(self._job.spec)))
+        files = list(map(str, self.files))
         places = [where.rpartition(", ") for where in self.records.dropped]
         named = [place for _, _, place in places]
         if len(files) > 1:

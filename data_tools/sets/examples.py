@@ -80,7 +80,6 @@ class Encoded(Cached):
     def __init__(self, job: batches.Job, cache_dir: str | None) -> None:
         super().__init__(job, cache_dir)
         table, n_read, reasons, _ = self.records
-        self._files = rows.items([job.spec])
         self.keys, self.prompts = table["key"].to_numpy(), table["prompt"].to_numpy()
         self._columns = {name: table[name] for name in table.column_names}
         require(len(self.keys), f"{job.spec} has no usable row among its {n_read:,}{counted(reasons)}")
@@ -91,7 +90,7 @@ class Encoded(Cached):
         return _example({name: column[index].as_py() for name, column in self._columns.items()})
 
     def where(self, index: int) -> str:
-        return f"{self._files[self._columns['file'][index].as_py()]}, {self._columns['place'][index].as_py()}"
+        return f"{self.files[self._columns['file'][index].as_py()]}, {self._columns['place'][index].as_py()}"
 
     @property
     def lengths(self) -> np.ndarray:
@@ -127,10 +126,10 @@ class ChatData:
         pictures, specs = encoder.pictures if encoder.takes_pictures else None, split.data + split.eval_data
         sources = []
         for spec in specs:
-            files = {str(file): n for n, file in enumerate(rows.items([spec]))}
+            files = {str(file): n for n, file in enumerate(rows.resolve(spec))}
             job = batches.Job(spec, columns, partial(convert, files), _SCHEMA, encoder.notes, inputs, pictures)
             sources.append(Encoded(job, cfg.cache_dir))
-        self.sources = {spec: rows.signature(spec, source.content) for spec, source in zip(split.data, sources)}
+        self.sources = {spec: source.signature for spec, source in zip(split.data, sources)}
         self._train, held = split.choose([one.prompts for one in sources], [one.keys for one in sources])
         places = (_at(sources, n) for n in held)
         self.held_out = HeldOut((source[index] for source, index in places), held.sources)
