@@ -30,6 +30,12 @@ def read(path: Path) -> Record:
         raise UserError(f"{path} is damaged or not from onepan; choose another --out") from None
 
 
+def record_of(folder: Path) -> Record:
+    """Read the record of the run that this folder is, or is a checkpoint of. Any other folder has an empty one."""
+    run = folder.resolve().parent if (folder / STATE).is_file() else folder
+    return read(run / CONFIG) if (run / CONFIG).is_file() else {}
+
+
 def checkpoints(out: Path) -> list[tuple[int, Path]]:
     """List the steps and folders of the checkpoints in `out`, newest first."""
     found = [(re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in out.glob("checkpoint-*/")]

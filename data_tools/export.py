@@ -27,7 +27,7 @@ from common.models import kept_base
 from common.models.model import lora_of
 from common.paths import new_folder
 from common.run import best
-from common.stored_run import CONFIG, STATE, checkpoints, read
+from common.stored_run import CONFIG, STATE, checkpoints, read, record_of
 from data_tools.chat.encoder import Encoder
 from data_tools.chat.templates import set_template
 from onepan import files, parts
@@ -92,17 +92,11 @@ def own_files(path: Path, state: dict[str, Any]) -> list[str]:
     return [name for name in names if not name.startswith(("model", "adapter_", "generation_", "tokenizer_", "train_"))]
 
 
-def run_record(path: Path) -> dict[str, Any]:
-    """Read the record of the run that this folder is, or is a checkpoint of. Any other folder has an empty one."""
-    run = path.resolve().parent if (path / STATE).is_file() else path
-    return read(run / CONFIG) if (run / CONFIG).is_file() else {}
-
-
 def was_bf16(path: Path, source: Source) -> bool:
     """Return whether the run or its starting model was bf16. For an older checkpoint, the run's settings may tell."""
-    if source.was_bf16 or not ((path / STATE).is_file() and run_record(path)):
+    if source.was_bf16 or not ((path / STATE).is_file() and (record := record_of(path))):
         return source.was_bf16
-    settings, stored = run_record(path)["settings"], None
+    settings, stored = record["settings"], None
     with suppress(UserError):  # the starting model may be gone
         stored = Source(settings["model"], cache_dir=source.cache_dir).config.dtype
     return settings["dtype"] == "bf16" or stored == torch.bfloat16
@@ -136,9 +130,8 @@ def restore_format_1(
 
     A format 1 checkpoint holds only the trained weights. The rest of its model follows from the run's settings.
     """
-    described = path.resolve().parent / CONFIG
-    require(described.is_file(), f"{path} is in format 1, and needs its run's {CONFIG} in the folder above it")
-    record = json.loads(described.read_bytes())
+    record = record_of(path)
+    require(record, f"{path} is in format 1, and needs its run's {CONFIG} in the folder above it")
     settings, source = record["settings"], _started_from(record, like, model)
     lora = {name: value for name, value in settings.items() if name in ModelFlags.rules() and name.startswith("lora_")}
     lm = trainable(source, torch.float32, lora_of(ModelFlags(**lora), source))
@@ -195,7 +188,7 @@ def main(cfg: Config) -> None:
         lm.peft_config["default"].base_model_name_or_path = str(out.resolve() / kept_base.FOLDER)
         kept_base.keep(Path(source.base), out)
     model_files.save_pretrained(lm, source.tokenizer, out, base_weights)
-    record = hidden(run_record(path))
+    record = hidden(record_of(path))
     card.write(out, lm, record.get("command") or cfg.command_line.quoted(), record.get("settings", {}).get("model", ""))
     save_extras(extras, out)
     if (path / EXTRAS).is_dir():

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from common.fingerprint import Fingerprint, digest
 from common.flags import RunFlags, SourceFlags
 from common.models import kept_base
-from common.stored_run import CONFIG, STATE, Record, read, record_in
+from common.stored_run import STATE, Record, record_in, record_of
 from common.world import join
 from onepan import parts
 from onepan.errors import UserError, require
@@ -72,8 +72,7 @@ class Source(library.Source):
         if not Path(name).is_absolute():
             return name
         require(Path(name).is_dir(), f"{self.title} is an adapter for {name}, which is no longer there")
-        run = self.folder.resolve().parent if (self.folder / STATE).is_file() else self.folder
-        if (run / CONFIG).is_file() and "parts" in (record := read(run / CONFIG)):
+        if "parts" in (record := record_of(self.folder)):
             expected = record["parts"].get("model", {}).get("base model") or record["fingerprints"].get("model")
             is_same = expected in (None, weights_digest(name))
             require(is_same, f"{self.title} is an adapter for other weights than {name} has now")

@@ -16,7 +16,6 @@ from onepan.errors import require
 LINK = "best"
 EVENTS = ("initial_eval", "eval", "final_eval")
 _LOWER_IS_BETTER = re.compile(r"(^|_)(loss|ppl|bits|nll|kl|entropy|error|cut_off|malformed|failed)(_|$)")
-_HIGHER_IS_BETTER = re.compile(r"^(reward|margin)$|accuracy|(^|_)(avg|pass)@|exact|precision|recall|solve_rate")
 
 
 def linked_step(out: Path) -> int | None:
@@ -38,7 +37,6 @@ class Best:
         stated = re.fullmatch("(min|max):(.*)", metric)
         self.name = stated[2] if stated else metric
         self.is_lowest = stated[1] == "min" if stated else bool(_LOWER_IS_BETTER.search(metric.rpartition("/")[2]))
-        self.has_direction = bool(stated or self.is_lowest or _HIGHER_IS_BETTER.search(metric.rpartition("/")[2]))
         self.step: int | None = None
         self.value = math.inf if self.is_lowest else -math.inf
         self.waited = 0  # evaluations since the best one

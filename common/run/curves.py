@@ -44,7 +44,8 @@ def plot(logs: Logs, path: Path, metrics: Collection[str] = (), best: tuple[str,
             axes = figure.add_subplot(rows, columns, place, title=title, xlabel="step")
             axes.locator_params(axis="x", integer=True, min_n_ticks=1, nbins=6)
             for label, points in curves.items():
-                n, marker = labels.index(label), "o" if "held out" in (label, title[-8:]) or len(points) == 1 else ""
+                is_held_out = label == "held out" or title.endswith("held out")
+                n, marker = labels.index(label), "o" if is_held_out or len(points) == 1 else ""
                 style, on_top = f"C{n % 10}{marker}{_STYLES[n // 10 % 4]}", 3 - n / len(labels)
                 (legend[label],) = axes.plot(*zip(*points), style, markersize=3, linewidth=1.2, zorder=on_top)
             values = [value for points in curves.values() for _, value in points]

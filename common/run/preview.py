@@ -37,7 +37,7 @@ REMEDIES: list[dict[str, Any]] = [
     {"sample_sharded": True},
     {"engine": "fsdp", "offload": True},
 ]
-ON_ONE_HOST = REMEDIES[:-1]  # on a CPU, nothing is gained by offloading, or by more ranks
+WITHOUT_OFFLOAD = REMEDIES[:-1]
 
 Fits = Callable[[Setup], bool]
 
@@ -67,8 +67,9 @@ def _remedy(setup: Setup, fits: Fits, remedies: Sequence[dict[str, Any]]) -> str
     return None
 
 
-def _advice(setup: Setup, fits: Fits, smaller: dict[str, Fits], remedies: list[dict[str, Any]]) -> list[str]:
+def _advice(setup: Setup, fits: Fits, smaller: dict[str, Fits], is_for_cpu: bool) -> list[str]:
     """List ways to fit. `smaller` maps flags that change the result to their `fits`, tried until one suffices."""
+    remedies = WITHOUT_OFFLOAD if is_for_cpu else REMEDIES
     ways = [_remedy(setup, fits, remedies)]
     for change, then_fits in smaller.items():
         if (flags := _remedy(setup, then_fits, remedies)) is not None:
@@ -77,9 +78,9 @@ def _advice(setup: Setup, fits: Fits, smaller: dict[str, Fits], remedies: list[d
                 break
     splits = [n for n in (2, 4, 8) if setup.gpus % n == 0 and n > setup.context_parallel]
     more_devices = {"context_parallel": splits, "gpus": [setup.gpus * 2**n for n in range(1, 11)]}
-    for name, counts in more_devices.items() if remedies is REMEDIES else ():
+    for name, counts in () if is_for_cpu else more_devices.items():  # ranks on a CPU share one host's memory
         for count in counts:
-            if (flags := _remedy(setup._replace(**{name: count}), fits, REMEDIES[:-1])) is not None:
+            if (flags := _remedy(setup._replace(**{name: count}), fits, WITHOUT_OFFLOAD)) is not None:
                 ways += [f"{spelled(name)} {count} {flags}".strip()] * (flags != ways[0])  # or they would gain nothing
                 break
     return [way for way in ways if way]
@@ -167,7 +168,7 @@ def preview(
         smaller = {add_lora_flag: fits(sizes_with(Lora(16)))} if add_lora_flag else {}
         if is_trained and not cfg.quantize and cfg.engine in ("ddp", "fsdp"):
             smaller[f"{add_lora_flag} --quantize nf4"] = fits(sizes_with(lora or Lora(16), is_quantized=True))
-        ways = _advice(setup, fits(model), smaller, ON_ONE_HOST if is_for_cpu else REMEDIES)
+        ways = _advice(setup, fits(model), smaller, is_for_cpu)
         advice = "It would with one of these:" + "".join(f"\n  {way}" for way in ways)
         say(f"that does not fit in {verdict}. {advice if ways else 'Try shorter rows, or a smaller model.'}")
         if any("--offload" in way for way in ways):

@@ -1,6 +1,7 @@
 """Runs' metrics as a table and a plot: a row for each metric of one run, or for each run of a sweep."""
 
 import math
+import re
 import statistics
 from collections.abc import Sequence
 from functools import cache
@@ -12,13 +13,20 @@ from common.credentials import hidden
 from common.flags import spelled
 from common.run import curves, log
 from common.run.best import EVENTS, Best, comparable
-from common.stored_run import CONFIG, DONE, LOG, flags_of, read
+from common.stored_run import DONE, LOG, flags_of, record_of
 from data_tools.shared.table import table
 from onepan.errors import require
 
 _NAMES_ONLY = ("out", "wandb_run_name")  # flags that differ between any two runs
+_HIGHER_IS_BETTER = re.compile(r"^(reward|margin)$|accuracy|(^|_)(avg|pass)@|exact|precision|recall|solve_rate")
 EARLIER = 5  # steps, whose median loss a spike is measured from
 SPIKE = 8  # times the median change. For normal noise, that is five standard deviations.
+
+
+def _has_direction(metric: str) -> bool:
+    """Say whether the metric's name, or a min: or max: before it, tells which way is better."""
+    best = Best(metric)
+    return best.name != metric or best.is_lowest or bool(_HIGHER_IS_BETTER.search(metric.rpartition("/")[2]))
 
 
 class Logged:
@@ -27,7 +35,7 @@ class Logged:
     def __init__(self, folder: Path) -> None:
         self.name = str(folder) + ("" if (folder / DONE).exists() else " (unfinished)")
         self.lines = log.read(folder / LOG)
-        record = read(folder / CONFIG) if (folder / CONFIG).is_file() else {"settings": {}}
+        record = record_of(folder) or {"settings": {}}
         self.flags = {"recipe": record.get("recipe"), "ranks": record.get("ranks"), **hidden(flags_of(record))}
         self.is_rl = (folder / log.SAMPLES).exists() and any("reward" in line for line in self.lines)
         self.summary = cache(self._summary)
@@ -42,7 +50,7 @@ class Logged:
         if not values:
             return {}
         row = {"on": "held out" if held_out else "train", "first": values[0], "last": values[-1]}
-        for line in comparable(self.lines) if best.has_direction else ():
+        for line in comparable(self.lines) if _has_direction(metric) else ():
             best.note(line["step"], line)
         return row if best.step is None else row | {"best": best.value, "at step": best.step}
 
@@ -87,7 +95,7 @@ def _shown(value: object) -> str:
 
 def _rank(run: Logged, metric: str) -> list[float]:
     """Order by the best value and then by the last. A run without one comes after all that have one."""
-    summary, sign = run.summary(metric), 1 if Best(metric).is_lowest or not Best(metric).has_direction else -1
+    summary, sign = run.summary(metric), 1 if Best(metric).is_lowest or not _has_direction(metric) else -1
     values = [summary.get(name, math.nan) for name in ("best", "last")]
     return [math.inf if math.isnan(value) else sign * value for value in values]
 

@@ -52,8 +52,8 @@ def run(program, *argv, draw=False, **flags):
     with contextlib.redirect_stdout(io.StringIO()) as printed, pytest.MonkeyPatch.context() as patch:
         if not draw and not module.__name__.startswith("data_tools."):
             patch.setattr(curves, "plot", lambda *_: None)
-        if "--help" not in argv:  # reading the flags' docstrings would be a sixth of the rest
-            patch.setattr("tyro._docstrings.get_field_docstring", lambda *_, **__: None)
+        # Reading the flags' docstrings would be a sixth of the rest.
+        patch.setattr("tyro._docstrings.get_field_docstring", lambda *_, **__: None)
         try:
             module.main(cli.parse(module.Config, [*map(str, argv), *words(**flags)], getattr(module, "ALIASES", None)))
         except SystemExit as stop:
