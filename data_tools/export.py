@@ -189,7 +189,7 @@ def main(cfg: Config) -> None:
         kept_base.keep(Path(source.base), out)
     model_files.save_pretrained(lm, source.tokenizer, out, base_weights)
     record = hidden(record_of(path))
-    card.write(out, lm, record.get("command") or cfg.command_line.quoted(), record.get("settings", {}).get("model", ""))
+    card.write(out, lm, cfg.command_line.quoted(), record if "command" in record else None)
     save_extras(extras, out)
     if (path / EXTRAS).is_dir():
         shutil.copytree(path / EXTRAS, out / EXTRAS)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from common.console import printable
+from common.stored_run import Record
 from onepan import files
 from onepan.parts import is_adapted
 
@@ -30,27 +31,35 @@ def may_replace(folder: Path) -> bool:
     return card == _signed(card.rpartition(b"<!--")[0])
 
 
-def _without_folders(word: str) -> str:
+def _is_hub_name(name: str, run: Record | None) -> bool:
+    """Tell a hub name from a relative path. A stored run's paths may start elsewhere, so only its record can say."""
+    if run:
+        return any(f"commit of {name}" in parts for parts in run.get("parts", {}).values())
+    return bool(_HUB_NAME.fullmatch(name)) and not Path(name.partition("/")[0]).exists()
+
+
+def _without_folders(word: str, run: Record | None) -> str:
     """Strip the folders from an argument, since a card is published and paths reveal much. A hub name stays."""
     flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
-    is_hub_name = _HUB_NAME.fullmatch(value) and not Path(value.partition("/")[0]).exists()
-    return word if is_hub_name or _SHIPPED.fullmatch(word) else flag + equals + _FOLDERS.sub("", value)
+    return word if _is_hub_name(value, run) or _SHIPPED.fullmatch(word) else flag + equals + _FOLDERS.sub("", value)
 
 
-def write(folder: Path, lm: Any, command: str, base: str = "") -> None:
-    """Write the card of a model or an adapter that `command` made from `base`, unless someone has edited the card."""
+def write(folder: Path, lm: Any, command: str, run: Record | None = None) -> None:
+    """Write the card of a model that `command` made, or that a stored `run` did, unless someone has edited the card."""
     if not may_replace(folder):
         return
-    base, is_adapter = base or lm.config.name_or_path, is_adapted(lm)
+    base, is_adapter = run["settings"]["model"] if run else lm.config.name_or_path, is_adapted(lm)
+    words = [_without_folders(word, run) for word in shlex.split(run["command"] if run else command)]
     header = {"library_name": "peft" if is_adapter else "transformers", "tags": ["onepan"]}
-    if _HUB_NAME.fullmatch(base) and not Path(base).exists():  # the hub refuses a folder's path here
+    is_on_hub = _is_hub_name(base, run) if run else _HUB_NAME.fullmatch(base) and not Path(base).exists()
+    if is_on_hub:  # the hub refuses a folder's path here
         header["base_model"] = base
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers", "peft"))
     sections = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
         f"# {'A LoRA adapter' if is_adapter else 'A model'} made with onepan",
         "The command:",
-        textwrap.indent(printable(shlex.join(map(_without_folders, shlex.split(command)))), "    "),
+        textwrap.indent(printable(shlex.join(words)), "    "),
         f"It ran on {versions}.",
     ]
     files.write_bytes(folder / NAME, _signed("\n\n".join([*sections, ""]).encode()))

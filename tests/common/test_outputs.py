@@ -45,9 +45,22 @@ def test_a_card_names_a_base_model_from_the_hub(tmp_path):
 def test_an_exports_card_names_the_model_that_its_run_began_with(alone, tmp_path):
     record = shutil.copytree(alone("sft"), tmp_path / "run") / "train_config.json"
     stored = json.loads(record.read_text())
+    stored["parts"]["model"]["commit of Qwen/Qwen3-0.6B"] = "0" * 40
     record.write_text(json.dumps(stored | dict(settings=stored["settings"] | dict(model="Qwen/Qwen3-0.6B"))))
     run("data_tools.export", tmp_path / "run", dtype="fp32", out=tmp_path / "model")
     assert ModelCard.load(tmp_path / "model" / "README.md").data.base_model == "Qwen/Qwen3-0.6B"
+
+
+def test_a_runs_relative_paths_are_no_hub_names_when_it_is_exported_from_elsewhere(flags_of, tmp_path, monkeypatch):
+    flags = flags_of("sft", eval_data=None)
+    shutil.copytree(flags["model"], tmp_path / "client" / "base")
+    shutil.copy(flags["data"], tmp_path / "client" / "chats.jsonl")
+    monkeypatch.chdir(tmp_path)
+    run("sft", **flags | dict(model="client/base", data="client/chats.jsonl"), out="run")
+    monkeypatch.chdir("run")
+    run("data_tools.export", ".", out=tmp_path / "model")
+    written = ModelCard.load(tmp_path / "model" / "README.md")
+    assert written.data.base_model is None and "--data chats.jsonl" in written.text and "client" not in written.text
 
 
 def test_a_card_follows_the_run_until_someone_edits_it(flags_of, tmp_path):
