@@ -284,7 +284,7 @@ class RunFlags(Bounded):
     eval_steps: int = flag(100, at_least=0, may_change=True)
     """Evaluate every this many updates (0: only at the start and the end)."""
     save_steps: int = flag(500, at_least=0, may_change=True)
-    """Save a checkpoint every this many updates (0: only at the end)."""
+    """Save a checkpoint every this many updates (0: only by --save-minutes, and at the end)."""
     save_minutes: float = flag(30.0, at_least=0, may_change=True)
     """Also save when this long has passed since the last save (0: never)."""
     keep: int = flag(2, at_least=1, may_change=True)

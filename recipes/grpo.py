@@ -57,7 +57,7 @@ class Config(AgentFlags, SamplerFlags, PromptFlags):
     beta: float = flag(0.0, at_least=0)
     """Weight of the KL to the starting model. At 0 there is no reference model."""
     average: Literal["sequence", "token", "constant"] = "sequence"
-    """How the loss is averaged: per sample first; over all tokens (DAPO); or by --max-new-tokens (Dr. GRPO)."""
+    """Average per sample first; over all tokens (DAPO); or over --max-new-tokens, with no std (Dr. GRPO)."""
     updates_per_rollout: int = flag(1, at_least=1)
     """Updates on the same samples, as TRL's num_iterations."""
     minibatches: int = flag(1, at_least=1)

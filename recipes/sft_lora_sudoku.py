@@ -466,7 +466,7 @@ class Config(TrainingFlags):
     gpu_id: int | None = flag(None, may_change=True)
     """The GPU of a run with one process."""
     eval_exact_set_match_stop: float = flag(0.0, at_least=-1, at_most=1, may_change=True)
-    """Stop once an evaluation's exact_set_match reaches this (0: never)."""
+    """Stop once an evaluation's exact_set_match_rate reaches this (0: never)."""
     eval_value_precision_stop: float = flag(0.0, at_least=-1, at_most=1, may_change=True)
     """The same for value_precision. Given together, precision and recall must both hold."""
     eval_value_recall_stop: float = flag(0.0, at_least=-1, at_most=1, may_change=True)
