@@ -60,7 +60,7 @@ class Cached:
         self._job, self._folder = job, cache_folder(cache_dir) / "encoded"
         self.content = join().on_main(lambda: rows.content_digest(job.spec))
         self.files = rows.resolve(job.spec)
-        self.signature = rows.signature(job.spec, self.content, self.files)
+        self.stamp = rows.signature(job.spec, self.content, self.files)
         try:
             self._load()
         except HasPictures:

@@ -129,7 +129,7 @@ class ChatData:
             files = {str(file): n for n, file in enumerate(rows.resolve(spec))}
             job = batches.Job(spec, columns, partial(convert, files), _SCHEMA, encoder.notes, inputs, pictures)
             sources.append(Encoded(job, cfg.cache_dir))
-        self.sources = {spec: source.signature for spec, source in zip(split.data, sources)}
+        self.sources = {spec: source.stamp for spec, source in zip(split.data, sources)}
         self._train, held = split.choose([one.prompts for one in sources], [one.keys for one in sources])
         places = (_at(sources, n) for n in held)
         self.held_out = HeldOut((source[index] for source, index in places), held.sources)

@@ -140,7 +140,7 @@ class PromptData:
         self.lengths = self.train.lengths
         names = map(json.loads, table["names"].unique().to_pylist())
         self.columns = list(dict.fromkeys(name for some in names for name in some))
-        self.sources = {spec: source.signature for spec, source in zip(split.data, sources)}
+        self.sources = {spec: source.stamp for spec, source in zip(split.data, sources)}
         for first in self.train[:1]:
             say(f"the first prompt:\n{encoder.show(Example.of(first.ids, first_target=len(first.ids)))}\n")
         encoder.give_rows_to(problem.ids for some in (self.train, self.held_out) for problem in some)
